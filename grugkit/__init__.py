@@ -1,0 +1,58 @@
+"""Tune text generation settings, confirm the winner on held-out examples, and export the handler that serves it."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+# Each name loads its module on first use, which keeps `import grugkit` quick.
+_HOMES = {
+    "load": "loading",
+    "load_handler": "foreign.model",
+    "audit": "foreign.auditing",
+    "Range": "settings",
+    "Model": "models",
+    "Profile": "profiles",
+    "PROFILES": "profiles",
+    "read_examples": "examples",
+    "score": "metrics",
+    "Metric": "metrics",
+    "sweep": "sweeps",
+    "Results": "results",
+}
+__all__ = [
+    "PROFILES",
+    "Metric",
+    "Model",
+    "Profile",
+    "Range",
+    "Results",
+    "audit",
+    "load",
+    "load_handler",
+    "read_examples",
+    "score",
+    "sweep",
+]
+
+if TYPE_CHECKING:
+    from .examples import read_examples
+    from .foreign.auditing import audit
+    from .foreign.model import load_handler
+    from .loading import load
+    from .metrics import Metric, score
+    from .models import Model
+    from .profiles import PROFILES, Profile
+    from .results import Results
+    from .settings import Range
+    from .sweeps import sweep
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'grugkit' has no attribute {name!r}")
+    return getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
