@@ -1,0 +1,151 @@
+"""Deals jobs to the tree in batches that fit the device, and to plain `generate` where the tree would not be exact."""
+
+import json
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from ..handler import Job, run_generate
+from ..hardware import free_bytes, release_memory
+from .exactness import job_obstacle, model_obstacle, unhandled
+from .lockstep import Deliver, decode
+
+ENGINES = ("auto", "tree", "generate")
+MOST_ROWS = {"cpu": 768, "mps": 768, "cuda": 4096}  # beams and samples in one batch, before any are shared
+
+
+@dataclass
+class Work:
+    """How a sweep's generations came about."""
+
+    tree: int = 0
+    generate: int = 0
+    positions: int = 0  # tokens that the model computed on the tree
+    retries: int = 0  # batches that ran out of memory
+    reasons: Counter[str] = field(default_factory=Counter)  # why jobs left the tree
+
+    def add(self, other: "Work") -> None:
+        for name, value in vars(other).items():
+            setattr(self, name, getattr(self, name) + value)
+
+
+class Engine:
+    def __init__(self, model: Any, tokenizer: Any, kind: str = "auto", max_rows: int | None = None) -> None:
+        self.model, self.tokenizer, self.kind = model, tokenizer, kind
+        self.max_rows = max_rows or MOST_ROWS.get(model.device.type, MOST_ROWS["cpu"])
+        self.work = Work()
+        self._model_obstacle = model_obstacle(model)
+        self._tried: set[str] = set()
+
+    def obstacle(self, job: Job) -> str | None:
+        """Why `job` goes to plain `generate`, or None."""
+        if self.kind == "generate":
+            return "engine='generate'"
+        reason = self._model_obstacle or job_obstacle(self.model, job)
+        if reason and self.kind == "tree":
+            raise ValueError(f"engine='tree' cannot run this exactly ({reason}); engine='auto' hands it to generate")
+        return reason
+
+    def run(self, jobs: Sequence[Job], deliver: Deliver, alone: str | None = None) -> list[int]:
+        """Deliver each job's new tokens, and return the jobs that do not fit in memory even one at a time.
+
+        `alone` is a reason to run every job by itself, as the handler does.
+        """
+        obstacles = [alone or self.obstacle(job) for job in jobs]
+        for job in jobs:
+            self._try_out(job)
+        too_big = self._run_trees(jobs, [index for index, reason in enumerate(obstacles) if not reason], deliver)
+        for index, reason in enumerate(obstacles):
+            if not reason:
+                continue
+            tokens = unless_out_of_memory(run_generate, self.model, self.tokenizer, jobs[index])
+            if tokens is None:
+                too_big.append(index)
+            else:
+                self.work.generate += 1
+                self.work.reasons[reason] += 1
+                deliver(index, tokens)
+        return too_big
+
+    def _try_out(self, job: Job) -> None:
+        """Only `generate` can judge the values of its rarer parameters, so ask it for one token first."""
+        rare = {name: job.keywords[name] for name in unhandled(job)}
+        key = json.dumps([rare, job.keywords["do_sample"], job.keywords["num_beams"]]) if rare else ""
+        if not rare or key in self._tried:
+            return
+        self._tried.add(key)
+        short = Job(
+            job.prompt._replace(ids=job.prompt.ids[-8:]), {**job.keywords, "max_new_tokens": 1, "min_new_tokens": 0}, 0
+        )
+        try:
+            run_generate(self.model, self.tokenizer, short)
+        except (ValueError, TypeError, IndexError, AttributeError, KeyError) as error:
+            raise ValueError(f"generate refuses {rare}: {error}") from error
+
+    def _run_trees(self, jobs: Sequence[Job], waiting: list[int], deliver: Deliver) -> list[int]:
+        waiting.sort(key=lambda index: (len(jobs[index].prompt.ids), jobs[index].prompt.ids, jobs[index].seed or 0))
+        too_big: list[int] = []
+        while waiting:
+            batch = waiting[: self._batch_size(jobs, waiting)]
+            left = self._run_batch(jobs, batch, deliver)
+            if left and len(batch) == 1:
+                too_big += left
+                left = []
+            elif left:
+                self.work.retries += 1
+                self.max_rows = max(sum(jobs[index].keywords["num_beams"] for index in batch) // 2, 1)
+            waiting = left + waiting[len(batch) :]
+        return too_big
+
+    def _run_batch(self, jobs: Sequence[Job], batch: list[int], deliver: Deliver) -> list[int]:
+        """Returns the jobs that were still running when memory ran out."""
+        left = dict(enumerate(batch))
+
+        def finish(place: int, tokens: tuple[int, ...]) -> None:
+            self.work.tree += 1
+            deliver(left.pop(place), tokens)
+
+        positions = unless_out_of_memory(decode, self.model, self.tokenizer, [jobs[index] for index in batch], finish)
+        self.work.positions += positions or 0
+        return list(left.values())
+
+    def _batch_size(self, jobs: Sequence[Job], waiting: list[int]) -> int:
+        """As many jobs as fit. A prompt's jobs stay together unless that one tree is too wide."""
+        room, (per_token, per_row) = free_bytes(self.model.device) / 2, _row_bytes(self.model)
+        rows = whole_trees = longest = 0
+        for count, index in enumerate(waiting):
+            job = jobs[index]
+            if count and job.prompt.ids != jobs[waiting[count - 1]].prompt.ids:
+                whole_trees = count
+            rows += job.keywords["num_beams"]
+            longest = max(longest, len(job.prompt.ids) + job.keywords["max_new_tokens"])
+            if rows > self.max_rows or rows * (per_row + per_token * longest) > room:
+                return whole_trees or max(count, 1)
+        return len(waiting)
+
+
+def _row_bytes(model: Any) -> tuple[int, int]:
+    """Roughly what an unshared row costs: per cached token, and for its logits and their working copies."""
+    config = model.config.get_text_config(decoder=True)
+    heads = getattr(config, "num_attention_heads", 1)
+    width = getattr(config, "hidden_size", 1024) * (getattr(config, "num_key_value_heads", None) or heads) // heads
+    return 2 * getattr(config, "num_hidden_layers", 24) * width * model.dtype.itemsize, 16 * config.vocab_size
+
+
+def unless_out_of_memory(work: Callable[..., Any], *arguments: Any) -> Any:
+    """`work`'s result, or None with its memory given back."""
+    try:
+        return work(*arguments)
+    except (RuntimeError, MemoryError) as error:
+        text = str(error).lower()
+        if not (
+            isinstance(error, torch.OutOfMemoryError | MemoryError)
+            or "out of memory" in text
+            or "allocate memory" in text
+        ):
+            raise
+    release_memory()  # out here, because inside the except block the traceback still holds the tensors
+    return None

@@ -1,0 +1,140 @@
+"""Tiny random models of real architectures, and `generate` as the oracle. Imports nothing of grugkit."""
+
+import torch
+import transformers as hf
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+SPECIAL = ["<pad>", "<bos>", "<eos>", "<unk>", "<|user|>", "<|system|>", "<|assistant|>", "<|end|>"]
+PAD, BOS, EOS, END = 0, 1, 2, 7
+VOCABULARY = len(SPECIAL) + 256
+CHAT = (
+    "{{ bos_token }}{% if tools %}<|system|>{{ tools | tojson }}<|end|>{% endif %}"
+    "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}<|end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|assistant|>{% endif %}"
+)
+IDS = {"vocab_size": VOCABULARY, "pad_token_id": PAD, "bos_token_id": BOS, "eos_token_id": EOS}
+DECODER = {
+    **IDS,
+    "hidden_size": 32,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 2048,
+    "initializer_range": 0.3,
+    "tie_word_embeddings": False,
+}
+SEQ2SEQ = {**IDS, "d_model": 32, "decoder_start_token_id": PAD}
+BART = {
+    **SEQ2SEQ,
+    **dict.fromkeys(("encoder_layers", "decoder_layers"), 2),
+    **dict.fromkeys(("encoder_attention_heads", "decoder_attention_heads"), 4),
+    **dict.fromkeys(("encoder_ffn_dim", "decoder_ffn_dim"), 64),
+    "init_std": 0.4,
+    "max_position_embeddings": 256,
+}
+QWEN = {
+    **DECODER,
+    "head_dim": 16,
+    "layer_types": ["linear_attention", "full_attention"],
+    **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim"), 8),
+    **dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads"), 2),
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 1e4,
+        "partial_rotary_factor": 0.5,
+        "mrope_section": [2, 1, 1],
+    },
+}
+CONFIGS = {
+    "gpt2": {
+        **IDS,
+        "n_embd": 32,
+        "n_layer": 2,
+        "n_head": 4,
+        "n_positions": 1024,
+        "initializer_range": 0.3,
+        "tie_word_embeddings": False,
+    },
+    "gemma4_text": {
+        **DECODER,
+        "num_hidden_layers": 4,
+        "num_kv_shared_layers": 2,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "sliding_window": 8,
+        "head_dim": 8,
+        "global_head_dim": 16,
+        "vocab_size_per_layer_input": VOCABULARY,
+        "hidden_size_per_layer_input": 8,
+    },
+    "qwen3_5": {
+        "text_config": QWEN,
+        "vision_config": {
+            "depth": 1,
+            "hidden_size": 16,
+            "intermediate_size": 16,
+            "num_heads": 2,
+            "out_hidden_size": 32,
+        },
+        "tie_word_embeddings": False,
+    },
+    "t5": {**SEQ2SEQ, "d_kv": 8, "d_ff": 64, "num_layers": 2, "num_heads": 4, "initializer_factor": 2.0},
+    "bart": BART,
+    "pegasus": BART,
+    "qwen3": {**DECODER, "head_dim": 8},
+    "gemma": {**DECODER, "head_dim": 8},
+    "bloom": {**IDS, "hidden_size": 32, "n_layer": 2, "n_head": 4, "initializer_range": 0.3},
+}
+
+
+def tokenizer(chat=CHAT):
+    """A token per byte. It adds BOS, as Llama's and Gemma's do."""
+    words = SPECIAL + sorted(pre_tokenizers.ByteLevel.alphabet())
+    core = Tokenizer(models.BPE({word: index for index, word in enumerate(words)}, []))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    core.post_processor = processors.TemplateProcessing(single="<bos> $A", special_tokens=[("<bos>", BOS)])
+    core.add_special_tokens(SPECIAL)
+    return hf.PreTrainedTokenizerFast(
+        tokenizer_object=core,
+        bos_token="<bos>",
+        eos_token="<eos>",
+        pad_token="<pad>",
+        unk_token="<unk>",
+        chat_template=chat,
+    )
+
+
+def model(kind="llama", seed=0, **changes):
+    """A model that writes printable ASCII, so that equal text means equal tokens, and that does reach EOS."""
+    torch.manual_seed(seed)
+    config = hf.AutoConfig.for_model(kind, **{**CONFIGS.get(kind, DECODER), **changes})
+    if config.is_encoder_decoder:
+        built = hf.AutoModelForSeq2SeqLM.from_config(config)
+    else:
+        built = (hf.AutoModelForImageTextToText if kind == "qwen3_5" else hf.AutoModelForCausalLM).from_config(config)
+    head = built.get_output_embeddings().weight.data
+    head[len(SPECIAL) + 94 :] *= 0.05
+    head[3:END] *= 0.05
+    head[[EOS, END]] = head[10:40].std() * 1.5 * torch.randn(2, head.shape[1])
+    built.generation_config.update(eos_token_id=[EOS, END], pad_token_id=PAD)
+    if kind == "bart":
+        built.generation_config.update(forced_bos_token_id=BOS, forced_eos_token_id=EOS)
+    return built.eval()
+
+
+def save(folder, kind="llama", seed=0, chat=CHAT, generation=None, **changes):
+    built = model(kind, seed, **changes)
+    built.generation_config.update(**(generation or {}))
+    built.save_pretrained(folder)
+    tokenizer(chat).save_pretrained(folder)
+    return folder
+
+
+def generate(built, ids, seed=None, **setting):
+    """The new tokens of a plain `generate` call."""
+    if seed is not None:
+        torch.manual_seed(seed)
+    ids = torch.tensor([ids], device=built.device)
+    output = built.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **setting)
+    return tuple(output[0, 1 if built.config.is_encoder_decoder else ids.shape[1] :].tolist())
