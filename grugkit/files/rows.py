@@ -1,0 +1,19 @@
+"""What every reader returns."""
+
+import re
+from typing import Any, NamedTuple
+
+
+class Row(NamedTuple):
+    place: str  # where a person would look for it: "line 7"
+    values: dict[str, Any]
+    padded: bool = False  # from a columnar format, which fills the keys that a nested dict lacks with None
+
+
+class Unreadable(str):
+    """A cell whose text is lost, with the reason. It is an error only in a column that gets used."""
+
+
+def plain_name(name: Any) -> str:
+    """A column's name without case, and without the spaces and marks that people vary."""
+    return re.sub(r"[\s_-]+", "_", str(name).strip("\ufeff\u200b\xa0 \t\n:*").casefold())

@@ -1,0 +1,142 @@
+"""Rows from grids of cells: CSV, TSV and xlsx. Every cell stays the text that its writer saw."""
+
+import csv
+import datetime
+import io
+import itertools
+import re
+import zipfile
+import zlib
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from .rows import Row, Unreadable, plain_name
+
+Line = tuple[int, list[str]]
+SEPARATORS = ",\t;|"
+HEADER_WITHIN = 30  # rows of titles and notes that may stand above the header
+
+
+def read_delimited(text: str, names: Collection[str]) -> list[Row]:
+    hint = re.match(r'"?sep=(.)"?[,;\t]*\n', text, re.I)
+    if hint:
+        text = "\n" + text[hint.end() :]
+
+    def header_under(separator: str) -> tuple[int, int]:
+        top = list(itertools.islice(_split(text, separator, skipinitialspace=True), HEADER_WITHIN))
+        return _likeness(top[_header_at(top, names)][1], names) if top else (0, 0)
+
+    limit = csv.field_size_limit(2**31 - 1)
+    try:
+        separator = hint[1] if hint else max(SEPARATORS, key=header_under)
+        top = list(itertools.islice(_split(text, separator), HEADER_WITHIN))
+        spaced = bool(top) and all(cell.startswith(" ") for cell in top[_header_at(top, names)][1][1:] or [""])
+        try:
+            lines = list(_split(text, separator, strict=True, skipinitialspace=spaced))
+        except ValueError:
+            if separator != "\t":
+                raise
+            lines = list(_split(text, separator, quoting=csv.QUOTE_NONE))  # many TSV writers never quote
+    finally:
+        csv.field_size_limit(limit)
+    return _rows(lines, names, "line")
+
+
+def _split(text: str, separator: str, **dialect: Any) -> Iterator[Line]:
+    """Each row that is not empty, with the line it starts on."""
+    reader, line = csv.reader(io.StringIO(text), delimiter=separator, **dialect), 1
+    try:
+        for cells in reader:
+            if any(cell.strip() for cell in cells):
+                yield line, cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise ValueError(f"line {line}: a quote is not closed, or not doubled inside a cell ({error})") from None
+
+
+def _likeness(cells: list[str], names: Collection[str]) -> tuple[int, int]:
+    """How much a row looks like the header: its known names, then its width."""
+    return len({plain_name(cell) for cell in cells} & set(names)), sum(bool(cell.strip()) for cell in cells)
+
+
+def _header_at(lines: list[Line], names: Collection[str]) -> int:
+    """The first row with a known name, but not a lone title such as "Summary" above a fuller header."""
+    top = [_likeness(cells, names) for _, cells in lines[:HEADER_WITHIN]]
+    known = [index for index, (hits, _) in enumerate(top) if hits]
+    if not known:
+        return next((index for index, (_, width) in enumerate(top) if width > 1), 0)
+    return next((index for index in known if top[index][1] > 1), known[0])
+
+
+def _rows(lines: list[Line], names: Collection[str], unit: str) -> list[Row]:
+    if not lines:
+        return []
+    at = _header_at(lines, names)
+    header = [cell.strip() for cell in lines[at][1]]
+    if twice := [name for name in header if name and header.count(name) > 1]:
+        raise ValueError(f"{unit} {lines[at][0]}: two columns are called {twice[0]!r}; rename one")
+    width = max(index for index, name in enumerate(header) if name) + 1
+    rows = []
+    for number, cells in lines[at + 1 :]:
+        if cells == lines[at][1]:  # files pasted together repeat their header
+            continue
+        filled = max(index for index, cell in enumerate(cells) if cell.strip()) + 1
+        if unit == "line" and filled > width:
+            raise ValueError(
+                f"line {number} has {filled} cells and the header has {width}; put text that holds the separator in "
+                "quotes"
+            )
+        cells = cells + [""] * (width - len(cells))
+        rows.append(Row(f"{unit} {number}", {name: cell for name, cell in zip(header, cells, strict=False) if name}))
+    return rows
+
+
+def read_xlsx(data: bytes, names: Collection[str], sheet: str | None) -> list[Row]:
+    import openpyxl
+
+    try:
+        book = openpyxl.load_workbook(io.BytesIO(data), data_only=True)
+    except (zipfile.BadZipFile, KeyError, OSError, SyntaxError, zlib.error) as error:
+        raise ValueError(
+            f"it is a zip file, but no readable xlsx workbook ({error}); save it as .xlsx or CSV"
+        ) from None
+    if sheet is not None and sheet not in book.sheetnames:
+        raise ValueError(f"it has no sheet {sheet!r}, only {', '.join(book.sheetnames)}")
+    visible = [page for page in book.worksheets if page.sheet_state == "visible"]
+    pages = {page.title: lines for page in ([book[sheet]] if sheet else visible) if (lines := _lines(page))}
+    hits = {title: _likeness(lines[_header_at(lines, names)][1], names)[0] for title, lines in pages.items()}
+    tables = [title for title in pages if hits[title] >= min(max(hits.values()), 2)]
+    if len(tables) > 1:
+        raise ValueError(f"several sheets could hold the examples ({', '.join(tables)}); choose one with sheet=")
+    return _rows(pages[tables[0]], names, "row") if tables else []
+
+
+def _lines(page: Any) -> list[Line]:
+    grid = [[_shown(cell) for cell in row] for row in page.iter_rows()]
+    for area in page.merged_cells.ranges:
+        for row in grid[area.min_row : area.max_row]:  # a cell merged downwards belongs to each of its rows
+            row[area.min_col - 1] = grid[area.min_row - 1][area.min_col - 1]
+    return [(number, cells) for number, cells in enumerate(grid, 1) if any(cell.strip() for cell in cells)]
+
+
+def _shown(cell: Any) -> str:
+    value, layout = cell.value, cell.number_format.replace("\\", "").lower()
+    if cell.data_type == "e":
+        return Unreadable(f"the spreadsheet error {value}")
+    if value is None or isinstance(value, str):
+        return (value or "").replace("_x000D_", "").replace("\r\n", "\n")
+    if isinstance(value, bool):
+        return str(value).upper()
+    if isinstance(value, datetime.date) and layout == "yyyy-mm-dd":
+        return value.strftime("%Y-%m-%d")
+    if not isinstance(value, int | float):
+        return Unreadable(f"a date or time ({value}), whose spelling the spreadsheet did not keep")
+    if layout in ("general", "@"):
+        return str(value) if isinstance(value, int) else f"{value:.15g}"
+    form = re.fullmatch(r'"?([$€£]?)"?(#,##)?(0+)(?:\.(0+))?(%?)', layout)
+    if not form:
+        return Unreadable(f"the number {value} in the format {cell.number_format}")
+    currency, grouped, whole, decimals, percent = form.groups("")
+    width = len(whole) + len(decimals) + bool(decimals)
+    digits = f"{abs(value) * (100 if percent else 1):0{width}{',' * bool(grouped)}.{len(decimals)}f}"
+    return "-" * (value < 0) + currency + digits + percent

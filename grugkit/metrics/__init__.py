@@ -1,0 +1,144 @@
+"""Scoring predictions, one example at a time."""
+
+import difflib
+import functools
+import math
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import pandas as pd
+
+from ..examples import as_references, read_examples
+from . import from_evaluate, structured, text
+
+Example = Mapping[str, Any]
+
+BUILT_IN: dict[str, Callable[[str, str], float]] = {
+    **{
+        kind + "_stock" * stock + "_stem" * stem: functools.partial(text.rouge, kind=kind, stem=stem, stock=stock)
+        for stock in (False, True)
+        for stem in (False, True)
+        for kind in ("rouge1", "rouge2", "rougeL", "rougeLsum")
+    },
+    "exact_match": text.exact_match,
+    "exact_match_strict": text.exact_match_strict,
+    "f1": text.f1,
+    "number_match": text.number_match,
+    "json_match": structured.json_match,
+    "tool_call_match": structured.tool_call_match,
+}
+
+
+class Metric:
+    """A built-in's name, an `evaluate` metric (object, Hub name or path), or a function `f(prediction, example)`.
+
+    Wrap one in `Metric` only to name it, to say that lower is better, or, for `evaluate`, to pick one `key` of its
+    result and pass `options` to its `compute`.
+    """
+
+    def __init__(
+        self,
+        source: Any,
+        *,
+        name: str | None = None,
+        lower_is_better: bool | None = None,
+        key: str | None = None,
+        options: Mapping[str, Any] | None = None,
+    ) -> None:
+        source = os.fspath(source) if isinstance(source, os.PathLike) else source
+        self._scores: Callable[[str, Example], Iterable[Any]]
+        if isinstance(source, str) and source in BUILT_IN:
+            self.kind, self.needs_references, own_name, lower = "built-in", True, source, False
+            self._scores = lambda prediction, example: [BUILT_IN[source](prediction, r) for r in example["references"]]
+        elif isinstance(source, str) or hasattr(source, "compute"):
+            module = _load(source) if isinstance(source, str) else source
+            evaluated = from_evaluate.Evaluated(module, key, options or {})
+            own_name = getattr(module, "name", type(module).__name__)
+            self.kind, self.needs_references, lower = (
+                "evaluate",
+                evaluated.needs_references,
+                own_name in from_evaluate.ERROR_RATES,
+            )
+            self._scores = lambda prediction, example: evaluated.scores(prediction, example["references"])
+        elif callable(source):
+            own_name = getattr(source, "__name__", type(source).__name__).strip("<>")
+            self.kind, self.needs_references, lower = "function", False, getattr(source, "lower_is_better", False)
+            self._scores = lambda prediction, example: [source(prediction, example)]
+        else:
+            raise TypeError(
+                f"a metric is a name, an evaluate metric or a function(prediction, example), got {source!r:.80}"
+            )
+        if (key or options) and self.kind != "evaluate":
+            raise ValueError(f"key and options are for evaluate metrics, and {own_name} is not one")
+        self.name: str = name or key or own_name
+        self.lower_is_better = bool(lower if lower_is_better is None else lower_is_better)
+
+    def __call__(self, prediction: str, example: Example) -> float:
+        """The score against the example's best reference."""
+        where = f"{self.name} on example {example['id']!r}"
+        if self.needs_references and not example["references"]:
+            raise ValueError(f"{where}: there is no reference; name the column with read_examples(..., reference=...)")
+        try:
+            scores = list(self._scores(prediction, example))
+        except Exception as error:
+            raise ValueError(f"{where} failed: {type(error).__name__}: {error}") from error
+        if not all(hasattr(value, "__float__") and math.isfinite(value) for value in scores):
+            raise ValueError(
+                f"{where} gave {scores[0] if len(scores) == 1 else scores!r}; a score must be a finite number"
+            )
+        return float((min if self.lower_is_better else max)(scores))
+
+    def check(self, examples: Sequence[Example]) -> None:
+        """Fail now on references that could not be scored later. A function is never called with made-up text."""
+        for index, example in enumerate(examples):
+            lacking = self.needs_references and not example["references"]
+            if lacking or self.kind == "built-in" or (self.kind == "evaluate" and index == 0):
+                self("" if self.kind == "built-in" else next(iter(example["references"]), "text"), example)
+
+    def __repr__(self) -> str:
+        return f"Metric({self.name!r}{', lower_is_better=True' * self.lower_is_better})"
+
+
+def _load(name: str) -> Any:
+    """A slip of the pen must not fetch and run code from the Hub."""
+    by_lower = {known.lower(): known for known in BUILT_IN}
+    close = difflib.get_close_matches(name.lower(), by_lower, n=1, cutoff=0.8)
+    if close and name != "rouge" and not os.path.exists(name):
+        raise ValueError(
+            f"there is no metric {name!r}; did you mean {by_lower[close[0]]!r}? For one on the Hub, write 'owner/name'."
+        )
+    return from_evaluate.load(name)
+
+
+def as_metrics(metrics: Any) -> list[Metric]:
+    given = metrics if isinstance(metrics, list | tuple) else [metrics]
+    result = [metric if isinstance(metric, Metric) else Metric(metric) for metric in given]
+    names = [metric.name for metric in result]
+    if not names:
+        raise ValueError("name at least one metric, such as 'rougeL' or 'exact_match'")
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise ValueError(f"two metrics are called {twice[0]!r}; rename one with gk.Metric(metric, name=...)")
+    return result
+
+
+def score(predictions: Iterable[str], references: Any, metrics: Any) -> pd.DataFrame:
+    """A row per example and a column per metric.
+
+    `references` holds a text or a list of texts for each prediction, or is the table from `read_examples`, or None.
+    """
+    if isinstance(predictions, str) or isinstance(references, str):
+        raise TypeError("predictions and references must be lists, with an entry for each example")
+    predictions = list(predictions)
+    if isinstance(references, pd.DataFrame):
+        examples = read_examples(references).to_dict("records")
+    else:
+        given = [None] * len(predictions) if references is None else references
+        examples = [{"id": index, "references": as_references(value)} for index, value in enumerate(given)]
+    if len(examples) != len(predictions):
+        raise ValueError(f"there are {len(predictions)} predictions and {len(examples)} references; give one for each")
+    pairs = list(zip(predictions, examples, strict=True))
+    for prediction, example in pairs:
+        if not isinstance(prediction, str):
+            raise TypeError(f"the prediction for example {example['id']!r} must be text, got {prediction!r:.80}")
+    return pd.DataFrame({metric.name: [metric(*pair) for pair in pairs] for metric in as_metrics(metrics)}, dtype=float)

@@ -1,0 +1,47 @@
+"""An `evaluate` metric as a function of one example."""
+
+from collections.abc import Mapping
+from numbers import Real
+from typing import Any
+
+ERROR_RATES = {"wer", "cer", "ter", "character", "charcut_mt", "perplexity", "mse", "mae", "mape", "smape", "toxicity"}
+
+
+def load(name: str) -> Any:
+    import evaluate
+
+    try:
+        return evaluate.load(name)
+    except (OSError, ValueError) as error:
+        raise ValueError(f"metric {name!r} is not built in, and `evaluate` could not load it: {error}") from error
+
+
+class Evaluated:
+    def __init__(self, module: Any, key: str | None, options: Mapping[str, Any]) -> None:
+        self.module, self.key, self.options = module, key, options
+        features = getattr(module, "features", None) or {"predictions": None, "references": None}
+        forms = features if isinstance(features, list) else [features]
+        self.needs_references = "references" in forms[0]
+        self.takes_several = any(hasattr(form.get("references"), "feature") for form in forms)
+        self.text_column = next((name for name in forms[0] if name != "references"), "predictions")
+
+    def scores(self, prediction: str, references: list[str]) -> list[float]:
+        """One score, or one per reference if the metric takes them singly."""
+        if not self.needs_references:
+            return [self._compute(prediction)]
+        groups: list[Any] = [references] if self.takes_several else references
+        return [self._compute(prediction, references=[group]) for group in groups]
+
+    def _compute(self, prediction: str, **references: Any) -> float:
+        result = self.module.compute(**{self.text_column: [prediction]}, **references, **self.options)
+        if not isinstance(result, Mapping):
+            return result
+        values = {
+            key: value[0] if isinstance(value, list) and len(value) == 1 else value for key, value in result.items()
+        }
+        numbers = [key for key, value in values.items() if isinstance(value, Real)]
+        usual = [key for key in (getattr(self.module, "name", None), "score") if key in numbers]
+        key = self.key or next(iter(usual), numbers[0] if len(numbers) == 1 else None)
+        if key not in numbers:
+            raise ValueError(f"it returns {', '.join(numbers)}; choose one with gk.Metric(metric, key=...)")
+        return values[key]

@@ -1,0 +1,105 @@
+"""Metrics that compare a prediction with one reference as text, in any script."""
+
+import functools
+import unicodedata
+from collections import Counter
+from fractions import Fraction
+from typing import Any
+
+import regex
+
+UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
+# A letter of a script without spaces, with its marks; or a run of any other letters, digits and marks.
+WORD = regex.compile(
+    rf"[[{UNSPACED}]&&[\p{{L}}\p{{Nl}}]]\p{{M}}*|[[\p{{L}}\p{{N}}\p{{M}}]--[[{UNSPACED}]&&[\p{{L}}\p{{Nl}}]]]+",
+    regex.V1,
+)
+ANSWER_UNIT = regex.compile(rf"[{UNSPACED}]\p{{M}}*|[^\s{UNSPACED}]+")
+SENTENCE_END = regex.compile(
+    r"(?<=[.!?…।؟][\"'”’)]*)(?<!\b(?:Mr|Mrs|Ms|Dr|Prof|St|vs|e\.g|i\.e|\p{Lu})\.)\s+|(?<=[。！？])"
+)
+# Punctuation that only shapes a sentence. Signs that are part of a number or a name (3.5, -5, F#, A-) stay.
+PUNCTUATION = regex.compile(
+    r"(?<=\d)[.,:/*](?=\d)(*SKIP)(*FAIL)|(?<!\w)\.(?=\d)(*SKIP)(*FAIL)"
+    r"|[\p{P}--[#%‰&@*/\\_\-]]|`|\*\*|(?<=\p{L}\p{M}*)-(?=\p{L})|(?<!\S)-+(?!\S)",
+    regex.V1,
+)
+INSIDE_WORD = regex.compile(r"(?<=\p{L})['’](?=\p{L})|(?<=\b\p{L})\.(?=\p{L}\b)|(?<=\d),(?=\d{3}(?!\d))")
+NUMBER = regex.compile(
+    r"(?:(?<![\w)])([-−])\p{Sc}?)?(\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+/[1-9]\d*|\d+(?:\.\d+)?|(?<![\w.])\.\d+)"
+)
+
+
+def composed(text: str) -> str:
+    return unicodedata.normalize("NFC", text)
+
+
+def folded(text: str) -> str:
+    return composed(composed(text).casefold())
+
+
+class Words:
+    """The tokenizer that `rouge_score` is given. On ASCII text it agrees with that package's own."""
+
+    def __init__(self, stem: bool) -> None:
+        from nltk.stem.porter import PorterStemmer
+
+        self.stem = functools.lru_cache(maxsize=65536)(PorterStemmer().stem) if stem else None
+
+    def tokenize(self, text: str) -> list[str]:
+        words = WORD.findall(folded(text))
+        return [self.stem(w) if len(w) > 3 and w.isascii() else w for w in words] if self.stem else words
+
+
+@functools.cache
+def _scorer(kind: str, stem: bool, stock: bool) -> Any:
+    from rouge_score import rouge_scorer, tokenizers
+
+    return rouge_scorer.RougeScorer([kind], tokenizer=tokenizers.DefaultTokenizer(stem) if stock else Words(stem))
+
+
+def rouge(prediction: str, reference: str, *, kind: str, stem: bool, stock: bool) -> float:
+    if kind == "rougeLsum" and not stock:
+        prediction, reference = _one_sentence_a_line(prediction), _one_sentence_a_line(reference)
+    return float(_scorer(kind, stem, stock).score(reference, prediction)[kind].fmeasure)
+
+
+def _one_sentence_a_line(text: str) -> str:
+    """Text that has line breaks already is taken as its writer split it."""
+    return text if "\n" in text.strip() else SENTENCE_END.sub("\n", composed(text))
+
+
+def answer_words(text: str) -> list[str]:
+    """A short answer without case, sentence punctuation and articles. Nothing is normalised down to nothing."""
+    text = folded(text).replace("−", "-")
+    words = ANSWER_UNIT.findall(PUNCTUATION.sub(" ", INSIDE_WORD.sub("", text.replace("–", "-")))) or text.split()
+    return [word for word in words[:-1] if word not in ("a", "an", "the")] + words[-1:]  # "vitamin a" keeps its a
+
+
+def exact_match(prediction: str, reference: str) -> float:
+    return float(answer_words(prediction) == answer_words(reference))
+
+
+def exact_match_strict(prediction: str, reference: str) -> float:
+    return float(composed(prediction) == composed(reference))
+
+
+def f1(prediction: str, reference: str) -> float:
+    predicted, expected = Counter(answer_words(prediction)), Counter(answer_words(reference))
+    total = predicted.total() + expected.total()
+    return 2 * (predicted & expected).total() / total if total else 1.0
+
+
+def number_match(prediction: str, reference: str) -> float:
+    expected = _last_number(reference)
+    if expected is None:
+        raise ValueError(f"number_match needs a number in the reference, got {reference!r:.80}")
+    return float(_last_number(prediction) == expected)
+
+
+def _last_number(text: str) -> Fraction | None:
+    numbers = NUMBER.findall(text)
+    if not numbers or len(numbers[-1][1]) > 1000:  # a model can loop on digits, past what int() will read
+        return None
+    minus, digits = numbers[-1]
+    return Fraction(digits.replace(",", "")) * (-1 if minus else 1)
