@@ -1,0 +1,285 @@
+"""The `grugkit` command."""
+
+import argparse
+import json
+import sys
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import grugkit as gk
+
+from .store import DEFAULT_PATH
+
+DEMO_MODEL = "google/flan-t5-small"
+DEMO_DEFAULTS = {"do_sample": True, "temperature": 1.0, "top_p": 0.95, "repetition_penalty": 1.1, "max_new_tokens": 48}
+DEMO_SPACE: list[dict[str, Any]] = [
+    {"num_beams": [1, 2, 4], "repetition_penalty": [1.0, 1.2], "min_new_tokens": [0, 16]},
+    {"temperature": [0.3, 0.7], "repetition_penalty": [1.0, 1.2]},
+]
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="grugkit", description=gk.__doc__)
+    parser.add_argument("--version", action="version", version=f"grugkit {gk.__version__}")
+    parser.add_argument("--debug", action="store_true", help="show the traceback of an error")
+    commands = parser.add_subparsers(required=True, metavar="command")
+
+    def command(run: Any) -> argparse.ArgumentParser:
+        sub = commands.add_parser(run.__name__, help=run.__doc__, description=run.__doc__)
+        sub.set_defaults(run=run)
+        return sub
+
+    add = command(demo).add_argument
+    add("--out", default="grugkit-demo", help="the folder to write (default: %(default)s)")
+    add("--limit", type=_positive, metavar="N", help="use only the first N examples")
+
+    add = command(sweep).add_argument
+    add("model", help="a Hub id, a model's folder, or a folder with your own handler.py")
+    add("data", help="a JSONL, JSON, CSV, TSV, xlsx or Parquet file, or a bundled set's name")
+    add("--out", required=True, help="the folder for the table, figure, report and the export, endpoint/")
+    add(
+        "--space",
+        action="append",
+        metavar="GRID",
+        help="'num_beams=1,2,4 repetition_penalty=1.0,1.2', or a JSON, YAML or TOML file; repeat it to add grids",
+    )
+    add("--metric", action="append", help="repeat it to add more; the first ranks (default: rougeL)")
+    add("--baseline", metavar="SETTING", help="what is served today: 'temperature=0.7 max_new_tokens=64'")
+    add("--profile", help="a built-in's name or a handler config")
+    add("--template", help=r"wraps each input: 'Summarize: {input}'; \n is a line break")
+    add("--system", help="a system prompt")
+    add("--input", metavar="COLUMN", help="the input column, if it has no usual name")
+    add("--reference", action="append", metavar="COLUMN", help="the reference column, likewise; repeat it for several")
+    add("--encoding", help="of a text file that is not Unicode")
+    add("--sheet", help="of a workbook that has several")
+    add("--limit", type=_positive, metavar="N", help="use only the first N examples")
+    add("--holdout", type=float, default=0.3, help="the share held out for the verdict (default: %(default)s)")
+    add("--group", metavar="COLUMN", help="rows that share this column's value stay on one side")
+    add("--seed", type=int, default=0, help="for sampling and searching; it does not move the split")
+    add("--samples", type=_positive, default=1, help="draws for each example under a sampled setting")
+    add("--race", action="store_true", help="drop settings that are clearly behind")
+    add("--trials", type=_positive, help="the budget for ranges such as temperature=0.2..1.0")
+    add("--workers", type=_positive, help="spread over this many Ray actors")
+    add("--cluster", metavar="ADDRESS", help="a running Ray cluster")
+    add("--gpus-per-worker", type=_positive, default=1, help="for a model that needs several")
+    add("--engine", choices=("auto", "tree", "generate"), default="auto")
+    add("--max-rows", type=_positive, help="the most beams and samples in one batch")
+    add("--max-settings", type=_positive, help="the largest space to accept")
+    add("--store", help=f"the SQLite file that makes a sweep resumable (default: OUT/{Path(DEFAULT_PATH).name})")
+    add("--device", help="cpu, cuda, cuda:N or mps (default: the best present)")
+    add("--dtype", help="float32, bfloat16 or float16")
+    add("--revision", help="a Hub branch, tag or commit")
+    add("--trust-remote-code", action="store_true", help="run code from the model's repository")
+    add("--form", metavar="JSON", help="""your handler's request, such as '{"inputs": {"text": "{input}"}}'""")
+    add("--field", help="the field of your handler's reply that holds the text")
+    add(
+        "--export",
+        choices=("verdict", "best", "baseline"),
+        default="verdict",
+        help="the setting to export (default: as the verdict says)",
+    )
+    add("--generation-config", action="store_true", help="also export generation_config.json")
+    add("--checks", type=_positive, default=0, metavar="N", help="save N inputs and replies for `grugkit check`")
+    add("--overwrite", action="store_true", help="replace files that grugkit did not write")
+
+    add = command(audit).add_argument
+    add("folder")
+    add("--form", metavar="JSON", help="the handler's request, if it is not detected")
+    add("--field", help="the field of the reply that holds the text, if it is not detected")
+
+    command(check).add_argument("folder")
+    return parser
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, got {text!r}")
+    return int(text)
+
+
+def demo(args: argparse.Namespace) -> int:
+    """Tune a small model's guessed defaults on bundled data, and export the handler."""
+    out = Path(args.out)
+    _claim(out, overwrite=False)
+    examples = gk.read_examples("summaries").iloc[: args.limit]
+    with gk.load(DEMO_MODEL, gk.Profile(template="Summarize: {input}", defaults=DEMO_DEFAULTS)) as model:
+        results = gk.sweep(model, examples, DEMO_SPACE, metric=["rougeL", "rouge1"], store=out / "store.sqlite")
+        _finish(results, out, checks=3)
+    return 0
+
+
+def sweep(args: argparse.Namespace) -> int:
+    """Sweep a model on your examples, and export the handler."""
+    from . import settings
+    from .metrics import as_metrics
+    from .profiles import as_profile
+    from .spacefiles import parse_setting, parse_space
+
+    # All that can be checked without the model comes first.
+    space = [grid for text in args.space for grid in parse_space(text)] if args.space else None
+    baseline = parse_setting(args.baseline) if args.baseline else None
+    max_settings = args.max_settings or settings.MAX_SETTINGS
+    settings.check_values(
+        [*settings.grids(space or [], max_settings), {name: [v] for name, v in (baseline or {}).items()}],
+        as_profile(args.profile),
+    )
+    metrics = as_metrics([name for names in args.metric or ["rougeL"] for name in names.split(",")])
+    examples = gk.read_examples(
+        args.data, input=args.input, reference=args.reference, encoding=args.encoding, sheet=args.sheet
+    )
+    out = Path(args.out)
+    _claim(out, args.overwrite)
+    names = (
+        "holdout",
+        "group",
+        "seed",
+        "samples",
+        "engine",
+        "race",
+        "trials",
+        "workers",
+        "cluster",
+        "gpus_per_worker",
+        "max_rows",
+    )
+    with _load(args) as model:
+        results = gk.sweep(
+            model,
+            examples.iloc[: args.limit],
+            space,
+            metric=metrics,
+            baseline=baseline,
+            store=args.store or out / "store.sqlite",
+            max_settings=max_settings,
+            **{name: getattr(args, name) for name in names},
+        )
+        setting = None if args.export == "verdict" else getattr(results, args.export)
+        _finish(
+            results,
+            out,
+            setting=setting,
+            generation_config=args.generation_config,
+            checks=args.checks,
+            overwrite=args.overwrite,
+        )
+    return 0
+
+
+def _load(args: argparse.Namespace) -> "gk.Model":
+    from .foreign.wrapping import is_foreign
+    from .handler import CONFIG_NAME, holds_model, read_config
+    from .profiles import as_profile
+
+    folder = Path(args.model).expanduser()
+    if is_foreign(folder) and not args.profile:
+        names = ("template", "system", "device", "dtype", "revision", "trust_remote_code")
+        if given := [name for name in names if getattr(args, name)]:
+            raise ValueError(
+                f"{args.model} has a handler.py, which decides --{given[0].replace('_', '-')} itself; pass --profile "
+                "to ignore that handler"
+            )
+        print(f"Running the handler.py in {args.model}.", file=sys.stderr)
+        return gk.load_handler(folder, form=_form(args), field=args.field)
+    if args.form or args.field:
+        raise ValueError("--form and --field describe your own handler.py, and no such handler is being swept")
+    name, revision, profile = args.model, args.revision, as_profile(args.profile)
+    if (folder / CONFIG_NAME).is_file() and not args.profile:  # an export: tune it again
+        config = read_config(folder)
+        profile = config["profile"]
+        if not holds_model(folder) and config["model"].get("name"):
+            name, revision = config["model"]["name"], revision or config["model"].get("revision")
+    texts = {name: getattr(args, name).replace(r"\n", "\n") for name in ("template", "system") if getattr(args, name)}
+    device = args.device or ("meta" if args.workers or args.cluster else None)
+    options = {"dtype": args.dtype, "revision": revision, "trust_remote_code": args.trust_remote_code}
+    return gk.load(name, profile.replace(**texts), device=device, **options)
+
+
+def _form(args: argparse.Namespace) -> Any:
+    try:
+        return json.loads(args.form) if args.form else None
+    except ValueError as error:
+        raise ValueError(f"--form is not valid JSON: {error}") from None
+
+
+OUTPUTS = ("table.csv", "outputs.csv", "ranking.png", "report.html")
+
+
+def _claim(out: Path, overwrite: bool) -> None:
+    """Refuse, before the slow work, a folder where the results would replace somebody else's files."""
+    marker = out / ".grugkit-output"
+    if (
+        not overwrite
+        and not marker.exists()
+        and (taken := [name for name in (*OUTPUTS, "endpoint") if (out / name).exists()])
+    ):
+        raise FileExistsError(
+            f"{out} already holds {', '.join(taken)}; choose another --out, or pass --overwrite to sweep"
+        )
+    out.mkdir(parents=True, exist_ok=True)
+    marker.write_text("grugkit replaces its own results in this folder.\n")
+
+
+def _finish(results: "gk.Results", out: Path, **export: Any) -> None:
+    table, outputs, figure, report = (out / name for name in OUTPUTS)
+    print(f"\n{results}\n", flush=True)
+    results.save(table)
+    results.save(outputs, "outputs")
+    results.plot().savefig(figure, dpi=150)
+    results.report(report)
+    results.export(out / "endpoint", **export)
+    print(f"Wrote {', '.join(OUTPUTS)} and endpoint/ in {out}.")
+
+
+def audit(args: argparse.Namespace) -> int:
+    """Run your own handler.py on probe requests, and report its real defaults and its faults."""
+    report = gk.audit(args.folder, form=_form(args), field=args.field)
+    print(report)
+    return 1 if report.findings else 0
+
+
+def check(args: argparse.Namespace) -> int:
+    """Load an export as the endpoint does, and replay the requests that it saved."""
+    from . import endpoint
+
+    checks = endpoint.check(args.folder)
+    for number, result in enumerate(checks, 1):
+        if not result.passed:
+            print(f"Request {number} failed: {result.request!r:.300}")
+            print(f"  {result.error}" if result.error else f"  expected {result.expected!r}\n  got      {result.got!r}")
+    passed = sum(result.passed for result in checks)
+    if checks[0].expected is not None:
+        print(f"{passed} of {len(checks)} replies are as they were at export.")
+        if any(not result.passed and not result.error for result in checks):
+            print("Other weights, hardware, dtypes or library versions can change the text: see handler_config.json.")
+    elif passed:
+        print(
+            f"The handler loads and answers: {checks[0].got!r:.300}\nNo replies were saved to compare with; export "
+            "with checks=3."
+        )
+    return 0 if passed == len(checks) else 1
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = build_parser().parse_args(argv)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: print(f"Warning: {message}", file=sys.stderr)
+            return args.run(args)
+    except KeyboardInterrupt:
+        return 130
+    except (
+        ValueError,
+        OSError,
+        TypeError,
+        LookupError,
+        ImportError,
+        MemoryError,
+        RuntimeError,
+        FloatingPointError,
+    ) as error:
+        if args.debug:
+            raise
+        print(f"grugkit: {error}", file=sys.stderr)
+        return 2

@@ -1,0 +1,83 @@
+"""HTML and spreadsheets in which users' text stays text."""
+
+import html
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+NO_MATH = "tex2jax_ignore mathjax_ignore"
+# No fixed colours, so that tables read in a light and in a dark theme.
+CELL = (
+    "text-align:{};vertical-align:top;white-space:pre-wrap;padding:0.3em 0.7em;max-width:36em;overflow-wrap:break-word"
+)
+FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
+NOT_IN_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
+
+
+def escape(text: Any) -> str:
+    """MathJax looks for delimiters within one text node, so each gets an element of its own."""
+    return re.sub(r"[$\\]", r"<span>\g<0></span>", html.escape(str(text)))
+
+
+def paragraph(text: str, lead: str = "") -> str:
+    return f'<p class="{NO_MATH}" style="max-width:60em">{f"<b>{escape(lead)}</b> " if lead else ""}{escape(text)}</p>'
+
+
+def table(frame: pd.DataFrame, most: int | None = None, index: bool = False) -> str:
+    shown = frame.head(most) if most else frame
+    shown = (
+        shown.reset_index(names=[name or "" for name in shown.index.names], allow_duplicates=True) if index else shown
+    )
+    styles = [CELL.format("right" if pd.api.types.is_numeric_dtype(dtype) else "left") for dtype in shown.dtypes]
+
+    def row(tag: str, values: Any) -> str:
+        cells = (f'<{tag} style="{style}">{escape(_cell(v))}</{tag}>' for style, v in zip(styles, values, strict=True))
+        return f"<tr>{''.join(cells)}</tr>"
+
+    body = "".join(row("td", values) for values in shown.itertuples(index=False))
+    rest = paragraph(f"The first {len(shown)} of {len(frame):,} rows.") if len(shown) < len(frame) else ""
+    head = f'<table class="{NO_MATH}" style="table-layout:auto;margin-left:0"><thead>{row("th", shown.columns)}</thead>'
+    return f'<div style="overflow-x:auto">{head}<tbody>{body}</tbody></table></div>{rest}'
+
+
+def _cell(value: Any) -> Any:
+    if pd.api.types.is_scalar(value) and pd.isna(value):
+        return ""
+    return f"{round(value, 3):g}" if isinstance(value, float) else value
+
+
+class TextFrame(pd.DataFrame):
+    """A DataFrame that shows whole texts in a notebook, and shows them as text."""
+
+    @property
+    def _constructor(self) -> type:
+        return TextFrame
+
+    def _repr_html_(self) -> str:
+        return table(self, pd.get_option("display.max_rows"), index=True)
+
+
+def write_sheet(frame: pd.DataFrame, path: str | os.PathLike) -> Path:
+    """Save as .csv or .xlsx, with no cell that a spreadsheet would run as a formula."""
+    path = Path(path)
+    if path.suffix.lower() not in (".csv", ".xlsx"):
+        raise ValueError(f"the file's name must end in .csv or .xlsx, got {path.name!r}")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if path.suffix.lower() == ".csv":
+        guarded = frame.map(_without_formula).rename(columns=_without_formula)
+        guarded.to_csv(path, index=False, encoding="utf-8-sig")  # the BOM tells Excel that this is UTF-8
+        return path
+    with pd.ExcelWriter(path, engine="openpyxl") as writer:
+        frame.map(lambda v: NOT_IN_XML.sub("\ufffd", v) if isinstance(v, str) else v).to_excel(writer, index=False)
+        for cells in writer.book.active.iter_rows():
+            for cell in cells:
+                if isinstance(cell.value, str):
+                    cell.data_type = "s"
+    return path
+
+
+def _without_formula(value: Any) -> Any:
+    return f"'{value}" if isinstance(value, str) and FORMULA.match(value) else value

@@ -1,0 +1,49 @@
+"""95% intervals that hold for small samples and for scores that are 0 or 1."""
+
+import math
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.special import stdtrit
+
+Z = 1.959964  # 95%, two-sided
+Z_POWER = 0.841621  # 80% power
+Interval = tuple[float, float]
+
+
+def mean_interval(scores: ArrayLike, bounded: bool = False) -> Interval:
+    """Wilson's interval for 0/1 scores, else Student's. `bounded` says that scores lie between 0 and 1."""
+    values = np.asarray(scores, dtype=float)
+    size, mean = len(values), float(values.mean())
+    if np.isin(values, (0, 1)).all():
+        centre = (size * mean + Z**2 / 2) / (size + Z**2)
+        reach = Z * math.sqrt(size * mean * (1 - mean) + Z**2 / 4) / (size + Z**2)
+        return max(min(centre - reach, mean), 0.0), min(max(centre + reach, mean), 1.0)
+    reach = float(stdtrit(size - 1, 0.975) * values.std(ddof=1)) / math.sqrt(size) if size > 1 else math.inf
+    return (max(mean - reach, 0.0), min(mean + reach, 1.0)) if bounded else (mean - reach, mean + reach)
+
+
+def paired_interval(differences: ArrayLike, scale: float = 1.0) -> Interval:
+    """Student's interval for a mean difference, after adding half a win and half a loss of the largest size seen.
+
+    Two settings often differ on a few examples only. The plain interval then takes "no loss was seen" for "there are
+    no losses". For 0/1 scores this is close to Agresti and Min's adjustment. `scale` is the size of a win when there
+    was no difference at all.
+    """
+    values = np.asarray(differences, dtype=float)
+    if len(values) < 2:
+        return -math.inf, math.inf
+    largest, size = float(np.abs(values).max()) or scale, len(values) + 1
+    centre = float(values.sum()) / size
+    variance = (float(((values - centre) ** 2).sum()) + largest**2 + centre**2) / (size - 1)
+    reach = float(stdtrit(len(values) - 1, 0.975)) * math.sqrt(variance / size)
+    return centre - reach, centre + reach
+
+
+def units_to_settle(differences: ArrayLike) -> int:
+    """About how many units would show a true gain of the size seen, four times out of five."""
+    values = np.asarray(differences, dtype=float)
+    needed = ((Z + Z_POWER) * values.std(ddof=1) / values.mean()) ** 2
+    needed = max(needed, 1.5 * len(values))
+    step = 10 ** max(int(math.log10(needed)) - 1, 0)
+    return int(math.ceil(needed / step) * step)

@@ -1,0 +1,141 @@
+"""Generations and finished runs in one SQLite file. docs/formats.md describes it."""
+
+import contextlib
+import itertools
+import json
+import os
+import sqlite3
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+DEFAULT_PATH = ".grugkit/store.sqlite"
+FORMAT_VERSION = 1
+APPLICATION_ID = 0x67727567  # "grug"
+SCHEMA = (
+    "CREATE TABLE generations (key TEXT PRIMARY KEY, value TEXT NOT NULL) WITHOUT ROWID",
+    "CREATE TABLE judged (example TEXT, candidate TEXT, PRIMARY KEY (example, candidate)) WITHOUT ROWID",
+    "CREATE TABLE runs (number INTEGER PRIMARY KEY, name TEXT, finished TEXT NOT NULL, record TEXT NOT NULL)",
+    f"PRAGMA application_id = {APPLICATION_ID}",
+    f"PRAGMA user_version = {FORMAT_VERSION}",
+)
+
+
+class StoreError(OSError, ValueError):
+    """The store cannot be read or written. What it held before is as it was."""
+
+
+class Store:
+    """Every write is one transaction, so a killed process loses only that write. Several processes may share a file."""
+
+    def __init__(self, path: str | os.PathLike | None, create: bool = True) -> None:
+        self.path = None if path is None else Path(path).expanduser().resolve()
+        if self.path and self.path.is_dir():
+            raise StoreError(f"the store must be a file, and {path} is a folder; try {self.path / 'store.sqlite'}")
+        if self.path and not self.path.exists():
+            if not create:
+                raise FileNotFoundError(f"there is no store at {path}")
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+        with self._explained():
+            self._db = sqlite3.connect(
+                self.path or ":memory:", timeout=120, isolation_level=None, check_same_thread=False
+            )
+            weakref.finalize(self, self._db.close)
+            if self._is_new():
+                with self._writing():
+                    for statement in SCHEMA if self._is_new() else ():  # another process may have been quicker
+                        self._db.execute(statement)
+            self._check()
+
+    def _value(self, query: str) -> Any:
+        return self._db.execute(query).fetchone()[0]
+
+    def _is_new(self) -> bool:
+        return not self._value("SELECT count(*) FROM sqlite_master") and not self._value("PRAGMA user_version")
+
+    def _check(self) -> None:
+        if self._value("PRAGMA application_id") != APPLICATION_ID:
+            raise StoreError(f"{self.path} is another program's database, and was left untouched; pass another store=")
+        if (version := self._value("PRAGMA user_version")) > FORMAT_VERSION:
+            raise StoreError(
+                f"{self.path} has format version {version}, newer than the {FORMAT_VERSION} that this grugkit reads. "
+                "It was left untouched; upgrade grugkit, or pass another store=."
+            )
+        if (fault := self._value("PRAGMA quick_check(1)")) != "ok":
+            raise sqlite3.DatabaseError(fault)
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.OperationalError as error:
+            raise StoreError(
+                f"cannot use the store {self.path}: {error}. What it holds is safe. Check the disk's free space and "
+                "the file's permissions, then run the same call again to go on."
+            ) from None
+        except (sqlite3.DatabaseError, json.JSONDecodeError) as error:
+            raise StoreError(
+                f"{self.path} is damaged or is not a grugkit store ({error}). It was left untouched; "
+                "restore a copy, or pass another store=."
+            ) from None
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        with self._explained():
+            try:
+                self._db.execute("BEGIN IMMEDIATE")
+                yield
+                self._db.commit()
+            finally:
+                self._db.rollback()
+
+    def _select(self, query: str, values: Iterable[str]) -> Iterator[tuple[Any, ...]]:
+        """Run a query whose `{}` takes a list, a part of the list at a time."""
+        rest = iter(values)
+        while part := list(itertools.islice(rest, 500)):
+            yield from self._db.execute(query.format(",".join("?" * len(part))), part).fetchall()
+
+    def generations(self, keys: Iterable[str]) -> dict[str, Any]:
+        with self._explained():
+            return {
+                key: json.loads(value)
+                for key, value in self._select("SELECT * FROM generations WHERE key IN ({})", keys)
+            }
+
+    def add_generations(self, values: Mapping[str, Any]) -> None:
+        with self._writing():
+            rows = [(key, json.dumps(value, separators=(",", ":"))) for key, value in values.items()]
+            self._db.executemany("INSERT OR IGNORE INTO generations VALUES (?, ?)", rows)
+
+    def note_judged(self, examples: list[str], candidate: str) -> int:
+        """Record that these held-out examples judged a candidate, and return how many others they have judged."""
+        with self._writing():
+            earlier = {
+                other
+                for (other,) in self._select("SELECT DISTINCT candidate FROM judged WHERE example IN ({})", examples)
+            }
+            self._db.executemany("INSERT OR IGNORE INTO judged VALUES (?, ?)", [(key, candidate) for key in examples])
+        return len(earlier - {candidate})
+
+    def save_run(self, record: Mapping[str, Any], name: str | None, number: int | None) -> int:
+        with self._writing():
+            values = (number, name, json.dumps(record, separators=(",", ":"), default=str))
+            cursor = self._db.execute("INSERT OR REPLACE INTO runs VALUES (?, ?, datetime('now'), ?)", values)
+        return int(cursor.lastrowid or 0)
+
+    def run(self, which: int | str | None) -> tuple[int, dict[str, Any]]:
+        """The latest run with this number or name, or the latest of all."""
+        with self._explained():
+            runs = self._db.execute("SELECT number, name, finished FROM runs ORDER BY number DESC").fetchall()
+            number = next((number for number, name, _ in runs if which is None or which in (number, name)), None)
+            if number is None:
+                listed = "; ".join(f"{n}{f' {name!r}' if name else ''} ({when} UTC)" for n, name, when in runs[:20])
+                raise LookupError(
+                    f"{self.path} has no run {which!r}. Its runs are: {listed}"
+                    if runs
+                    else f"{self.path} holds no finished run; call the same sweep again to finish it"
+                )
+            return number, json.loads(
+                self._db.execute("SELECT record FROM runs WHERE number = ?", (number,)).fetchone()[0]
+            )
