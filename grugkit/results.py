@@ -80,7 +80,7 @@ class Results:
     def confirm(self, setting: Choice) -> Verdict:
         """The held-out verdict on a setting that you picked. It need not have been in the space."""
         run = self._run
-        chosen = self._setting(setting)
+        chosen = self.setting(setting)
         plan = Plan(list(run.settings))
         number = plan.add(chosen)
         if number not in run.tried_before:
@@ -116,14 +116,14 @@ class Results:
 
     def latency(self, setting: Choice | None = None, *, requests: int = 8) -> pd.DataFrame:
         """Seconds a request, measured now through the handler, for the baseline and the winner (or `setting`)."""
-        rival = {"winner": self.best} if setting is None else {"chosen": self._setting(setting)}
+        rival = {"winner": self.best} if setting is None else {"chosen": self.setting(setting)}
         return serving.latency(
             self._run, self._live("measuring latency").model, {"baseline": self.baseline, **rival}, requests
         )
 
     def compare(self, setting: Choice | None = None, n: int | None = None) -> pd.DataFrame:
         """Tuning outputs of the baseline and the winner (or `setting`) side by side, biggest gains and losses first."""
-        number = self._run.best if setting is None else Plan(self._run.settings).find(self._setting(setting))
+        number = self._run.best if setting is None else Plan(self._run.settings).find(self.setting(setting))
         if number is None or self._run.generations(TUNING, number).empty:
             raise ValueError("that setting did not run on the tuning examples; pick a row of results.table")
         return comparing.side_by_side(self._run, number).iloc[:n]
@@ -165,7 +165,7 @@ class Results:
         run, verdict = self._run, self.verdict
         chosen = self.best if verdict.outcome in ("better", "unconfirmed") else self.baseline
         if setting is not None:
-            chosen = self._setting(setting)
+            chosen = self.setting(setting)
         if "original" in run.description and key(chosen) not in run.description["original"]["requests"]:
             self._live("exporting a setting that the sweep did not try").model.check_settings([chosen], [])
         needs_model = checks or run.description["model"]["name"] is None
@@ -174,7 +174,8 @@ class Results:
             run, Path(folder), chosen, setting is not None, model, generation_config, checks, overwrite
         )
 
-    def _setting(self, choice: Choice) -> Setting:
+    def setting(self, choice: Choice) -> Setting:
+        """The complete setting for a row of `table`, its number, or some parameters laid over the baseline."""
         known = self._run.settings
         if isinstance(choice, pd.Series) and "setting" in choice:
             choice = int(choice["setting"])

@@ -40,17 +40,24 @@ class Seating:
         return output.index_select(0, seats)
 
 
-@contextlib.contextmanager
-def attending_with(model: Any, attend: Callable[..., tuple[Tensor, None]]) -> Iterator[None]:
-    """Route the model's attention to `attend`, through transformers' attention interface. It then builds no masks."""
-    configs = {id(module.config): module.config for module in model.modules() if hasattr(module, "config")}
-    before = [(config, config._attn_implementation_internal) for config in configs.values()]
-    transformers.AttentionInterface.register(NAME, attend)
-    try:
-        for config, _ in before:
-            config._attn_implementation_internal = NAME
-        yield
-    finally:
-        for config, implementation in before:
-            config._attn_implementation_internal = implementation
-        transformers.AttentionInterface.register(NAME, None)  # or it would keep the keys and values alive
+class Rerouting:
+    """Sends a model's attention to a function of ours, through transformers' attention interface."""
+
+    def __init__(self, model: Any) -> None:
+        self.configs = list(
+            {id(part.config): part.config for part in model.modules() if hasattr(part, "config")}.values()
+        )
+
+    @contextlib.contextmanager
+    def to(self, attend: Callable[..., tuple[Tensor, None]]) -> Iterator[None]:
+        """For one forward call, in which transformers builds no masks."""
+        before = [config._attn_implementation_internal for config in self.configs]
+        transformers.AttentionInterface.register(NAME, attend)
+        try:
+            for config in self.configs:
+                config._attn_implementation_internal = NAME
+            yield
+        finally:
+            for config, implementation in zip(self.configs, before, strict=True):
+                config._attn_implementation_internal = implementation
+            transformers.AttentionInterface.register(NAME, None)  # or it would keep the keys and values alive

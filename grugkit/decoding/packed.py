@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .attention import Seating, attending_with
+from .attention import Rerouting, Seating
 from .tree import Level
 
 # Architectures whose attention is a plain softmax and whose positions come from `position_ids`. Each is tested.
@@ -54,7 +54,7 @@ class Slots:
 
 class PackedDecoder:
     def __init__(self, model: Any) -> None:
-        self.model = model
+        self.model, self.attention = model, Rerouting(model)
         self.shelves: list[Tensor] = []  # per layer [2 (keys, values), prompts, key heads, slots, d]
         self.positions = 0  # how many tokens the model has computed
 
@@ -89,7 +89,7 @@ class PackedDecoder:
         positions = [self.lengths[prompt] + level.depth - 1 for prompt in level.prompts]
         ids, position_ids = torch.tensor([level.tokens, positions], device=self.model.device)[:, :, None]
         self.positions += len(level.tokens)
-        with attending_with(self.model, self._attend):
+        with self.attention.to(self._attend):
             return self.model(ids, position_ids=position_ids, use_cache=False).logits[:, -1]
 
     def _fit_shelves(self, live: list[int], slots: int) -> None:

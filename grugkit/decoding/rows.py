@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_outputs import BaseModelOutput
 
-from .attention import Seating, attending_with
+from .attention import Rerouting, Seating
 from .tree import Level
 
 # Encoder-decoders whose cross-attention can read one copy of the encoder's keys and values. Each is tested.
@@ -58,7 +58,7 @@ class Seq2SeqRows:
     """The encoder runs once a prompt. Only the decoder's own short cache forks, where the architecture allows."""
 
     def __init__(self, model: Any, start_token: int) -> None:
-        self.model, self.start_token = model, start_token
+        self.model, self.start_token, self.attention = model, start_token, Rerouting(model)
         self.cache: Any = None
         self.positions = 0
 
@@ -75,7 +75,7 @@ class Seq2SeqRows:
             return self._forward(level.tokens, self.encoded[level.prompts], self.mask[level.prompts])
         self.cache.self_attention_cache.reorder_cache(parents)
         self.seating = Seating(level.prompts, len(self.mask))
-        with attending_with(self.model, self._attend):
+        with self.attention.to(self._attend):
             return self._forward(level.tokens, self.encoded, None)
 
     def _attend(self, module: Any, query: Tensor, keys: Tensor, values: Tensor, _: Any, **options: Any) -> Any:
