@@ -167,6 +167,9 @@ def against_the_loop(model: Any, examples: pd.DataFrame, case: Case) -> None:
         a == b for n, s in settings.items() if not s["do_sample"] for a, b in zip(outputs[n], texts[n], strict=True)
     ]
     print(f"  grugkit   {ours}\n  generate  {theirs}")
+    references, start = results.outputs["id"].map(examples.set_index("id")["references"]), now()
+    gk.score(results.outputs["output"], references, "rougeL")
+    print(f"  scoring every output takes {(now() - start) / ours.seconds:.1%} of grugkit's time")
     print(f"  {theirs.seconds / ours.seconds:.2f}x; {sum(same)} of {len(same)} greedy and beam outputs are identical")
     if not all(same) and model.identity.dtype == "float32":
         raise SystemExit("The outputs differ.")

@@ -5,6 +5,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from jinja2 import TemplateError
+
 from .fingerprints import fingerprint
 from .handler import Setting
 from .messages import count, progress_bar, say
@@ -83,7 +85,7 @@ class Bench:
         try:
             task = Task(self.model.given(case.example), setting, seed)
             job = self.model.job(task)
-        except Exception as error:  # a chat template may raise anything
+        except (ValueError, TypeError, TemplateError) as error:
             raise ValueError(f"example {case.id!r}: {error}") from error
         return Order(case, number, task, job, fingerprint(self.prefix, self.model.job_key(job), bool(alone)))
 

@@ -73,6 +73,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("--revision", help="a Hub branch, tag or commit")
     add("--trust-remote-code", action="store_true", help="run code from the model's repository")
     add("--form", metavar="JSON", help="""your handler's request, such as '{"inputs": {"text": "{input}"}}'""")
+    add("--ignore-handler", action="store_true", help="use the model in a folder, and not its handler.py")
     add("--field", help="the field of your handler's reply that holds the text")
     add(
         "--export",
@@ -173,11 +174,12 @@ def _load(args: argparse.Namespace) -> "gk.Model":
     from .profiles import as_profile
 
     folder = Path(args.model).expanduser()
-    if is_foreign(folder) and not args.profile:
+    if not (args.profile or args.ignore_handler) and is_foreign(folder):
         names = ("template", "system", "device", "dtype", "revision", "trust_remote_code")
         if given := [name for name in names if getattr(args, name)]:
             raise ValueError(
-                f"{args.model} has a handler.py, which decides --{given[0].replace('_', '-')} itself; pass --profile "
+                f"{args.model} has a handler.py, which decides --{given[0].replace('_', '-')} itself; pass "
+                "--ignore-handler "
                 "to ignore that handler"
             )
         print(f"Running the handler.py in {args.model}.", file=sys.stderr)
@@ -185,7 +187,7 @@ def _load(args: argparse.Namespace) -> "gk.Model":
     if args.form or args.field:
         raise ValueError("--form and --field describe your own handler.py, and no such handler is being swept")
     name, revision, profile = args.model, args.revision, as_profile(args.profile)
-    if (folder / CONFIG_NAME).is_file() and not args.profile:  # an export: tune it again
+    if (folder / CONFIG_NAME).is_file() and not (args.profile or args.ignore_handler):  # an export: tune it again
         config = read_config(folder)
         profile = config["profile"]
         if not holds_model(folder) and config["model"].get("name"):

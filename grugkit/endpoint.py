@@ -1,20 +1,23 @@
 """Loading and calling a folder's `handler.py` as Inference Endpoints does, and checking an export that way."""
 
 import contextlib
-import importlib.util
-import itertools
+import copy
 import json
 import os
 import sys
 import tempfile
+import types
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
+
+from .handler import CONFIG_NAME, choose_device, read_config, seeded, valid_request
+
 PINNED_TRANSFORMERS = "4.51.3"  # by huggingface-inference-toolkit 0.5.6
 CHECKS_NAME = "handler_checks.json"
-_loads = itertools.count()
 
 
 def runs_on_pinned(architecture: str) -> bool:
@@ -29,32 +32,46 @@ def handler_file(folder: str | os.PathLike) -> Path:
     return file
 
 
-def load_endpoint(file: Path, path: Path | None = None) -> Any:
-    """`EndpointHandler(path)` from `file`. This runs the file's code."""
-    spec: Any = importlib.util.spec_from_file_location(f"grugkit_endpoint_{next(_loads)}", file)
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    with _importing_from(file.parent):
-        exec(compile(file.read_bytes(), file, "exec", dont_inherit=True), vars(module))
-        if not hasattr(module, "EndpointHandler"):
-            raise ValueError(f"{file} defines no EndpointHandler class, which is what the endpoint loads")
-        return module.EndpointHandler(str(path or file.parent))
+class Endpoint:
+    """The `EndpointHandler` of a file. Making one runs the file's code."""
 
+    def __init__(self, file: Path) -> None:
+        self.folder, self._modules = file.parent, {"handler": types.ModuleType("handler")}
+        self._paths = [str(self.folder)]
+        module = self._modules["handler"]
+        module.__file__ = str(file)
+        with self._own_imports():
+            exec(compile(file.read_bytes(), file, "exec", dont_inherit=True), vars(module))
+            if not hasattr(module, "EndpointHandler"):
+                raise ValueError(f"{file} defines no EndpointHandler class, which is what the endpoint loads")
+            self.handler = module.EndpointHandler(str(self.folder))
 
-@contextlib.contextmanager
-def _importing_from(folder: Path) -> Iterator[None]:
-    """A handler may import the modules beside it. They are forgotten afterwards, as the next one may have namesakes."""
-    before, bytecode = set(sys.modules), sys.dont_write_bytecode
-    sys.path.insert(0, str(folder))
-    sys.dont_write_bytecode = True
-    try:
-        yield
-    finally:
-        sys.dont_write_bytecode = bytecode
-        sys.path.remove(str(folder))
-        for name in set(sys.modules) - before:
-            top = name.partition(".")[0]
-            if (folder / f"{top}.py").is_file() or (folder / top / "__init__.py").is_file():
-                del sys.modules[name]
+    def __call__(self, request: Any) -> Any:
+        with self._own_imports():
+            return self.handler(request)
+
+    @contextlib.contextmanager
+    def _own_imports(self) -> Iterator[None]:
+        """A handler may import the modules beside it. Only it sees them, as the next one may have namesakes."""
+        path, bytecode, before = sys.path[:], sys.dont_write_bytecode, sys.modules.copy()
+        sys.path[:0] = self._paths
+        sys.modules.update(self._modules)
+        sys.dont_write_bytecode = True
+        try:
+            yield
+        finally:
+            added = [entry for entry in sys.path if entry not in path]
+            libraries = [entry for entry in added if "site-packages" in str(entry)]  # some extend the path themselves
+            self._paths = [entry for entry in added if entry not in libraries]
+            homes = [Path(entry) for entry in self._paths]
+            for name in sys.modules.keys() - before.keys() - self._modules.keys():
+                top = name.partition(".")[0]
+                if any((home / f"{top}.py").is_file() or (home / top / "__init__.py").is_file() for home in homes):
+                    self._modules[name] = sys.modules[name]
+            for name in self._modules:
+                sys.modules.pop(name, None)
+            sys.modules.update({name: before[name] for name in self._modules if name in before})
+            sys.path[:], sys.dont_write_bytecode = path + libraries, bytecode
 
 
 class Check(NamedTuple):
@@ -78,10 +95,11 @@ def check(folder: str | os.PathLike) -> list[Check]:
         raise ValueError(f"{saved} is damaged ({error}); export again with checks=") from None
     results = []
     with tempfile.TemporaryDirectory() as elsewhere, contextlib.chdir(elsewhere), ThreadPoolExecutor(1) as worker:
-        endpoint = load_endpoint(file)
+        endpoint = Endpoint(file)
         for request, expected in pairs or [(_plain_request(file), None)]:
             try:
-                reply = json.loads(json.dumps(worker.submit(endpoint, json.loads(json.dumps(request))).result()))
+                with seeded(0, torch.device(choose_device())):  # as at export, for a handler that takes no seed
+                    reply = json.loads(json.dumps(worker.submit(endpoint, copy.deepcopy(request)).result()))
                 results.append(Check(request, expected, reply, None))
             except Exception as error:  # the endpoint would answer 400
                 results.append(Check(request, expected, None, f"{type(error).__name__}: {error}"))
@@ -89,8 +107,6 @@ def check(folder: str | os.PathLike) -> list[Check]:
 
 
 def _plain_request(file: Path) -> dict[str, Any]:
-    from .handler import CONFIG_NAME, read_config, valid_request
-
     if not file.with_name(CONFIG_NAME).exists():
         return {"inputs": "Hello"}
     config = read_config(file.parent)

@@ -9,7 +9,7 @@ from . import comparing, folders, handler, serving
 from .endpoint import CHECKS_NAME, PINNED_TRANSFORMERS, runs_on_pinned
 from .foreign import wrapping
 from .handler import CONFIG_NAME, LIBRARY, Setting
-from .loading import without_loading_bars
+from .loading import without_loading_noise
 from .messages import say, warn
 from .models import Model
 from .runs import BASELINE, Run
@@ -103,7 +103,7 @@ def _stage_handler(run: Run, model: Any, staged: Path) -> None:
         )
     (staged / "requirements.txt").write_text("\n".join(needs) + "\n")
     if identity["name"] is None and model:  # nothing else holds these weights
-        with without_loading_bars():
+        with without_loading_noise():
             model.model.save_pretrained(staged)
         model.tokenizer.save_pretrained(staged)
 
@@ -150,13 +150,9 @@ def _tell(run: Run, folder: Path, chosen: Setting, which: str, by_user: bool) ->
     if outcome == "unclear" and not by_user:
         say("To export the winner anyway, pass setting=results.best (--export best).")
     identity = run.description["model"]
-    if (
-        identity["name"]
-        and not identity["revision"]
-        and not handler.holds_model(folder)
-        and Path(identity["name"]) != folder.resolve()
-    ):
-        say(
-            f"It loads the model from the local folder {run.model_label}; to serve elsewhere, put these files in "
-            "that folder."
-        )
+    if identity["name"] is None or Path(identity["name"]) == folder.resolve():
+        return
+    if handler.holds_model(folder):
+        say(f"{folder} holds a model, which the handler will serve; make sure that it is {run.model_label}.")
+    elif not identity["revision"]:
+        say(f"It reads from the local folder {run.model_label}; to serve it elsewhere, put these files in that folder.")

@@ -28,6 +28,7 @@ import transformers
 
 CONFIG_NAME = "handler_config.json"
 FORMAT_VERSION = 1
+IS_VERSION_4 = transformers.__version__.startswith("4.")
 
 log = logging.getLogger("grugkit.handler")
 Setting = dict[str, Any]
@@ -203,7 +204,10 @@ def configured_parameters(generation_config: Any) -> Setting:
     if values.get("cache_implementation") != "quantized":  # any other cache gives the same tokens
         values.pop("cache_implementation", None)
     names = PARAMETERS - TOKEN_IDS - {"use_cache"}
-    return {name: coerce(name, value) for name, value in values.items() if name in names and value is not None}
+    try:
+        return {name: coerce(name, value) for name, value in values.items() if name in names and value is not None}
+    except ValueError as error:
+        raise ValueError(f"in the model's generation_config.json, {error}; mend that file") from None
 
 
 # ------------------------------------------------------------------------------------------------------- profile
@@ -222,7 +226,14 @@ class Frozen(dict):
 
 
 FIELD = re.compile(r"\{\{|\}\}|\{([^\W\d][\w -]*)\}")
-LIMITS = {"input_chars": 2_000_000, "request_chars": 8_000_000, "nesting": 32, "batch": 256, "num_beams": 64}
+LIMITS = {
+    "input_chars": 2_000_000,
+    "request_chars": 8_000_000,
+    "nesting": 32,
+    "batch": 256,
+    "num_beams": 64,
+    "tokens": 16_384,
+}
 REPLY_VALUES = ("text", "think", "answer", "full_text", "new_tokens", "requested_new_tokens")
 
 
@@ -497,11 +508,14 @@ class Checkpoint:
             raise ImportError(f"{own.name} holds a PEFT adapter, which needs peft: pip install peft")
         self.config = transformers.AutoConfig.from_pretrained(self.base.name, **self.base.options, **self.trust)
         words = own if own == self.base or _hub_file(own.name, "tokenizer_config.json", own.revision) else self.base
-        self.tokenizer = transformers.AutoTokenizer.from_pretrained(words.name, **words.options, **self.trust)
+        if IS_VERSION_4:
+            _config_for_version_4(self.config)
+        loader, extra = _tokenizer_for_version_4(words) if IS_VERSION_4 else (transformers.AutoTokenizer, {})
+        self.tokenizer = loader.from_pretrained(words.name, **words.options, **self.trust, **extra)
         check_fit(profile, self.config, self.tokenizer)
 
     def load(self, device: str, dtype: torch.dtype) -> Any:
-        options: dict[str, Any] = {"torch_dtype" if transformers.__version__.startswith("4.") else "dtype": dtype}
+        options: dict[str, Any] = {"torch_dtype": dtype, "config": self.config} if IS_VERSION_4 else {"dtype": dtype}
         if self.profile.attention:
             options["attn_implementation"] = self.profile.attention
         if device != "cpu":
@@ -537,6 +551,30 @@ class Checkpoint:
                     stream.seek(start)
                     digest.update(stream.read(16384))
         return digest.hexdigest()[:16]
+
+
+def _config_for_version_4(config: Any) -> None:
+    """transformers 5 saves some settings under names that 4 passes over, which would silently change the model."""
+    rope = dict(vars(config).get("rope_parameters") or {})
+    if "sliding_attention" in rope:
+        config.rope_local_base_freq, rope = rope["sliding_attention"]["rope_theta"], dict(rope["full_attention"])
+    if rope:
+        config.rope_theta = rope.pop("rope_theta")
+        if "partial_rotary_factor" in rope:
+            config.partial_rotary_factor = rope.pop("partial_rotary_factor")
+        config.rope_scaling = None if rope.get("rope_type", "default") == "default" else rope
+    if hasattr(config, "scale_decoder_outputs"):  # T5
+        config.tie_word_embeddings = config.scale_decoder_outputs
+
+
+def _tokenizer_for_version_4(place: Place) -> tuple[Any, dict[str, Any]]:
+    file = _hub_file(place.name, "tokenizer_config.json", place.revision)
+    saved = json.loads(file.read_bytes()) if file else {}
+    generic = saved.get("tokenizer_class") == "TokenizersBackend"
+    extra: dict[str, Any] = {}
+    if isinstance(saved.get("extra_special_tokens"), list):
+        extra = {"extra_special_tokens": {}, "additional_special_tokens": saved["extra_special_tokens"]}
+    return transformers.PreTrainedTokenizerFast if generic else transformers.AutoTokenizer, extra
 
 
 def check_fit(profile: Profile, config: Any, tokenizer: Any) -> None:
@@ -714,9 +752,17 @@ class Job(NamedTuple):
 
 
 @functools.lru_cache(maxsize=8)
-def stop_criteria(tokenizer: Any, strings: tuple[str, ...]) -> Any:
-    """Cached, because building it reads the whole vocabulary."""
-    return transformers.StopStringCriteria(tokenizer, list(strings))
+def _stop_criteria(tokenizer: Any, strings: tuple[str, ...]) -> Any:
+    """None if the tokenizer cannot write any of them. Cached, because building it reads the whole vocabulary."""
+    try:
+        return transformers.StopStringCriteria(tokenizer, list(strings)) if strings else None
+    except ValueError:
+        log.warning("This tokenizer cannot write the stop strings %s, so they never stop it.", list(strings))
+        return None
+
+
+def stop_criteria(job: Job, tokenizer: Any) -> Any:
+    return _stop_criteria(tokenizer, tuple(job.keywords.get("stop_strings") or ()))
 
 
 @contextlib.contextmanager
@@ -733,10 +779,9 @@ def seeded(seed: int | None, device: torch.device) -> Iterator[None]:
 def run_generate(model: Any, tokenizer: Any, job: Job) -> tuple[int, ...]:
     """The new tokens of one unbatched `generate` call."""
     ids = torch.tensor([job.prompt.ids], device=model.device)
-    keywords = dict(job.keywords)
-    if strings := keywords.get("stop_strings"):
-        criteria = transformers.StoppingCriteriaList([stop_criteria(tokenizer, tuple(strings))])
-        keywords.update(stop_strings=None, stopping_criteria=criteria)
+    keywords: Setting = {**job.keywords, "stop_strings": None}
+    if criteria := stop_criteria(job, tokenizer):
+        keywords["stopping_criteria"] = transformers.StoppingCriteriaList([criteria])
     if keywords.get("token_healing"):
         keywords["tokenizer"] = tokenizer
     with seeded(job.seed, model.device), torch.no_grad():
@@ -828,6 +873,8 @@ class Server:
                 keywords.update({new: max(setting[total] - start, 0), total: None})
         if keywords["max_new_tokens"] < 1:
             raise ValueError(f"the prompt's {start} tokens fill max_length={setting['max_length']}; set max_new_tokens")
+        if self.context == math.inf:  # nothing else bounds this model's time and memory
+            self.profile.check_limit("tokens", max(len(prompt.ids), keywords["max_new_tokens"]))
         keywords["max_new_tokens"] = min(keywords["max_new_tokens"], self.context - start)
         if self.profile.stop:
             keywords["stop_strings"] = [*self.profile.stop, *(setting.get("stop_strings") or ())]

@@ -53,11 +53,6 @@ def free_bytes(device: str | torch.device) -> int:
     )
 
 
-def gpu_gb() -> float:
-    """Free memory over all GPUs, or 0 without one."""
-    return free_bytes("cuda") / 1e9
-
-
 def skeleton(checkpoint: handler.Checkpoint) -> Any:
     """The model without its weights, built from its config alone."""
     config = copy.deepcopy(checkpoint.config)

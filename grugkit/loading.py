@@ -1,6 +1,7 @@
 """From a name to a model on its device."""
 
 import contextlib
+import logging
 import os
 from collections.abc import Iterator
 from dataclasses import replace
@@ -93,7 +94,7 @@ def _outline(checkpoint: handler.Checkpoint, dtype: str) -> Loaded:
 def read_checkpoint(checkpoint: handler.Checkpoint, device: str, dtype: torch.dtype) -> Loaded:
     own, base = checkpoint.own, checkpoint.base
     hardware.check_room(hardware.skeleton(checkpoint), base.name, device, dtype)
-    with without_loading_bars():
+    with without_loading_noise():
         model = checkpoint.load(device, dtype)
     if device == "cuda" and {"cpu", "disk"} & set(getattr(model, "hf_device_map", {}).values()):
         warn(f"part of {own.name} did not fit on the GPUs and was offloaded, which is many times slower")
@@ -110,12 +111,20 @@ def folder_stamp(folder: Path) -> list[Any]:
 
 
 @contextlib.contextmanager
-def without_loading_bars() -> Iterator[None]:
-    """Hide transformers' bar for reading weights. The Hub's download bars stay."""
-    previous = transformers.utils.logging.set_tqdm_hook(
-        lambda make, args, options: make(*args, **{**options, "disable": True})
-    )
+def without_loading_noise() -> Iterator[None]:
+    """Hide transformers' bar for reading weights, and its advice to the authors of checkpoints such as Flan-T5."""
+
+    def silent(make: Any, arguments: Any, options: Any) -> Any:
+        return make(*arguments, **{**options, "disable": True})
+
+    def matters(record: logging.LogRecord) -> bool:
+        return "so we will NOT tie them" not in record.getMessage()
+
+    logger = logging.getLogger("transformers.modeling_utils")
+    previous = transformers.utils.logging.set_tqdm_hook(silent)
+    logger.addFilter(matters)
     try:
         yield
     finally:
+        logger.removeFilter(matters)
         transformers.utils.logging.set_tqdm_hook(previous)

@@ -134,10 +134,8 @@ def finish_reason(job: Job, tokens: Any, tokenizer: Any) -> str:
         return "length" if at_limit and keywords.get("forced_eos_token_id") is not None else "eos"
     if not at_limit:
         return "stop"
-    strings = tuple(keywords.get("stop_strings") or ())
-    return (
-        "stop" if strings and handler.stop_criteria(tokenizer, strings)(torch.tensor([tokens]), None)[0] else "length"
-    )
+    criteria = handler.stop_criteria(job, tokenizer)
+    return "stop" if criteria and criteria(torch.tensor([tokens]), None)[0] else "length"
 
 
 def own_token_ids(model: Any) -> dict[str, Any]:

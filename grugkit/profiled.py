@@ -108,6 +108,8 @@ class ProfileModel(Model):
             return {"input": text, **extra} if extra else text
         if "messages" not in self.profile.accepts:
             raise ValueError("the profile's handler takes text, and this example holds messages or tools")
+        if tools and "tools" not in str(self.profile.chat_template or self.tokenizer.chat_template):
+            warn("the chat template leaves tools out, so the model never sees them; set `chat_template` in the profile")
         messages = [{"role": "user", "content": text}] if isinstance(text, str) else text
         return {"messages": messages, **({"tools": tools} if tools else {}), **extra}
 

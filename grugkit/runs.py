@@ -9,11 +9,11 @@ import pandas as pd
 
 from . import stats
 from .fingerprints import fingerprint
-from .handler import Profile, Resolver, Setting
+from .handler import NUMBERS, Profile, Resolver, Setting
 from .markup import TextFrame
 from .models import Identity
 from .settings import describe, varying
-from .splits import HOLDOUT, TUNING, Case
+from .splits import TUNING, Case
 from .verdict import Scale
 
 BASELINE = 0  # its number among the settings
@@ -96,6 +96,8 @@ class Run:
     def parameters(self, numbers: Iterable[int]) -> pd.DataFrame:
         """A column per parameter, empty where it is inactive."""
         frame = pd.DataFrame(self.settings)
+        whole = [name for name in frame if name in NUMBERS and NUMBERS[name].kind is int and frame[name].hasnans]
+        frame = frame.astype(dict.fromkeys(whole, "Int64"))
         return frame.loc[list(numbers)].reset_index(drop=True)
 
     def by_unit(self, rows: pd.DataFrame) -> pd.DataFrame:
@@ -146,7 +148,7 @@ class Run:
     def stalemate(self) -> str | None:
         """Why the tuning side cannot tell the settings apart, or None."""
         rows, first = self.generations(TUNING), self.scales[0]
-        if len(self.settings) == 1:
+        if len(self.table) == 1:
             return None
         if (rows.groupby("id")["output"].nunique() == 1).all():
             zero = f", and scored 0 on {first.name}" * bool((rows[first.name] == 0).all())
@@ -157,6 +159,3 @@ class Run:
                 "template, the references and the metric."
             )
         return None
-
-    def is_judged(self, number: int) -> bool:
-        return not self.side(HOLDOUT) or not self.generations(HOLDOUT, number).empty

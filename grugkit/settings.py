@@ -42,7 +42,7 @@ def checked(values: Mapping[str, Any], resolver: Resolver) -> Setting:
             raise ValueError(
                 f"{name}={value} is outside the profile's clamps, {profile.clamps[name]}; widen them or keep within"
             )
-    for name, value in spell_out(changes).items():
+    for name, value in spelt_out(changes).items():
         if handler.is_locked(name, profile) and value != profile.locked.get(name):
             unlock = "locked={}" if name in profile.locked else f"{name}=None"
             raise ValueError(
@@ -50,6 +50,11 @@ def checked(values: Mapping[str, Any], resolver: Resolver) -> Setting:
                 f"to unlock it, use model.with_profile(model.profile.replace({unlock}))"
             )
     return changes
+
+
+def spelt_out(point: Setting) -> Setting:
+    """As for a request, and besides: one beam is greedy, unless the point itself asks for sampling."""
+    return {"do_sample": False, **spell_out(point)} if "num_beams" in point else spell_out(point)
 
 
 def check_values(space: Sequence[Grid], profile: Profile) -> None:
@@ -63,7 +68,7 @@ def check_values(space: Sequence[Grid], profile: Profile) -> None:
 
 def resolve(values: Mapping[str, Any], resolver: Resolver) -> Setting:
     """The complete setting for one point of a space."""
-    return resolver.setting(spell_out(checked(values, resolver)))
+    return resolver.setting(spelt_out(checked(values, resolver)))
 
 
 def key(setting: Setting) -> str:
@@ -124,7 +129,7 @@ def plan(space: Sequence[Grid], resolver: Resolver) -> Plan:
     for grid in space:
         for values in itertools.product(*grid.values()):
             point = checked(dict(zip(grid, values, strict=True)), resolver)
-            setting = resolver.setting(spell_out(point))
+            setting = resolver.setting(spelt_out(point))
             numbers.append(result.add(setting))
             active |= {name for name, value in point.items() if has_effect(name, value, setting)}
     named = dict.fromkeys(resolver.profile.aliases.get(name, name) for grid in space for name in grid)

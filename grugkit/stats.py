@@ -24,18 +24,19 @@ def mean_interval(scores: ArrayLike, bounded: bool = False) -> Interval:
 
 
 def paired_interval(differences: ArrayLike, scale: float = 1.0) -> Interval:
-    """Student's interval for a mean difference, after adding half a win and half a loss of the largest size seen.
+    """Student's interval for a mean difference, after adding one win and one loss of the largest size seen.
 
     Two settings often differ on a few examples only. The plain interval then takes "no loss was seen" for "there are
-    no losses". For 0/1 scores this is close to Agresti and Min's adjustment. `scale` is the size of a win when there
-    was no difference at all.
+    no losses". The added pair counts in full when all examples tie, which for 0/1 scores is Bonett and Price's
+    adjustment, and half when none do. `scale` is the size of a win when there was no difference at all.
     """
     values = np.asarray(differences, dtype=float)
     if len(values) < 2:
         return -math.inf, math.inf
-    largest, size = float(np.abs(values).max()) or scale, len(values) + 1
+    largest, added = float(np.abs(values).max()) or scale, 1 + float((values == 0).mean())
+    size = len(values) + added
     centre = float(values.sum()) / size
-    variance = (float(((values - centre) ** 2).sum()) + largest**2 + centre**2) / (size - 1)
+    variance = (float(((values - centre) ** 2).sum()) + added * (largest**2 + centre**2)) / (size - 1)
     reach = float(stdtrit(len(values) - 1, 0.975)) * math.sqrt(variance / size)
     return centre - reach, centre + reach
 

@@ -69,12 +69,12 @@ class Store:
     def _explained(self) -> Iterator[None]:
         try:
             yield
-        except sqlite3.OperationalError as error:
-            raise StoreError(
-                f"cannot use the store {self.path}: {error}. What it holds is safe. Check the disk's free space and "
-                "the file's permissions, then run the same call again to go on."
-            ) from None
         except (sqlite3.DatabaseError, json.JSONDecodeError) as error:
+            if isinstance(error, sqlite3.OperationalError) and error.sqlite_errorcode != sqlite3.SQLITE_ERROR:
+                raise StoreError(
+                    f"cannot use the store {self.path}: {error}. What it holds is safe. Check the disk's free space "
+                    "and the file's permissions, then run the same call again to go on."
+                ) from None
             raise StoreError(
                 f"{self.path} is damaged or is not a grugkit store ({error}). It was left untouched; "
                 "restore a copy, or pass another store=."

@@ -14,7 +14,7 @@ from .bench import Bench
 from .decoding.engine import ENGINES
 from .examples import read_examples
 from .fingerprints import unit_interval
-from .handler import BEAMS_ONLY, PARAMETERS, Resolver, Setting, spell_out
+from .handler import BEAMS_ONLY, PARAMETERS, Resolver, Setting
 from .messages import count, say, warn
 from .metrics import as_metrics
 from .models import Model
@@ -74,7 +74,9 @@ def sweep(
     seed, samples = int(seed), int(samples)
 
     own = model.resolver
-    resolver = Resolver(own.profile, own.configured, own.seq2seq, spell_out(settings.checked(baseline or {}, own)))
+    resolver = Resolver(
+        own.profile, own.configured, own.seq2seq, settings.spelt_out(settings.checked(baseline or {}, own))
+    )
     grids = settings.grids(model.default_space(resolver) if space is None else space, max_settings)
     ranged = [grid for grid in grids if search.has_range(grid)]
     if bool(ranged) != bool(trials) or (trials or 0) > max_settings:

@@ -40,7 +40,7 @@ class Worker:
             wanted.trust_remote_code,
         )
         device = hardware.device_name(None if wanted.device == "meta" else wanted.device)
-        loaded = read_checkpoint(checkpoint, device, hardware.dtype_for(wanted.dtype, device))
+        self.loaded = loaded = read_checkpoint(checkpoint, device, hardware.dtype_for(wanted.dtype, device))
         self.engine = Engine(loaded.model, loaded.tokenizer, self.kind, self.max_rows)
         return loaded.identity, loaded.stamp
 

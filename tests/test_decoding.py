@@ -7,6 +7,7 @@ import tiny
 import torch
 
 from grugkit.decoding import engine as engine_module
+from grugkit.decoding import packed
 from grugkit.decoding.engine import Engine
 from grugkit.decoding.packed import ARCHITECTURES
 from grugkit.decoding.tree import Tree
@@ -118,6 +119,13 @@ def test_padding_is_not_penalised_when_it_equals_eos(kind, monkeypatch):
 def test_results_do_not_depend_on_the_batch(max_rows, monkeypatch):
     rng = random.Random(3)
     check(tiny_server(), TEXTS, [random_changes(rng) for _ in range(8)], monkeypatch, max_rows=max_rows)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_prompts_read_together_as_on_a_gpu(kind, monkeypatch):
+    monkeypatch.setitem(packed.PADDING, "cpu", 0.3)
+    rng, texts = random.Random(4), [f"An opening that they all share. {text}" for text in [*TEXTS, "b", "cde"]]
+    check(tiny_server(kind), texts, [random_changes(rng) for _ in range(6)], monkeypatch)
 
 
 def test_each_shared_token_is_computed_once():

@@ -138,3 +138,28 @@ def generate(built, ids, seed=None, **setting):
     ids = torch.tensor([ids], device=built.device)
     output = built.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **setting)
     return tuple(output[0, 1 if built.config.is_encoder_decoder else ids.shape[1] :].tolist())
+
+
+def letters(prediction, example):
+    """A graded metric that tells random texts apart."""
+    return sum(map(str.isalpha, prediction)) / 8
+
+
+def text_of(folder, prompt, seed=None, loader=hf.AutoModelForCausalLM, special=False, **setting):
+    """What transformers alone makes of a finished prompt."""
+    words, built = hf.AutoTokenizer.from_pretrained(folder), loader.from_pretrained(folder, dtype=torch.float32)
+    tokens = generate(built, words(prompt, add_special_tokens=special)["input_ids"], seed, **setting)
+    return words.decode(tokens, skip_special_tokens=True)
+
+
+def scripted(built, words, text):
+    """Make a model write `text`, whatever it is asked."""
+    script, state = [*words(text, add_special_tokens=False)["input_ids"], EOS], {"step": 0}
+
+    def force(_, args, keywords, output):
+        ids = args[0] if args else keywords["input_ids"]
+        state["step"] = 0 if ids.shape[1] > 1 else state["step"] + 1
+        output.logits[:, -1, script[min(state["step"], len(script) - 1)]] += 1e4
+
+    built.register_forward_hook(force, with_kwargs=True)
+    return built, words

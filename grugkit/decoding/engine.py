@@ -1,6 +1,7 @@
 """Deals jobs to the tree in batches that fit the device, and to plain `generate` where the tree would not be exact."""
 
 import json
+import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -14,7 +15,8 @@ from .exactness import job_obstacle, model_obstacle, unhandled
 from .lockstep import Deliver, decode
 
 ENGINES = ("auto", "tree", "generate")
-MOST_ROWS = {"cpu": 768, "mps": 768, "cuda": 4096}  # beams and samples in one batch, before any are shared
+# Beams and samples in one batch, before any are shared, and prompt tokens. More would only take memory.
+CPU_BATCH, GPU_BATCH = (768, 12_288), (4096, 131_072)
 
 
 @dataclass
@@ -34,11 +36,17 @@ class Work:
 
 class Engine:
     def __init__(self, model: Any, tokenizer: Any, kind: str = "auto", max_rows: int | None = None) -> None:
-        self.model, self.tokenizer, self.kind = model, tokenizer, kind
-        self.max_rows = max_rows or MOST_ROWS.get(model.device.type, MOST_ROWS["cpu"])
+        self._model = weakref.ref(model)  # results keep their engine, and must not keep the weights
+        self.tokenizer, self.kind = tokenizer, kind
+        usual_rows, self.max_prompt_tokens = GPU_BATCH if model.device.type == "cuda" else CPU_BATCH
+        self.max_rows = max_rows or usual_rows
         self.work = Work()
         self._model_obstacle = model_obstacle(model)
         self._tried: set[str] = set()
+
+    @property
+    def model(self) -> Any:
+        return self._model()
 
     def obstacle(self, job: Job) -> str | None:
         """Why `job` goes to plain `generate`, or None."""
@@ -115,14 +123,18 @@ class Engine:
     def _batch_size(self, jobs: Sequence[Job], waiting: list[int]) -> int:
         """As many jobs as fit. A prompt's jobs stay together unless that one tree is too wide."""
         room, (per_token, per_row) = free_bytes(self.model.device) / 2, _row_bytes(self.model)
-        rows = whole_trees = longest = 0
+        rows = whole_trees = longest = prompt_tokens = 0
         for count, index in enumerate(waiting):
             job = jobs[index]
             if count and job.prompt.ids != jobs[waiting[count - 1]].prompt.ids:
-                whole_trees = count
+                whole_trees, prompt_tokens = count, prompt_tokens + len(job.prompt.ids)
             rows += job.keywords["num_beams"]
             longest = max(longest, len(job.prompt.ids) + job.keywords["max_new_tokens"])
-            if rows > self.max_rows or rows * (per_row + per_token * longest) > room:
+            if (
+                rows > self.max_rows
+                or prompt_tokens > self.max_prompt_tokens
+                or rows * (per_row + per_token * longest) > room
+            ):
                 return whole_trees or max(count, 1)
         return len(waiting)
 

@@ -68,11 +68,11 @@ def _runner(model: Any, prompts: list[tuple[int, ...]], jobs: Sequence[Job]) -> 
 
 def _search(job: Job, root: Node, start: tuple[int, ...], tokenizer: Any) -> Search:
     keywords = job.keywords
-    strings = tuple(keywords.get("stop_strings") or ())
+    criteria = stop_criteria(job, tokenizer)
     ending = Ending(
         keywords["max_new_tokens"],
         frozenset(as_ids(keywords.get("eos_token_id"))),
-        _stop_test(stop_criteria(tokenizer, strings), start) if strings else None,
+        _stop_test(criteria, start) if criteria else None,
     )
     if keywords["num_beams"] == 1:
         return SinglePath(root, ending)

@@ -5,7 +5,7 @@ the set of slots that it can see, so a fork copies nothing.
 """
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,8 @@ from .tree import Level
 # Architectures whose attention is a plain softmax and whose positions come from `position_ids`. Each is tested.
 ARCHITECTURES = {"llama", "mistral", "qwen2", "qwen3", "phi3", "gemma", "olmo2", "granite", "gpt2", "gpt_neox"}
 WORTH_SHARING = 16  # a shorter common opening saves less than its own forward call costs
+PADDING = {"cuda": 0.3}  # the share by which prompts that are read together may differ; a CPU gains nothing by it
+READ_TOGETHER = 16
 
 
 def can_pack(model: Any, length: int) -> bool:
@@ -31,6 +33,15 @@ def _common_opening(prompts: Sequence[Sequence[int]]) -> int:
     """How many tokens all prompts begin with. Each keeps its last, whose logits are needed."""
     most = min(map(len, prompts)) - 1
     return next((place for place in range(most) if len({prompt[place] for prompt in prompts}) > 1), most)
+
+
+def _alike(lengths: Sequence[int], slack: float) -> Iterator[slice]:
+    """Runs of prompts that are no more than `slack` longer than their first."""
+    start = 0
+    for end in range(1, len(lengths) + 1):
+        if end == len(lengths) or end - start == READ_TOGETHER or lengths[end] > lengths[start] * (1 + slack):
+            yield slice(start, end)
+            start = end
 
 
 class Slots:
@@ -63,21 +74,29 @@ class PackedDecoder:
         self.slots, self.shelved = Slots(self.lengths), list(range(len(prompts)))
         shared = _common_opening(prompts)  # a system prompt, say
         shared = shared if shared >= WORTH_SHARING and len(prompts) > 1 else 0
-        opening = self._read(prompts[0][:shared], None).cache if shared else None
+        opening = self._read([prompts[0][:shared]], None)[1] if shared else None
         logits = []
-        for index, prompt in enumerate(prompts):
-            output = self._read(prompt[shared:], copy.deepcopy(opening))
-            logits.append(output.logits[0, -1])
-            for number, layer in enumerate(output.cache.layers):
-                if index == 0:
-                    _, heads, _, size = layer.keys.shape
+        for group in _alike(self.lengths, PADDING.get(self.model.device.type, 0)):
+            last, cache = self._read([prompt[shared:] for prompt in prompts[group]], opening)
+            logits.append(last)
+            for number, layer in enumerate(cache.layers):
+                _, heads, length, size = layer.keys.shape
+                if number == len(self.shelves):
                     self.shelves.append(layer.keys.new_zeros(2, len(prompts), heads, max(self.lengths), size))
-                self.shelves[number][:, index, :, : len(prompt)] = torch.cat([layer.keys, layer.values])
-        return torch.stack(logits)
+                self.shelves[number][:, group, :, :length] = torch.stack([layer.keys, layer.values])
+        return torch.cat(logits)
 
-    def _read(self, ids: Sequence[int], cache: Any) -> Any:
-        self.positions += len(ids)
-        return self.model(torch.tensor([ids], device=self.model.device), cache=cache, use_cache=True, logits_to_keep=1)
+    def _read(self, texts: Sequence[Sequence[int]], opening: Any) -> tuple[Tensor, Any]:
+        """Each text's last logits, and their cache. Padding comes last, where no real token sees it."""
+        longest = max(map(len, texts))
+        ids = torch.tensor([[*text, *[0] * (longest - len(text))] for text in texts], device=self.model.device)
+        ends = torch.tensor([[len(text) - 1] for text in texts], device=self.model.device)
+        cache = copy.deepcopy(opening)
+        if cache is not None and len(texts) > 1:
+            cache.batch_repeat_interleave(len(texts))
+        self.positions += ids.numel()
+        output = self.model(ids, cache=cache, use_cache=True, logits_to_keep=ends)
+        return output.logits[:, 0], output.cache
 
     def step(self, level: Level) -> Tensor:
         slots = self.slots.assign(level)

@@ -4,6 +4,7 @@ import gzip
 import io
 import os
 import re
+import zlib
 from collections.abc import Collection
 from pathlib import Path
 
@@ -24,7 +25,7 @@ def read_rows(path: Path, names: Collection[str], encoding: str | None = None, s
     if data.startswith(b"\x1f\x8b"):
         try:
             data = gzip.decompress(data)
-        except (OSError, EOFError) as error:
+        except (OSError, EOFError, zlib.error) as error:
             raise ValueError(f"it is a damaged gzip file ({error})") from None
     if data.startswith(b"PK\x03\x04"):
         return sheets.read_xlsx(data, names, sheet)

@@ -60,7 +60,7 @@ class HandlerModel(Model):
     @property
     def handler(self) -> Any:
         """The user's `EndpointHandler`."""
-        return self.foreign.endpoint
+        return self.foreign.endpoint.handler
 
     def generate(self, input: Any, *, seed: int | None = None, **parameters: Any) -> str:
         self._refuse_ignored(parameters)

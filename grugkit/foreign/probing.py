@@ -13,7 +13,7 @@ import transformers
 
 from .. import endpoint, handler
 from ..handler import OFF, Setting, is_active
-from ..loading import without_loading_bars
+from ..loading import without_loading_noise
 from . import forms, state
 from .tap import Call, tapped
 from .wrapper import with_parameters
@@ -96,10 +96,10 @@ class Foreign:
                 f'form must be a request body with a placeholder, such as {{"inputs": {{"text": "{{input}}"}}}}, got '
                 f"{form!r:.80}"
             )
-        with without_loading_bars():
-            self.endpoint = endpoint.load_endpoint(self.file)
-        self.snapshot = state.Snapshot(self.endpoint)
-        held = state.contents(self.endpoint)
+        with without_loading_noise():
+            self.endpoint = endpoint.Endpoint(self.file)
+        self.snapshot = state.Snapshot(self.endpoint.handler)
+        held = state.contents(self.endpoint.handler)
         self.tokenizer: Any = next(
             (item for item in held if isinstance(item, transformers.PreTrainedTokenizerBase)), None
         )

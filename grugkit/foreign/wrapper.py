@@ -51,7 +51,8 @@ def complete(data: Any, original: Mapping[str, Any]) -> Any:
     if not isinstance(asked, dict):
         return data  # the original knows best what to say to this
     asked = {name: value for name, value in asked.items() if value is not None}
-    return with_parameters(data, original["home"], fill_in(asked, original))
+    parameters = fill_in(asked, original)
+    return with_parameters(data, original["home"], parameters) if parameters else data
 
 
 class EndpointHandler:

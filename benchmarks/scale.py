@@ -1,0 +1,94 @@
+"""How time and memory grow with the number of examples.
+
+python benchmarks/scale.py sweep --data FOLDER/scitldr.jsonl   # 20 and 200 examples, each in a fresh process
+python benchmarks/scale.py tables                              # 10,000 and 100,000 rows, with no model
+"""
+
+import argparse
+import functools
+import multiprocessing
+import resource
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import torch
+from speed import CASES, timed_sweep
+
+import grugkit as gk
+from grugkit.handler import Resolver
+from grugkit.runs import Run
+from grugkit.splits import split
+from grugkit.verdict import Scale
+
+
+def timed(work: Callable[[], Any]) -> tuple[Any, float]:
+    start = time.perf_counter()
+    return work(), time.perf_counter() - start
+
+
+def one_sweep(data: str, rows: int) -> str:
+    case, examples = CASES["t5"], gk.read_examples(data)[:rows]
+    model = gk.load(case.model, gk.Profile(template=case.template))
+    _, meter = timed_sweep(model, model.model, examples, case)
+    on_gpu = model.identity.device == "cuda"
+    peak = torch.cuda.max_memory_allocated() if on_gpu else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    return f"{rows} examples: {meter}, peak {'GPU' if on_gpu else 'process'} memory {peak / 1e9:.2f} GB"
+
+
+def tabulate(examples: pd.DataFrame, scores: pd.Series) -> None:
+    """The split, table, outputs and verdict of a run with these scores under two settings."""
+    resolver, cases = Resolver(gk.Profile(), {}, False), split(examples, 0.3, None)
+    settings = [resolver.setting({}), resolver.setting({"num_beams": 2})]
+    run = Run({}, resolver, [Scale("rougeL")], cases, settings, {"holdout": 0.3, "group": None}, {})
+    same = {"seed": None, "finish_reason": "eos", "new_tokens": 9}
+    run.add(
+        [
+            {"id": case.id, "split": case.split, "setting": n, "output": str(n), "rougeL": score / (2 - n), **same}
+            for case, score in zip(cases, scores, strict=True)
+            for n in (0, 1)
+        ]
+    )
+    results = gk.Results(run)
+    assert len(results.outputs) == len(results.table) * len(cases) and results.verdict.outcome == "better"
+
+
+def tables(rows: int, folder: Path) -> dict[str, float]:
+    seed = gk.read_examples("summaries").sample(rows, replace=True, random_state=0, ignore_index=True)
+    frame = pd.DataFrame({"input": seed["input"] + seed.index.astype(str), "reference": seed["references"].str[0]})
+    frame.to_csv(folder / "rows.csv", index=False)
+    frame.to_json(folder / "rows.jsonl", orient="records", lines=True)
+    frame.to_excel(folder / "rows.xlsx", index=False)
+    frame.to_parquet(folder / "rows.parquet")
+    seconds = {}
+    for kind in ("csv", "jsonl", "xlsx", "parquet"):
+        examples, seconds[f"read {kind}"] = timed(functools.partial(gk.read_examples, folder / f"rows.{kind}"))
+    predictions = examples["input"].str.partition(".")[0]
+    scores, seconds["score rougeL"] = timed(lambda: gk.score(predictions, examples["references"], "rougeL"))
+    _, seconds["tabulate"] = timed(lambda: tabulate(examples, scores["rougeL"]))
+    return seconds
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("what", choices=("sweep", "tables"))
+    parser.add_argument("--data", default="../shared/data/scitldr.jsonl")
+    parser.add_argument("--rows", type=int, help="the smaller size")
+    args = parser.parse_args()
+    small = args.rows or (20 if args.what == "sweep" else 10_000)
+    if args.what == "sweep":
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+            print(*pool.map(one_sweep, [args.data] * 2, [small, 10 * small]), sep="\n")
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        tables(100, Path(folder))  # warm-up
+        seconds = pd.DataFrame({rows: tables(rows, Path(folder)) for rows in (small, 10 * small)})
+    print(seconds.assign(ratio=seconds[10 * small] / seconds[small]).round(2))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,62 @@
+"""For the notebooks: a built-in profile's real model where the GPUs can hold it, and a small stand-in elsewhere."""
+
+from typing import Any, NamedTuple
+
+from . import hardware, markup
+from .loading import load
+from .messages import say
+from .models import Model
+from .profiles import PROFILES
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CHATML_WITH_TOOLS = (  # SmolLM2's own template leaves tools out
+    "<|im_start|>system\nYou are a helpful assistant."
+    "{% if tools %} Answer with one call as JSON, like "
+    '{"name": "tool_name", "arguments": {"key": "value"} }. The tools:\n'
+    "{{ tools | map(attribute='function') | list | tojson }}{% endif %}<|im_end|>\n"
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
+    "{{ '<|im_start|>assistant\\n' }}"
+)
+
+
+class StandIn(NamedTuple):
+    real_gb: int  # free GPU memory that the real model wants
+    model: str
+    max_new_tokens: int
+    changes: dict[str, Any]
+
+
+STAND_INS = {
+    "grug": StandIn(60, SMOL, 128, {"loader": None, "chat_template": CHATML_WITH_TOOLS}),
+    "drivethru": StandIn(13, SMOL, 40, {"loader": None, "chat_template": None}),
+    "atmic": StandIn(10, SMOL, 48, {"eos_token_id": None, "pad_token_id": None, "stop": "<|"}),
+    "mongolian": StandIn(2, "distilbert/distilgpt2", 48, {}),
+    "safety": StandIn(19, SMOL, 48, {"weights": None}),
+}
+
+
+def load_or_stand_in(name: str, model: str | None = None) -> Model:
+    """The profile `name` on `model`. With no `model`: on its real one if that fits, else on a stand-in, and says so."""
+    profile = PROFILES[name]
+    if model is not None:
+        return load(model, profile)
+    stand_in, free = STAND_INS[name], hardware.free_bytes("cuda") / 1e9
+    if profile.model and free >= stand_in.real_gb:
+        return load(profile.model, profile)
+    why = f"{profile.model} needs {stand_in.real_gb} GB of GPU memory, and {free:.0f} GB is free"
+    _announce(
+        f"{why if profile.model else 'No model was named'}, so this runs {stand_in.model} with at most "
+        f"{stand_in.max_new_tokens} new tokens. Its scores say nothing about the real model: do not deploy its export."
+    )
+    defaults = {**profile.defaults, "max_new_tokens": stand_in.max_new_tokens}
+    return load(stand_in.model, profile.replace(defaults=defaults, **stand_in.changes))
+
+
+def _announce(text: str) -> None:
+    from IPython import display, get_ipython
+
+    if get_ipython() is None:
+        say(f"STAND-IN MODEL. {text}")
+        return
+    style = "border:2px solid #D55E00;background:#D55E0022;padding:0.4em 1em;font-size:115%"
+    display.display(display.HTML(f'<div style="{style}">{markup.paragraph(text, lead="Stand-in model.")}</div>'))

@@ -1,0 +1,65 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+
+import grugkit as gk
+
+ROOT = Path(__file__).parent.parent
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def _work_in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def public_data():
+    folder = Path(os.environ.get("GRUGKIT_PUBLIC_DATA", ROOT.parent / "shared" / "data"))
+    if not (folder / "scitldr.jsonl").exists():
+        pytest.skip("the public data sets are absent; point GRUGKIT_PUBLIC_DATA at their folder")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    return tiny.save(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture
+def model(llama):
+    with gk.load(llama, gk.Profile(defaults={"max_new_tokens": 8}), device="cpu") as loaded:
+        yield loaded
+
+
+@pytest.fixture
+def examples():
+    return [
+        {"id": f"e{n}", "input": f"question {n * 37}", "reference": "abc def", "topic": f"t{n // 2}"} for n in range(48)
+    ]
+
+
+def serve_elsewhere(jobs, python_path=None):
+    """The replies to {folder: requests}, from a process that cannot import grugkit."""
+    environment = {**os.environ, "PYTHONPATH": str(python_path or "")}
+    done = subprocess.run(
+        [sys.executable, ROOT / "tests" / "endpoint_process.py"],
+        input=json.dumps({str(Path(folder).resolve()): requests for folder, requests in jobs.items()}),
+        capture_output=True,
+        text=True,
+        cwd=os.sep,
+        env=environment,
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+    return json.loads(done.stdout.splitlines()[-1])

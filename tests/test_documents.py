@@ -1,0 +1,70 @@
+"""The notebooks, the README's example and the wheel, used as a newcomer would."""
+
+import json
+import re
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import nbformat
+import pytest
+from conftest import ROOT
+from nbclient import NotebookClient
+
+NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("file", NOTEBOOKS, ids=lambda file: file.stem)
+def test_a_notebook_runs_at_a_small_size(file, tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # the stand-ins, also on a machine with a large GPU
+    notebook = nbformat.read(file, 4)
+    (top,) = [cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", ())]
+    top.source += "\nSIZE = 5"
+    NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
+    answer = notebook.cells[-1].outputs[-1]["data"]["text/html"]
+    assert re.search(r"<b>(Better|Unclear|Keep):", answer)
+
+
+@pytest.mark.parametrize("file", NOTEBOOKS, ids=lambda file: file.stem)
+def test_a_committed_notebook_is_small_and_holds_a_clean_run(file):
+    cells = [cell for cell in json.loads(file.read_text())["cells"] if cell["cell_type"] == "code"]
+    assert [cell["execution_count"] for cell in cells] == list(range(1, len(cells) + 1))
+    assert not [
+        out for cell in cells for out in cell["outputs"] if out["output_type"] == "error" or out.get("name") == "stderr"
+    ]
+    assert file.stat().st_size < 500_000 and not re.search(r'["\s]/(home|root|tmp|work|Users)/', file.read_text())
+
+
+@pytest.mark.hub
+def test_the_readmes_example():
+    names = {}
+    exec((ROOT / "README.md").read_text().split("```python\n")[1].split("```")[0], names)
+    assert names["results"].verdict.outcome == "better" and Path("my-endpoint/handler.py").is_file()
+
+
+def test_links_in_the_docs_lead_somewhere():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+
+
+@pytest.mark.hub
+def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
+    subprocess.run([sys.executable, "-m", "build", "--outdir", "dist", ROOT], check=True, capture_output=True)
+    venv.create("fresh", with_pip=False)
+    python = tmp_path / "fresh" / "bin" / "python"
+    install = [sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", *Path("dist").glob("*.whl")]
+    subprocess.run(install, check=True, capture_output=True)
+    # The dependencies come from this environment. Its editable grugkit does not, as that takes a .pth file of its own.
+    (site,) = Path("fresh").glob("lib/*/site-packages")
+    (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    where = subprocess.run([python, "-c", "import grugkit; print(grugkit.__file__)"], capture_output=True, text=True)
+    assert Path(where.stdout.strip()).is_relative_to(tmp_path)
+    done = subprocess.run([python.with_name("grugkit"), "demo", "--limit", "8"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert all(
+        Path("grugkit-demo", name).stat().st_size for name in ("table.csv", "ranking.png", "endpoint/handler.py")
+    )

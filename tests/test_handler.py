@@ -1,0 +1,242 @@
+"""The handler under the default profile: prompts, requests and limits."""
+
+import gc
+import random
+import weakref
+
+import pytest
+import tiny
+import torch
+import transformers
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+
+import grugkit as gk
+from grugkit import handler, hardware
+from grugkit.handler import Profile, Prompter, Server, parse_request
+
+USER = [{"role": "user", "content": "Hi"}]
+
+
+def server(built=None, **fields):
+    return Server(built or tiny.model(), tiny.tokenizer(), Profile(**{"defaults": {"max_new_tokens": 6}, **fields}))
+
+
+def rendered(given, budget=1000, **fields):
+    words = tiny.tokenizer()
+    prompt = Prompter(words, Profile(**fields))(given, budget)
+    assert len(prompt.ids) <= budget
+    return words.decode(prompt.ids)
+
+
+@pytest.mark.parametrize(
+    ("given", "fields", "expected"),
+    [
+        ("Hi", {}, "<bos><|user|>Hi<|end|><|assistant|>"),
+        ("Hi", {"chat": False}, "<bos>Hi"),
+        ("<bos>Hi", {"chat": False}, "<bos>Hi"),
+        ("Hi", {"chat": False, "add_special_tokens": False, "system": "S"}, "S\n\nHi"),
+        (USER, {"template": "Q: {input}", "system": "S"}, "<bos><|system|>S<|end|><|user|>Q: Hi<|end|><|assistant|>"),
+        ("{x} {input} }{", {"chat": False, "template": '{"k": 1} {input}'}, '<bos>{"k": 1} {x} {input} }{'),
+    ],
+)
+def test_prompts(given, fields, expected):
+    assert rendered(given, **fields) == expected
+
+
+def test_a_long_input_is_shortened_and_the_tail_stays():
+    assert rendered("abcdefghijklmnop", 12, template="{input} A:") == "<bos><|user|>abcde A:<|end|><|assistant|>"
+    assert rendered("abcdefghijklmnop", 7, chat=False, shorten="middle") == "<bos>abcnop"
+    talk = [
+        {"role": role, "content": text}
+        for role, text in zip(["system", "user", "assistant", "user"], ["S", "old" * 9, "reply", "new"], strict=True)
+    ]
+    assert rendered(talk, 20) == "<bos><|system|>S<|end|><|user|>new<|end|><|assistant|>"
+    with pytest.raises(ValueError, match="no room"):
+        rendered("abc", 5, template="a long template {input}")
+
+
+@pytest.mark.parametrize(("own", "expected"), [(None, "ab"), (2, "abcd"), ("tokenizer", "abcd")])
+def test_any_eos_of_the_generation_config_stops_unless_the_profile_names_one(own, expected):
+    built, _ = tiny.scripted(tiny.model(), tiny.tokenizer(), "ab<|end|>cd")
+    assert server(built, eos_token_id=own)({"inputs": "x"}) == [{"generated_text": expected}]
+
+
+def test_the_requests_temperature_beats_the_models():
+    built = tiny.model()
+    built.generation_config.update(do_sample=True, temperature=0.1)
+    ids = tiny.tokenizer()("Hi")["input_ids"]
+    hot, cold = (tiny.generate(built, ids, 3, temperature=t, max_new_tokens=6) for t in (1.0, 0.1))
+    reply = server(built, chat=False)({"inputs": "Hi", "parameters": {"temperature": 1, "seed": 3}})
+    assert hot != cold and reply == [{"generated_text": tiny.tokenizer().decode(hot, skip_special_tokens=True)}]
+
+
+def test_a_total_length_in_the_models_config_counts_the_prompt():
+    built = tiny.model()
+    built.generation_config.update(max_length=12, min_length=12)
+    expected = tiny.generate(built, tiny.tokenizer()("Hello")["input_ids"])
+    assert server(built, chat=False, defaults={}).complete("Hello", {})["new_tokens"] == len(expected) == 6
+
+
+def test_a_stop_string_that_the_tokenizer_cannot_write_never_stops(caplog):
+    words = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=Tokenizer(WordLevel({f"w{n}": n for n in range(tiny.VOCABULARY)}, "w3")), eos_token="w2"
+    )
+    replies = [Server(tiny.model(), words, Profile(stop=stop))({"inputs": "w20"}) for stop in ("\n", ())]
+    assert replies[0] == replies[1] and "cannot write" in caplog.text
+
+
+def test_a_model_with_no_context_length_is_still_bounded():
+    with pytest.raises(ValueError, match="tokens is 20,003"):
+        server(tiny.model("t5"))({"inputs": "x" * 19_999})
+
+
+def test_a_seed_does_not_fix_later_requests():
+    serve = server()
+    before = torch.get_rng_state()
+    serve({"inputs": "x", "parameters": {"temperature": 2, "seed": 1}})
+    assert torch.equal(before, torch.get_rng_state())
+
+
+def test_parameters_are_coerced(caplog):
+    given = {"temperature": 2, "top_k": "5", "top_p": None, "do_sample": "false", "seed": "7", "custom_generate": "a/b"}
+    request = parse_request({"inputs": "x", "parameters": given}, Profile())
+    assert (request.changes, request.seed) == ({"temperature": 2.0, "top_k": 5, "do_sample": False}, 7)
+    assert type(request.changes["temperature"]) is float and "custom_generate" in caplog.text
+
+
+def nested(depth):
+    data = []
+    for _ in range(depth):
+        data = [data]
+    return data
+
+
+@pytest.mark.parametrize(
+    ("request_", "message"),
+    [
+        ({"inputs": "x", "parameters": {"top_p": "high"}}, "top_p must be"),
+        ({"inputs": "x", "parameters": [1]}, "parameters must be"),
+        ({"inputs": None}, "as in"),
+        ({"inputs": []}, "as in"),
+        ({"inputs": 7}, "must be text"),
+        ({"inputs": [{"role": "user"}]}, "messages must look like"),
+        ({"inputs": "x", "parameters": {"num_beams": 10**6}}, "num_beams is 1,000,000, over the limit of 64"),
+        ({"inputs": ["x"] * 257}, "batch is 257"),
+        ({"inputs": "x" * 2_000_001}, "input_chars"),
+        ({"inputs": "x", "extra": "y" * 8_000_001}, "request_chars"),
+        ({"inputs": nested(5000)}, "nesting"),
+    ],
+)
+def test_bad_requests_are_refused_before_the_model_runs(request_, message):
+    serve = server()
+    serve.model.register_forward_pre_hook(lambda *_: pytest.fail("the model ran"))
+    with pytest.raises(ValueError, match=message):
+        serve(request_)
+
+
+def test_limits_can_be_raised():
+    assert len(parse_request({"inputs": ["x"] * 300}, Profile(limits={"batch": 300})).inputs) == 300
+
+
+@pytest.mark.parametrize("name", [None, *gk.PROFILES])
+def test_any_json_gets_a_prompt_and_a_setting_or_a_value_error(name):
+    rng, profile = random.Random(name), gk.PROFILES[name] if name else Profile()
+    keys = [
+        "inputs",
+        "parameters",
+        "messages",
+        "tools",
+        "text",
+        "article",
+        "role",
+        "content",
+        "max_tokens",
+        "seed",
+        *handler.LIBRARY,
+    ]
+    atoms = [None, True, 0, 1, -1, 2.5, 10**400, float("nan"), "", "x", "0.7", "false", "user", "1e999", "²", USER]
+
+    def value(depth):
+        kind = rng.random()
+        if depth == 0 or kind < 0.45:
+            return rng.choice(atoms)
+        return (
+            [value(depth - 1) for _ in range(rng.randint(0, 2))]
+            if kind < 0.6
+            else {rng.choice(keys): value(depth - 1) for _ in range(rng.randint(0, 3))}
+        )
+
+    prompter, resolver, accepted = Prompter(tiny.tokenizer(), profile), handler.Resolver(profile, {}, False), 0
+    for _ in range(1500):
+        data = {
+            "inputs": rng.choice(["x", {"messages": USER}, value(3)]),
+            "parameters": value(1),
+            rng.choice(keys): value(2),
+        }
+        try:
+            request = parse_request(data, profile)
+            setting = resolver.setting(handler.spell_out(request.changes, profile.temperature_samples))
+            prompts = [prompter(given, 500) for given in request.inputs]
+        except ValueError:
+            continue
+        transformers.GenerationConfig(**setting).validate(strict=True)
+        assert all(prompt.ids for prompt in prompts) and setting.items() >= profile.locked.items()
+        accepted += 1
+    assert accepted > 50
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [("gpt2", "GPT2LMHeadModel"), ("t5", "T5ForConditionalGeneration"), ("qwen3_5", "Qwen3_5ForConditionalGeneration")],
+)
+def test_each_kind_of_model_loads_and_says_where(kind, name, tmp_path, capsys):
+    model = gk.load(tiny.save(tmp_path / "m", kind), device="cpu")
+    assert type(model.model).__name__ == name and "in float32 on cpu" in capsys.readouterr().err
+    prompt = "<bos><|user|>Hi<|end|><|assistant|>"
+    assert model.prompt("Hi") == prompt
+    assert model.generate("Hi", num_beams=2) == tiny.text_of(
+        tmp_path / "m", prompt, loader=type(model.model), num_beams=2, max_new_tokens=20
+    )
+
+
+def test_by_hand_mistakes_are_named(model):
+    with pytest.raises(ValueError, match="did you mean 'num_beams'"):
+        model.generate("Hi", beams=2)
+    with pytest.warns(UserWarning, match="top_p had no effect"):
+        model.generate("Hi", top_p=0.5)
+
+
+def test_closing_frees_the_weights_whatever_still_points_at_the_model(llama, examples):
+    with gk.load(llama, gk.Profile(defaults={"max_new_tokens": 3})) as model:
+        sibling = model.with_profile(model.profile.replace(system="S"))
+        results = gk.sweep(sibling, examples[:9], {"num_beams": [2]}, metric="f1")
+        weights = weakref.ref(model.model)
+    gc.collect()
+    assert weights() is None and results.export("out").is_dir()
+    with pytest.raises(RuntimeError, match="closed"):
+        results.confirm({"num_beams": 3})
+
+
+def test_a_model_that_cannot_fit_is_refused_before_its_weights_are_read(tmp_path, monkeypatch):
+    folder = tiny.save(tmp_path / "m")
+    (folder / "model.safetensors").unlink()
+    monkeypatch.setattr(hardware, "free_bytes", lambda _: 1000)
+    with pytest.raises(MemoryError, match="GB free"):
+        gk.load(folder)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"device": "cuda:99"}, "no device"), ({"dtype": "int4"}, "dtype must be"), ({"revision": "v1"}, "is a folder")],
+)
+def test_nothing_falls_back_silently(llama, options, message):
+    with pytest.raises(ValueError, match=message):
+        gk.load(llama, **options)
+
+
+def test_weights_that_would_stay_random_are_refused(tmp_path):
+    folder = tiny.save(tmp_path / "m")
+    tiny.model(num_hidden_layers=3).config.save_pretrained(folder)
+    with pytest.raises(ValueError, match="would stay random"):
+        gk.load(folder)

@@ -1,0 +1,197 @@
+"""Bad days: interrupts, kills, full disks, shared and damaged stores, and files from earlier releases."""
+
+import json
+import multiprocessing
+import os
+import random
+import shutil
+import signal
+import sqlite3
+import time
+from pathlib import Path
+
+import pytest
+import tiny
+from conftest import ROOT
+
+import grugkit as gk
+from grugkit import endpoint
+from grugkit.store import Store
+
+SPACE = [{"num_beams": [1, 2]}, {"temperature": [1.0]}]
+FIXTURES = ROOT / "tests" / "format_1"
+
+
+def sweep(model, examples, **options):
+    return gk.sweep(
+        model, examples, SPACE, **{"metric": tiny.letters, "progress": False, "store": "s.db", "max_rows": 8, **options}
+    )
+
+
+def stored():
+    Store("s.db")
+    with sqlite3.connect("s.db") as db:
+        return {key for (key,) in db.execute("SELECT key FROM generations")}
+
+
+def in_a_process(target, *arguments):
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["grugkit.sweeps", "grugkit.loading", "transformers.models.llama.modeling_llama"])
+    process = context.Process(target=target, args=arguments)
+    process.start()
+    return process
+
+
+def logged_sweep(folder, llama, examples, log):
+    """Sweep, and write down the key of each job before the engine starts on it."""
+    os.chdir(folder)
+    from grugkit.bench import Bench
+
+    original = Bench._fetch
+
+    def fetch(bench, orders, *rest):
+        keys, run = {id(order.job): order.key for order in orders}, bench.engine.run
+
+        def logged(jobs, *arguments):
+            with open(log, "a") as stream:
+                stream.write("".join(keys[id(job)] + "\n" for job in jobs))
+            bench.engine.run = run
+            return run(jobs, *arguments)
+
+        bench.engine.run = logged
+        values = original(bench, orders, *rest)
+        bench.engine.run = run
+        return values
+
+    Bench._fetch = fetch
+    sweep(gk.load(llama, gk.Profile(defaults={"max_new_tokens": 8}), device="cpu"), examples)
+
+
+def test_twenty_kills_lose_nothing_and_repeat_nothing(model, llama, tmp_path):
+    examples = [{"input": f"question {n}"} for n in range(400)]
+    rng, progress = random.Random(0), []
+    for attempt in range(20):
+        before, log = stored(), tmp_path / f"log{attempt}"
+        process = in_a_process(logged_sweep, tmp_path, llama, examples, log)
+        enough = len(before) + rng.randint(0, 24)
+        while process.is_alive() and not (log.exists() and len(stored()) >= enough):
+            time.sleep(0.005)
+        time.sleep(rng.random() * 0.02)
+        process.kill()
+        process.join()
+        assert process.exitcode == -signal.SIGKILL, "the sweep must still be running"
+        assert before <= stored() and not before & set(log.read_text().split())
+        progress.append(len(stored()))
+    resumed = sweep(model, examples)
+    assert resumed.work["reused"] == progress[-1] > progress[0]
+    assert resumed.outputs.equals(sweep(model, examples, store=None, max_rows=None).outputs)
+
+
+def test_two_processes_share_a_store(model, llama, examples, tmp_path):
+    processes = [in_a_process(logged_sweep, tmp_path, llama, examples, tmp_path / f"log{n}") for n in range(2)]
+    for process in processes:
+        process.join()
+    assert [process.exitcode for process in processes] == [0, 0]
+    assert gk.Results.open("s.db", 1).outputs.equals(gk.Results.open("s.db", 2).outputs)
+    assert sweep(model, examples).work["tree"] == 0
+
+
+def test_an_interrupt_keeps_what_is_finished_and_says_how_to_go_on(model, examples, capsys):
+    calls = []
+
+    def interrupt(*_):
+        calls.append(1)
+        if len(calls) == 40:
+            signal.raise_signal(signal.SIGINT)
+
+    model.model.register_forward_pre_hook(interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        sweep(model, examples)
+    kept = len(stored())
+    assert f"{kept} new generations saved" in capsys.readouterr().err and kept > 0
+    assert sweep(model, examples).work["reused"] == kept
+
+
+def test_a_full_disk_is_explained_and_the_same_call_resumes(model, examples, monkeypatch):
+    def small(path):
+        store = Store(path)
+        store._db.execute("PRAGMA max_page_count = 6")  # SQLite then reports a full disk
+        return store
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="disk is full.*same call again"):
+        patch.setattr("grugkit.sweeps.Store", small)
+        sweep(model, examples)
+    kept = len(stored())
+    resumed = sweep(model, examples)
+    assert resumed.work["reused"] == kept > 0 and resumed.outputs.equals(sweep(model, examples, store=None).outputs)
+
+
+def sql(statement):
+    def run(path):
+        db = sqlite3.connect(path)
+        db.execute(statement)
+        db.close()
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("harm", "message"),
+    [
+        (sql("PRAGMA user_version = 2"), "format version 2.*upgrade"),
+        (sql("PRAGMA application_id = 0"), "another program"),
+        (sql("DROP TABLE generations"), "damaged"),
+        (lambda path: path.write_bytes(b"my notes\n" * 100), "not a grugkit store"),
+        (lambda path: path.write_bytes(path.read_bytes()[:9000]), "damaged"),
+        (lambda path: path.write_bytes(path.read_bytes()[:4096].ljust(path.stat().st_size, b"x")), "damaged"),
+    ],
+)
+def test_a_damaged_or_newer_store_is_refused_and_left(model, examples, harm, message):
+    sweep(model, examples[:6])
+    harm(Path("s.db"))
+    before = Path("s.db").read_bytes()
+    with pytest.raises(OSError, match=message):
+        sweep(model, examples[:9])
+    assert Path("s.db").read_bytes() == before
+
+
+def test_results_reopen_without_the_model(llama, examples, tmp_path):
+    folder = shutil.copytree(llama, tmp_path / "m")
+    model = gk.load(folder, gk.Profile(defaults={"max_new_tokens": 8}))
+    live = sweep(model, examples, name="first")
+    confirmed = live.confirm({"num_beams": 4})
+    sweep(model, examples[:9])
+    shutil.rmtree(folder)
+    opened = gk.Results.open("s.db", "first")
+    assert opened.table.equals(live.table) and opened.outputs.equals(live.outputs) and str(opened) == str(live)
+    assert opened.confirm({"num_beams": 4}) == confirmed and opened.export("out").is_dir()
+    assert opened.against(gk.Results.open("s.db")).units > 0
+    with pytest.raises(RuntimeError, match="needs the model"):
+        opened.confirm({"num_beams": 3})
+    with pytest.raises(LookupError, match="1 'first'"):
+        gk.Results.open("s.db", "second")
+    with pytest.raises(FileNotFoundError):
+        gk.Results.open("none.db")
+
+
+def test_a_version_1_store_opens_whole():
+    results = gk.Results.open(shutil.copy(FIXTURES / "store.sqlite", "s.db"))
+    expected = json.loads((FIXTURES / "expected.json").read_text())
+    assert results.best == expected["best"] and results.outputs["output"].tolist() == expected["outputs"]
+    assert results.table["rougeL"].tolist() == pytest.approx(expected["rougeL"])
+    assert (results.verdict.outcome, results.verdict.gain) == (expected["outcome"], pytest.approx(expected["gain"]))
+    assert len(Store("s.db").generations(stored())) == len(expected["outputs"])
+    again = json.loads((results.export("out") / "handler_config.json").read_text())
+    assert again["profile"].items() >= json.loads((FIXTURES / "handler_config.json").read_text())["profile"].items()
+
+
+def test_a_version_1_config_loads_whole_and_serves(tmp_path):
+    from grugkit import handler
+
+    saved = json.loads((FIXTURES / "handler_config.json").read_text())["profile"]
+    folder = tiny.save(tmp_path / "m")
+    model = gk.load(folder, FIXTURES / "handler_config.json")
+    assert model.profile.to_dict().items() >= saved.items()
+    for file in (FIXTURES / "handler_config.json", handler.__file__):
+        shutil.copy(file, folder)
+    assert endpoint.Endpoint(folder / "handler.py")({"inputs": "Hi"}) == [{"generated_text": model.generate("Hi")}]

@@ -1,0 +1,73 @@
+"""Seeded simulations of the whole decision: pick the best of several on the tuning side, then judge it."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats as scipy_stats
+
+from grugkit import stats
+from grugkit.verdict import Parties, Scale, judge
+
+
+def outcome(candidate, baseline, scale=None):
+    tables = [pd.DataFrame({"m": scores, "new_tokens": 5.0}) for scores in (candidate, baseline)]
+    return judge(*tables, [scale or Scale("m")], Parties("the winner"))
+
+
+def equal_settings(rng, kind, size):
+    """[examples, 8 settings] of equal quality, with examples of varied difficulty."""
+    difficulty = rng.beta(2, 4, (size, 1))
+    if kind == "graded":
+        return np.clip(difficulty + rng.normal(0, 0.1, (size, 8)), 0, 1)
+    draws = (rng.random((size, 8)) < difficulty).astype(float)
+    return draws if kind == "binary" else np.where(rng.random((size, 8)) < 0.85, draws[:, :1], draws)
+
+
+@pytest.mark.parametrize("size", [20, 50, 200])
+@pytest.mark.parametrize("kind", ["graded", "binary", "binary, mostly agreeing"])
+@pytest.mark.parametrize("held_out", ["30% of them", "all of them"])
+def test_equal_settings_are_rarely_called_better(kind, size, held_out):
+    rng, runs, better = np.random.default_rng(size), 600, 0
+    judged = size if held_out == "all of them" else round(0.3 * size)
+    for _ in range(runs):
+        scores = equal_settings(rng, kind, judged + round(0.7 * size))
+        winner = 1 + scores[judged:, 1:].mean(axis=0).argmax()
+        better += outcome(scores[:judged, winner], scores[:judged, 0]).outcome == "better"
+    print(f"{kind}, {size} examples, {held_out} held out: better in {better / runs:.1%}")
+    assert better / runs <= 0.05
+
+
+def test_a_true_gain_is_found():
+    rng, base = np.random.default_rng(0), np.full(100, 0.4)
+    found = np.mean([outcome(base + rng.normal(0.05, 0.15, 100), base).outcome == "better" for _ in range(2000)])
+    print(f"better in {found:.1%}")
+    assert found >= 0.85
+
+
+@pytest.mark.parametrize("size", [10, 20, 50])
+@pytest.mark.parametrize(("wins", "losses"), [(0.05, 0.01), (0.2, 0.1), (0.4, 0.4), (0.1, 0.0)])
+def test_the_paired_interval_covers_for_0_1_scores(size, wins, losses):
+    rng = np.random.default_rng(0)
+    draws = rng.choice([1, -1, 0], (1500, size), p=[wins, losses, 1 - wins - losses])
+    assert np.mean([low <= wins - losses <= high for low, high in map(stats.paired_interval, draws)]) >= 0.93
+
+
+def test_intervals_agree_with_scipy():
+    wilson = scipy_stats.binomtest(0, 12).proportion_ci(method="wilson")
+    assert stats.mean_interval([0] * 12) == pytest.approx((wilson.low, wilson.high), abs=1e-6)
+    values = np.random.default_rng(0).normal(0.1, 0.2, 2000)
+    student = tuple(scipy_stats.ttest_1samp(values, 0).confidence_interval())
+    assert stats.mean_interval(values) == pytest.approx(student)
+    assert stats.paired_interval(values) == pytest.approx(student, abs=2e-4)
+
+
+def test_outcomes():
+    zeros = np.zeros(20)
+    assert outcome(zeros + 1, zeros).outcome == "better"
+    assert outcome(zeros[:9] + 1, zeros[:9]).outcome == "unclear"
+    assert outcome(zeros, zeros).outcome == "keep"
+    assert outcome(zeros + 1, zeros, Scale("m", lower_is_better=True)).outcome == "keep"
+    assert outcome(zeros, zeros + 2, Scale("m", lower_is_better=True)).gain == 2
+    close = outcome(np.r_[1, 1, 1, zeros[3:]], np.r_[zeros[1:], 1])
+    assert (close.outcome, close.needed) == ("unclear", 160)  # (2.8 * 0.447 / 0.1) ** 2
+    assert "about 160 held-out examples" in str(close)
