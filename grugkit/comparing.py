@@ -30,14 +30,12 @@ def verdict_on(run: Run, number: int) -> Verdict:
         verdict = replace(verdict, outcome="keep", needed=None, sentence=f"Keep: {reason}")
     elif number == BASELINE:
         outcome = "keep" if held_out else "unconfirmed"
-        fact = (
-            "this is the baseline"
-            if len(run.settings) == 1 or not is_best
-            else "no setting beat the baseline on the tuning examples"
-        )
+        won = is_best and len(run.table) > 1
+        label = run.label(BASELINE)
+        fact = f"the baseline ({label}) won on the tuning examples" if won else f"this is the baseline ({label})"
         units = count(verdict.units, "held-out " * held_out + run.unit_name)
         scored = f" It scored {verdict.score:.3f} {run.scales[0].label} on {units}."
-        sentence = f"{outcome.capitalize()}: {fact} ({run.label(BASELINE)}).{scored if verdict.units else ''}"
+        sentence = f"{outcome.capitalize()}: {fact}.{scored if verdict.units else ''}"
         verdict = replace(verdict, outcome=outcome, needed=None, interval=(0.0, 0.0), sentence=sentence)
     elif tried := run.tried_before.get(number, 0):
         verdict = replace(verdict, tried_before=tried).adding(
@@ -51,9 +49,9 @@ def _cut_off_remarks(run: Run, number: int) -> list[str]:
     shares = {
         n: (run.frame.loc[run.frame["setting"] == n, "finish_reason"] == "length").mean() for n in (number, BASELINE)
     }
-    whose = {number: "its", BASELINE: "the baseline's"}
-    parts = [f"{share:.0%} of {whose[n]} outputs" for n, share in shares.items() if share > 0.5]
-    return [f"{' and '.join(parts)} were cut off at max_new_tokens."] if parts else []
+    whose = {number: "the top setting's" if number == run.best else "the chosen setting's", BASELINE: "the baseline's"}
+    parts = [f"{share:.0%} of {whose[n]}" for n, share in shares.items() if share > 0.5]
+    return [f"Many outputs were cut off at max_new_tokens: {' and '.join(parts)}."] if parts else []
 
 
 def between(run: Run, other: Run, metrics: Sequence[Metric] | None) -> Verdict:
@@ -87,13 +85,9 @@ def between(run: Run, other: Run, metrics: Sequence[Metric] | None) -> Verdict:
     return judge(tables[0], tables[1], run.scales, parties, held_out)
 
 
-def side_by_side(run: Run, number: int) -> pd.DataFrame:
-    """Scores are means over samples, and the texts are the first sample's."""
+def side_by_side(run: Run, number: int, name: str = "winner") -> pd.DataFrame:
     scale = run.scales[0]
-    old, new = (
-        run.generations(TUNING, n).groupby("id").agg(text=("output", "first"), score=(scale.name, "mean"))
-        for n in (BASELINE, number)
-    )
+    old, new = _typical(run, BASELINE), _typical(run, number)
     cases = [case for case in run.side(TUNING) if case.id in new.index]
     old, new = (side.loc[[case.id for case in cases]].reset_index() for side in (old, new))
     frame = TextFrame(
@@ -101,14 +95,21 @@ def side_by_side(run: Run, number: int) -> pd.DataFrame:
             "id": new["id"],
             "input": [as_text(case.example["input"]) for case in cases],
             "reference": ["\n".join(case.example["references"]) for case in cases],
-            "baseline": old["text"],
-            "winner": new["text"],
-            "baseline_score": old["score"],
-            "winner_score": new["score"],
-            "gain": scale.sign * (new["score"] - old["score"]),
+            "baseline": old["output"],
+            name: new["output"],
+            "baseline_score": old[scale.name],
+            f"{name}_score": new[scale.name],
+            "gain": scale.sign * (new[scale.name] - old[scale.name]),
         }
     )
     return frame.sort_values("gain", key=lambda gain: -gain.abs(), kind="stable", ignore_index=True)
+
+
+def _typical(run: Run, number: int) -> pd.DataFrame:
+    """For each tuning example, the sample that scored closest to its mean."""
+    rows, name = run.generations(TUNING, number), run.scales[0].name
+    distance = (rows[name] - rows.groupby("id", sort=False)[name].transform("mean")).abs().round(12)
+    return rows.loc[distance.groupby(rows["id"], sort=False).idxmin()].set_index("id")
 
 
 def as_text(given: Any) -> str:

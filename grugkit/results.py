@@ -126,7 +126,7 @@ class Results:
         number = self._run.best if setting is None else Plan(self._run.settings).find(self.setting(setting))
         if number is None or self._run.generations(TUNING, number).empty:
             raise ValueError("that setting did not run on the tuning examples; pick a row of results.table")
-        return comparing.side_by_side(self._run, number).iloc[:n]
+        return comparing.side_by_side(self._run, number, "winner" if setting is None else "chosen").iloc[:n]
 
     def plot(
         self, kind: str = "ranking", *, metric: str | None = None, x: str | None = None, y: str | None = None

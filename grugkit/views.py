@@ -64,7 +64,9 @@ def as_text(run: Run, verdict: Verdict) -> str:
     width = min(shutil.get_terminal_size().columns, 120)
     rows = ranking(run, SHOWN_ROWS)
     longest = rows["setting"].str.len().max()
-    table = rows.to_string(index=False, formatters={"setting": lambda text: text.ljust(longest)}, justify="left")
+    rows["setting"] = rows["setting"].str.ljust(longest)
+    gaps = {name: len(name) + 2 for name in rows.columns[2:]}
+    table = rows.rename(columns={"setting": "setting".ljust(longest)}).to_string(index=False, col_space=gaps)
     footer = "\n".join(textwrap.fill(line, width) for line in (origins(run), *notes(run)))
     return f"{heading(run)}:\n\n{table}\n\n{footer}\n\n{textwrap.fill(verdict.sentence, width)}"
 

@@ -70,6 +70,8 @@ FORMS = {
     "utf-16": delimited(delimiter="\t").encode("utf-16"),
     "utf-16 big-endian, no bom": delimited().encode("utf-16-be"),
     "jsonl": JSONL,
+    "jsonl in a code fence": f"```json\n{JSONL}```\n",
+    "csv in a code fence": f"```\n{delimited()}```",
     "jsonl from Windows": codecs.BOM_UTF8 + JSONL.replace("\n", "\r\n\r\n").encode(),
     "jsonl with a number": JSONL.replace('"1.50"', "1.50"),
     "jsonl with mixed key case": JSONL.replace('"input"', '"Input"', 1),
@@ -152,6 +154,8 @@ def test_damaged_files_give_a_table_or_a_value_error():
     ("data", "message"),
     [
         ("", "no examples"),
+        ("input,reference\n" + "a,b\n" * 30 + "c\0,d\n", "line 32 holds a NUL"),
+        ('{"input": "a"}\n{"input": "b",}', "line 2: not valid JSON"),
         ("a,b\n1,2\n", "pass input= with one of: a, b"),
         ("prompt,question,answer\n1,2,3\n", "'prompt' or 'question'"),
         ("input,answer,summary\n1,2,3\n", "'answer' or 'summary'"),

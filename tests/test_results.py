@@ -101,7 +101,7 @@ def test_the_report_needs_no_other_file(results):
 
 def test_compare_puts_big_gains_and_losses_first(results):
     frame = results.compare({"max_new_tokens": 2})
-    assert frame["gain"].tolist() == (frame["winner"].str.len() - frame["baseline"].str.len()).tolist()
+    assert frame["gain"].tolist() == (frame["chosen"].str.len() - frame["baseline"].str.len()).tolist()
     assert frame["gain"].abs().is_monotonic_decreasing and len(results.compare(n=3)) == 3
     assert set(frame["id"]) == set(results.outputs.query("split == 'tuning'")["id"])
 

@@ -16,7 +16,13 @@ __all__ = ["Row", "read_rows", "read_text"]
 
 
 def read_text(path: str | os.PathLike, encoding: str | None = None) -> str:
-    return decode(Path(path).read_bytes(), Path(path).name, encoding)
+    return _unfenced(decode(Path(path).read_bytes(), Path(path).name, encoding))
+
+
+def _unfenced(text: str) -> str:
+    """Without the code fence of text that was copied from a chat. Its lines keep their numbers."""
+    fenced = re.fullmatch(r"(\s*)```\w*(\n.*\n)```\s*", text, re.S)
+    return fenced[1] + fenced[2] if fenced else text
 
 
 def read_rows(path: Path, names: Collection[str], encoding: str | None = None, sheet: str | None = None) -> list[Row]:
@@ -33,7 +39,7 @@ def read_rows(path: Path, names: Collection[str], encoding: str | None = None, s
         return _read_parquet(data)
     if data.startswith(b"\xd0\xcf\x11\xe0"):
         raise ValueError("it is an old .xls or a password-protected workbook; save it as plain .xlsx or CSV")
-    text = decode(data, path.name, encoding)
+    text = _unfenced(decode(data, path.name, encoding))
     if re.match(r'(?:\s*(?://|#).*\n)*\s*(\{|\[\s*[\[\]{"]|\[\s*$)', text):
         return json_rows.read(text, names)
     return sheets.read_delimited(text, names)

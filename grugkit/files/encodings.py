@@ -30,7 +30,8 @@ def decode(data: bytes, name: str, encoding: str | None = None) -> str:
         line = data[: error.start].decode(encoding, "replace").count("\n") + 1
         raise ValueError(f"line {line} is not valid {encoding}; mend it, or name the right encoding=") from None
     if "\0" in text:
-        raise ValueError("it is not a text file, an xlsx workbook or a Parquet file")
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise ValueError(f"line {line} holds a NUL byte, so it is damaged, or is no text, xlsx or Parquet file")
     if guessed and (sample := re.search(r"\w{0,12}[^\0-\x7f]\w{0,12}", text)):
         warn(f"{name} is not UTF-8 and was read as {encoding}. If {sample[0]!r} looks wrong, name its encoding=.")
     return re.sub(r"\r\r?\n|\r", "\n", text.replace("\n\ufeff", "\n").lstrip("\ufeff").rstrip("\x1a"))
@@ -41,7 +42,7 @@ def _unicode_form(data: bytes) -> str | None:
         if data.startswith(mark):
             return encoding
     even, odd = data[:4096:2].count(0), data[1:4096:2].count(0)
-    if even + odd:
+    if max(even, odd) > 10 * min(even, odd) + len(data[:4096]) // 50:  # more than a stray NUL
         return "utf-16-le" if odd > even else "utf-16-be"
     text = data.decode("utf-8", "replace")
     broken = text.count("\ufffd") - data.count("\ufffd".encode())
