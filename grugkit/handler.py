@@ -527,8 +527,7 @@ class Checkpoint:
         if missing := sorted(report["missing_keys"]):
             raise ValueError(
                 f"{self.base.name} lacks {len(missing)} of the weights of {type(model).__name__}, such as "
-                f"{missing[0]}, "
-                "which would stay random; name the class that it was saved from as the profile's `loader`"
+                f"{missing[0]}, which would stay random; name the class that saved it as the profile's `loader`"
             )
         if self.adapter:
             import peft
@@ -867,6 +866,8 @@ class Server:
             {name: value for name, value in PLUMBING.items() if getattr(self.model.generation_config, name)}
         )
         keywords.update({**self.token_ids, **setting})
+        for name in setting.keys() & {*TOKEN_IDS, "forced_bos_token_id", "forced_eos_token_id"}:
+            self._check_ids(name, setting[name])
         start = 1 if self.seq2seq else len(prompt.ids)
         for new, total in SAME_LENGTH.items():
             if total in setting:
@@ -879,6 +880,13 @@ class Server:
         if self.profile.stop:
             keywords["stop_strings"] = [*self.profile.stop, *(setting.get("stop_strings") or ())]
         return Job(prompt, keywords, seed if setting["do_sample"] else None)
+
+    def _check_ids(self, name: str, value: Any) -> None:
+        """On a GPU, an index out of range would break the device for every later request."""
+        size = self.model.config.get_text_config(decoder=True).vocab_size
+        ids = [] if value is None else value if isinstance(value, list) else [value]
+        if not all(type(token) is int and 0 <= token < size for token in ids):
+            raise ValueError(f"{name} must hold token ids from 0 to {size - 1}, got {value!r:.80}")
 
     def read(self, job: Job, tokens: Sequence[int]) -> dict[str, Any]:
         """Everything that a reply can say about one generation. `answer` is the text that is scored."""

@@ -28,6 +28,7 @@ from .workers import Cluster
 
 COLUMNS = {"id", "split", "setting", "seed", "output", "finish_reason", "new_tokens", "cost", "examples", "baseline"}
 LONG_REFERENCE = 80  # characters that a model is unlikely to match by skill
+RECITED_SHARE = 0.02  # fewer can be luck, such as a reference that nearly copies its input
 
 
 def sweep(
@@ -209,7 +210,7 @@ def _tell_about_memorising(run: Run) -> None:
         for case in run.cases
     }
     recited = {row["id"] for row in run.rows if any(text in row["output"] for text in long[row["id"]])}
-    if recited:
+    if len(recited) >= RECITED_SHARE * len(run.cases):
         run.notes.append(
             f"The long reference of {count(len(recited), 'example')} came back word for word. The model may have been "
             "trained on these examples; tune on ones that it has not seen."

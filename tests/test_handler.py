@@ -117,6 +117,7 @@ def nested(depth):
     [
         ({"inputs": "x", "parameters": {"top_p": "high"}}, "top_p must be"),
         ({"inputs": "x", "parameters": [1]}, "parameters must be"),
+        ({"inputs": "x", "parameters": {"forced_eos_token_id": 10**6}}, "token ids from 0 to 263"),
         ({"inputs": None}, "as in"),
         ({"inputs": []}, "as in"),
         ({"inputs": 7}, "must be text"),
