@@ -156,10 +156,12 @@ def settings_of(results: gk.Results) -> dict[int, dict[str, Any]]:
     return {number: results.setting(number) for number in sorted(results.table["setting"])}
 
 
-def against_the_loop(model: Any, examples: pd.DataFrame, case: Case) -> None:
+def against_the_loop(model: Any, examples: pd.DataFrame, case: Case, batch: int | None = None) -> None:
     results, ours = timed_sweep(model, model.model, examples, case)
     settings, prompts = settings_of(results), [model.prompt(text) for text in examples["input"]]
-    batches = {name: best_batch(model, prompts, s) for name, s in {way(s): s for s in settings.values()}.items()}
+    batches = {
+        name: batch or best_batch(model, prompts, s) for name, s in {way(s): s for s in settings.values()}.items()
+    }
     with metered(model.model) as theirs:
         texts = {number: plain_loop(model, prompts, s, batches[way(s)]) for number, s in settings.items()}
     outputs = results.outputs.groupby("setting")["output"].agg(list)
@@ -239,6 +241,7 @@ def main() -> None:
     parser.add_argument("--against", nargs="+", choices=RIVALS, default=["loop"])
     parser.add_argument("--rows", type=int, default=8)
     parser.add_argument("--data", default="../shared/data", help="a folder, a file or a bundled set's name")
+    parser.add_argument("--batch", type=int, help="the loop's batch size (default: the fastest in a trial)")
     parser.add_argument("--device")
     parser.add_argument("--dtype", default="float32")
     args = parser.parse_args()
@@ -252,7 +255,7 @@ def main() -> None:
         examples = gk.read_examples(Path(args.data, case.file) if Path(args.data).is_dir() else args.data)[: args.rows]
         print(f"{name} against {rival}, {len(examples)} rows:", flush=True)
         with gk.load(case.model, gk.Profile(template=case.template), device=args.device, dtype=args.dtype) as model:
-            RIVALS[rival](model, examples, case)
+            RIVALS[rival](model, examples, case, *[args.batch] * (rival == "loop"))
 
 
 if __name__ == "__main__":

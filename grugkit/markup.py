@@ -3,6 +3,7 @@
 import html
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,7 @@ import pandas as pd
 
 NO_MATH = "tex2jax_ignore mathjax_ignore"
 # No fixed colours, so that tables read in a light and in a dark theme.
-CELL = (
-    "text-align:{};vertical-align:top;white-space:pre-wrap;padding:0.3em 0.7em;max-width:36em;overflow-wrap:break-word"
-)
+CELL = "text-align:{};vertical-align:top;white-space:pre-wrap;padding:0.3em 0.7em;max-width:none"
 FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
 NOT_IN_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
 
@@ -31,16 +30,26 @@ def table(frame: pd.DataFrame, most: int | None = None, index: bool = False) -> 
     shown = (
         shown.reset_index(names=[name or "" for name in shown.index.names], allow_duplicates=True) if index else shown
     )
-    styles = [CELL.format("right" if pd.api.types.is_numeric_dtype(dtype) else "left") for dtype in shown.dtypes]
+    styles = [_style(column) for _, column in shown.items()]
 
-    def row(tag: str, values: Any) -> str:
-        cells = (f'<{tag} style="{style}">{escape(_cell(v))}</{tag}>' for style, v in zip(styles, values, strict=True))
-        return f"<tr>{''.join(cells)}</tr>"
+    def row(tag: str, texts: Iterable[str]) -> str:
+        return (
+            "<tr>"
+            + "".join(f'<{tag} style="{s}">{text}</{tag}>' for s, text in zip(styles, texts, strict=True))
+            + "</tr>"
+        )
 
-    body = "".join(row("td", values) for values in shown.itertuples(index=False))
+    names = row("th", (escape(name).replace("_", "_<wbr>") for name in shown.columns))
+    body = "".join(row("td", (escape(_cell(value)) for value in values)) for values in shown.itertuples(index=False))
     rest = paragraph(f"The first {len(shown)} of {len(frame):,} rows.") if len(shown) < len(frame) else ""
-    head = f'<table class="{NO_MATH}" style="table-layout:auto;margin-left:0"><thead>{row("th", shown.columns)}</thead>'
+    head = f'<table class="{NO_MATH}" style="table-layout:auto;margin-left:0"><thead>{names}</thead>'
     return f'<div style="overflow-x:auto">{head}<tbody>{body}</tbody></table></div>{rest}'
+
+
+def _style(column: pd.Series) -> str:
+    if pd.api.types.is_numeric_dtype(column):
+        return CELL.format("right")
+    return CELL.format("left") + ";min-width:12em" * any(len(str(value)) > 40 for value in column)
 
 
 def _cell(value: Any) -> Any:

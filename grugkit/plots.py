@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.patches import Rectangle
 
 from .handler import suggestion
@@ -51,7 +52,7 @@ def _text(value: Any) -> str:
 
 
 def _figure(run: Run, title: str, width: float, height: float) -> Plot:
-    figure = Plot(figsize=(width, height), layout="constrained", facecolor="white")
+    figure = Plot(figsize=(width, height), layout=ConstrainedLayoutEngine(w_pad=0.12, h_pad=0.06), facecolor="white")
     source = f"{run.model_label}, {count(len(run.side(TUNING)), 'tuning example')}"
     figure.suptitle(_text(f"{title}\n{source}"), x=0.01, ha="left", fontsize=11)
     return figure
@@ -88,7 +89,7 @@ def ranking(run: Run, scale: Scale) -> Plot:
     )
     figure = _figure(run, title, 4.5 + 0.068 * min(max(map(len, labels)), 76), 1.5 + (0.1 + 0.15 * lines) * len(table))
     axes = figure.subplots()
-    colours = [_role(run, number)[0] for number in table["setting"]]
+    colours = [FAINT if row.examples < most else _role(run, row.setting)[0] for row in table.itertuples()]
     places = range(len(table))
     axes.axvline(table.loc[table["baseline"], scale.name].item(), color=BASE, linestyle=":", linewidth=1)
     ends = table[[f"{scale.name}_low", f"{scale.name}_high"]].replace([np.inf, -np.inf], np.nan)
@@ -96,7 +97,7 @@ def ranking(run: Run, scale: Scale) -> Plot:
     axes.scatter(table[scale.name], places, c=colours, zorder=3)
     axes.set_yticks(places, [_text(label) for label in labels], fontsize=9)
     for label, colour in zip(axes.get_yticklabels(), colours, strict=True):
-        label.set_color("black" if colour == OTHER else colour)
+        label.set_color({OTHER: "black", FAINT: OTHER}.get(colour, colour))
     axes.set(xlabel=_text(f"{scale.label}, mean and 95% interval"), ylim=(len(table) - 0.4, -0.6))
     _tidy(axes, "x")
     return figure
@@ -116,7 +117,7 @@ def _levels(run: Run, name: str) -> tuple[list[str], list[str]]:
     ordered = sorted(distinct.values(), key=None if numeric else str)
     labels = {repr(value): textwrap.shorten(str(value), 24, placeholder="…") for value in ordered}
     if numeric and len(ordered) > 8:
-        parts = [[ordered[index] for index in part] for part in np.array_split(range(len(ordered)), 5)]
+        parts = [[ordered[index] for index in part] for part in np.array_split(range(len(ordered)), 4)]
         labels = {
             repr(value): f"{part[0]:g}–\n{part[-1]:g}" if len(part) > 1 else f"{value:g}"
             for part in parts

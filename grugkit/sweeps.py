@@ -117,7 +117,7 @@ def sweep(
             {"holdout": holdout, "group": group, "seed": seed, "samples": samples, "name": name},
             {"grugkit": __version__, "transformers": version("transformers"), "torch": version("torch")},
         )
-        _tell_about_the_plan(run, plan, widest, shortened, cautions)
+        _tell_about_the_plan(run, plan, widest, shortened, cautions, trials)
         _tune(run, bench, list(range(len(plan.settings))), race, "Tuning")
         if searching:
             searching.run(lambda wave: _measure_wave(run, bench, plan, wave, race))
@@ -165,10 +165,13 @@ def _measure_wave(run: Run, bench: Bench, plan: Plan, wave: list[Setting], race:
     return [float((scores[number] - scores[BASELINE]).mean()) for number in numbers]
 
 
-def _tell_about_the_plan(run: Run, plan: Plan, widest: Plan, shortened: list[Any], cautions: list[str]) -> None:
-    tuning = len(run.side(TUNING))
+def _tell_about_the_plan(
+    run: Run, plan: Plan, widest: Plan, shortened: list[Any], cautions: list[str], trials: int | None
+) -> None:
+    tuning, searched = len(run.side(TUNING)), f" and {count(trials, 'trial')}" if trials else ""
     say(
-        f"{count(len(plan.settings), 'setting')}, the baseline included, on {count(tuning, 'tuning example')}; "
+        f"{count(len(plan.settings), 'setting')}, the baseline included,{searched} on "
+        f"{count(tuning, 'tuning example')}; "
         f"{len(run.cases) - tuning:,} held out."
     )
     if plan.merged:
