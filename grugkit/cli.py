@@ -10,8 +10,8 @@ from typing import Any
 
 import grugkit as gk
 
-from .store import DEFAULT_PATH
-
+STORE_NAME = "store.sqlite"
+OUTPUTS = ("table.csv", "outputs.csv", "ranking.png", "report.html")
 DEMO_MODEL = "google/flan-t5-small"
 DEMO_DEFAULTS = {"do_sample": True, "temperature": 1.0, "top_p": 0.95, "repetition_penalty": 1.1, "max_new_tokens": 48}
 DEMO_SPACE: list[dict[str, Any]] = [
@@ -67,7 +67,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("--engine", choices=("auto", "tree", "generate"), default="auto")
     add("--max-rows", type=_positive, help="the most beams and samples in one batch")
     add("--max-settings", type=_positive, help="the largest space to accept")
-    add("--store", help=f"the SQLite file that makes a sweep resumable (default: OUT/{Path(DEFAULT_PATH).name})")
+    add("--store", help=f"the SQLite file that makes a sweep resumable (default: OUT/{STORE_NAME})")
     add("--device", help="cpu, cuda, cuda:N or mps (default: the best present)")
     add("--dtype", help="float32, bfloat16 or float16")
     add("--revision", help="a Hub branch, tag or commit")
@@ -106,7 +106,7 @@ def demo(args: argparse.Namespace) -> int:
     _claim(out, overwrite=False)
     examples = gk.read_examples("summaries").iloc[: args.limit]
     with gk.load(DEMO_MODEL, gk.Profile(template="Summarize: {input}", defaults=DEMO_DEFAULTS)) as model:
-        results = gk.sweep(model, examples, DEMO_SPACE, metric=["rougeL", "rouge1"], store=out / "store.sqlite")
+        results = gk.sweep(model, examples, DEMO_SPACE, metric=["rougeL", "rouge1"], store=out / STORE_NAME)
         _finish(results, out, checks=3)
     return 0
 
@@ -152,7 +152,7 @@ def sweep(args: argparse.Namespace) -> int:
             space,
             metric=metrics,
             baseline=baseline,
-            store=args.store or out / "store.sqlite",
+            store=args.store or out / STORE_NAME,
             max_settings=max_settings,
             **{name: getattr(args, name) for name in names},
         )
@@ -178,9 +178,8 @@ def _load(args: argparse.Namespace) -> "gk.Model":
         names = ("template", "system", "device", "dtype", "revision", "trust_remote_code")
         if given := [name for name in names if getattr(args, name)]:
             raise ValueError(
-                f"{args.model} has a handler.py, which decides --{given[0].replace('_', '-')} itself; pass "
-                "--ignore-handler "
-                "to ignore that handler"
+                f"{args.model} has a handler.py, which decides --{given[0].replace('_', '-')} itself; "
+                "pass --ignore-handler to use the model without it"
             )
         print(f"Running the handler.py in {args.model}.", file=sys.stderr)
         return gk.load_handler(folder, form=_form(args), field=args.field)
@@ -203,9 +202,6 @@ def _form(args: argparse.Namespace) -> Any:
         return json.loads(args.form) if args.form else None
     except ValueError as error:
         raise ValueError(f"--form is not valid JSON: {error}") from None
-
-
-OUTPUTS = ("table.csv", "outputs.csv", "ranking.png", "report.html")
 
 
 def _claim(out: Path, overwrite: bool) -> None:

@@ -37,7 +37,7 @@ Setting = dict[str, Any]
 # ---------------------------------------------------------------------------------------------------- parameters
 
 
-class Range(NamedTuple):
+class Bounds(NamedTuple):
     kind: type
     low: float = -math.inf
     high: float = math.inf
@@ -45,26 +45,26 @@ class Range(NamedTuple):
 
 POSITIVE = math.ulp(0.0)
 NUMBERS = {
-    "num_beams": Range(int, 1),
-    "temperature": Range(float, 0),
-    "top_p": Range(float, 0, 1),
-    "top_k": Range(int, 0),
-    "min_p": Range(float, 0, 1),
-    "typical_p": Range(float, POSITIVE, 1),
-    "top_h": Range(float, POSITIVE, 1),
-    "epsilon_cutoff": Range(float, 0, 1),
-    "eta_cutoff": Range(float, 0, 1),
-    "repetition_penalty": Range(float, POSITIVE),
-    "encoder_repetition_penalty": Range(float, POSITIVE),
-    "no_repeat_ngram_size": Range(int, 0),
-    "encoder_no_repeat_ngram_size": Range(int, 0),
-    "length_penalty": Range(float),
-    "guidance_scale": Range(float),
-    "min_new_tokens": Range(int, 0),
-    "max_new_tokens": Range(int, 1),
-    "min_length": Range(int, 0),
-    "max_length": Range(int, 2),
-    "seed": Range(int, 0, 2**64 - 1),
+    "num_beams": Bounds(int, 1),
+    "temperature": Bounds(float, 0),
+    "top_p": Bounds(float, 0, 1),
+    "top_k": Bounds(int, 0),
+    "min_p": Bounds(float, 0, 1),
+    "typical_p": Bounds(float, POSITIVE, 1),
+    "top_h": Bounds(float, POSITIVE, 1),
+    "epsilon_cutoff": Bounds(float, 0, 1),
+    "eta_cutoff": Bounds(float, 0, 1),
+    "repetition_penalty": Bounds(float, POSITIVE),
+    "encoder_repetition_penalty": Bounds(float, POSITIVE),
+    "no_repeat_ngram_size": Bounds(int, 0),
+    "encoder_no_repeat_ngram_size": Bounds(int, 0),
+    "length_penalty": Bounds(float),
+    "guidance_scale": Bounds(float),
+    "min_new_tokens": Bounds(int, 0),
+    "max_new_tokens": Bounds(int, 1),
+    "min_length": Bounds(int, 0),
+    "max_length": Bounds(int, 2),
+    "seed": Bounds(int, 0, 2**64 - 1),
 }
 SWITCHES = {"do_sample", "early_stopping", "renormalize_logits", "remove_invalid_values", "return_full_text"}
 TRUTH = {"true": True, "1": True, "yes": True, "on": True, "false": False, "0": False, "no": False, "off": False}

@@ -11,7 +11,8 @@ from tqdm import tqdm
 
 
 def _stream() -> TextIO:
-    return sys.stdout if "ipykernel" in sys.modules else sys.stderr  # a notebook paints stderr red
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    return sys.stdout if hasattr(shell, "kernel") else sys.stderr  # a notebook paints stderr red
 
 
 def say(text: str) -> None:

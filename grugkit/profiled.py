@@ -66,9 +66,8 @@ class ProfileModel(Model):
         setting = self.resolver.setting(handler.spell_out(changes, self.profile.temperature_samples))
         if idle := [name for name, value in changes.items() if not settings.has_effect(name, value, setting)]:
             warn(f"{', '.join(idle)} had no effect: {settings.describe(setting, ())} decoding does not use it")
-        return self._with_weights().complete(input, changes, None if seed is None else handler.coerce("seed", seed))[
-            "answer"
-        ]
+        seed = None if seed is None else handler.coerce("seed", seed)
+        return self._with_weights().complete(input, changes, seed)["answer"]
 
     def prompt(self, input: Any) -> str:
         return self.job(Task(input, self.resolver.setting({}), None)).prompt.text

@@ -171,8 +171,7 @@ def _tell_about_the_plan(
     tuning, searched = len(run.side(TUNING)), f" and {count(trials, 'trial')}" if trials else ""
     say(
         f"{count(len(plan.settings), 'setting')}, the baseline included,{searched} on "
-        f"{count(tuning, 'tuning example')}; "
-        f"{len(run.cases) - tuning:,} held out."
+        f"{count(tuning, 'tuning example')}; {len(run.cases) - tuning:,} held out."
     )
     if plan.merged:
         run.notes.append(

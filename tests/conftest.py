@@ -12,6 +12,9 @@ import grugkit as gk
 
 ROOT = Path(__file__).parent.parent
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+if "PYTEST_XDIST_WORKER" in os.environ:  # the workers share the cores, and torch's threads would fight over them
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
 
 
 def pytest_runtest_setup(item):

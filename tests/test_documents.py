@@ -14,6 +14,12 @@ from conftest import ROOT
 from nbclient import NotebookClient
 
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
+SMALL = """
+SIZE = 5
+MODELS = {"t5": "google/flan-t5-small", "gpt2": "distilbert/distilgpt2"}
+from grugkit.standins import STAND_INS
+STAND_INS.update({name: stand_in._replace(max_new_tokens=8) for name, stand_in in STAND_INS.items()})
+"""
 
 
 @pytest.mark.hub
@@ -22,7 +28,7 @@ def test_a_notebook_runs_at_a_small_size(file, tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # the stand-ins, also on a machine with a large GPU
     notebook = nbformat.read(file, 4)
     (top,) = [cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", ())]
-    top.source += "\nSIZE = 5"
+    top.source += SMALL
     NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
     answer = notebook.cells[-1].outputs[-1]["data"]["text/html"]
     assert re.search(r"<b>(Better|Unclear|Keep):", answer)

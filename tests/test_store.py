@@ -102,7 +102,7 @@ def test_an_interrupt_keeps_what_is_finished_and_says_how_to_go_on(model, exampl
     def interrupt(*_):
         calls.append(1)
         if len(calls) == 40:
-            signal.raise_signal(signal.SIGINT)
+            raise KeyboardInterrupt
 
     model.model.register_forward_pre_hook(interrupt)
     with pytest.raises(KeyboardInterrupt):
@@ -194,4 +194,6 @@ def test_a_version_1_config_loads_whole_and_serves(tmp_path):
     assert model.profile.to_dict().items() >= saved.items()
     for file in (FIXTURES / "handler_config.json", handler.__file__):
         shutil.copy(file, folder)
-    assert endpoint.Endpoint(folder / "handler.py")({"inputs": "Hi"}) == [{"generated_text": model.generate("Hi")}]
+    reply = endpoint.Endpoint(folder / "handler.py")({"inputs": "Hi", "parameters": {"seed": 5}})
+    prompt = "<bos><|user|>Summarize: Hi<|end|><|assistant|>"
+    assert reply == [{"generated_text": tiny.text_of(folder, prompt, 5, do_sample=True, top_p=0.95, max_new_tokens=24)}]

@@ -57,26 +57,23 @@ class Engine:
             raise ValueError(f"engine='tree' cannot run this exactly ({reason}); engine='auto' hands it to generate")
         return reason
 
-    def run(self, jobs: Sequence[Job], deliver: Deliver, alone: str | None = None) -> list[int]:
-        """Deliver each job's new tokens, and return the jobs that do not fit in memory even one at a time.
+    def run(self, jobs: Sequence[Job], deliver: Deliver, alone: str | None = None) -> None:
+        """Deliver each job's new tokens. A job that does not fit in memory even by itself is left undelivered.
 
         `alone` is a reason to run every job by itself, as the handler does.
         """
         obstacles = [alone or self.obstacle(job) for job in jobs]
         for job in jobs:
             self._try_out(job)
-        too_big = self._run_trees(jobs, [index for index, reason in enumerate(obstacles) if not reason], deliver)
+        self._run_trees(jobs, [index for index, reason in enumerate(obstacles) if not reason], deliver)
         for index, reason in enumerate(obstacles):
             if not reason:
                 continue
             tokens = unless_out_of_memory(run_generate, self.model, self.tokenizer, jobs[index])
-            if tokens is None:
-                too_big.append(index)
-            else:
+            if tokens is not None:
                 self.work.generate += 1
                 self.work.reasons[reason] += 1
                 deliver(index, tokens)
-        return too_big
 
     def _try_out(self, job: Job) -> None:
         """Only `generate` can judge the values of its rarer parameters, so ask it for one token first."""
@@ -93,20 +90,17 @@ class Engine:
         except (ValueError, TypeError, IndexError, AttributeError, KeyError) as error:
             raise ValueError(f"generate refuses {rare}: {error}") from error
 
-    def _run_trees(self, jobs: Sequence[Job], waiting: list[int], deliver: Deliver) -> list[int]:
+    def _run_trees(self, jobs: Sequence[Job], waiting: list[int], deliver: Deliver) -> None:
         waiting.sort(key=lambda index: (len(jobs[index].prompt.ids), jobs[index].prompt.ids, jobs[index].seed or 0))
-        too_big: list[int] = []
         while waiting:
             batch = waiting[: self._batch_size(jobs, waiting)]
             left = self._run_batch(jobs, batch, deliver)
-            if left and len(batch) == 1:
-                too_big += left
+            if len(batch) == 1:
                 left = []
             elif left:
                 self.work.retries += 1
                 self.max_rows = max(sum(jobs[index].keywords["num_beams"] for index in batch) // 2, 1)
             waiting = left + waiting[len(batch) :]
-        return too_big
 
     def _run_batch(self, jobs: Sequence[Job], batch: list[int], deliver: Deliver) -> list[int]:
         """Returns the jobs that were still running when memory ran out."""

@@ -95,7 +95,8 @@ class PackedDecoder:
         if cache is not None and len(texts) > 1:
             cache.batch_repeat_interleave(len(texts))
         self.positions += ids.numel()
-        output = self.model(ids, cache=cache, use_cache=True, logits_to_keep=ends)
+        mask = ids.new_ones(len(texts), longest + (0 if cache is None else cache.get_seq_length()))
+        output = self.model(ids, attention_mask=mask, cache=cache, use_cache=True, logits_to_keep=ends)
         return output.logits[:, 0], output.cache
 
     def step(self, level: Level) -> Tensor:
@@ -108,8 +109,9 @@ class PackedDecoder:
         positions = [self.lengths[prompt] + level.depth - 1 for prompt in level.prompts]
         ids, position_ids = torch.tensor([level.tokens, positions], device=self.model.device)[:, :, None]
         self.positions += len(level.tokens)
+        unused = torch.ones_like(ids)  # without a mask, GPT-2 searches the ids for padding and warns of it
         with self.attention.to(self._attend):
-            return self.model(ids, position_ids=position_ids, use_cache=False).logits[:, -1]
+            return self.model(ids, attention_mask=unused, position_ids=position_ids, use_cache=False).logits[:, -1]
 
     def _fit_shelves(self, live: list[int], slots: int) -> None:
         """Drop the shelves of finished prompts, and lengthen the rest with some room to spare."""

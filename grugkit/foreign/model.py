@@ -104,9 +104,8 @@ class HandlerModel(Model):
         if ignored := [name for name in names if name in self.foreign.ignored]:
             raise ValueError(
                 f"the handler ignores {', '.join(ignored)} in a request, so every value would give the same outputs. "
-                "It honours "
-                f"{', '.join(self.foreign.wire_names) or 'no parameter'}. Make it pass the parameter on to generate, "
-                "or leave it out."
+                f"It honours {', '.join(self.foreign.wire_names) or 'no parameter'}. "
+                "Make it pass the parameter on to generate, or leave it out."
             )
 
     def check_settings(self, chosen: Sequence[Setting], axes: Sequence[str]) -> list[str]:
@@ -121,9 +120,8 @@ class HandlerModel(Model):
         if foreign.opaque:
             return [
                 "The handler makes no call of generate, so each request runs by itself and nothing confirms that it "
-                "applies a "
-                "setting. Baseline values that it does not show are assumed to be transformers'; state them with "
-                "baseline=."
+                "applies a setting. Baseline values that it does not show are assumed to be transformers'; state them "
+                "with baseline=."
             ]
         echoes = ASKED in forms.follow(foreign.first.reply, foreign.field)
         return ["The handler's reply repeats the prompt, and the scores count that text; see gk.audit."] * echoes

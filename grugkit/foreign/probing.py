@@ -241,16 +241,9 @@ class Foreign:
             name: value for name, value in spy.asked.items() if name in handler.PARAMETERS and value is not None
         }
         for name, (values, needs) in PROBES.items():
-            replies = (self.probe(self.body(parameters={**needs, name: value})) for value in values)
-            if (
-                name in spy.asked
-                or len(
-                    {
-                        repr(exchange.reply and forms.follow(exchange.reply, self.field))
-                        for exchange in replies
-                        if not exchange.failure
-                    }
-                )
-                > 1
-            ):
+            if name in spy.asked or self._replies_differ([{**needs, name: value} for value in values]):
                 self.wire_names[name] = name
+
+    def _replies_differ(self, requests: list[Setting]) -> bool:
+        exchanges = (self.probe(self.body(parameters=parameters)) for parameters in requests)
+        return len({repr(e.reply and forms.follow(e.reply, self.field)) for e in exchanges if not e.failure}) > 1
