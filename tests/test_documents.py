@@ -32,6 +32,7 @@ def test_a_notebook_runs_at_a_small_size(file, tmp_path, monkeypatch):
     NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
     answer = notebook.cells[-1].outputs[-1]["data"]["text/html"]
     assert re.search(r"<b>(Better|Unclear|Keep):", answer)
+    assert "TqdmWarning" not in nbformat.writes(notebook)
 
 
 @pytest.mark.parametrize("file", NOTEBOOKS, ids=lambda file: file.stem)
