@@ -120,6 +120,13 @@ def test_real_references_match_themselves(name, public_data):
     assert (scores == 1).all().all()
 
 
+def test_real_tool_calls_match_only_their_own_reference(public_data):
+    examples = gk.read_examples(public_data / "bfcl_simple.jsonl")
+    replies = [f"Calling it.\n<tool_call>\n{references[0]}\n</tool_call>" for references in examples["references"]]
+    assert (gk.score(replies, examples, "tool_call_match") == 1).all().all()
+    assert (gk.score(replies[1:] + replies[:1], examples, "tool_call_match") == 0).all().all()
+
+
 def test_scoring_is_a_plain_mean_and_needs_no_network(monkeypatch):
     monkeypatch.setattr(socket, "socket", None)
     scores = gk.score(["x", "y", "A b. C d."], ["p", "q", "A b. C d."], ["rougeLsum_stem", "exact_match"])
