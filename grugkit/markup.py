@@ -49,7 +49,7 @@ def table(frame: pd.DataFrame, most: int | None = None, index: bool = False) -> 
 def _style(column: pd.Series) -> str:
     if pd.api.types.is_numeric_dtype(column):
         return CELL.format("right")
-    return CELL.format("left") + ";min-width:12em" * any(len(str(value)) > 40 for value in column)
+    return CELL.format("left") + ";min-width:8em" * any(len(str(value)) > 40 for value in column)
 
 
 def _cell(value: Any) -> Any:

@@ -34,10 +34,10 @@ def write(run: Run, verdict: Verdict, path: Path, examples: int) -> Path:
         image = base64.b64encode(plots.draw(run, kind).png()).decode()
         parts.append(f'<img alt="{kind} figure" src="data:image/png;base64,{image}">')
     if examples and run.best != BASELINE:
-        parts += [
-            "<h2>The biggest gains and losses</h2>",
-            markup.table(comparing.side_by_side(run, run.best).head(examples)),
-        ]
+        pairs = comparing.side_by_side(run, run.best)
+        losses = pairs[pairs["gain"] < 0].head(examples // 2)  # a clear winner's gains would crowd them out
+        others = pairs.drop(losses.index).head(examples - len(losses))
+        parts += ["<h2>The biggest gains and losses</h2>", markup.table(pairs.loc[[*others.index, *losses.index]])]
     model, profile = run.description["model"], run.description["profile"]
     facts = {
         "model": run.model_label,

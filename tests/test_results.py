@@ -99,6 +99,14 @@ def test_the_report_needs_no_other_file(results):
     )
 
 
+def test_the_report_shows_a_small_loss_beside_large_gains(model, examples):
+    metric = gk.Metric(lambda text, example: -len(text) / 100 if example["id"] == "e0" else len(text), name="length")
+    results = gk.sweep(model, examples, {"min_new_tokens": [30], "max_new_tokens": [30]}, metric=metric, holdout=0)
+    assert results.compare().query("gain < 0")["id"].tolist() == ["e0"] and "e0" not in set(results.compare(n=4)["id"])
+    quoted = [text for text in Page(results.report("r.html", examples=4).read_text()).texts if re.match(r"e\d+$", text)]
+    assert quoted == [*results.compare(n=3)["id"], "e0"]
+
+
 def test_compare_puts_big_gains_and_losses_first(results):
     frame = results.compare({"max_new_tokens": 2})
     assert frame["gain"].tolist() == (frame["chosen"].str.len() - frame["baseline"].str.len()).tolist()
