@@ -8,6 +8,7 @@ machine. docs/performance.md has the method and the figures.
 
 import argparse
 import contextlib
+import functools
 import itertools
 import os
 import platform
@@ -245,6 +246,7 @@ def main() -> None:
     parser.add_argument("--device")
     parser.add_argument("--dtype", default="float32")
     args = parser.parse_args()
+    rivals = {**RIVALS, "loop": functools.partial(against_the_loop, batch=args.batch)}
     card = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
     print(
         f"{platform.machine()}, {os.cpu_count()} cores, {card}; torch {torch.__version__}, transformers "
@@ -255,7 +257,7 @@ def main() -> None:
         examples = gk.read_examples(Path(args.data, case.file) if Path(args.data).is_dir() else args.data)[: args.rows]
         print(f"{name} against {rival}, {len(examples)} rows:", flush=True)
         with gk.load(case.model, gk.Profile(template=case.template), device=args.device, dtype=args.dtype) as model:
-            RIVALS[rival](model, examples, case, *[args.batch] * (rival == "loop"))
+            rivals[rival](model, examples, case)
 
 
 if __name__ == "__main__":

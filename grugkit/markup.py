@@ -33,11 +33,8 @@ def table(frame: pd.DataFrame, most: int | None = None, index: bool = False) -> 
     styles = [_style(column) for _, column in shown.items()]
 
     def row(tag: str, texts: Iterable[str]) -> str:
-        return (
-            "<tr>"
-            + "".join(f'<{tag} style="{s}">{text}</{tag}>' for s, text in zip(styles, texts, strict=True))
-            + "</tr>"
-        )
+        cells = (f'<{tag} style="{style}">{text}</{tag}>' for style, text in zip(styles, texts, strict=True))
+        return f"<tr>{''.join(cells)}</tr>"
 
     names = row("th", (escape(name).replace("_", "_<wbr>") for name in shown.columns))
     body = "".join(row("td", (escape(_cell(value)) for value in values)) for values in shown.itertuples(index=False))
