@@ -12,7 +12,7 @@ import pandas as pd
 from speed import CASES, now
 
 import grugkit as gk
-from grugkit.racing import race
+from grugkit.tuning.racing import race
 
 
 def replay(scores: pd.DataFrame, order: list[str]) -> tuple[float, float]:

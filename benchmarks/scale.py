@@ -20,10 +20,10 @@ import torch
 from speed import CASES, timed_sweep
 
 import grugkit as gk
+from grugkit.evidence.run import Run
+from grugkit.evidence.verdict import Scale
+from grugkit.examples.splits import split
 from grugkit.handler import Resolver
-from grugkit.runs import Run
-from grugkit.splits import split
-from grugkit.verdict import Scale
 
 
 def timed(work: Callable[[], Any]) -> tuple[Any, float]:

@@ -7,14 +7,14 @@ __version__ = "0.1.0"
 
 # Each name loads its module on first use, which keeps `import grugkit` quick.
 _HOMES = {
-    "load": "loading",
-    "load_handler": "foreign.model",
-    "audit": "foreign.auditing",
-    "Range": "settings",
-    "Model": "models",
+    "load": "backends.local.loading",
+    "load_handler": "backends.own_handler.backend",
+    "audit": "backends.own_handler.auditing",
+    "Range": "space",
+    "Model": "backends.protocol",
     "Profile": "profiles",
     "PROFILES": "profiles",
-    "read_examples": "examples",
+    "read_examples": "examples.reading",
     "score": "metrics",
     "Metric": "metrics",
     "sweep": "sweeps",
@@ -36,15 +36,15 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from .examples import read_examples
-    from .foreign.auditing import audit
-    from .foreign.model import load_handler
-    from .loading import load
+    from .backends.local.loading import load
+    from .backends.own_handler.auditing import audit
+    from .backends.own_handler.backend import load_handler
+    from .backends.protocol import Model
+    from .examples.reading import read_examples
     from .metrics import Metric, score
-    from .models import Model
     from .profiles import PROFILES, Profile
     from .results import Results
-    from .settings import Range
+    from .space import Range
     from .sweeps import sweep
 
 

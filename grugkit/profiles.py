@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from types import MappingProxyType
 
-from .handler import Profile, read_config, suggestion
+from .serving.profile import Profile, read_config, suggestion
 
 # Not Gemma 4's stock template: the model was trained with these markers, and with a system turn even when empty.
 DRIVETHRU_TURNS = (

@@ -8,16 +8,19 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 import pandas as pd
 
-from . import comparing, exporting, serving, views
-from .bench import Bench
-from .fingerprints import fingerprint
-from .handler import PARAMETERS, Setting
-from .markup import TextFrame, write_sheet
-from .runs import BASELINE, Run
-from .settings import Plan, key, resolve
-from .splits import HOLDOUT, TUNING
-from .store import DEFAULT_PATH, Store
-from .verdict import Verdict
+from .common.fingerprints import fingerprint
+from .common.markup import TextFrame, write_sheet
+from .display import views
+from .evidence import comparing
+from .evidence.run import BASELINE, Run
+from .evidence.verdict import Verdict
+from .examples.splits import HOLDOUT, TUNING
+from .export import live as serving
+from .export import writing as exporting
+from .serving.parameters import PARAMETERS, Setting
+from .space import Plan, key, resolve
+from .tuning.bench import Bench
+from .tuning.store import DEFAULT_PATH, Store
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -132,7 +135,7 @@ class Results:
         self, kind: str = "ranking", *, metric: str | None = None, x: str | None = None, y: str | None = None
     ) -> "Figure":
         """A figure: "ranking", "effects", "heatmap" (of the parameters `x` and `y`) or "cost"."""
-        from . import plots
+        from .display import plots
 
         return plots.draw(self._run, kind, metric, x, y)
 
@@ -144,7 +147,7 @@ class Results:
 
     def report(self, path: str | os.PathLike, *, examples: int = 10) -> Path:
         """One self-contained HTML page. It quotes this many tuning examples; 0 leaves your data out."""
-        from . import report
+        from .display import report
 
         return report.write(self._run, self.verdict, Path(path), examples)
 

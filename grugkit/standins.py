@@ -2,10 +2,11 @@
 
 from typing import Any, NamedTuple
 
-from . import hardware, markup
-from .loading import load
-from .messages import say
-from .models import Model
+from .backends.local.loading import load
+from .backends.protocol import Model
+from .common import markup
+from .common.messages import say
+from .decoding import hardware
 from .profiles import PROFILES
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

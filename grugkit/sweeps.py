@@ -9,22 +9,25 @@ from typing import Any
 
 import pandas as pd
 
-from . import __version__, racing, search, settings
-from .bench import Bench
+from . import __version__
+from . import space as settings
+from .backends.local.ray import Cluster
+from .backends.protocol import Model
+from .common.fingerprints import unit_interval
+from .common.messages import count, say, warn
 from .decoding.engine import ENGINES
-from .examples import read_examples
-from .fingerprints import unit_interval
-from .handler import BEAMS_ONLY, PARAMETERS, Resolver, Setting
-from .messages import count, say, warn
+from .evidence.run import BASELINE, SHARES, Run
+from .evidence.verdict import Scale
+from .examples.reading import read_examples
+from .examples.splits import TUNING, Case, split
 from .metrics import as_metrics
-from .models import Model
 from .results import Results
-from .runs import BASELINE, SHARES, Run
-from .settings import Plan, Space
-from .splits import TUNING, Case, split
-from .store import DEFAULT_PATH, Store
-from .verdict import Scale
-from .workers import Cluster
+from .serving.parameters import BEAMS_ONLY, PARAMETERS, Setting
+from .serving.profile import Resolver
+from .space import Plan, Space
+from .tuning import racing, search
+from .tuning.bench import Bench
+from .tuning.store import DEFAULT_PATH, Store
 
 COLUMNS = {"id", "split", "setting", "seed", "output", "finish_reason", "new_tokens", "cost", "examples", "baseline"}
 LONG_REFERENCE = 80  # characters that a model is unlikely to match by skill

@@ -12,7 +12,7 @@ import pandas as pd
 import pytest
 
 import grugkit as gk
-from grugkit.examples import bundled_sets
+from grugkit.examples.reading import bundled_sets
 
 ROWS = [
     ("Café, s'il vous plaît; merci", "007"),

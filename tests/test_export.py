@@ -9,7 +9,8 @@ import transformers
 from conftest import serve_elsewhere
 
 import grugkit as gk
-from grugkit import cli, endpoint, handler
+from grugkit import cli, handler
+from grugkit.backends.own_handler import endpoint
 
 PROMPT = "<bos><|user|>Hi<|end|><|assistant|>"
 

@@ -12,7 +12,8 @@ from conftest import serve_elsewhere
 from handlers import HANDLERS, HEAD
 
 import grugkit as gk
-from grugkit import cli, endpoint
+from grugkit import cli
+from grugkit.backends.own_handler import endpoint
 
 CRASHES = {"crash_on_null", "crash_on_string"}
 PLANTED = {

@@ -6,7 +6,7 @@ import torch
 from test_decoding import TEXTS, check, random_changes
 
 import grugkit as gk
-from grugkit import endpoint
+from grugkit.backends.own_handler import endpoint
 
 pytestmark = pytest.mark.gpu
 PROFILE = gk.Profile(defaults={"max_new_tokens": 8})

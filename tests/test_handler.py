@@ -12,7 +12,8 @@ from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 
 import grugkit as gk
-from grugkit import handler, hardware
+from grugkit import handler
+from grugkit.decoding import hardware
 from grugkit.handler import Profile, Prompter, Server, parse_request
 
 USER = [{"role": "user", "content": "Hi"}]

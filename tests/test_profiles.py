@@ -15,7 +15,8 @@ import transformers as hf
 from conftest import ROOT, serve_elsewhere
 
 import grugkit as gk
-from grugkit import endpoint, handler
+from grugkit import handler
+from grugkit.backends.own_handler import endpoint
 from grugkit.handler import Server
 
 USER = [{"role": "user", "content": "Hi"}]

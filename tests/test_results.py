@@ -11,8 +11,8 @@ import pytest
 import tiny
 
 import grugkit as gk
-from grugkit import plots
-from grugkit.verdict import Scale
+from grugkit.display import plots
+from grugkit.evidence.verdict import Scale
 
 NASTY = "=1+1 <script>alert(1)</script> $x^$ \\(y\\)"
 

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 import grugkit as gk
-from grugkit import settings
+from grugkit import space as settings
+from grugkit.cli.spacefiles import parse_setting, parse_space
 from grugkit.handler import Resolver
-from grugkit.spacefiles import parse_setting, parse_space
 
 GREEDY = {
     "do_sample": False,

@@ -15,8 +15,8 @@ import tiny
 from conftest import ROOT
 
 import grugkit as gk
-from grugkit import endpoint
-from grugkit.store import Store
+from grugkit.backends.own_handler import endpoint
+from grugkit.tuning.store import Store
 
 SPACE = [{"num_beams": [1, 2]}, {"temperature": [1.0]}]
 FIXTURES = ROOT / "tests" / "format_1"
@@ -45,7 +45,7 @@ def in_a_process(target, *arguments):
 def logged_sweep(folder, llama, examples, log):
     """Sweep, and write down the key of each job before the engine starts on it."""
     os.chdir(folder)
-    from grugkit.bench import Bench
+    from grugkit.tuning.bench import Bench
 
     original = Bench._fetch
 

@@ -5,8 +5,8 @@ import pandas as pd
 import pytest
 from scipy import stats as scipy_stats
 
-from grugkit import stats
-from grugkit.verdict import Parties, Scale, judge
+from grugkit.evidence import stats
+from grugkit.evidence.verdict import Parties, Scale, judge
 
 
 def outcome(candidate, baseline, scale=None):

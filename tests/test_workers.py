@@ -11,8 +11,8 @@ import pytest
 import tiny
 
 import grugkit as gk
-from grugkit import workers
-from grugkit.store import Store
+from grugkit.backends.local import ray as workers
+from grugkit.tuning.store import Store
 
 SPACE = [{"num_beams": [1, 3]}, {"temperature": [0.8]}]
 PROFILE = gk.Profile(defaults={"max_new_tokens": 8})

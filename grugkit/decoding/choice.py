@@ -9,7 +9,7 @@ import torch
 import transformers as hf
 from torch import Tensor
 
-from ..handler import as_ids
+from ..serving.checkpoint import as_ids
 from .searches import Offer
 from .tree import Level
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from ..handler import Job, run_generate
-from ..hardware import free_bytes, release_memory
+from ..serving.jobs import Job, run_generate
 from .exactness import job_obstacle, model_obstacle, unhandled
+from .hardware import free_bytes, release_memory
 from .lockstep import Deliver, decode
 
 ENGINES = ("auto", "tree", "generate")

@@ -5,7 +5,9 @@ from typing import Any
 
 import transformers
 
-from ..handler import LIBRARY, OFF, PLUMBING, Job, as_ids
+from ..serving.checkpoint import as_ids
+from ..serving.jobs import Job
+from ..serving.parameters import LIBRARY, OFF, PLUMBING
 from .choice import noise_matches_multinomial
 
 HANDLED = {

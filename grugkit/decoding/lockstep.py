@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from ..handler import Job, as_ids, stop_criteria
+from ..serving.checkpoint import as_ids
+from ..serving.jobs import Job, stop_criteria
 from .choice import Ask, Chooser, Rule
 from .packed import PackedDecoder, can_pack
 from .rows import DecoderRows, Seq2SeqRows

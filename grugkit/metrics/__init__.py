@@ -9,7 +9,7 @@ from typing import Any
 
 import pandas as pd
 
-from ..examples import as_references, read_examples
+from ..examples.reading import as_references, read_examples
 from . import from_evaluate, structured, text
 
 Example = Mapping[str, Any]

@@ -1,0 +1,131 @@
+"""From a name to a model on its device."""
+
+import contextlib
+import logging
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from ...common.fingerprints import fingerprint
+from ...common.messages import say, warn
+from ...decoding import hardware
+from ...profiles import as_profile
+from ...serving.checkpoint import Checkpoint, check_fit
+from ...serving.profile import Profile
+from ..protocol import identity_of
+from .backend import Loaded, ProfileModel
+
+TOKENIZER_FILES = ("tokenizer*", "vocab*", "merges.txt", "*.model")
+
+
+def load(
+    model: str | os.PathLike | tuple[Any, Any],
+    profile: Profile | str | os.PathLike | None = None,
+    *,
+    device: str | torch.device | None = None,
+    dtype: str | torch.dtype | None = None,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+) -> ProfileModel:
+    """Load a Hub id or a folder, or adopt a `(model, tokenizer)` pair.
+
+    The default device is CUDA (spread over all GPUs as needed), else MPS, else the CPU. The default dtype is
+    bfloat16 on CUDA (float16 on cards without it) and float32 elsewhere. `device="meta"` loads no weights, for a
+    sweep whose workers load their own.
+    """
+    profile = as_profile(profile)
+    if isinstance(model, tuple | list) and len(model) == 2:
+        if (device, dtype, revision) != (None, None, None):
+            raise ValueError(
+                "a model in memory is used as it is; move or cast it yourself, and leave out device, dtype and revision"
+            )
+        loaded = _adopt(*model, profile)
+    elif isinstance(model, str | os.PathLike):
+        if revision and Path(model).is_dir():
+            raise ValueError(f"revision is for Hub models, and {model} is a folder")
+        device = hardware.device_name(device)
+        chosen = hardware.dtype_for(dtype, device)
+        checkpoint = Checkpoint(os.path.expanduser(model), profile, revision, None, trust_remote_code)
+        if device == "meta":
+            return ProfileModel(
+                _outline(checkpoint, "auto" if dtype in (None, "auto") else hardware.dtype_name(chosen)), profile
+            )
+        loaded = read_checkpoint(checkpoint, device, chosen)
+    else:
+        raise TypeError(f"model must be a Hub id, a folder or a (model, tokenizer) pair, got a {type(model).__name__}")
+    say(f"Loaded {loaded.identity.label} in {loaded.identity.dtype} on {hardware.placement(loaded.model)}.")
+    return ProfileModel(loaded, profile)
+
+
+def _adopt(model: Any, tokenizer: Any, profile: Profile) -> Loaded:
+    if not hasattr(model, "generate") or not hasattr(tokenizer, "decode"):
+        raise TypeError("a pair must be (model, tokenizer), in that order, with a model that can generate")
+    check_fit(profile, model.config, tokenizer)
+    if model.training:
+        say("The model was in training mode, where dropout makes outputs random; it is now in eval mode.")
+    return Loaded(model.eval(), tokenizer, identity_of(model), stamp=None)
+
+
+def _pins(checkpoint: Checkpoint) -> dict[str, Any]:
+    own, base = checkpoint.own, checkpoint.base
+    weights_revision = None if base == own else base.revision
+    return {
+        "name": own.name,
+        "revision": own.revision,
+        "weights_revision": weights_revision,
+        "adapter": checkpoint.adapter,
+        **checkpoint.trust,
+    }
+
+
+def _outline(checkpoint: Checkpoint, dtype: str) -> Loaded:
+    model, base = hardware.skeleton(checkpoint), checkpoint.base
+    with contextlib.suppress(OSError):  # a model need not have one
+        model.generation_config = transformers.GenerationConfig.from_pretrained(base.name, **base.options)
+    return Loaded(
+        model, checkpoint.tokenizer, replace(identity_of(model, **_pins(checkpoint)), dtype=dtype), stamp=None
+    )
+
+
+def read_checkpoint(checkpoint: Checkpoint, device: str, dtype: torch.dtype) -> Loaded:
+    own, base = checkpoint.own, checkpoint.base
+    hardware.check_room(hardware.skeleton(checkpoint), base.name, device, dtype)
+    with without_loading_noise():
+        model = checkpoint.load(device, dtype)
+    if device == "cuda" and {"cpu", "disk"} & set(getattr(model, "hf_device_map", {}).values()):
+        warn(f"part of {own.name} did not fit on the GPUs and was offloaded, which is many times slower")
+    identity = identity_of(model, digest=checkpoint.digest(), **_pins(checkpoint))
+    stamps = [place.revision or folder_stamp(place.folder) for place in (own, base)]
+    return Loaded(model, checkpoint.tokenizer, identity, fingerprint(identity.digest, type(model).__name__, stamps))
+
+
+def folder_stamp(folder: Path) -> list[Any]:
+    """Changes when a model's file is written to, even if its size and modification time are kept."""
+    patterns = ("*.safetensors", "*.bin", "config.json", "adapter_config.json", "modeling*.py", *TOKENIZER_FILES)
+    stats = {file.name: file.stat() for pattern in patterns for file in folder.glob(pattern)}
+    return sorted((name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats.items())
+
+
+@contextlib.contextmanager
+def without_loading_noise() -> Iterator[None]:
+    """Hide transformers' bar for reading weights, and its advice to the authors of checkpoints such as Flan-T5."""
+
+    def silent(make: Any, arguments: Any, options: Any) -> Any:
+        return make(*arguments, **{**options, "disable": True})
+
+    def matters(record: logging.LogRecord) -> bool:
+        return "so we will NOT tie them" not in record.getMessage()
+
+    logger = logging.getLogger("transformers.modeling_utils")
+    previous = transformers.utils.logging.set_tqdm_hook(silent)
+    logger.addFilter(matters)
+    try:
+        yield
+    finally:
+        logger.removeFilter(matters)
+        transformers.utils.logging.set_tqdm_hook(previous)

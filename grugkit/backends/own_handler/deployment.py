@@ -1,0 +1,57 @@
+"""The export of a user's own handler: their file under another name, and the wrapper in its place."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+from ...export.folders import file_digest
+from ...serving.parameters import Setting
+from ...serving.profile import CONFIG_NAME, read_config
+from ...space import key
+from . import wrapper
+
+ORIGINAL_NAME = "original_handler.py"
+
+
+def earlier_export(folder: Path) -> dict[str, Any] | None:
+    """The `original` section, if `folder` is an export whose wrapper is still in place."""
+    config = read_config(folder) if (folder / CONFIG_NAME).is_file() else {}
+    ours = config.get("files", {}).get("handler.py") == file_digest(folder / "handler.py")
+    return config.get("original") if ours else None
+
+
+def is_foreign(folder: Path) -> bool:
+    """Whether the folder's handler is, or wraps, one that grugkit did not write."""
+    return (folder / "handler.py").is_file() and (
+        not (folder / CONFIG_NAME).is_file() or "original" in read_config(folder)
+    )
+
+
+def section(original: dict[str, Any], setting: Setting) -> dict[str, Any]:
+    """The part of a handler config that the wrapper reads."""
+    kept = ("folder", "home", "temperature_samples", "for_sampling", "sample_request")
+    parameters = original["requests"][key(setting)] or original["earlier_parameters"]
+    return {
+        "file": ORIGINAL_NAME,
+        "parameters": parameters,
+        "samples": setting["do_sample"],
+        **{name: original[name] for name in kept},
+    }
+
+
+def stage(
+    original: dict[str, Any], setting: Setting, staged: Path, folder: Path
+) -> tuple[dict[str, Any], dict[str, str]]:
+    """Returns the config's section, and the digest of a handler.py that may give way to the wrapper."""
+    source = Path(original["source"])
+    copies = (file for file in (source, source.with_name(ORIGINAL_NAME)) if file.is_file())
+    file = next((file for file in copies if file_digest(file) == original["digest"]), None)
+    if file is None:
+        raise ValueError(f"{source} has changed or moved since the sweep; load it and sweep again")
+    shutil.copyfile(file, staged / ORIGINAL_NAME)
+    shutil.copyfile(wrapper.__file__, staged / "handler.py")
+    requirements = source.with_name("requirements.txt")
+    if requirements.is_file() and source.parent != folder.resolve():
+        shutil.copyfile(requirements, staged / requirements.name)
+    in_place = {"folder": None} if Path(original["folder"]) == folder.resolve() else {}
+    return section(original, setting) | in_place, {"handler.py": original["digest"]}

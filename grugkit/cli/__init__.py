@@ -1,0 +1,6 @@
+"""The `grugkit` command."""
+
+from .commands import main
+from .parser import build_parser
+
+__all__ = ["build_parser", "main"]

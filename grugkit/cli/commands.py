@@ -1,0 +1,204 @@
+"""What each command does. Imports wait until they are needed, so that `--help` is quick."""
+
+import argparse
+import json
+import sys
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import grugkit as gk
+
+from .parser import STORE_NAME, build_parser
+
+OUTPUTS = ("table.csv", "outputs.csv", "ranking.png", "report.html")
+DEMO_MODEL = "google/flan-t5-small"
+DEMO_DEFAULTS = {"do_sample": True, "temperature": 1.0, "top_p": 0.95, "repetition_penalty": 1.1, "max_new_tokens": 48}
+DEMO_SPACE: list[dict[str, Any]] = [
+    {"num_beams": [1, 2, 4], "repetition_penalty": [1.0, 1.2], "min_new_tokens": [0, 16]},
+    {"temperature": [0.3, 0.7], "repetition_penalty": [1.0, 1.2]},
+]
+
+
+def demo(args: argparse.Namespace) -> int:
+    out = Path(args.out)
+    _claim(out, overwrite=False)
+    examples = gk.read_examples("summaries").iloc[: args.limit]
+    with gk.load(DEMO_MODEL, gk.Profile(template="Summarize: {input}", defaults=DEMO_DEFAULTS)) as model:
+        results = gk.sweep(model, examples, DEMO_SPACE, metric=["rougeL", "rouge1"], store=out / STORE_NAME)
+        _finish(results, out, checks=3)
+    return 0
+
+
+def sweep(args: argparse.Namespace) -> int:
+    from .. import space as settings
+    from ..metrics import as_metrics
+    from ..profiles import as_profile
+    from .spacefiles import parse_setting, parse_space
+
+    # All that can be checked without the model comes first.
+    space = [grid for text in args.space for grid in parse_space(text)] if args.space else None
+    baseline = parse_setting(args.baseline) if args.baseline else None
+    max_settings = args.max_settings or settings.MAX_SETTINGS
+    settings.check_values(
+        [*settings.grids(space or [], max_settings), {name: [v] for name, v in (baseline or {}).items()}],
+        as_profile(args.profile),
+    )
+    metrics = as_metrics([name for names in args.metric or ["rougeL"] for name in names.split(",")])
+    examples = gk.read_examples(
+        args.data, input=args.input, reference=args.reference, encoding=args.encoding, sheet=args.sheet
+    )
+    out = Path(args.out)
+    _claim(out, args.overwrite)
+    names = (
+        "holdout",
+        "group",
+        "seed",
+        "samples",
+        "engine",
+        "race",
+        "trials",
+        "workers",
+        "cluster",
+        "gpus_per_worker",
+        "max_rows",
+    )
+    with _load(args) as model:
+        results = gk.sweep(
+            model,
+            examples.iloc[: args.limit],
+            space,
+            metric=metrics,
+            baseline=baseline,
+            store=args.store or out / STORE_NAME,
+            max_settings=max_settings,
+            **{name: getattr(args, name) for name in names},
+        )
+        setting = None if args.export == "verdict" else getattr(results, args.export)
+        _finish(
+            results,
+            out,
+            setting=setting,
+            generation_config=args.generation_config,
+            checks=args.checks,
+            overwrite=args.overwrite,
+        )
+    return 0
+
+
+def _load(args: argparse.Namespace) -> "gk.Model":
+    from ..backends.own_handler.deployment import is_foreign
+    from ..profiles import as_profile
+    from ..serving.checkpoint import holds_model
+    from ..serving.profile import CONFIG_NAME, read_config
+
+    folder = Path(args.model).expanduser()
+    if not (args.profile or args.ignore_handler) and is_foreign(folder):
+        names = ("template", "system", "device", "dtype", "revision", "trust_remote_code")
+        if given := [name for name in names if getattr(args, name)]:
+            raise ValueError(
+                f"{args.model} has a handler.py, which decides --{given[0].replace('_', '-')} itself; "
+                "pass --ignore-handler to use the model without it"
+            )
+        print(f"Running the handler.py in {args.model}.", file=sys.stderr)
+        return gk.load_handler(folder, form=_form(args), field=args.field)
+    if args.form or args.field:
+        raise ValueError("--form and --field describe your own handler.py, and no such handler is being swept")
+    name, revision, profile = args.model, args.revision, as_profile(args.profile)
+    if (folder / CONFIG_NAME).is_file() and not (args.profile or args.ignore_handler):  # an export: tune it again
+        config = read_config(folder)
+        profile = config["profile"]
+        if not holds_model(folder) and config["model"].get("name"):
+            name, revision = config["model"]["name"], revision or config["model"].get("revision")
+    texts = {name: getattr(args, name).replace(r"\n", "\n") for name in ("template", "system") if getattr(args, name)}
+    device = args.device or ("meta" if args.workers or args.cluster else None)
+    options = {"dtype": args.dtype, "revision": revision, "trust_remote_code": args.trust_remote_code}
+    return gk.load(name, profile.replace(**texts), device=device, **options)
+
+
+def _form(args: argparse.Namespace) -> Any:
+    try:
+        return json.loads(args.form) if args.form else None
+    except ValueError as error:
+        raise ValueError(f"--form is not valid JSON: {error}") from None
+
+
+def _claim(out: Path, overwrite: bool) -> None:
+    """Refuse, before the slow work, a folder where the results would replace somebody else's files."""
+    marker = out / ".grugkit-output"
+    if (
+        not overwrite
+        and not marker.exists()
+        and (taken := [name for name in (*OUTPUTS, "endpoint") if (out / name).exists()])
+    ):
+        raise FileExistsError(
+            f"{out} already holds {', '.join(taken)}; choose another --out, or pass --overwrite to sweep"
+        )
+    out.mkdir(parents=True, exist_ok=True)
+    marker.write_text("grugkit replaces its own results in this folder.\n")
+
+
+def _finish(results: "gk.Results", out: Path, **export: Any) -> None:
+    table, outputs, figure, report = (out / name for name in OUTPUTS)
+    print(f"\n{results}\n", flush=True)
+    results.save(table)
+    results.save(outputs, "outputs")
+    results.plot().savefig(figure, dpi=150)
+    results.report(report)
+    results.export(out / "endpoint", **export)
+    print(f"Wrote {', '.join(OUTPUTS)} and endpoint/ in {out}.")
+
+
+def audit(args: argparse.Namespace) -> int:
+    report = gk.audit(args.folder, form=_form(args), field=args.field)
+    print(report)
+    return 1 if report.findings else 0
+
+
+def check(args: argparse.Namespace) -> int:
+    from ..backends.own_handler import endpoint
+
+    checks = endpoint.check(args.folder)
+    for number, result in enumerate(checks, 1):
+        if not result.passed:
+            print(f"Request {number} failed: {result.request!r:.300}")
+            print(f"  {result.error}" if result.error else f"  expected {result.expected!r}\n  got      {result.got!r}")
+    passed = sum(result.passed for result in checks)
+    if checks[0].expected is not None:
+        print(f"{passed} of {len(checks)} replies are as they were at export.")
+        if any(not result.passed and not result.error for result in checks):
+            print("Other weights, hardware, dtypes or library versions can change the text: see handler_config.json.")
+    elif passed:
+        print(
+            f"The handler loads and answers: {checks[0].got!r:.300}\nNo replies were saved to compare with; export "
+            "with checks=3."
+        )
+    return 0 if passed == len(checks) else 1
+
+
+COMMANDS = {"demo": demo, "sweep": sweep, "audit": audit, "check": check}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = build_parser().parse_args(argv)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: print(f"Warning: {message}", file=sys.stderr)
+            return COMMANDS[args.command](args)
+    except KeyboardInterrupt:
+        return 130
+    except (
+        ValueError,
+        OSError,
+        TypeError,
+        LookupError,
+        ImportError,
+        MemoryError,
+        RuntimeError,
+        FloatingPointError,
+    ) as error:
+        if args.debug:
+            raise
+        print(f"grugkit: {error}", file=sys.stderr)
+        return 2

@@ -1,0 +1,89 @@
+"""The commands and their flags."""
+
+import argparse
+
+import grugkit as gk
+
+STORE_NAME = "store.sqlite"
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="grugkit", description=gk.__doc__)
+    parser.add_argument("--version", action="version", version=f"grugkit {gk.__version__}")
+    parser.add_argument("--debug", action="store_true", help="show the traceback of an error")
+    commands = parser.add_subparsers(required=True, dest="command", metavar="command")
+
+    def command(name: str, purpose: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=purpose, description=purpose)
+
+    add = command("demo", "Tune a small model's guessed defaults on bundled data, and export the handler.").add_argument
+    add("--out", default="grugkit-demo", help="the folder to write (default: %(default)s)")
+    add("--limit", type=_positive, metavar="N", help="use only the first N examples")
+
+    add = command("sweep", "Sweep a model on your examples, and export the handler.").add_argument
+    add("model", help="a Hub id, a model's folder, or a folder with your own handler.py")
+    add("data", help="a JSONL, JSON, CSV, TSV, xlsx or Parquet file, or a bundled set's name")
+    add("--out", required=True, help="the folder for the table, figure, report and the export, endpoint/")
+    add(
+        "--space",
+        action="append",
+        metavar="GRID",
+        help="'num_beams=1,2,4 repetition_penalty=1.0,1.2', or a JSON, YAML or TOML file; repeat it to add grids",
+    )
+    add("--metric", action="append", help="repeat it to add more; the first ranks (default: rougeL)")
+    add("--baseline", metavar="SETTING", help="what is served today: 'temperature=0.7 max_new_tokens=64'")
+    add("--profile", help="a built-in's name or a handler config")
+    add("--template", help=r"wraps each input: 'Summarize: {input}'; \n is a line break")
+    add("--system", help="a system prompt")
+    add("--input", metavar="COLUMN", help="the input column, if it has no usual name")
+    add("--reference", action="append", metavar="COLUMN", help="the reference column, likewise; repeat it for several")
+    add("--encoding", help="of a text file that is not Unicode")
+    add("--sheet", help="of a workbook that has several")
+    add("--limit", type=_positive, metavar="N", help="use only the first N examples")
+    add("--holdout", type=float, default=0.3, help="the share held out for the verdict (default: %(default)s)")
+    add("--group", metavar="COLUMN", help="rows that share this column's value stay on one side")
+    add("--seed", type=int, default=0, help="for sampling and searching; it does not move the split")
+    add("--samples", type=_positive, default=1, help="draws for each example under a sampled setting")
+    add("--race", action="store_true", help="drop settings that are clearly behind")
+    add("--trials", type=_positive, help="the budget for ranges such as temperature=0.2..1.0")
+    add("--workers", type=_positive, help="spread over this many Ray actors")
+    add("--cluster", metavar="ADDRESS", help="a running Ray cluster")
+    add("--gpus-per-worker", type=_positive, default=1, help="for a model that needs several")
+    add("--engine", choices=("auto", "tree", "generate"), default="auto")
+    add("--max-rows", type=_positive, help="the most beams and samples in one batch")
+    add("--max-settings", type=_positive, help="the largest space to accept")
+    add("--store", help=f"the SQLite file that makes a sweep resumable (default: OUT/{STORE_NAME})")
+    add("--device", help="cpu, cuda, cuda:N or mps (default: the best present)")
+    add("--dtype", help="float32, bfloat16 or float16")
+    add("--revision", help="a Hub branch, tag or commit")
+    add("--trust-remote-code", action="store_true", help="run code from the model's repository")
+    add("--form", metavar="JSON", help="""your handler's request, such as '{"inputs": {"text": "{input}"}}'""")
+    add("--ignore-handler", action="store_true", help="use the model in a folder, and not its handler.py")
+    add("--field", help="the field of your handler's reply that holds the text")
+    add(
+        "--export",
+        choices=("verdict", "best", "baseline"),
+        default="verdict",
+        help="the setting to export (default: as the verdict says)",
+    )
+    add("--generation-config", action="store_true", help="also export generation_config.json")
+    add("--checks", type=_positive, default=0, metavar="N", help="save N inputs and replies for `grugkit check`")
+    add("--overwrite", action="store_true", help="replace files that grugkit did not write")
+
+    add = command(
+        "audit", "Run your own handler.py on probe requests, and report its real defaults and its faults."
+    ).add_argument
+    add("folder")
+    add("--form", metavar="JSON", help="the handler's request, if it is not detected")
+    add("--field", help="the field of the reply that holds the text, if it is not detected")
+
+    command("check", "Load an export as the endpoint does, and replay the requests that it saved.").add_argument(
+        "folder"
+    )
+    return parser
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, got {text!r}")
+    return int(text)

@@ -1,0 +1,1 @@
+"""Messages, markup and fingerprints, which every other package may use."""

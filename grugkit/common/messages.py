@@ -1,0 +1,56 @@
+"""Telling the user things, in a terminal or a notebook."""
+
+import importlib
+import sys
+import warnings
+from pathlib import Path
+from types import ModuleType
+from typing import Any, TextIO
+
+from tqdm import tqdm
+
+
+def _stream() -> TextIO:
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    return sys.stdout if hasattr(shell, "kernel") else sys.stderr  # a notebook paints stderr red
+
+
+def say(text: str) -> None:
+    tqdm.write(text, file=_stream())
+
+
+def warn(text: str) -> None:
+    """A warning that points at the user's line, not at the library's."""
+    frame: Any = sys._getframe()
+    level = 1
+    while frame.f_back and Path(frame.f_code.co_filename).is_relative_to(Path(__file__).parents[1]):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(text, stacklevel=level)
+
+
+def progress_bar(label: str, total: int, show: bool) -> tqdm:
+    layout = "{desc}: {percentage:3.0f}%|{bar:20}| {n_fmt}/{total_fmt} generations, {elapsed} gone, {remaining} left"
+    # No smoothing: generations finish in bursts, and only the overall rate predicts the rest.
+    return tqdm(
+        desc=label,
+        total=total,
+        disable=not show,
+        file=_stream(),
+        bar_format=layout,
+        smoothing=0,
+        mininterval=1,
+        miniters=1,
+    )
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def import_extra(module: str, purpose: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if error.name != module:
+            raise
+        raise ImportError(f"{purpose} needs {module}: pip install {module}, or grugkit's [{module}] extra") from None

@@ -1,0 +1,56 @@
+"""A sweep as one HTML page that needs no other file, and runs no script."""
+
+import base64
+import html
+from pathlib import Path
+
+import pandas as pd
+
+from ..common import markup
+from ..evidence import comparing
+from ..evidence.run import BASELINE, Run
+from ..evidence.verdict import Verdict
+from . import plots, views
+
+HEAD = """<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
+<style>
+body {font: 15px/1.5 system-ui, sans-serif; color: #111; background: #fff}
+body {max-width: 75em; margin: 2em auto; padding: 0 1em}
+table {border-collapse: collapse; font-size: 13px} tr {border-bottom: 1px solid #ddd}
+img {display: block; max-width: 100%; margin: 2em 0}
+</style>"""
+
+
+def write(run: Run, verdict: Verdict, path: Path, examples: int) -> Path:
+    title = html.escape(f"Generation settings for {run.model_label}")
+    varied = len(plots.axes_of(run))
+    kinds = ["ranking", *["effects"] * (varied > 0), *["heatmap"] * (varied > 1), "cost"]
+    parts = [
+        HEAD,
+        f"<title>{title}</title><h1>{title}</h1>",
+        views.as_html(run, verdict, most=None),
+        "<h2>Figures</h2>",
+    ]
+    for kind in kinds:
+        image = base64.b64encode(plots.draw(run, kind).png()).decode()
+        parts.append(f'<img alt="{kind} figure" src="data:image/png;base64,{image}">')
+    if examples and run.best != BASELINE:
+        pairs = comparing.side_by_side(run, run.best)
+        losses = pairs[pairs["gain"] < 0].head(examples // 2)  # a clear winner's gains would crowd them out
+        others = pairs.drop(losses.index).head(examples - len(losses))
+        parts += ["<h2>The biggest gains and losses</h2>", markup.table(pairs.loc[[*others.index, *losses.index]])]
+    model, profile = run.description["model"], run.description["profile"]
+    facts = {
+        "model": run.model_label,
+        **{name: model[name] for name in ("revision", "dtype", "device")},
+        **{name: profile[name] for name in ("template", "system")},
+        "examples": f"{len(run.cases):,}, fingerprint {run.data_fingerprint}",
+        **run.options,
+        **run.versions,
+    }
+    rows = [(name, str(value)) for name, value in facts.items() if value is not None]
+    parts += ["<h2>How it was run</h2>", markup.table(pd.DataFrame(rows, columns=["", "value"])), "</html>"]
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("\n".join(parts), encoding="utf-8", errors="replace")
+    return path

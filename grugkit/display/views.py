@@ -1,0 +1,77 @@
+"""A run in words and a short table, for a terminal or a notebook."""
+
+import shutil
+import textwrap
+
+import pandas as pd
+
+from ..common import markup
+from ..common.messages import count
+from ..evidence.run import SHARES, Run
+from ..evidence.verdict import Verdict
+from ..examples.splits import TUNING
+
+SHOWN_ROWS = 10
+
+
+def heading(run: Run) -> str:
+    examples = count(len(run.side(TUNING)), "tuning example")
+    return f"{count(len(run.table), 'setting')} of {run.model_label} on {examples}, with 95% intervals"
+
+
+def ranking(run: Run, most: int | None) -> pd.DataFrame:
+    """The top rows and the baseline, as text."""
+    table = run.table
+    raced = table["examples"].nunique() > 1
+    table = table[(table.index < (most or len(table))) | table["baseline"]]
+    columns = {
+        "rank": table.index + 1,
+        "setting": [run.label(row.setting) + " (baseline)" * row.baseline for row in table.itertuples()],
+    }
+    for index, scale in enumerate(run.scales):
+        layout = "{:.3f}" if index else "{:.3f} [{:.3f}, {:.3f}]"
+        parts = table[[scale.name, f"{scale.name}_low", f"{scale.name}_high"]]
+        columns[scale.label] = [layout.format(*values) for values in parts.itertuples(index=False)]
+    columns["new tokens"] = table["new_tokens"].round(1)
+    columns |= {name.replace("_", " "): table[name].map("{:.0%}".format) for name in SHARES if name in table}
+    return pd.DataFrame(columns | ({"examples": table["examples"]} if raced else {}))
+
+
+def notes(run: Run) -> list[str]:
+    work = run.work
+    plain = ", ".join(f"{reason}: {number:,}" for reason, number in work["reasons"].items())
+    made = f"Generations: {work['tree']:,} on the decode tree, {work['generate']:,} through plain generate"
+    return [*run.notes, made + (f" ({plain})" if plain else "") + f", {work['reused']:,} reused from the store."]
+
+
+def origins(run: Run) -> str:
+    by_origin: dict[str, list[str]] = {}
+    for name, value in run.settings[0].items():
+        by_origin.setdefault(run.resolver.origins[name], []).append(f"{name}={value}")
+    sources = {
+        "profile": "the handler" if "original" in run.description else "the profile",
+        "locked": "the profile's locks",
+        "baseline": "baseline=",
+    }
+    return (
+        "Baseline: "
+        + "; ".join(f"{', '.join(values)} from {sources.get(origin, origin)}" for origin, values in by_origin.items())
+        + "."
+    )
+
+
+def as_text(run: Run, verdict: Verdict) -> str:
+    width = min(shutil.get_terminal_size().columns, 120)
+    rows = ranking(run, SHOWN_ROWS)
+    longest = rows["setting"].str.len().max()
+    rows["setting"] = rows["setting"].str.ljust(longest)
+    gaps = {name: len(name) + 2 for name in rows.columns[2:]}
+    table = rows.rename(columns={"setting": "setting".ljust(longest)}).to_string(index=False, col_space=gaps)
+    footer = "\n".join(textwrap.fill(line, width) for line in (origins(run), *notes(run)))
+    return f"{heading(run)}:\n\n{table}\n\n{footer}\n\n{textwrap.fill(verdict.sentence, width)}"
+
+
+def as_html(run: Run, verdict: Verdict, most: int | None = SHOWN_ROWS) -> str:
+    footer = "".join(markup.paragraph(line) for line in (origins(run), *notes(run)))
+    table = markup.paragraph(heading(run) + ":") + markup.table(ranking(run, most))
+    return f'<div>{verdict._repr_html_()}{table}<div style="opacity:0.75;font-size:90%">{footer}</div></div>'

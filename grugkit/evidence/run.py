@@ -1,0 +1,162 @@
+"""Everything that a sweep found, as plain data: what the store keeps and `Results` reads."""
+
+import functools
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import pandas as pd
+
+from ..backends.protocol import Identity
+from ..common.fingerprints import fingerprint
+from ..common.markup import TextFrame
+from ..examples.splits import TUNING, Case
+from ..serving.parameters import NUMBERS, Setting
+from ..serving.profile import Profile, Resolver
+from ..space import describe, varying
+from . import stats
+from .verdict import Scale
+
+BASELINE = 0  # its number among the settings
+SHARES = ("cut_off", "think_cut_off")
+
+
+@dataclass
+class Run:
+    description: dict[str, Any]  # "model" and "profile"; "original" for a user's own handler
+    resolver: Resolver
+    scales: list[Scale]
+    cases: list[Case]
+    settings: list[Setting]
+    options: dict[str, Any]  # holdout, group, seed, samples, name
+    versions: dict[str, str]
+    rows: list[dict[str, Any]] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    work: dict[str, Any] = field(default_factory=dict)
+    tried_before: dict[int, int] = field(default_factory=dict)  # for each setting that the held-out side has judged
+
+    def to_record(self) -> dict[str, Any]:
+        resolver = self.resolver
+        return {
+            **{
+                name: getattr(self, name)
+                for name in ("description", "settings", "options", "versions", "notes", "work")
+            },
+            "resolver": {"configured": resolver.configured, "seq2seq": resolver.seq2seq, "baseline": resolver.baseline},
+            "scales": [scale._asdict() for scale in self.scales],
+            "cases": [vars(case) for case in self.cases],
+            "rows": {name: [row[name] for row in self.rows] for name in self.rows[0]},
+            "tried_before": list(self.tried_before.items()),
+        }
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any]) -> "Run":
+        return cls(
+            **{name: record[name] for name in ("description", "settings", "options", "versions", "notes", "work")},
+            resolver=Resolver(Profile.from_dict(record["description"]["profile"]), **record["resolver"]),
+            scales=[Scale(**scale) for scale in record["scales"]],
+            cases=[Case(**case) for case in record["cases"]],
+            rows=[
+                dict(zip(record["rows"], values, strict=True)) for values in zip(*record["rows"].values(), strict=True)
+            ],
+            tried_before=dict(record["tried_before"]),
+        )
+
+    def add(self, rows: list[dict[str, Any]]) -> None:
+        self.rows += rows
+        for derived in ("frame", "table", "shown"):
+            vars(self).pop(derived, None)
+
+    def side(self, split: str) -> list[Case]:
+        return [case for case in self.cases if case.split == split]
+
+    @property
+    def model_label(self) -> str:
+        return Identity(**self.description["model"]).label
+
+    @property
+    def unit_name(self) -> str:
+        return "group" if self.options["group"] else "example"
+
+    @property
+    def data_fingerprint(self) -> str:
+        return fingerprint(sorted(fingerprint(case.key, case.example["references"]) for case in self.cases))[:16]
+
+    @functools.cached_property
+    def shown(self) -> list[str]:
+        return varying(self.settings)
+
+    def label(self, number: int) -> str:
+        return describe(self.settings[number], self.shown)
+
+    @functools.cached_property
+    def frame(self) -> pd.DataFrame:
+        frame = pd.DataFrame(self.rows)
+        return frame.assign(seed=frame["seed"].astype("Int64"))
+
+    def parameters(self, numbers: Iterable[int]) -> pd.DataFrame:
+        """A column per parameter, empty where it is inactive."""
+        frame = pd.DataFrame(self.settings)
+        whole = [name for name in frame if name in NUMBERS and NUMBERS[name].kind is int and frame[name].hasnans]
+        frame = frame.astype(dict.fromkeys(whole, "Int64"))
+        return frame.loc[list(numbers)].reset_index(drop=True)
+
+    def by_unit(self, rows: pd.DataFrame) -> pd.DataFrame:
+        """Means indexed by setting and unit: over an example's samples first, then over a group's examples."""
+        rows = rows.assign(cut_off=rows["finish_reason"] == "length")
+        columns = [*(scale.name for scale in self.scales), "new_tokens", *(name for name in SHARES if name in rows)]
+        examples = rows[columns].astype(float).groupby([rows["setting"], rows["id"]], sort=False).mean()
+        units = examples.index.get_level_values("id").map({case.id: case.unit for case in self.cases})
+        return examples.groupby([examples.index.get_level_values("setting"), units.rename("unit")]).mean()
+
+    def generations(self, split: str, number: int | None = None) -> pd.DataFrame:
+        rows = self.frame[self.frame["split"] == split]
+        return rows if number is None else rows[rows["setting"] == number]
+
+    def units(self, split: str, number: int) -> pd.DataFrame:
+        return self.by_unit(self.generations(split, number)).droplevel("setting")
+
+    @functools.cached_property
+    def table(self) -> pd.DataFrame:
+        rows = self.generations(TUNING)
+        seen = rows.groupby("setting")["id"].nunique()
+        lines = []
+        for number, units in self.by_unit(rows).groupby("setting"):
+            line: dict[str, Any] = {"setting": number}
+            for scale in self.scales:
+                low, high = stats.mean_interval(units[scale.name], bounded=scale.kind == "built-in")
+                line |= {scale.name: units[scale.name].mean(), f"{scale.name}_low": low, f"{scale.name}_high": high}
+            line |= {name: units[name].mean() for name in ("new_tokens", *SHARES) if name in units}
+            cost = line["new_tokens"] * self.settings[number]["num_beams"]
+            lines.append(line | {"cost": cost, "examples": seen[number], "baseline": number == BASELINE})
+        first = self.scales[0]
+        # Settings that a race dropped saw other examples, so they rank below all that finished.
+        lines.sort(
+            key=lambda line: (
+                -line["examples"],
+                -round(first.sign * line[first.name], 12),
+                line["cost"],
+                line["setting"],
+            )
+        )
+        table = pd.DataFrame(lines)
+        return TextFrame(pd.concat([table[["setting"]], self.parameters(table["setting"]), table.iloc[:, 1:]], axis=1))
+
+    @property
+    def best(self) -> int:
+        return int(self.table["setting"].iloc[0])
+
+    def stalemate(self) -> str | None:
+        """Why the tuning side cannot tell the settings apart, or None."""
+        rows, first = self.generations(TUNING), self.scales[0]
+        if len(self.table) == 1:
+            return None
+        if (rows.groupby("id")["output"].nunique() == 1).all():
+            zero = f", and scored 0 on {first.name}" * bool((rows[first.name] == 0).all())
+            return f"every setting gave the same outputs{zero}, so there is no winner. Widen the space."
+        if (rows[first.name] == 0).all():
+            return (
+                f"every setting scored 0 on {first.name}, so there is no winner. Read the outputs, and check the "
+                "template, the references and the metric."
+            )
+        return None

@@ -1,0 +1,1 @@
+"""Writing a deployment, and checking it."""

@@ -1,0 +1,58 @@
+"""One call of `generate`."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+
+from .parameters import Setting, log
+from .prompts import Prompt
+
+
+class Job(NamedTuple):
+    """One call of `generate`."""
+
+    prompt: Prompt
+    keywords: Setting
+    seed: int | None = None
+
+
+@functools.lru_cache(maxsize=8)
+def _stop_criteria(tokenizer: Any, strings: tuple[str, ...]) -> Any:
+    """None if the tokenizer cannot write any of them. Cached, because building it reads the whole vocabulary."""
+    try:
+        return transformers.StopStringCriteria(tokenizer, list(strings)) if strings else None
+    except ValueError:
+        log.warning("This tokenizer cannot write the stop strings %s, so they never stop it.", list(strings))
+        return None
+
+
+def stop_criteria(job: Job, tokenizer: Any) -> Any:
+    return _stop_criteria(tokenizer, tuple(job.keywords.get("stop_strings") or ()))
+
+
+@contextlib.contextmanager
+def seeded(seed: int | None, device: torch.device) -> Iterator[None]:
+    """Seed one generation, and leave later ones as random as they were."""
+    count = {"cpu": 0, "cuda": torch.cuda.device_count()}.get(device.type, 1)
+    kind = {"device_type": device.type} if count else {}
+    with torch.random.fork_rng(range(count), enabled=seed is not None, **kind):
+        if seed is not None:
+            torch.manual_seed(seed)
+        yield
+
+
+def run_generate(model: Any, tokenizer: Any, job: Job) -> tuple[int, ...]:
+    """The new tokens of one unbatched `generate` call."""
+    ids = torch.tensor([job.prompt.ids], device=model.device)
+    keywords: Setting = {**job.keywords, "stop_strings": None}
+    if criteria := stop_criteria(job, tokenizer):
+        keywords["stopping_criteria"] = transformers.StoppingCriteriaList([criteria])
+    if keywords.get("token_healing"):
+        keywords["tokenizer"] = tokenizer
+    with seeded(job.seed, model.device), torch.no_grad():
+        output = model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **keywords)
+    return tuple(output[0, 1 if model.config.is_encoder_decoder else ids.shape[1] :].tolist())

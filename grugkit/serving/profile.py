@@ -1,0 +1,225 @@
+"""How one handler serves a model, as plain data, and the complete settings that follow from it."""
+
+import dataclasses
+import difflib
+import json
+import os
+import re
+import types
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from .parameters import LIBRARY, NUMBERS, OFF, PARAMETERS, SAME_LENGTH, Setting, coerce, is_active, overlay, spell_out
+
+CONFIG_NAME = "handler_config.json"
+FORMAT_VERSION = 1
+
+
+class Frozen(dict):
+    """A dict that cannot be changed."""
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError("a profile cannot be changed; make a new one with profile.replace(...)")
+
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
+
+    def __reduce__(self) -> tuple:
+        return Frozen, (dict(self),)
+
+
+FIELD = re.compile(r"\{\{|\}\}|\{([^\W\d][\w -]*)\}")
+LIMITS = {
+    "input_chars": 2_000_000,
+    "request_chars": 8_000_000,
+    "nesting": 32,
+    "batch": 256,
+    "num_beams": 64,
+    "tokens": 16_384,
+}
+REPLY_VALUES = ("text", "think", "answer", "full_text", "new_tokens", "requested_new_tokens")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Profile:
+    """How one handler serves a model. Plain data; docs/profiles.md explains each field."""
+
+    # The prompt
+    template: str = "{input}"
+    system: str | None = None
+    chat: bool | None = None  # None: if there is a chat template
+    chat_template: str | None = None  # Jinja, in place of the tokenizer's
+    add_special_tokens: bool = True  # to text that no chat template rendered
+    strip_input: bool = False
+    max_input_tokens: int | None = None  # None: the context less the new tokens
+    context: int | None = None  # None: the model's
+    shorten: str = "end"  # where a long input loses text: "end" or "middle"
+    # Generating
+    defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    locked: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    clamps: Mapping[str, Sequence[float | None]] = dataclasses.field(default_factory=dict)  # name: (low, high)
+    use_generation_config: bool = True
+    eos_token_id: int | Sequence[int] | str | None = None  # ids, "tokenizer", or None for the generation config's
+    pad_token_id: int | None = None
+    bos_token_id: int | None = None
+    stop: Sequence[str] = ()
+    # The request
+    accepts: Sequence[str] = ("text", "messages")
+    top_level: Sequence[str] = ()  # "messages" and parameters that may stand beside `inputs`
+    input_alias: str | None = None  # a key that is read when `inputs` is null or a dict
+    aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    temperature_samples: bool = True  # False: a request's temperature also needs do_sample
+    limits: Mapping[str, int] = dataclasses.field(default_factory=dict)  # laid over LIMITS
+    # The reply
+    reply: Mapping[str, str] = dataclasses.field(default_factory=lambda: {"generated_text": "text"})
+    reply_in_list: bool = True
+    batch_key: str | None = None  # holds the replies to a list of inputs
+    strip_output: bool = False
+    think_tags: Sequence[str] = ()  # (opening, closing)
+    # Loading
+    model: str | None = None  # the model that the profile was written for
+    weights: str | None = None  # base weights, for a folder that has none of its own
+    loader: str | None = None  # a transformers class; None: chosen from the model's config
+    attention: str | None = None
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            object.__setattr__(self, field.name, _checked_field(field, getattr(self, field.name)))
+        for name in ("defaults", "locked"):
+            values = getattr(self, name)
+            _choose_from(name, values, PARAMETERS, "a parameter of generate")
+            object.__setattr__(self, name, Frozen({key: coerce(key, value) for key, value in values.items()}))
+        _choose_from("clamps", self.clamps, NUMBERS, "a numeric parameter")
+        _choose_from("aliases", self.aliases.values(), PARAMETERS, "a parameter of generate")
+        _choose_from("limits", self.limits, LIMITS)
+        _choose_from("shorten", [self.shorten], ("end", "middle"))
+        _choose_from("accepts", self.accepts, ("text", "messages"))
+        _choose_from("reply", self.reply.values(), REPLY_VALUES)
+        if isinstance(self.eos_token_id, str):
+            _choose_from("eos_token_id", [self.eos_token_id], ("tokenizer",))
+        if len(self.think_tags) not in (0, 2) or not all(
+            isinstance(t, str) and t for t in (*self.think_tags, *self.stop)
+        ):
+            raise ValueError("think_tags takes an opening and a closing tag, and stop takes non-empty strings")
+        if not all(isinstance(pair, tuple) and len(pair) == 2 for pair in self.clamps.values()):
+            raise ValueError(f"clamps takes a (low, high) pair for each parameter, got {dict(self.clamps)}")
+        if not all(isinstance(limit, int) and limit > 0 for limit in self.limits.values()):
+            raise ValueError(f"limits must be whole numbers above 0, got {dict(self.limits)}")
+        if not self.fields:
+            raise ValueError(f"template must say where the input goes, as in 'Summarize: {{input}}': {self.template!r}")
+        if {"reference", "references"} & set(self.fields):
+            raise ValueError("template names the reference, which would show the model its answer; remove it")
+
+    def __hash__(self) -> int:
+        return hash(json.dumps(self.to_dict(), sort_keys=True))
+
+    def __repr__(self) -> str:
+        plain = Profile()
+        changed = (f"{name}={value!r}" for name, value in vars(self).items() if value != getattr(plain, name))
+        return f"Profile({', '.join(changed)})"
+
+    def replace(self, **changes: Any) -> "Profile":
+        return Profile.from_dict({**vars(self), **changes})
+
+    def to_dict(self) -> dict[str, Any]:
+        return json.loads(json.dumps(vars(self)))
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> "Profile":
+        _choose_from("the profile", values, [field.name for field in dataclasses.fields(cls)], "a profile field")
+        return cls(**values)
+
+    @property
+    def fields(self) -> list[str]:
+        """The names that the template fills in."""
+        return list(dict.fromkeys(name for name in FIELD.findall(self.template) if name))
+
+    def check_limit(self, name: str, size: int) -> None:
+        limit = self.limits.get(name, LIMITS[name])
+        if size > limit:
+            raise ValueError(
+                f"{name} is {size:,}, over the limit of {limit:,}; to allow more, set limits={{{name!r}: ...}} "
+                "in the profile"
+            )
+
+
+def _checked_field(field: dataclasses.Field, value: Any) -> Any:
+    """The value as immutable data, if it has the field's type."""
+    options = field.type.__args__ if isinstance(field.type, types.UnionType) else (field.type,)
+    kinds = tuple(getattr(kind, "__origin__", kind) for kind in options)
+    if isinstance(value, str) and str not in kinds and Sequence in kinds:
+        value = [value]
+    if not isinstance(value, kinds):
+        wanted = " or ".join(kind.__name__ for kind in kinds)
+        raise ValueError(f"the profile's {field.name} must be {wanted.replace('NoneType', 'None')}, got {value!r:.80}")
+    if isinstance(value, Mapping):
+        return Frozen({key: tuple(item) if isinstance(item, list) else item for key, item in value.items()})
+    return tuple(value) if isinstance(value, list) else value
+
+
+def _choose_from(where: str, names: Any, known: Any, what: str | None = None) -> None:
+    for name in names:
+        if name not in known:
+            what = what or f"one of {', '.join(known)}"
+            raise ValueError(f"{where} names {name!r}, which is not {what}{suggestion(name, known)}")
+
+
+def suggestion(name: Any, known: Any) -> str:
+    close = difflib.get_close_matches(str(name).lower(), list(known), n=1)
+    return f"; did you mean {close[0]!r}?" if close else ""
+
+
+def read_config(path: str | os.PathLike) -> dict[str, Any]:
+    """A handler config, from its file or its folder, with its profile as a `Profile`."""
+    file = Path(path) / CONFIG_NAME if Path(path).is_dir() else Path(path)
+    try:
+        config = json.loads(file.read_bytes())
+        version, profile = config["format_version"], config["profile"]
+        if not isinstance(version, int) or version > FORMAT_VERSION:
+            raise ValueError(f"it has format version {version!r}, and this code reads up to {FORMAT_VERSION}")
+        return {"model": {}, **config, "profile": Profile.from_dict(profile)}
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        cause = f"it has no {error}" if isinstance(error, KeyError) else error
+        raise ValueError(
+            f"cannot use {file} as a handler config: {cause}. Mend it, export it again, or upgrade grugkit if it is "
+            "newer."
+        ) from None
+
+
+class Resolver:
+    """Completes settings from the profile's defaults, the model's generation config and transformers' defaults."""
+
+    def __init__(self, profile: Profile, configured: Setting, seq2seq: bool, baseline: Setting | None = None) -> None:
+        self.profile, self.configured, self.seq2seq, self.baseline = profile, configured, seq2seq, baseline or {}
+        self.defaults: Setting = {}  # dormant ones too, such as top_p under greedy decoding
+        self.origins: dict[str, str] = {}
+        layers = {
+            "transformers": LIBRARY,
+            "generation config": spell_out(configured, False) if profile.use_generation_config else {},
+            "profile": spell_out(profile.defaults, profile.temperature_samples),
+            "baseline": self.baseline,
+            "locked": profile.locked,
+        }
+        for origin, layer in layers.items():
+            layer = self._in_new_tokens(layer)
+            self.defaults = overlay(self.defaults, layer)
+            self.origins.update(dict.fromkeys(layer, origin))
+
+    def _in_new_tokens(self, values: Mapping[str, Any]) -> Setting:
+        """An encoder-decoder's total lengths are new tokens plus the start token."""
+        values = dict(values)
+        for new, total in SAME_LENGTH.items():
+            if self.seq2seq and total in values:
+                values.setdefault(new, max(values.pop(total) - 1, 0))
+        return values
+
+    def setting(self, changes: Mapping[str, Any]) -> Setting:
+        """Every active parameter, resolved, for changes that are already spelt out."""
+        values = overlay(overlay(self.defaults, self._in_new_tokens(changes)), self.profile.locked)
+        self.profile.check_limit("num_beams", values["num_beams"])
+        always = LIBRARY.keys() | self.defaults.keys() | self.configured.keys()
+        return {
+            name: values[name]
+            for name in (*(name for name in LIBRARY if name in values), *sorted(values.keys() - LIBRARY.keys()))
+            if is_active(name, values) and (name in always or values[name] != OFF.get(name))
+        }

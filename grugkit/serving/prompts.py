@@ -1,0 +1,139 @@
+"""From an input to the token ids of its prompt."""
+
+import bisect
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from .profile import FIELD, Profile
+
+
+class Prompt(NamedTuple):
+    text: str
+    ids: tuple[int, ...]
+    shortened: bool = False
+
+
+class Prompter:
+    """Turns an input into token ids. An input is text, a list of messages, or a dict of messages or template fields."""
+
+    def __init__(self, tokenizer: Any, profile: Profile) -> None:
+        self.tokenizer, self.profile = tokenizer, profile
+        self.can_chat = bool(profile.chat_template or tokenizer.chat_template)
+
+    def __call__(self, given: Any, budget: float) -> Prompt:
+        fields, messages, tools = self._parts(given)
+        self.profile.check_limit("input_chars", measure([*fields.values(), *(m.get("content") for m in messages)])[0])
+        prompt = self._render(fields, messages, tools)
+        if len(prompt.ids) > budget:
+            prompt = self._shorten(fields, messages, tools, budget)._replace(shortened=True)
+        if not prompt.ids:
+            raise ValueError("the input is empty, and the prompt adds nothing to it")
+        return prompt
+
+    def _parts(self, given: Any) -> tuple[dict[str, str], list[dict], Any]:
+        if isinstance(given, str | list):
+            given = {"input" if isinstance(given, str) else "messages": given}
+        if not isinstance(given, Mapping):
+            raise ValueError(f"an input must be text, a list of messages or a dict, got {given!r:.80}")
+        messages = given.get("messages")
+        if messages is not None:
+            if not (messages and isinstance(messages, list) and all(map(_is_message, messages))):
+                raise ValueError(f'messages must look like [{{"role": "user", "content": "Hi"}}], got {messages!r:.80}')
+            if not self.can_chat:
+                raise ValueError("messages need a chat template, and the tokenizer has none; set `chat_template`")
+        tools = given.get("tools") or None
+        if tools is not None and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
+            raise ValueError(f"tools must be a list of JSON schemas, got {tools!r:.80}")
+        given = {"input": given.get("text"), **given}
+        names = [name for name in self.profile.fields if not (messages and name == "input")]
+        if missing := [name for name in names if given.get(name) is None]:
+            raise ValueError(f"the template needs {', '.join(names)}, and the input has no {', '.join(missing)}")
+        fields = {name: str(given[name]).strip() if self.profile.strip_input else str(given[name]) for name in names}
+        return fields, [_as_text_message(message) for message in messages or ()], tools
+
+    def _fill(self, fields: Mapping[str, str]) -> str:
+        return FIELD.sub(lambda match: fields[match[1]] if match[1] else match[0][0], self.profile.template)
+
+    def _render(self, fields: dict[str, str], messages: list[dict], tools: Any) -> Prompt:
+        profile = self.profile
+        if not messages and not (self.can_chat if profile.chat is None else profile.chat):
+            text = "\n\n".join(filter(None, (profile.system, self._fill(fields))))
+            return self._encode(text, profile.add_special_tokens)
+        turns = [dict(message) for message in messages]
+        if not turns:
+            turns = [{"role": "user", "content": self._fill(fields)}]
+        elif last := next((turn for turn in reversed(turns) if turn["role"] == "user"), None):
+            last["content"] = self._fill({**fields, "input": last.get("content") or ""})
+        if profile.system is not None and turns[0]["role"] != "system":
+            turns.insert(0, {"role": "system", "content": profile.system})
+        text = self.tokenizer.apply_chat_template(
+            turns, tools=tools, chat_template=profile.chat_template, add_generation_prompt=True, tokenize=False
+        )
+        return self._encode(text, add_special_tokens=False)
+
+    def _encode(self, text: str, add_special_tokens: bool) -> Prompt:
+        ids = self.tokenizer(text, add_special_tokens=add_special_tokens, verbose=False)["input_ids"]
+        doubled = add_special_tokens and ids[:2] == [self.tokenizer.bos_token_id] * 2
+        return Prompt(text, tuple(ids[1:] if doubled and text.startswith(self.tokenizer.bos_token) else ids))
+
+    def _shorten(self, fields: dict[str, str], messages: list[dict], tools: Any, budget: float) -> Prompt:
+        """Drop the oldest turns, then trim the longest texts. The template is never touched."""
+        starts = [index for index, message in enumerate(messages) if message["role"] == "user"]
+        if len(starts) > 1:
+            system = [message for message in messages[: starts[0]] if message["role"] == "system"]
+
+            def fits(start: int) -> bool:
+                return len(self._render(fields, system + messages[start:], tools).ids) <= budget
+
+            messages = system + messages[starts[min(bisect.bisect_left(starts, True, key=fits), len(starts) - 1)] :]
+
+        def trimmed(chars: int) -> Prompt:
+            turns = [{**m, "content": self._trim(m["content"], chars)} if m.get("content") else m for m in messages]
+            return self._render({name: self._trim(text, chars) for name, text in fields.items()}, turns, tools)
+
+        longest = max(len(text or "") for text in (*fields.values(), *(m.get("content") for m in messages)))
+        chars = bisect.bisect_left(range(longest + 1), True, key=lambda chars: len(trimmed(chars).ids) > budget) - 1
+        if chars < 1:
+            raise ValueError(
+                f"the prompt may have {budget} tokens, which leaves no room for the input beside the template; "
+                "lower max_new_tokens or shorten the template"
+            )
+        return trimmed(chars)
+
+    def _trim(self, text: str, chars: int) -> str:
+        if len(text) <= chars or self.profile.shorten == "end":
+            return text[:chars]
+        return text[: chars // 2] + text[len(text) - (chars + 1) // 2 :]
+
+
+def _is_message(message: Any) -> bool:
+    return (
+        isinstance(message, dict)
+        and isinstance(message.get("role"), str)
+        and (isinstance(message.get("content"), str | list) or bool(message.get("tool_calls")))
+    )
+
+
+def _as_text_message(message: dict) -> dict:
+    parts = message.get("content")
+    if not isinstance(parts, list):
+        return message
+    if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):
+        raise ValueError("a message's content must be text; images and other media are not served")
+    return {**message, "content": "".join(part["text"] for part in parts)}
+
+
+def measure(data: Any, stop_at_depth: float = math.inf) -> tuple[int, int]:
+    """The size of JSON data in characters, and how deeply it nests."""
+    size, depth, level = 0, 0, [data]
+    while level and depth <= stop_at_depth:
+        size += sum(len(item) if isinstance(item, str) else 1 for item in level)
+        nests = [
+            [*item, *item.values()] if isinstance(item, dict) else item
+            for item in level
+            if isinstance(item, dict | list)
+        ]
+        depth += bool(nests)
+        level = [item for nest in nests for item in nest]
+    return size, depth

@@ -1,0 +1,181 @@
+"""From a space, as the user writes it, to distinct complete settings."""
+
+import itertools
+import json
+import math
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from .serving.parameters import OFF, PARAMETERS, Setting, coerce, is_active, spell_out
+from .serving.profile import Profile, Resolver, suggestion
+from .serving.requests import clamp, is_locked
+
+MAX_SETTINGS = 10_000
+Grid = dict[str, Any]  # a list of values, or a Range, for each parameter
+Space = Mapping[str, Any] | Sequence[Mapping[str, Any]]
+INSTEAD = {"seed": "seed=", "num_return_sequences": "samples="}
+
+
+@dataclass(frozen=True)
+class Range:
+    """An axis to search, not to list: any number from `low` to `high`, whole if the parameter is."""
+
+    low: float
+    high: float
+    log: bool = False
+
+
+def checked(values: Mapping[str, Any], resolver: Resolver) -> Setting:
+    """`values` in their right types, if every name is a parameter that may take that value."""
+    if not isinstance(values, Mapping):
+        raise TypeError(f"a setting must be a dict such as {{'num_beams': 2}}, got {values!r:.80}")
+    profile, changes = resolver.profile, {}
+    for name, value in values.items():
+        name = profile.aliases.get(name, name)
+        if name in INSTEAD:
+            raise ValueError(f"{name} is no part of a setting; pass {INSTEAD[name]} to sweep")
+        if name not in PARAMETERS:
+            hint = suggestion(name, PARAMETERS)
+            raise ValueError(f"{name!r} is not a generation parameter that a handler config can hold{hint}")
+        changes[name] = value = coerce(name, value)
+        if name in profile.clamps and clamp(value, *profile.clamps[name]) != value:
+            raise ValueError(
+                f"{name}={value} is outside the profile's clamps, {profile.clamps[name]}; widen them or keep within"
+            )
+    for name, value in spelt_out(changes).items():
+        if is_locked(name, profile) and value != profile.locked.get(name):
+            unlock = "locked={}" if name in profile.locked else f"{name}=None"
+            raise ValueError(
+                f"the profile locks {name}, and {dict(values)} would change it; "
+                f"to unlock it, use model.with_profile(model.profile.replace({unlock}))"
+            )
+    return changes
+
+
+def spelt_out(point: Setting) -> Setting:
+    """As for a request, and besides: one beam is greedy, unless the point itself asks for sampling."""
+    return {"do_sample": False, **spell_out(point)} if "num_beams" in point else spell_out(point)
+
+
+def check_values(space: Sequence[Grid], profile: Profile) -> None:
+    """The checks on a space that need no model."""
+    resolver = Resolver(profile, {}, seq2seq=False)
+    for grid in space:
+        for name, axis in grid.items():
+            for value in (axis.low, axis.high) if isinstance(axis, Range) else axis:
+                checked({name: value}, resolver)
+
+
+def resolve(values: Mapping[str, Any], resolver: Resolver) -> Setting:
+    """The complete setting for one point of a space."""
+    return resolver.setting(spelt_out(checked(values, resolver)))
+
+
+def key(setting: Setting) -> str:
+    return json.dumps(setting, sort_keys=True)
+
+
+def grids(space: Space, max_settings: int = MAX_SETTINGS) -> list[Grid]:
+    """The space as a list of grids. A space that is too large is refused before any of it is built."""
+    given = [space] if isinstance(space, Mapping) else space
+    if not isinstance(given, list | tuple) or not all(isinstance(grid, Mapping) for grid in given):
+        raise TypeError(f"space must be a dict of lists, or a list of such dicts, got {space!r:.80}")
+    result = [{name: _axis(name, values) for name, values in grid.items()} for grid in given]
+    size = sum(math.prod(1 if isinstance(axis, Range) else len(axis) for axis in grid.values()) for grid in result)
+    if size > max_settings:
+        raise ValueError(
+            f"the space has {size:,} settings, over the limit of {max_settings:,} (max_settings=); "
+            "list fewer values, or search ranges with gk.Range and trials="
+        )
+    return result
+
+
+def _axis(name: str, values: Any) -> Any:
+    if isinstance(values, Range):
+        return values
+    if isinstance(values, str | Mapping) or not isinstance(values, Iterable):
+        return [values]
+    if not isinstance(values, Collection):
+        raise TypeError(f"the values of {name} must be a list, got {values!r:.80}")
+    if len(values) == 0:
+        raise ValueError(f"{name} has no values in the space; give it one, or leave it out")
+    return values
+
+
+@dataclass
+class Plan:
+    """The distinct settings of a sweep. The baseline is number 0."""
+
+    settings: list[Setting]
+    merged: int = 0  # points of the space that repeat another
+    inactive: tuple[str, ...] = ()  # axes that have no effect anywhere
+
+    def __post_init__(self) -> None:
+        self._numbers = {key(setting): number for number, setting in enumerate(self.settings)}
+
+    def find(self, setting: Setting) -> int | None:
+        return self._numbers.get(key(setting))
+
+    def add(self, setting: Setting) -> int:
+        number = self._numbers.setdefault(key(setting), len(self.settings))
+        if number == len(self.settings):
+            self.settings.append(setting)
+        return number
+
+
+def plan(space: Sequence[Grid], resolver: Resolver) -> Plan:
+    result = Plan([resolver.setting({})])
+    numbers, active = [], set()
+    for grid in space:
+        for values in itertools.product(*grid.values()):
+            point = checked(dict(zip(grid, values, strict=True)), resolver)
+            setting = resolver.setting(spelt_out(point))
+            numbers.append(result.add(setting))
+            active |= {name for name, value in point.items() if has_effect(name, value, setting)}
+    named = dict.fromkeys(resolver.profile.aliases.get(name, name) for grid in space for name in grid)
+    result.merged = len(numbers) - len(set(numbers))
+    result.inactive = tuple(name for name in named if name not in active)
+    return result
+
+
+def has_effect(name: str, value: Any, setting: Setting) -> bool:
+    return is_active(name, setting) or (name == "temperature" and value == 0)
+
+
+def default_space(resolver: Resolver) -> list[Grid]:
+    """Beams, temperature and the repetition penalty, at usual values and the baseline's own, less what is locked."""
+    base, profile = resolver.setting({}), resolver.profile
+
+    def axis(name: str, *usual: float) -> Grid:
+        low, high = profile.clamps.get(name, (None, None))
+        values = {clamp(value, low, high) for value in (*usual, base.get(name, usual[0]))}
+        return {} if name in profile.locked else {name: sorted(values)}
+
+    space = []
+    if profile.locked.get("do_sample") is not True:
+        space.append({"do_sample": [False], **axis("num_beams", 1, 2, 4), **axis("repetition_penalty", 1.0, 1.1, 1.2)})
+    if profile.locked.get("do_sample") is not False and profile.locked.get("num_beams", 1) == 1:
+        space.append(
+            {"do_sample": [True], **axis("temperature", 0.3, 0.7, 1.0), **axis("repetition_penalty", 1.0, 1.1)}
+        )
+    return space
+
+
+def varying(settings: Sequence[Setting]) -> list[str]:
+    """The parameters that take more than one value where they are active."""
+    names = dict.fromkeys(name for setting in settings for name in setting)
+
+    def values(name: str) -> set[str]:
+        return {repr(s.get(name, OFF.get(name))) for s in settings if is_active(name, s)}
+
+    return [name for name in names if len(values(name)) > 1]
+
+
+def describe(setting: Setting, shown: Collection[str]) -> str:
+    """A short label: the way of decoding, and the values of the parameters in `shown`."""
+    beams = f"{setting['num_beams']} beams" if setting["num_beams"] > 1 else ""
+    sampling = f"temperature {setting['temperature']:g}" if setting["do_sample"] else ""
+    rest = [name for name in setting if name in shown and name not in ("do_sample", "num_beams", "temperature")]
+    parts = [*(filter(None, (beams, sampling)) if beams or sampling else ["greedy"])]
+    return ", ".join(parts + [f"{name} {setting[name]}" for name in rest])

@@ -1,0 +1,1 @@
+"""The steps of a sweep: plan, measure, store, race, search ranges, confirm."""

@@ -1,0 +1,126 @@
+"""What commit 3c735cb offered and stored, through its public names alone.
+
+Run with that commit on the path, this file writes the fixtures in `3c735cb/`. The tests run it on today's code.
+"""
+
+import argparse
+import contextlib
+import hashlib
+import importlib
+import inspect
+import json
+import shutil
+import sqlite3
+import tempfile
+import types
+from pathlib import Path
+from unittest import mock
+
+import transformers
+
+import grugkit as gk
+from grugkit import cli
+
+FIXTURES = Path(__file__).parent / "3c735cb"
+EXAMPLES = [{"id": f"e{n}", "input": f"question {n * 37}", "reference": "a b c d e f"} for n in range(14)]
+SPACE = [{"num_beams": [1, 3], "repetition_penalty": [1.5], "max_new_tokens": [12]}, {"temperature": [0.8]}]
+SWEEPS = ("float32", "bfloat16", "own handler")
+
+
+def arguments(function):
+    parameters = inspect.signature(function).parameters.values()
+    return [[p.name, p.kind.name, None if p.default is p.empty else repr(p.default)] for p in parameters]
+
+
+def flags():
+    """Each command's arguments, with their defaults and choices."""
+    parser = cli.build_parser()
+    (commands,) = (action for action in parser._actions if isinstance(action, argparse._SubParsersAction))
+    return {
+        f"{name} {'/'.join(action.option_strings) or action.dest}": repr((action.default, action.choices))
+        for name, sub in {"grugkit": parser, **commands.choices}.items()
+        for action in sub._actions
+        if action is not commands
+    }
+
+
+def lookup(name):
+    module, _, path = name.partition(":")
+    found = importlib.import_module(module)
+    for step in path.split("."):
+        found = getattr(found, step)
+    return found
+
+
+def public_names():
+    """Each public name, with its arguments if it can be called."""
+    names = [f"grugkit:{name}" for name in gk.__all__]
+    for module in ("grugkit.handler", "grugkit.standins"):
+        names += [
+            f"{module}:{name}"
+            for name, value in vars(importlib.import_module(module)).items()
+            if not name.startswith("_")
+            and not inspect.ismodule(value)
+            and (getattr(value, "__module__", None) == module or name.isupper() or name in ("log", "Setting"))
+        ]
+    names += [f"grugkit:Model.{name}" for name in ("generate", "prompt", "with_profile", "close")]
+    for owner in [name for name in names if inspect.isclass(lookup(name)) and name != "grugkit:Model"]:
+        names += [f"{owner}.{name}" for name in vars(lookup(owner)) if not name.startswith("_")]
+    unmade = ("grugkit:Model", "grugkit.handler:Setting", "grugkit.handler:Frozen")
+    return {n: arguments(lookup(n)) if callable(lookup(n)) and n not in unmade else None for n in names}
+
+
+@contextlib.contextmanager
+def as_on_that_day(folder):
+    """Store keys hold transformers' version, a model's time stamps and a handler's path, so those are fixed."""
+    stat, sha256 = Path.stat, hashlib.sha256
+
+    def timeless(path, **options):
+        real = stat(path, **options)
+        fixed = types.SimpleNamespace(st_mode=real.st_mode, st_size=real.st_size, st_mtime_ns=0, st_ctime_ns=0)
+        return fixed if path.parent == folder else real
+
+    def placeless(data=b"", **options):
+        return sha256(data.replace(str(folder).encode(), b"FOLDER"), **options)
+
+    with (
+        mock.patch.object(Path, "stat", timeless),
+        mock.patch.object(hashlib, "sha256", placeless),
+        mock.patch.object(transformers, "__version__", "5.27.1"),
+    ):
+        yield
+
+
+def sweep(which, scratch, store):
+    folder = shutil.copytree(FIXTURES / "model", Path(scratch, "model").resolve(), dirs_exist_ok=True)
+    with as_on_that_day(folder):
+        if which == "own handler":
+            model = gk.load_handler(folder)
+        else:
+            profile = gk.Profile(template="Q: {input}", defaults={"max_new_tokens": 6}, stop="zz")
+            model = gk.load(folder, profile, device="cpu", dtype=which)
+        return gk.sweep(model, EXAMPLES, SPACE, metric=length, samples=2, store=store, name=which, progress=False)
+
+
+def length(text, example):
+    return len(text)
+
+
+def summary(results):
+    return {
+        "outputs": json.loads(results.outputs.to_json(orient="split")),
+        "table": json.loads(results.table.to_json(orient="split", double_precision=5)),
+        "verdict": results.verdict.sentence,
+        "best": results.best,
+    }
+
+
+if __name__ == "__main__":
+    names = "".join(f"{json.dumps([name, value])}\n" for name, value in {**public_names(), **flags()}.items())
+    (FIXTURES / "names.jsonl").write_text(names)
+    with tempfile.TemporaryDirectory() as scratch:
+        found = {which: summary(sweep(which, scratch, FIXTURES / "store.sqlite")) for which in SWEEPS}
+    with sqlite3.connect(FIXTURES / "store.sqlite", isolation_level=None) as db:
+        db.execute("UPDATE runs SET record = replace(record, ?, '/models')", [scratch])
+        db.execute("VACUUM")
+    (FIXTURES / "results.json").write_text(json.dumps(found) + "\n")
