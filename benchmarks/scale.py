@@ -42,19 +42,26 @@ def one_sweep(data: str, rows: int) -> str:
 
 def tabulate(examples: pd.DataFrame, scores: pd.Series) -> None:
     """The split, table, outputs and verdict of a run with these scores under two settings."""
-    resolver, cases = Resolver(gk.Profile(), {}, False), split(examples, 0.3, None)
+    resolver, sides = Resolver(gk.Profile(), {}, False), split(examples, 0.3, None)
     settings = [resolver.setting({}), resolver.setting({"num_beams": 2})]
-    run = Run({}, resolver, [Scale("rougeL")], cases, settings, {"holdout": 0.3, "group": None}, {})
+    run = Run({}, resolver, [Scale("rougeL")], sides, settings, {"holdout": 0.3, "group": None}, {})
     same = {"seed": None, "finish_reason": "eos", "new_tokens": 9}
     run.add(
         [
-            {"id": case.id, "split": case.split, "setting": n, "output": str(n), "rougeL": score / (2 - n), **same}
-            for case, score in zip(cases, scores, strict=True)
+            {
+                "id": example.id,
+                "split": example.split,
+                "setting": n,
+                "output": str(n),
+                "rougeL": score / (2 - n),
+                **same,
+            }
+            for example, score in zip(sides, scores, strict=True)
             for n in (0, 1)
         ]
     )
     results = gk.Results(run)
-    assert len(results.outputs) == len(results.table) * len(cases) and results.verdict.outcome == "better"
+    assert len(results.outputs) == len(results.table) * len(sides) and results.verdict.outcome == "better"
 
 
 def tables(rows: int, folder: Path) -> dict[str, float]:

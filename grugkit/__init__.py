@@ -7,11 +7,11 @@ __version__ = "0.1.0"
 
 # Each name loads its module on first use, which keeps `import grugkit` quick.
 _HOMES = {
-    "load": "backends.local.loading",
-    "load_handler": "backends.own_handler.backend",
+    "load": "model",
+    "load_handler": "model",
     "audit": "backends.own_handler.auditing",
     "Range": "space",
-    "Model": "backends.protocol",
+    "Model": "model",
     "Profile": "profiles",
     "PROFILES": "profiles",
     "read_examples": "examples.reading",
@@ -36,12 +36,10 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from .backends.local.loading import load
     from .backends.own_handler.auditing import audit
-    from .backends.own_handler.backend import load_handler
-    from .backends.protocol import Model
     from .examples.reading import read_examples
     from .metrics import Metric, score
+    from .model import Model, load, load_handler
     from .profiles import PROFILES, Profile
     from .results import Results
     from .space import Range

@@ -5,7 +5,7 @@ import json
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from .serving.parameters import OFF, PARAMETERS, Setting, coerce, is_active, spell_out
 from .serving.profile import Profile, Resolver, suggestion
@@ -103,40 +103,25 @@ def _axis(name: str, values: Any) -> Any:
     return values
 
 
-@dataclass
-class Plan:
-    """The distinct settings of a sweep. The baseline is number 0."""
+class Plan(NamedTuple):
+    """The distinct settings of a space. The baseline is number 0."""
 
-    settings: list[Setting]
-    merged: int = 0  # points of the space that repeat another
-    inactive: tuple[str, ...] = ()  # axes that have no effect anywhere
-
-    def __post_init__(self) -> None:
-        self._numbers = {key(setting): number for number, setting in enumerate(self.settings)}
-
-    def find(self, setting: Setting) -> int | None:
-        return self._numbers.get(key(setting))
-
-    def add(self, setting: Setting) -> int:
-        number = self._numbers.setdefault(key(setting), len(self.settings))
-        if number == len(self.settings):
-            self.settings.append(setting)
-        return number
+    settings: tuple[Setting, ...]
+    merged: int  # points of the space that repeat another
+    inactive: tuple[str, ...]  # axes that have no effect anywhere
 
 
 def plan(space: Sequence[Grid], resolver: Resolver) -> Plan:
-    result = Plan([resolver.setting({})])
-    numbers, active = [], set()
+    settings, active = [], set()
     for grid in space:
         for values in itertools.product(*grid.values()):
             point = checked(dict(zip(grid, values, strict=True)), resolver)
-            setting = resolver.setting(spelt_out(point))
-            numbers.append(result.add(setting))
-            active |= {name for name, value in point.items() if has_effect(name, value, setting)}
+            settings.append(resolver.setting(spelt_out(point)))
+            active |= {name for name, value in point.items() if has_effect(name, value, settings[-1])}
     named = dict.fromkeys(resolver.profile.aliases.get(name, name) for grid in space for name in grid)
-    result.merged = len(numbers) - len(set(numbers))
-    result.inactive = tuple(name for name in named if name not in active)
-    return result
+    distinct = {key(setting): setting for setting in [resolver.setting({}), *settings]}
+    merged = len(settings) - len(set(map(key, settings)))
+    return Plan(tuple(distinct.values()), merged, tuple(name for name in named if name not in active))
 
 
 def has_effect(name: str, value: Any, setting: Setting) -> bool:

@@ -2,11 +2,10 @@
 
 from typing import Any, NamedTuple
 
-from .backends.local.loading import load
-from .backends.protocol import Model
 from .common import markup
 from .common.messages import say
 from .decoding import hardware
+from .model import Model, load
 from .profiles import PROFILES
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -52,6 +52,12 @@ def test_the_readmes_example():
     assert names["results"].verdict.outcome == "better" and Path("my-endpoint/handler.py").is_file()
 
 
+def test_the_library_stays_easy_to_see_into():
+    lines = {file: len(file.read_text().splitlines()) for file in (ROOT / "grugkit").rglob("*.py")}
+    assert len(list((ROOT / "grugkit").glob("*.py"))) <= 10
+    assert not [file.name for file, count in lines.items() if count > 400]
+
+
 def test_links_in_the_docs_lead_somewhere():
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
         for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):

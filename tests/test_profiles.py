@@ -16,6 +16,7 @@ from conftest import ROOT, serve_elsewhere
 
 import grugkit as gk
 from grugkit import handler
+from grugkit.backends.local.deployment import PINNED_TRANSFORMERS
 from grugkit.backends.own_handler import endpoint
 from grugkit.handler import Server
 
@@ -247,7 +248,7 @@ def pinned_transformers():
     """transformers as the endpoint has it, in a folder to put first on the path."""
     folder = ROOT / ".venv-endpoint"
     if not (folder / "transformers").is_dir():
-        packages = [f"transformers=={endpoint.PINNED_TRANSFORMERS}", "tokenizers==0.21.*", "huggingface_hub<1"]
+        packages = [f"transformers=={PINNED_TRANSFORMERS}", "tokenizers==0.21.*", "huggingface_hub<1"]
         subprocess.run(
             [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", folder, *packages], check=True
         )
@@ -391,7 +392,7 @@ def test_gated_weights_say_where_the_token_goes(variable, monkeypatch):
         sent.append(token)
         raise OSError("You are trying to access a gated repo.")
 
-    monkeypatch.setattr(handler.transformers.utils, "cached_file", hub)
+    monkeypatch.setattr(hf.utils, "cached_file", hub)
     with pytest.raises(OSError, match="gated.*HF_TOKEN") as caught:
         gk.load("meta-llama/Meta-Llama-3.1-8B-Instruct", "safety")
     assert sent == ["hf_secret" if variable else None] and "hf_secret" not in str(caught.value)
@@ -417,5 +418,7 @@ def test_a_sixth_handler_is_only_data(llama):
     names = {}
     exec(code, names)
     reply = gk.load(llama, names["profile"]).server({"inputs": {"question": "Why", "context": "So"}, "max_tokens": 5})
-    text = tiny.text_of(llama, "<bos>Context: So\nQuestion: Why\nAnswer:", max_new_tokens=5, num_beams=2)
-    assert reply == {"answer": text.partition("\n")[0].strip(), "tokens": reply["tokens"]} and 0 < reply["tokens"] <= 5
+    ids = tiny.tokenizer()("Context: So\nQuestion: Why\nAnswer:")["input_ids"]
+    tokens = tiny.generate(tiny.model(), ids, max_new_tokens=5, num_beams=2)
+    text = tiny.tokenizer().decode(tokens, skip_special_tokens=True)
+    assert reply == {"answer": text.strip(), "tokens": len(tokens)} and "\n" not in text

@@ -1,20 +1,16 @@
-"""What a sweep needs of a model, whether a profile serves it or the user's own handler does."""
+"""The seam between a sweep and whatever writes text. Tasks go in and generations come out; no token ids cross it."""
 
-import os
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Protocol
 
-import torch
-
-from .. import space as settings
-from ..decoding import hardware
-from ..serving.checkpoint import as_ids
-from ..serving.jobs import Job, stop_criteria
-from ..serving.parameters import TOKEN_IDS, Setting
+from ..serving.parameters import Setting
 from ..serving.profile import Profile, Resolver
+from ..space import Grid
+
+ENGINES = ("auto", "tree", "generate")
 
 
 @dataclass(frozen=True)
@@ -38,109 +34,107 @@ class Identity:
         return self.name if self.revision else Path(self.name).name
 
 
-class Task(NamedTuple):
-    """One input under one setting."""
+@dataclass(frozen=True, eq=False)
+class Task:
+    """One example under one setting and seed."""
 
-    given: Any
+    example: Mapping[str, Any]  # its columns
     setting: Setting
-    seed: int | None
+    seed: int | None = None
+    as_served: bool = False  # by itself, as a request runs, wherever a batch could change the text
 
 
-def identity_of(model: Any, name: str | None = None, **more: Any) -> Identity:
-    return Identity(name, hardware.dtype_name(model.dtype), model.device.type, model.config.model_type, **more)
+class Generation(NamedTuple):
+    text: str  # what is scored: the answer, without any reasoning
+    finish_reason: str  # "eos", "stop", "length" or "unknown"
+    new_tokens: int
+    record: Any  # JSON for the store, which only `Backend.restore` reads
+    think_cut_off: bool | None = None  # None where no reasoning is expected
 
 
-class Model(ABC):
-    """A loaded model with the code that serves it. `load` and `load_handler` make one."""
+class Options(NamedTuple):
+    """How one sweep wants its tasks run."""
 
+    engine: str = "auto"
+    max_rows: int | None = None
+    workers: int | None = None
+    cluster: str | None = None
+    gpus_per_worker: int = 1
+
+
+class Backend(Protocol):
     identity: Identity
     profile: Profile
     resolver: Resolver
 
-    @abstractmethod
-    def generate(self, input: Any, *, seed: int | None = None, **parameters: Any) -> str:
-        """The text that the handler gives for one input and these request parameters, less any reasoning."""
+    # For the user, through `Model`
 
-    @abstractmethod
-    def prompt(self, input: Any) -> str:
-        """The rendered prompt, shortened as it would be at the default length."""
+    def generate(self, input: Any, seed: int | None, parameters: Mapping[str, Any]) -> str: ...
 
-    @abstractmethod
-    def with_profile(self, profile: Profile | str | os.PathLike | None) -> "Model":
-        """The same weights under another profile. Closing either model closes both."""
+    def prompt(self, input: Any) -> str: ...
 
-    @abstractmethod
-    def close(self) -> None:
-        """Free the weights. Results made with this model stay readable and can be exported."""
+    def with_profile(self, profile: Any) -> "Backend": ...
 
-    def __enter__(self) -> Self:
-        return self
+    def close(self) -> None: ...
 
-    def __exit__(self, *error: object) -> None:
-        self.close()
+    # For a sweep
 
-    def __repr__(self) -> str:
-        return f"<Model {self.identity.label}, {self.identity.dtype} on {self.identity.device}>"
+    def for_sweep(self, options: Options) -> "Backend":
+        """The same model under these options, with a count of work of its own. It starts nothing."""
 
-    # The rest is for the sweep
+    def opened(self) -> AbstractContextManager[None]:
+        """Holds whatever runs the tasks, such as workers. Keys and the description are final once it is open."""
 
-    def default_space(self, resolver: Resolver) -> list[settings.Grid]:
-        return settings.default_space(resolver)
+    def default_space(self, resolver: Resolver) -> list[Grid]: ...
 
-    @abstractmethod
-    def check_settings(self, chosen: Sequence[Setting], axes: Sequence[str]) -> list[str]:
-        """Refuse settings that the handler would not apply. Returns what else the user should know."""
+    def check_settings(self, settings: Sequence[Setting], axes: Sequence[str]) -> list[str]:
+        """Refuse settings that would not be applied. Returns what else the user should know."""
 
-    @abstractmethod
-    def store_prefix(self) -> str:
-        """A hash of all that decides a generation, apart from its job."""
+    def check(self, task: Task) -> None:
+        """Refuse a task that the sweep's options rule out."""
 
-    @abstractmethod
-    def engine(self, kind: str, max_rows: int | None) -> Any:
-        """What runs this model's jobs: an `Engine`, or something that acts like one."""
+    def shortens(self, task: Task) -> bool:
+        """Whether the input loses text to fit the prompt. Refuses an example that gives no prompt."""
 
-    @abstractmethod
-    def given(self, example: Mapping[str, Any]) -> Any:
-        """An example as this model's `Task.given`."""
+    def fingerprint(self) -> str:
+        """A hash of all that decides a generation, apart from its task."""
 
-    @abstractmethod
-    def job(self, task: Task) -> Any: ...
+    def key(self, task: Task) -> str:
+        """Its place in the store: equal for tasks with equal generations, in every release."""
 
-    @abstractmethod
-    def job_key(self, job: Any) -> Any:
-        """Plain data that is equal for jobs with equal results."""
+    def run(self, tasks: Sequence[Task]) -> Iterator[tuple[Task, Generation]]:
+        """Each task with its generation, as it finishes. One that does not fit in memory is left out."""
 
-    def is_shortened(self, job: Any) -> bool:
-        return False
+    def restore(self, task: Task, record: Any) -> Generation: ...
 
-    @abstractmethod
-    def read(self, job: Any, value: Any) -> dict[str, Any]:
-        """The columns of `Results.outputs` that describe what the engine delivered."""
+    def work(self) -> dict[str, Any]:
+        """How the generations so far came about, for `Results.work`."""
 
-    @abstractmethod
-    def request(self, given: Any, seed: int | None) -> dict[str, Any]:
+    def describe(self) -> dict[str, Any]:
+        """What a run keeps of its model: enough for `deployment_of` to export without it."""
+
+    # For an export
+
+    def request(self, example: Mapping[str, Any], seed: int | None) -> dict[str, Any]:
         """The body that a client would send."""
 
-    @abstractmethod
     def serving(self, defaults: Setting) -> Callable[[dict[str, Any]], Any]:
         """What an export with these defaults would do with a request."""
 
-    @abstractmethod
-    def description(self) -> dict[str, Any]:
-        """What a stored run keeps of its model: enough to export without it."""
+    def save(self, folder: Path) -> None:
+        """Write out a model that has no name to be loaded by."""
 
 
-def finish_reason(job: Job, tokens: Any, tokenizer: Any) -> str:
-    """Why a generation ended: "eos", "stop" (a stop string), or "length" when the limit cut it off."""
-    keywords = job.keywords
-    at_limit = len(tokens) >= keywords["max_new_tokens"]
-    if tokens and tokens[-1] in as_ids(keywords.get("eos_token_id")):
-        return "length" if at_limit and keywords.get("forced_eos_token_id") is not None else "eos"
-    if not at_limit:
-        return "stop"
-    criteria = stop_criteria(job, tokenizer)
-    return "stop" if criteria and criteria(torch.tensor([tokens]), None)[0] else "length"
+class Deployment(Protocol):
+    """How a described model is exported. It needs no weights, so it also serves a reopened run."""
 
+    defaults_from: str  # where the user would say that the baseline comes from
 
-def own_token_ids(model: Any) -> dict[str, Any]:
-    return {name: getattr(model.generation_config, name) for name in sorted(TOKEN_IDS)}
+    def knows(self, setting: Setting) -> bool:
+        """False if only the live back end can work out how to serve this setting."""
+
+    def stage(self, setting: Setting, staged: Path, folder: Path) -> tuple[dict[str, Any], dict[str, str]]:
+        """Write the files for `folder` into `staged`.
+
+        Returns further sections for the config, and the digests of files in `folder` that may give way.
+        """

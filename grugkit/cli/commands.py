@@ -32,17 +32,17 @@ def demo(args: argparse.Namespace) -> int:
 
 
 def sweep(args: argparse.Namespace) -> int:
-    from .. import space as settings
     from ..metrics import as_metrics
     from ..profiles import as_profile
+    from ..space import MAX_SETTINGS, check_values, grids
     from .spacefiles import parse_setting, parse_space
 
     # All that can be checked without the model comes first.
     space = [grid for text in args.space for grid in parse_space(text)] if args.space else None
     baseline = parse_setting(args.baseline) if args.baseline else None
-    max_settings = args.max_settings or settings.MAX_SETTINGS
-    settings.check_values(
-        [*settings.grids(space or [], max_settings), {name: [v] for name, v in (baseline or {}).items()}],
+    max_settings = args.max_settings or MAX_SETTINGS
+    check_values(
+        [*grids(space or [], max_settings), {name: [v] for name, v in (baseline or {}).items()}],
         as_profile(args.profile),
     )
     metrics = as_metrics([name for names in args.metric or ["rougeL"] for name in names.split(",")])
@@ -88,13 +88,13 @@ def sweep(args: argparse.Namespace) -> int:
 
 
 def _load(args: argparse.Namespace) -> "gk.Model":
-    from ..backends.own_handler.deployment import is_foreign
+    from ..backends.own_handler.deployment import has_own_handler
     from ..profiles import as_profile
     from ..serving.checkpoint import holds_model
     from ..serving.profile import CONFIG_NAME, read_config
 
     folder = Path(args.model).expanduser()
-    if not (args.profile or args.ignore_handler) and is_foreign(folder):
+    if not (args.profile or args.ignore_handler) and has_own_handler(folder):
         names = ("template", "system", "device", "dtype", "revision", "trust_remote_code")
         if given := [name for name in names if getattr(args, name)]:
             raise ValueError(
@@ -157,9 +157,9 @@ def audit(args: argparse.Namespace) -> int:
 
 
 def check(args: argparse.Namespace) -> int:
-    from ..backends.own_handler import endpoint
+    from ..export import checking
 
-    checks = endpoint.check(args.folder)
+    checks = checking.check(args.folder)
     for number, result in enumerate(checks, 1):
         if not result.passed:
             print(f"Request {number} failed: {result.request!r:.300}")

@@ -1,11 +1,12 @@
 """Spaces and settings written as text: `name=a,b` on a command line, or JSON, YAML or TOML in a file."""
 
-import json
+import contextlib
 import re
 import tomllib
 from pathlib import Path
 from typing import Any
 
+import json5
 import yaml
 
 from ..examples.files import read_text
@@ -86,16 +87,17 @@ class _Yaml(yaml.SafeLoader):
         return super().compose_node(parent, index)
 
 
+_Yaml.add_implicit_resolver("tag:yaml.org,2002:null", re.compile("None$"), ["N"])  # as pasted from Python
+
+
 def _document(text: str) -> Any:
-    """The content decides the format. YAML also covers JSON with comments, single quotes and trailing commas."""
+    """The content decides the format. JSON5 covers JSON with comments, single quotes and trailing commas."""
     if re.search(r"^\s*(\[\[?\w+\]\]?\s*$|[\w-]+\s*=)", text, re.M) and not re.fullmatch(r"\[\w+\]", text):
         return tomllib.loads(text)
+    with contextlib.suppress(ValueError):
+        return json5.loads(text, allow_duplicate_keys=False)
     try:
-        return json.loads(text, object_pairs_hook=unique_keys)
-    except json.JSONDecodeError:
-        text = re.sub(r"(?m)(^|\s)//.*", "", text.replace("\t", "  "))
-    try:
-        return yaml.load(re.sub(r"(?<=[\[,\s])None(?=[\],\s}])", "null", text), _Yaml)
+        return yaml.load(text.expandtabs(2), _Yaml)
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         raise ValueError(

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from pathlib import Path
 from typing import Any
 
 
@@ -12,3 +13,8 @@ def fingerprint(*parts: Any) -> str:
 def unit_interval(*parts: Any) -> float:
     """A number in [0, 1) that looks random and depends on `parts` alone."""
     return int(fingerprint(*parts)[:12], 16) / 16**12
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()

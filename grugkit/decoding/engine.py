@@ -1,9 +1,10 @@
 """Deals jobs to the tree in batches that fit the device, and to plain `generate` where the tree would not be exact."""
 
+import itertools
 import json
 import weakref
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,9 +13,9 @@ import torch
 from ..serving.jobs import Job, run_generate
 from .exactness import job_obstacle, model_obstacle, unhandled
 from .hardware import free_bytes, release_memory
-from .lockstep import Deliver, decode
+from .lockstep import decode
 
-ENGINES = ("auto", "tree", "generate")
+Tokens = tuple[int, ...]
 # Beams and samples in one batch, before any are shared, and prompt tokens. More would only take memory.
 CPU_BATCH, GPU_BATCH = (768, 12_288), (4096, 131_072)
 
@@ -32,6 +33,9 @@ class Work:
     def add(self, other: "Work") -> None:
         for name, value in vars(other).items():
             setattr(self, name, getattr(self, name) + value)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {**vars(self), "reasons": dict(self.reasons)}
 
 
 class Engine:
@@ -57,15 +61,15 @@ class Engine:
             raise ValueError(f"engine='tree' cannot run this exactly ({reason}); engine='auto' hands it to generate")
         return reason
 
-    def run(self, jobs: Sequence[Job], deliver: Deliver, alone: str | None = None) -> None:
+    def run(self, jobs: Sequence[Job], alone: Sequence[str | None] = ()) -> Iterator[tuple[int, Tokens]]:
         """Deliver each job's new tokens. A job that does not fit in memory even by itself is left undelivered.
 
         `alone` is a reason to run every job by itself, as the handler does.
         """
-        obstacles = [alone or self.obstacle(job) for job in jobs]
+        obstacles = [reason or self.obstacle(job) for job, reason in itertools.zip_longest(jobs, alone)]
         for job in jobs:
             self._try_out(job)
-        self._run_trees(jobs, [index for index, reason in enumerate(obstacles) if not reason], deliver)
+        yield from self._run_trees(jobs, [index for index, reason in enumerate(obstacles) if not reason])
         for index, reason in enumerate(obstacles):
             if not reason:
                 continue
@@ -73,7 +77,7 @@ class Engine:
             if tokens is not None:
                 self.work.generate += 1
                 self.work.reasons[reason] += 1
-                deliver(index, tokens)
+                yield index, tokens
 
     def _try_out(self, job: Job) -> None:
         """Only `generate` can judge the values of its rarer parameters, so ask it for one token first."""
@@ -90,11 +94,11 @@ class Engine:
         except (ValueError, TypeError, IndexError, AttributeError, KeyError) as error:
             raise ValueError(f"generate refuses {rare}: {error}") from error
 
-    def _run_trees(self, jobs: Sequence[Job], waiting: list[int], deliver: Deliver) -> None:
+    def _run_trees(self, jobs: Sequence[Job], waiting: list[int]) -> Iterator[tuple[int, Tokens]]:
         waiting.sort(key=lambda index: (len(jobs[index].prompt.ids), jobs[index].prompt.ids, jobs[index].seed or 0))
         while waiting:
             batch = waiting[: self._batch_size(jobs, waiting)]
-            left = self._run_batch(jobs, batch, deliver)
+            left = yield from self._run_batch(jobs, batch)
             if len(batch) == 1:
                 left = []
             elif left:
@@ -102,16 +106,13 @@ class Engine:
                 self.max_rows = max(sum(jobs[index].keywords["num_beams"] for index in batch) // 2, 1)
             waiting = left + waiting[len(batch) :]
 
-    def _run_batch(self, jobs: Sequence[Job], batch: list[int], deliver: Deliver) -> list[int]:
+    def _run_batch(self, jobs: Sequence[Job], batch: list[int]) -> Generator[tuple[int, Tokens], None, list[int]]:
         """Returns the jobs that were still running when memory ran out."""
         left = dict(enumerate(batch))
-
-        def finish(place: int, tokens: tuple[int, ...]) -> None:
+        steps = decode(self.model, self.tokenizer, [jobs[index] for index in batch], self.work)
+        while finished := unless_out_of_memory(next, steps, None):
             self.work.tree += 1
-            deliver(left.pop(place), tokens)
-
-        positions = unless_out_of_memory(decode, self.model, self.tokenizer, [jobs[index] for index in batch], finish)
-        self.work.positions += positions or 0
+            yield left.pop(finished[0]), finished[1]
         return list(left.values())
 
     def _batch_size(self, jobs: Sequence[Job], waiting: list[int]) -> int:

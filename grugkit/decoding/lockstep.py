@@ -1,7 +1,7 @@
 """The decode loop: all searches take a step, then the model computes each distinct new prefix once."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,12 +14,10 @@ from .rows import DecoderRows, Seq2SeqRows
 from .searches import BeamSearch, Ending, Search, SinglePath, Step
 from .tree import Node, Tree
 
-Deliver = Callable[[int, tuple[int, ...]], None]
-
 
 @torch.no_grad()
-def decode(model: Any, tokenizer: Any, jobs: Sequence[Job], deliver: Deliver) -> int:
-    """Call `deliver(index, new_tokens)` as each job ends. Returns how many token positions the model computed."""
+def decode(model: Any, tokenizer: Any, jobs: Sequence[Job], work: Any) -> Iterator[tuple[int, tuple[int, ...]]]:
+    """The number and the new tokens of each job as it ends."""
     prompts = list(dict.fromkeys(job.prompt.ids for job in jobs))
     runner, starts = _runner(model, prompts, jobs)
     tree = Tree(len(prompts))
@@ -44,9 +42,10 @@ def decode(model: Any, tokenizer: Any, jobs: Sequence[Job], deliver: Deliver) ->
             offered = offers[rules[index]]
             search.advance([offered[ask] for ask in _asks(search, jobs[index])], tree)
             if not search.tips:
-                deliver(index, searches.pop(index).result)
+                yield index, searches.pop(index).result
         if not searches:
-            return runner.positions
+            work.positions += runner.positions
+            return
 
         level = tree.close_level()
         chooser.follow(level)

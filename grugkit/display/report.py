@@ -45,7 +45,7 @@ def write(run: Run, verdict: Verdict, path: Path, examples: int) -> Path:
         "model": run.model_label,
         **{name: model[name] for name in ("revision", "dtype", "device")},
         **{name: profile[name] for name in ("template", "system")},
-        "examples": f"{len(run.cases):,}, fingerprint {run.data_fingerprint}",
+        "examples": f"{len(run.examples):,}, fingerprint {run.data_fingerprint}",
         **run.options,
         **run.versions,
     }

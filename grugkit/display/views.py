@@ -49,7 +49,7 @@ def origins(run: Run) -> str:
     for name, value in run.settings[0].items():
         by_origin.setdefault(run.resolver.origins[name], []).append(f"{name}={value}")
     sources = {
-        "profile": "the handler" if "original" in run.description else "the profile",
+        "profile": run.deployment.defaults_from,
         "locked": "the profile's locks",
         "baseline": "baseline=",
     }

@@ -45,6 +45,11 @@ def verdict_on(run: Run, number: int) -> Verdict:
     return verdict.adding(*_cut_off_remarks(run, number))
 
 
+def supported(run: Run) -> int:
+    """The setting that the verdict says to serve."""
+    return run.best if verdict_on(run, run.best).outcome in ("better", "unconfirmed") else BASELINE
+
+
 def _cut_off_remarks(run: Run, number: int) -> list[str]:
     shares = {
         n: (run.frame.loc[run.frame["setting"] == n, "finish_reason"] == "length").mean() for n in (number, BASELINE)
@@ -60,13 +65,13 @@ def between(run: Run, other: Run, metrics: Sequence[Metric] | None) -> Verdict:
     ours, theirs = (side.frame[side.frame["setting"] == side.best] for side in (run, other))
     if held_out:
         ours, theirs = (rows[rows["split"] == HOLDOUT] for rows in (ours, theirs))
-    mine = {case.id: case for case in run.cases}
+    mine = {example.id: example for example in run.examples}
     # Examples pair by input. Ids only tell apart rows whose inputs are equal.
-    exact = {(case.key, case.id): case.id for case in run.cases}
-    by_input = {case.key: case.id for case in run.cases}
+    exact = {(example.key, example.id): example.id for example in run.examples}
+    by_input = {example.key: example.id for example in run.examples}
     theirs = theirs.assign(
         id=theirs["id"]
-        .map({c.id: exact.get((c.key, c.id), by_input.get(c.key)) for c in other.cases}.get)
+        .map({c.id: exact.get((c.key, c.id), by_input.get(c.key)) for c in other.examples}.get)
         .astype(object)
     )
     theirs = theirs[theirs["id"].isin(set(ours["id"]))].astype({"id": ours["id"].dtype})
@@ -76,7 +81,7 @@ def between(run: Run, other: Run, metrics: Sequence[Metric] | None) -> Verdict:
         )
     if metrics:
         pairs = list(zip(theirs["output"], theirs["id"], strict=True))
-        theirs = theirs.assign(**{m.name: [m(output, mine[id_].example) for output, id_ in pairs] for m in metrics})
+        theirs = theirs.assign(**{m.name: [m(output, mine[id_].columns) for output, id_ in pairs] for m in metrics})
     elif missing := [scale.name for scale in run.scales if scale not in other.scales]:
         raise ValueError(f"the other run was not scored with {missing[0]}; sweep it again with that metric")
     names = [side.options["name"] for side in (run, other)]
@@ -85,16 +90,18 @@ def between(run: Run, other: Run, metrics: Sequence[Metric] | None) -> Verdict:
     return judge(tables[0], tables[1], run.scales, parties, held_out)
 
 
-def side_by_side(run: Run, number: int, name: str = "winner") -> pd.DataFrame:
+def side_by_side(run: Run, number: int | None, name: str = "winner") -> pd.DataFrame:
+    if number is None or run.generations(TUNING, number).empty:
+        raise ValueError("that setting did not run on the tuning examples; pick a row of results.table")
     scale = run.scales[0]
     old, new = _typical(run, BASELINE), _typical(run, number)
-    cases = [case for case in run.side(TUNING) if case.id in new.index]
-    old, new = (side.loc[[case.id for case in cases]].reset_index() for side in (old, new))
+    examples = [example for example in run.side(TUNING) if example.id in new.index]
+    old, new = (side.loc[[example.id for example in examples]].reset_index() for side in (old, new))
     frame = TextFrame(
         {
             "id": new["id"],
-            "input": [as_text(case.example["input"]) for case in cases],
-            "reference": ["\n".join(case.example["references"]) for case in cases],
+            "input": [as_text(example.columns["input"]) for example in examples],
+            "reference": ["\n".join(example.columns["references"]) for example in examples],
             "baseline": old["output"],
             name: new["output"],
             "baseline_score": old[scale.name],

@@ -7,10 +7,11 @@ from typing import Any
 
 import pandas as pd
 
-from ..backends.protocol import Identity
+from ..backends.deployment import deployment_of
+from ..backends.protocol import Deployment, Identity
 from ..common.fingerprints import fingerprint
 from ..common.markup import TextFrame
-from ..examples.splits import TUNING, Case
+from ..examples.splits import TUNING, Example
 from ..serving.parameters import NUMBERS, Setting
 from ..serving.profile import Profile, Resolver
 from ..space import describe, varying
@@ -23,10 +24,10 @@ SHARES = ("cut_off", "think_cut_off")
 
 @dataclass
 class Run:
-    description: dict[str, Any]  # "model" and "profile"; "original" for a user's own handler
+    description: dict[str, Any]  # from the back end: "model", "profile", "token_ids", and what else it needs to export
     resolver: Resolver
     scales: list[Scale]
-    cases: list[Case]
+    examples: list[Example]
     settings: list[Setting]
     options: dict[str, Any]  # holdout, group, seed, samples, name
     versions: dict[str, str]
@@ -34,6 +35,7 @@ class Run:
     notes: list[str] = field(default_factory=list)
     work: dict[str, Any] = field(default_factory=dict)
     tried_before: dict[int, int] = field(default_factory=dict)  # for each setting that the held-out side has judged
+    number: int | None = None  # in its store
 
     def to_record(self) -> dict[str, Any]:
         resolver = self.resolver
@@ -44,22 +46,23 @@ class Run:
             },
             "resolver": {"configured": resolver.configured, "seq2seq": resolver.seq2seq, "baseline": resolver.baseline},
             "scales": [scale._asdict() for scale in self.scales],
-            "cases": [vars(case) for case in self.cases],
+            "cases": [{"example": e.columns, "key": e.key, "unit": e.unit, "split": e.split} for e in self.examples],
             "rows": {name: [row[name] for row in self.rows] for name in self.rows[0]},
             "tried_before": list(self.tried_before.items()),
         }
 
     @classmethod
-    def from_record(cls, record: dict[str, Any]) -> "Run":
+    def from_record(cls, number: int, record: dict[str, Any]) -> "Run":
         return cls(
             **{name: record[name] for name in ("description", "settings", "options", "versions", "notes", "work")},
             resolver=Resolver(Profile.from_dict(record["description"]["profile"]), **record["resolver"]),
             scales=[Scale(**scale) for scale in record["scales"]],
-            cases=[Case(**case) for case in record["cases"]],
+            examples=[Example(e["example"], e["key"], e["unit"], e["split"]) for e in record["cases"]],
             rows=[
                 dict(zip(record["rows"], values, strict=True)) for values in zip(*record["rows"].values(), strict=True)
             ],
             tried_before=dict(record["tried_before"]),
+            number=number,
         )
 
     def add(self, rows: list[dict[str, Any]]) -> None:
@@ -67,8 +70,21 @@ class Run:
         for derived in ("frame", "table", "shown"):
             vars(self).pop(derived, None)
 
-    def side(self, split: str) -> list[Case]:
-        return [case for case in self.cases if case.split == split]
+    def number_of(self, setting: Setting) -> int | None:
+        return self.settings.index(setting) if setting in self.settings else None
+
+    def include(self, setting: Setting) -> int:
+        """The setting's number, which is a new one if the run does not hold it yet."""
+        if setting not in self.settings:
+            self.settings.append(dict(setting))
+        return self.settings.index(setting)
+
+    @property
+    def deployment(self) -> Deployment:
+        return deployment_of(self.description, self.versions)
+
+    def side(self, split: str) -> list[Example]:
+        return [example for example in self.examples if example.split == split]
 
     @property
     def model_label(self) -> str:
@@ -80,7 +96,9 @@ class Run:
 
     @property
     def data_fingerprint(self) -> str:
-        return fingerprint(sorted(fingerprint(case.key, case.example["references"]) for case in self.cases))[:16]
+        return fingerprint(
+            sorted(fingerprint(example.key, example.columns["references"]) for example in self.examples)
+        )[:16]
 
     @functools.cached_property
     def shown(self) -> list[str]:
@@ -101,12 +119,16 @@ class Run:
         frame = frame.astype(dict.fromkeys(whole, "Int64"))
         return frame.loc[list(numbers)].reset_index(drop=True)
 
+    def outputs(self) -> pd.DataFrame:
+        rows = self.frame
+        return TextFrame(pd.concat([rows.iloc[:, :3], self.parameters(rows["setting"]), rows.iloc[:, 3:]], axis=1))
+
     def by_unit(self, rows: pd.DataFrame) -> pd.DataFrame:
         """Means indexed by setting and unit: over an example's samples first, then over a group's examples."""
         rows = rows.assign(cut_off=rows["finish_reason"] == "length")
         columns = [*(scale.name for scale in self.scales), "new_tokens", *(name for name in SHARES if name in rows)]
         examples = rows[columns].astype(float).groupby([rows["setting"], rows["id"]], sort=False).mean()
-        units = examples.index.get_level_values("id").map({case.id: case.unit for case in self.cases})
+        units = examples.index.get_level_values("id").map({example.id: example.unit for example in self.examples})
         return examples.groupby([examples.index.get_level_values("setting"), units.rename("unit")]).mean()
 
     def generations(self, split: str, number: int | None = None) -> pd.DataFrame:

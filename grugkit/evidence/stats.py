@@ -4,10 +4,8 @@ import math
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.special import stdtrit
+from scipy import stats
 
-Z = 1.959964  # 95%, two-sided
-Z_POWER = 0.841621  # 80% power
 Interval = tuple[float, float]
 
 
@@ -16,10 +14,9 @@ def mean_interval(scores: ArrayLike, bounded: bool = False) -> Interval:
     values = np.asarray(scores, dtype=float)
     size, mean = len(values), float(values.mean())
     if np.isin(values, (0, 1)).all():
-        centre = (size * mean + Z**2 / 2) / (size + Z**2)
-        reach = Z * math.sqrt(size * mean * (1 - mean) + Z**2 / 4) / (size + Z**2)
-        return max(min(centre - reach, mean), 0.0), min(max(centre + reach, mean), 1.0)
-    reach = float(stdtrit(size - 1, 0.975) * values.std(ddof=1)) / math.sqrt(size) if size > 1 else math.inf
+        low, high = stats.binomtest(int(values.sum()), size).proportion_ci(method="wilson")
+        return float(low), float(high)
+    reach = float(stats.t.ppf(0.975, size - 1) * stats.sem(values)) if size > 1 else math.inf
     return (max(mean - reach, 0.0), min(mean + reach, 1.0)) if bounded else (mean - reach, mean + reach)
 
 
@@ -37,14 +34,14 @@ def paired_interval(differences: ArrayLike, scale: float = 1.0) -> Interval:
     size = len(values) + added
     centre = float(values.sum()) / size
     variance = (float(((values - centre) ** 2).sum()) + added * (largest**2 + centre**2)) / (size - 1)
-    reach = float(stdtrit(len(values) - 1, 0.975)) * math.sqrt(variance / size)
+    reach = float(stats.t.ppf(0.975, len(values) - 1)) * math.sqrt(variance / size)
     return centre - reach, centre + reach
 
 
 def units_to_settle(differences: ArrayLike) -> int:
     """About how many units would show a true gain of the size seen, four times out of five."""
     values = np.asarray(differences, dtype=float)
-    needed = ((Z + Z_POWER) * values.std(ddof=1) / values.mean()) ** 2
+    needed = (stats.norm.ppf([0.975, 0.8]).sum() * values.std(ddof=1) / values.mean()) ** 2
     needed = max(needed, 1.5 * len(values))
     step = 10 ** max(int(math.log10(needed)) - 1, 0)
     return int(math.ceil(needed / step) * step)

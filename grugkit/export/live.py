@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from ..backends.protocol import Model
+from ..backends.protocol import Backend
 from ..evidence.run import Run
 from ..examples.splits import TUNING
 from ..serving.parameters import Setting, overlay
@@ -18,15 +18,15 @@ def defaults_for(run: Run, setting: Setting) -> Setting:
     return overlay(run.resolver.defaults, setting)
 
 
-def _requests(run: Run, model: Model, most: int, seed: int | None) -> list[dict[str, Any]]:
-    return [model.request(model.given(case.example), seed) for case in run.side(TUNING)[:most]]
+def _requests(run: Run, backend: Backend, most: int, seed: int | None) -> list[dict[str, Any]]:
+    return [backend.request(example.columns, seed) for example in run.side(TUNING)[:most]]
 
 
-def latency(run: Run, model: Model, settings: Mapping[str, Setting], requests: int) -> pd.DataFrame:
+def latency(run: Run, backend: Backend, settings: Mapping[str, Setting], requests: int) -> pd.DataFrame:
     if requests < 1:
         raise ValueError(f"requests must be at least 1, got {requests!r}")
-    handlers = {name: model.serving(defaults_for(run, setting)) for name, setting in settings.items()}
-    bodies = _requests(run, model, requests, seed=0)
+    handlers = {name: backend.serving(defaults_for(run, setting)) for name, setting in settings.items()}
+    bodies = _requests(run, backend, requests, seed=0)
     times = []
     for body in [bodies[0], *bodies]:  # the first pass warms up; taking turns spreads any drift over both
         seconds = {}
@@ -46,7 +46,7 @@ def latency(run: Run, model: Model, settings: Mapping[str, Setting], requests: i
     )
 
 
-def recorded_pairs(run: Run, model: Model, defaults: Setting, most: int) -> list[dict[str, Any]]:
-    handler = model.serving(defaults)
-    bodies = _requests(run, model, most, seed=0 if defaults["do_sample"] else None)
+def recorded_pairs(run: Run, backend: Backend, defaults: Setting, most: int) -> list[dict[str, Any]]:
+    handler = backend.serving(defaults)
+    bodies = _requests(run, backend, most, seed=0 if defaults["do_sample"] else None)
     return [{"request": body, "reply": handler(copy.deepcopy(body))} for body in bodies]

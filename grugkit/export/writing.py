@@ -1,37 +1,41 @@
 """Writing a folder that serves a setting."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ..backends.local.joining import handler_source
-from ..backends.local.loading import without_loading_noise
-from ..backends.own_handler import deployment as wrapping
-from ..backends.own_handler.endpoint import CHECKS_NAME, PINNED_TRANSFORMERS, runs_on_pinned
-from ..backends.protocol import Model
+from ..backends.protocol import Backend
+from ..common.fingerprints import file_digest
 from ..common.messages import say, warn
 from ..evidence import comparing
 from ..evidence.run import BASELINE, Run
 from ..serving.checkpoint import holds_model
 from ..serving.parameters import LIBRARY, OFF, Setting
 from ..serving.profile import CONFIG_NAME, FORMAT_VERSION, read_config
-from ..space import Plan, describe
+from ..space import describe
 from . import folders
-from . import live as serving
+from .checking import CHECKS_NAME
+from .live import defaults_for, recorded_pairs
 
 
 def export(
     run: Run,
+    live: Callable[[str], Backend],
     folder: Path,
-    chosen: Setting,
-    by_user: bool,
-    model: Model | None,
+    setting: Setting | None,
     generation_config: bool,
     checks: int,
     overwrite: bool,
 ) -> Path:
+    """Write `setting`, or else the one that the verdict supports. `live(purpose)` gives the model, if it is needed."""
+    chosen, by_user = setting or run.settings[comparing.supported(run)], setting is not None
+    if not run.deployment.knows(chosen):
+        live("exporting a setting that the sweep did not try").check_settings([chosen], [])
+    nameless = run.description["model"]["name"] is None  # nothing else holds these weights
+    backend = live("saving checks, or a model that was in memory,") if checks or nameless else None
     folder = folder.expanduser()
-    defaults = serving.defaults_for(run, chosen)
+    defaults = defaults_for(run, chosen)
     config = {
         "format_version": FORMAT_VERSION,
         "profile": {**run.description["profile"], "defaults": defaults},
@@ -39,20 +43,16 @@ def export(
         "evidence": _evidence(run, chosen, by_user),
     }
     written = _written_before(folder, overwrite)
-    replaceable: dict[str, str] = {}  # the user's own handler.py, which lives on under another name
     with folders.staging(folder) as staged:
-        if "original" in run.description:
-            config["original"], replaceable = wrapping.stage(run.description["original"], chosen, staged, folder)
-        else:
-            _stage_handler(run, model, staged)
+        sections, replaceable = run.deployment.stage(chosen, staged, folder)
+        if backend and nameless:
+            backend.save(staged)
         if generation_config:
             _write_json(staged / "generation_config.json", _generation_config(run, chosen))
-        if checks and model:
-            _write_json(staged / CHECKS_NAME, serving.recorded_pairs(run, model, defaults, checks))
-        digests = {name: folders.file_digest(staged / name) for name in folders.files_in(staged)}
-        present = {
-            name: folders.file_digest(folder / name) for name in {*digests, *written} if (folder / name).is_file()
-        }
+        if backend and checks:
+            _write_json(staged / CHECKS_NAME, recorded_pairs(run, backend, defaults, checks))
+        digests = {name: file_digest(staged / name) for name in folders.files_in(staged)}
+        present = {name: file_digest(folder / name) for name in {*digests, *written} if (folder / name).is_file()}
         ours = {
             name
             for name, digest in present.items()
@@ -70,7 +70,7 @@ def export(
                 f"{folder} keeps the generation_config.json of an earlier export; pass generation_config=True to "
                 "update it"
             )
-        _write_json(staged / CONFIG_NAME, {**config, "files": dict(sorted((kept | digests).items()))})
+        _write_json(staged / CONFIG_NAME, {**config, **sections, "files": dict(sorted((kept | digests).items()))})
         folders.move_in(staged, folder, last=CONFIG_NAME, remove=stale)
     _tell(run, folder, chosen, config["evidence"]["exported"], by_user)
     return folder
@@ -94,26 +94,8 @@ def _written_before(folder: Path, overwrite: bool) -> dict[str, str]:
         ) from None
 
 
-def _stage_handler(run: Run, model: Any, staged: Path) -> None:
-    identity = run.description["model"]
-    (staged / "handler.py").write_text(handler_source(), encoding="utf-8")
-    needs = [f"transformers>={PINNED_TRANSFORMERS}", "accelerate", *["peft"] * identity["adapter"]]
-    if not runs_on_pinned(identity["architecture"]) and not identity["trust_remote_code"]:
-        needs[0] = f"transformers>={run.versions['transformers']}"
-        warn(
-            f"The endpoint's transformers {PINNED_TRANSFORMERS} does not know {identity['architecture']} models, so "
-            f"requirements.txt asks for {needs[0]}. Inference toolkit 0.5.6 does not start under transformers 5: "
-            "deploy on an image that does, and run `grugkit check` there."
-        )
-    (staged / "requirements.txt").write_text("\n".join(needs) + "\n")
-    if identity["name"] is None and model:  # nothing else holds these weights
-        with without_loading_noise():
-            model.model.save_pretrained(staged)
-        model.tokenizer.save_pretrained(staged)
-
-
 def _evidence(run: Run, chosen: Setting, by_user: bool) -> dict[str, Any]:
-    number = Plan(run.settings).find(chosen)
+    number = run.number_of(chosen)
     judged = number if by_user and number in run.tried_before and number != BASELINE else run.best
     names = [scale.name for scale in run.scales]
     scores = run.table.set_index("setting")[names]
@@ -129,7 +111,7 @@ def _evidence(run: Run, chosen: Setting, by_user: bool) -> dict[str, Any]:
             if n in scores.index
         },
         "verdict": {"on": run.settings[judged], **comparing.verdict_on(run, judged).to_dict()},
-        "data": {"fingerprint": run.data_fingerprint, "examples": len(run.cases)},
+        "data": {"fingerprint": run.data_fingerprint, "examples": len(run.examples)},
         "sweep": {"settings": len(run.table), **run.options},
         "versions": run.versions,
     }

@@ -1,15 +1,18 @@
 """A model that grugkit's own handler serves, under a profile."""
 
+import contextlib
 import copy
 import os
 import uuid
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import transformers
 
-from ... import space as settings
+from ... import space
 from ...common.fingerprints import fingerprint
 from ...common.messages import warn
 from ...decoding import hardware
@@ -17,30 +20,26 @@ from ...decoding.engine import Engine
 from ...profiles import as_profile
 from ...serving.jobs import Job
 from ...serving.parameters import OFF, Setting, coerce, spell_out
-from ...serving.profile import Profile
+from ...serving.profile import Profile, Resolver
 from ...serving.prompts import Prompt
 from ...serving.server import Server
-from ..protocol import Identity, Model, Task, finish_reason, own_token_ids
+from ..protocol import Generation, Options, Task
+from ..tokens import finish_reason, own_token_ids, reason_to_run_alone
+from .loading import Loaded, without_loading_noise
+from .ray import Cluster
 
 LOADING_FIELDS = ("weights", "loader", "attention")
 
 
-@dataclass
-class Loaded:
-    """The weights that a model shares with its `with_profile` siblings."""
+class LocalBackend:
+    _runner: Engine | Cluster  # only a sweep's sibling has one
 
-    model: Any
-    tokenizer: Any
-    identity: Identity
-    stamp: str | None  # changes whenever the files do; None if nothing vouches for the weights
-    servers: dict[Profile, Server] = field(default_factory=dict)
-
-
-class ProfileModel(Model):
     def __init__(self, loaded: Loaded, profile: Profile) -> None:
         self._loaded, self.profile = loaded, profile
         self._last_prompt: tuple[Any, dict[float, Prompt]] = (None, {})
         self.identity, self.resolver = loaded.identity, self.server.resolver
+        self._jobs: weakref.WeakKeyDictionary[Task, Job] = weakref.WeakKeyDictionary()
+        self._fingerprint = ""
 
     @property
     def model(self) -> Any:
@@ -64,43 +63,85 @@ class ProfileModel(Model):
             raise ValueError("device='meta' loads no weights, so this model can only sweep with workers= or cluster=")
         return self.server
 
-    def generate(self, input: Any, *, seed: int | None = None, **parameters: Any) -> str:
-        changes = settings.checked(
-            {name: value for name, value in parameters.items() if value is not None}, self.resolver
-        )
+    def generate(self, input: Any, seed: int | None, parameters: Mapping[str, Any]) -> str:
+        changes = space.checked({name: value for name, value in parameters.items() if value is not None}, self.resolver)
         setting = self.resolver.setting(spell_out(changes, self.profile.temperature_samples))
-        if idle := [name for name, value in changes.items() if not settings.has_effect(name, value, setting)]:
-            warn(f"{', '.join(idle)} had no effect: {settings.describe(setting, ())} decoding does not use it")
+        if idle := [name for name, value in changes.items() if not space.has_effect(name, value, setting)]:
+            warn(f"{', '.join(idle)} had no effect: {space.describe(setting, ())} decoding does not use it")
         seed = None if seed is None else coerce("seed", seed)
         return self._with_weights().complete(input, changes, seed)["answer"]
 
     def prompt(self, input: Any) -> str:
-        return self.job(Task(input, self.resolver.setting({}), None)).prompt.text
+        return self._job_for(input, self.resolver.setting({}), None).prompt.text
 
-    def with_profile(self, profile: Profile | str | os.PathLike | None) -> Model:
+    def with_profile(self, profile: Profile | str | os.PathLike | None) -> "LocalBackend":
         profile = as_profile(profile)
         loaded_with = {name: getattr(self.profile, name) for name in LOADING_FIELDS}
         if ignored := [name for name, value in loaded_with.items() if getattr(profile, name) not in (None, value)]:
             warn(f"the profile's {', '.join(ignored)} can only take effect in gk.load; the loaded model's are kept")
-        return ProfileModel(self._loaded, profile.replace(**loaded_with))
+        return LocalBackend(self._loaded, profile.replace(**loaded_with))
 
     def close(self) -> None:
         self._loaded.model = None
         self._loaded.servers.clear()
         hardware.release_memory()
 
-    def check_settings(self, chosen: Sequence[Setting], axes: Sequence[str]) -> list[str]:
+    def for_sweep(self, options: Options) -> "LocalBackend":
+        sibling = LocalBackend(self._loaded, self.profile)
+        if options.workers or options.cluster:
+            sibling._runner = Cluster(self._loaded, self.profile, options)
+        else:
+            sibling._runner = Engine(self._with_weights().model, self.tokenizer, options.engine, options.max_rows)
+        return sibling
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[None]:
+        with self._runner.opened() if isinstance(self._runner, Cluster) else contextlib.nullcontext() as reported:
+            if reported and self.identity.device == "meta":  # only the workers know the weights
+                self.identity, stamp = reported
+                self._loaded = Loaded(self.model, self.tokenizer, self.identity, stamp)
+            yield
+
+    def default_space(self, resolver: Resolver) -> list[space.Grid]:
+        return space.default_space(resolver)
+
+    def check_settings(self, settings: Sequence[Setting], axes: Sequence[str]) -> list[str]:
         return []  # the handler honours whatever the profile has not locked
 
-    def store_prefix(self) -> str:
-        start = self.model.generation_config.decoder_start_token_id
-        runs = (self.identity.dtype, self.identity.device, self.identity.architecture, self.profile.attention)
-        return fingerprint(self._loaded.stamp or uuid.uuid4().hex, start, *runs, transformers.__version__)
+    def check(self, task: Task) -> None:
+        self._runner.obstacle(self._job(task))
 
-    def engine(self, kind: str, max_rows: int | None) -> Engine:
-        return Engine(self._with_weights().model, self.tokenizer, kind, max_rows)
+    def shortens(self, task: Task) -> bool:
+        return self._job(task).prompt.shortened
 
-    def given(self, example: Mapping[str, Any]) -> Any:
+    def fingerprint(self) -> str:
+        if not self._fingerprint:
+            start, stamp = self.model.generation_config.decoder_start_token_id, self._loaded.stamp or uuid.uuid4().hex
+            runs = (self.identity.dtype, self.identity.device, self.identity.architecture, self.profile.attention)
+            self._fingerprint = fingerprint(stamp, start, *runs, transformers.__version__)
+        return self._fingerprint
+
+    def key(self, task: Task) -> str:
+        job, alone = self._job(task), reason_to_run_alone(task, self.identity)
+        keywords = {name: value for name, value in job.keywords.items() if value is not None and value != OFF.get(name)}
+        return fingerprint(self.fingerprint(), (job.prompt.ids, keywords, job.seed), bool(alone))
+
+    def run(self, tasks: Sequence[Task]) -> Iterator[tuple[Task, Generation]]:
+        alone = [reason_to_run_alone(task, self.identity) for task in tasks]
+        for index, tokens in self._runner.run([self._job(task) for task in tasks], alone):
+            yield tasks[index], self.restore(tasks[index], tokens)
+
+    def restore(self, task: Task, record: Any) -> Generation:
+        """The record is the new tokens, so that a profile which reads them another way needs no new generation."""
+        job = self._job(task)
+        values, reason = self.server.read(job, record), finish_reason(job, record, self.tokenizer)
+        think_cut_off = values["think_cut_off"] if self.profile.think_tags else None
+        return Generation(values["answer"], reason, len(record), record, think_cut_off)
+
+    def work(self) -> dict[str, Any]:
+        return self._runner.work.to_dict()
+
+    def _given(self, example: Mapping[str, Any]) -> Any:
         extra = {name: example.get(name) for name in self.profile.fields if name != "input"}
         if missing := [name for name in extra if name not in example]:
             columns = ", ".join(name for name in example if name != "references")
@@ -117,34 +158,31 @@ class ProfileModel(Model):
         messages = [{"role": "user", "content": text}] if isinstance(text, str) else text
         return {"messages": messages, **({"tools": tools} if tools else {}), **extra}
 
-    def job(self, task: Task) -> Job:
+    def _job(self, task: Task) -> Job:
+        if task not in self._jobs:
+            self._jobs[task] = self._job_for(self._given(task.example), task.setting, task.seed)
+        return self._jobs[task]
+
+    def _job_for(self, given: Any, setting: Setting, seed: int | None) -> Job:
         server = self.server
-        if self._last_prompt[0] != task.given:  # an input comes once for each setting, in a row
-            self._last_prompt = (copy.deepcopy(task.given), {})
-        prompts, budget = self._last_prompt[1], server.prompt_budget(task.setting)
+        if self._last_prompt[0] != given:  # an input comes once for each setting, in a row
+            self._last_prompt = (copy.deepcopy(given), {})
+        prompts, budget = self._last_prompt[1], server.prompt_budget(setting)
         if budget not in prompts:
-            prompts[budget] = server.prompter(task.given, budget)
-        return server.job(prompts[budget], task.setting, task.seed)
-
-    def job_key(self, job: Job) -> Any:
-        keywords = {name: value for name, value in job.keywords.items() if value is not None and value != OFF.get(name)}
-        return job.prompt.ids, keywords, job.seed
-
-    def is_shortened(self, job: Job) -> bool:
-        return job.prompt.shortened
-
-    def read(self, job: Job, tokens: Any) -> dict[str, Any]:
-        values = self.server.read(job, tokens)
-        reasoning = {"think_cut_off": values["think_cut_off"]} if self.profile.think_tags else {}
-        reason = finish_reason(job, tokens, self.tokenizer)
-        return {"output": values["answer"], "finish_reason": reason, "new_tokens": len(tokens), **reasoning}
+            prompts[budget] = server.prompter(given, budget)
+        return server.job(prompts[budget], setting, seed)
 
     def serving(self, defaults: Setting) -> Server:
         return Server(self._with_weights().model, self.tokenizer, self.profile.replace(defaults=defaults))
 
-    def request(self, given: Any, seed: int | None) -> dict[str, Any]:
-        return {"inputs": given, **({} if seed is None else {"parameters": {"seed": seed}})}
+    def request(self, example: Mapping[str, Any], seed: int | None) -> dict[str, Any]:
+        return {"inputs": self._given(example), **({} if seed is None else {"parameters": {"seed": seed}})}
 
-    def description(self) -> dict[str, Any]:
+    def describe(self) -> dict[str, Any]:
         token_ids = {**own_token_ids(self.model), **self.server.token_ids}
         return {"model": asdict(self.identity), "profile": self.profile.to_dict(), "token_ids": token_ids}
+
+    def save(self, folder: Path) -> None:
+        with without_loading_noise():
+            self.model.save_pretrained(folder)
+        self.tokenizer.save_pretrained(folder)

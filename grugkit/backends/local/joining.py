@@ -19,7 +19,10 @@ def handler_source() -> str:
         text = Path(serving.__file__).with_name(f"{name}.py").read_text(encoding="utf-8")
         module = ast.parse(text)
         heads = [node for node in module.body if isinstance(node, ast.Import | ast.ImportFrom)]
-        imports |= {ast.unparse(node) for node in heads if not getattr(node, "level", 0)}
+        for node in heads:
+            if not getattr(node, "level", 0):
+                start = f"from {node.module} " if isinstance(node, ast.ImportFrom) else ""
+                imports |= {f"{start}import {ast.unparse(alias)}" for alias in node.names}
         body = "\n".join(text.split("\n")[heads[-1].end_lineno :]).strip()
         parts.append(f"# {f' {name}':->100}\n# {ast.get_docstring(module)}\n\n{body}\n")
     return "\n".join(

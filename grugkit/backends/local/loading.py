@@ -4,7 +4,7 @@ import contextlib
 import logging
 import os
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,37 +14,35 @@ import transformers
 from ...common.fingerprints import fingerprint
 from ...common.messages import say, warn
 from ...decoding import hardware
-from ...profiles import as_profile
 from ...serving.checkpoint import Checkpoint, check_fit
 from ...serving.profile import Profile
-from ..protocol import identity_of
-from .backend import Loaded, ProfileModel
+from ...serving.server import Server
+from ..protocol import Identity
+from ..tokens import identity_of
 
 TOKENIZER_FILES = ("tokenizer*", "vocab*", "merges.txt", "*.model")
 
 
-def load(
-    model: str | os.PathLike | tuple[Any, Any],
-    profile: Profile | str | os.PathLike | None = None,
-    *,
-    device: str | torch.device | None = None,
-    dtype: str | torch.dtype | None = None,
-    revision: str | None = None,
-    trust_remote_code: bool = False,
-) -> ProfileModel:
-    """Load a Hub id or a folder, or adopt a `(model, tokenizer)` pair.
+@dataclass
+class Loaded:
+    """The weights that a model shares with its `with_profile` siblings."""
 
-    The default device is CUDA (spread over all GPUs as needed), else MPS, else the CPU. The default dtype is
-    bfloat16 on CUDA (float16 on cards without it) and float32 elsewhere. `device="meta"` loads no weights, for a
-    sweep whose workers load their own.
-    """
-    profile = as_profile(profile)
+    model: Any
+    tokenizer: Any
+    identity: Identity
+    stamp: str | None  # changes whenever the files do; None if nothing vouches for the weights
+    servers: dict[Profile, Server] = field(default_factory=dict)
+
+
+def load(
+    model: Any, profile: Profile, device: Any, dtype: Any, revision: str | None, trust_remote_code: bool
+) -> Loaded:
     if isinstance(model, tuple | list) and len(model) == 2:
         if (device, dtype, revision) != (None, None, None):
             raise ValueError(
                 "a model in memory is used as it is; move or cast it yourself, and leave out device, dtype and revision"
             )
-        loaded = _adopt(*model, profile)
+        loaded = _adopt(model[0], model[1], profile)
     elif isinstance(model, str | os.PathLike):
         if revision and Path(model).is_dir():
             raise ValueError(f"revision is for Hub models, and {model} is a folder")
@@ -52,14 +50,12 @@ def load(
         chosen = hardware.dtype_for(dtype, device)
         checkpoint = Checkpoint(os.path.expanduser(model), profile, revision, None, trust_remote_code)
         if device == "meta":
-            return ProfileModel(
-                _outline(checkpoint, "auto" if dtype in (None, "auto") else hardware.dtype_name(chosen)), profile
-            )
+            return _outline(checkpoint, "auto" if dtype in (None, "auto") else hardware.dtype_name(chosen))
         loaded = read_checkpoint(checkpoint, device, chosen)
     else:
         raise TypeError(f"model must be a Hub id, a folder or a (model, tokenizer) pair, got a {type(model).__name__}")
     say(f"Loaded {loaded.identity.label} in {loaded.identity.dtype} on {hardware.placement(loaded.model)}.")
-    return ProfileModel(loaded, profile)
+    return loaded
 
 
 def _adopt(model: Any, tokenizer: Any, profile: Profile) -> Loaded:

@@ -12,14 +12,13 @@ from unittest import mock
 
 from ...common.messages import count, import_extra, say
 from ...decoding import hardware
-from ...decoding.engine import Engine, Work
-from ...decoding.lockstep import Deliver
+from ...decoding.engine import Engine, Tokens, Work
 from ...serving.checkpoint import Checkpoint
 from ...serving.jobs import Job
 from ...serving.profile import Profile
-from ..protocol import Identity, Model
-from .backend import Loaded, ProfileModel
-from .loading import read_checkpoint
+from ..protocol import Identity, Options
+from ..tokens import NO_WORKERS
+from .loading import Loaded, read_checkpoint
 
 PROMPTS_A_DEAL = 16
 RESTARTS = 3  # for each worker, before the sweep gives up
@@ -46,35 +45,29 @@ class Worker:
         self.engine = Engine(loaded.model, loaded.tokenizer, self.kind, self.max_rows)
         return loaded.identity, loaded.stamp
 
-    def run(self, jobs: Sequence[Job], alone: str | None) -> tuple[dict[int, Any], Work]:
+    def run(self, jobs: Sequence[Job], alone: Sequence[str | None]) -> tuple[dict[int, Tokens], Work]:
         if not hasattr(self, "engine"):  # Ray restarted this actor
             self.load()
-        done: dict[int, Any] = {}
         self.engine.work = Work()
-        self.engine.run(jobs, done.__setitem__, alone)
-        return done, self.engine.work
+        return dict(self.engine.run(jobs, alone)), self.engine.work
 
 
 class Cluster:
     """Stands in for an `Engine`. It holds actors only while open, and opens again for a later `confirm`."""
 
-    def __init__(
-        self, model: Model, kind: str, max_rows: int | None, workers: int | None, address: str | None, gpus: int
-    ) -> None:
-        if model.identity.name is None or not isinstance(model, ProfileModel):
-            raise ValueError(
-                "each worker loads the model itself, so workers= needs one from gk.load(a Hub id or a folder)"
-            )
+    def __init__(self, loaded: Loaded, profile: Profile, options: Options) -> None:
+        if loaded.identity.name is None:
+            raise ValueError(NO_WORKERS)
         self.ray = import_extra("ray", "workers= or cluster=")
-        self.model, self.kind, self.max_rows = model, kind, max_rows
-        self.workers, self.address, self.gpus = workers, address, gpus
+        self.identity, self.profile = loaded.identity, profile
+        self.kind, self.max_rows, self.workers, self.address, self.gpus = options
         self.actors: list[Any] = []
         self.work = Work()
-        self.obstacle = Engine(model.model, model.tokenizer, kind).obstacle
+        self.obstacle = Engine(loaded.model, loaded.tokenizer, self.kind).obstacle
 
     @contextlib.contextmanager
-    def opened(self) -> Iterator[Model]:
-        """Start the actors. Gives the model under the identity that they report."""
+    def opened(self) -> Iterator[tuple[Identity, str | None]]:
+        """Start the actors. Gives the identity and the stamp that they report."""
         ray, ours = self.ray, not self.ray.is_initialized()
         if ours and self.address:
             ray.init(self.address, logging_level=logging.ERROR)
@@ -82,7 +75,7 @@ class Cluster:
             start_local_ray(max(os.cpu_count() or 1, self.workers or 1))
         try:
             self.actors = self._start()
-            yield self._agreed_model()
+            yield self._agreed()
         finally:
             for actor in self.actors:
                 ray.kill(actor)
@@ -91,7 +84,7 @@ class Cluster:
                 ray.shutdown()
 
     def _start(self) -> list[Any]:
-        resources, identity = self.ray.cluster_resources(), self.model.identity
+        resources, identity = self.ray.cluster_resources(), self.identity
         cards = int(resources.get("GPU", 0))
         on_gpus = identity.device == "cuda" or (identity.device == "meta" and cards > 0)
         places = cards // self.gpus if on_gpus else int(resources.get("CPU", 0))
@@ -109,22 +102,19 @@ class Cluster:
         )
         actor = self.ray.remote(Worker).options(**share, max_restarts=RESTARTS, max_task_retries=RESTARTS)
         return [
-            actor.remote(asdict(identity), self.model.profile.to_dict(), self.kind, self.max_rows)
-            for _ in range(workers)
+            actor.remote(asdict(identity), self.profile.to_dict(), self.kind, self.max_rows) for _ in range(workers)
         ]
 
-    def _agreed_model(self) -> Model:
+    def _agreed(self) -> tuple[Identity, str | None]:
         reports = self._get([actor.load.remote() for actor in self.actors])
-        (identity, stamp), own = reports[0], self.model.identity
+        (identity, stamp), own = reports[0], self.identity
         if any(other != identity for other, _ in reports) or own.digest not in (None, identity.digest):
             raise ValueError(
                 f"the workers did not all load the same weights on the same kind of device; check {own.name} on each "
                 "machine"
             )
         say(f"{count(len(self.actors), 'worker')} loaded {identity.label} in {identity.dtype} on {identity.device}.")
-        if own.device != "meta":
-            return self.model
-        return ProfileModel(Loaded(self.model.model, self.model.tokenizer, identity, stamp), self.model.profile)
+        return identity, stamp
 
     def _get(self, pending: Any) -> Any:
         try:
@@ -136,10 +126,11 @@ class Cluster:
                 f"a worker died more than {RESTARTS} times; what is finished is stored, so the same call resumes"
             ) from error
 
-    def run(self, jobs: Sequence[Job], deliver: Deliver, alone: str | None = None) -> None:
+    def run(self, jobs: Sequence[Job], alone: Sequence[str | None]) -> Iterator[tuple[int, Tokens]]:
         if not self.actors:
             with self.opened():
-                return self.run(jobs, deliver, alone)
+                yield from self.run(jobs, alone)
+            return
         trees: dict[tuple[int, ...], list[int]] = {}
         for index, job in sorted(enumerate(jobs), key=lambda pair: len(pair[1].prompt.ids)):
             trees.setdefault(job.prompt.ids, []).append(index)
@@ -151,13 +142,13 @@ class Cluster:
         while deals or busy:
             while deals and idle:
                 actor, deal = idle.pop(), deals.popleft()
-                busy[actor.run.remote([jobs[index] for index in deal], alone)] = actor, deal
+                busy[actor.run.remote([jobs[index] for index in deal], [alone[index] for index in deal])] = actor, deal
             (ready,), _ = self.ray.wait(list(busy))
             actor, deal = busy.pop(ready)
             done, work = self._get(ready)  # Ray deals a killed actor's work again, once it has restarted
             self.work.add(work)
             for place, tokens in done.items():
-                deliver(deal[place], tokens)
+                yield deal[place], tokens
             idle.append(actor)
 
 

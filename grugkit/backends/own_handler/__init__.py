@@ -1,11 +1,12 @@
 """A user's own `handler.py`, unmodified.
 
+endpoint   loading it as Inference Endpoints does
 tap        watching, and answering, the handler's calls of `generate`
 state      putting back whatever a request changed
 forms      request bodies and reply fields
 probing    learning the handler's forms, defaults and parameters
 auditing   its faults
-engine     its requests on the decode tree
-model      `load_handler`
-wrapping   its export, behind `wrapper`
+runner     its requests on the decode tree
+backend    all of that as a back end
+deployment its export, behind `wrapper`
 """

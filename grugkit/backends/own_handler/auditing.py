@@ -13,7 +13,7 @@ from ...decoding import hardware
 from ...serving.parameters import Setting
 from ...serving.profile import Profile, Resolver
 from . import forms
-from .probing import ASKED, PROBES, Foreign, active
+from .probing import ASKED, PROBES, OwnHandler, active
 
 LONGEST_PROBE = 140_000  # tokens
 
@@ -64,12 +64,12 @@ class Audit:
 
 def audit(folder: str | os.PathLike, *, form: Any = None, field: str | None = None) -> Audit:
     """Load a folder's `handler.py` as the endpoint does, and probe it. This runs its code."""
-    report = _report(Foreign(folder, form, field))
+    report = _report(OwnHandler(folder, form, field))
     hardware.release_memory()
     return report
 
 
-def _report(foreign: Foreign) -> Audit:
+def _report(probed: OwnHandler) -> Audit:
     watched = (
         _doubled_bos,
         _lost_tail,
@@ -78,21 +78,21 @@ def _report(foreign: Foreign) -> Audit:
         _discarded_defaults,
         _leaking_parameters,
     )
-    checks = (_no_parameters, _echo, _crashes, *(() if foreign.opaque else watched))
-    findings = [finding for check in checks for finding in check(foreign)]
-    if foreign.opaque:
-        defaults = foreign.defaults
+    checks = (_no_parameters, _echo, _crashes, *(() if probed.opaque else watched))
+    findings = [finding for check in checks for finding in check(probed)]
+    if probed.opaque:
+        defaults = probed.defaults
         notes = [
             "It makes no call of generate, so only its replies and the parameters that it looks up could be checked."
         ]
     else:
-        defaults = Resolver(Profile(defaults=foreign.defaults), {}, seq2seq=False).setting({})
-        notes = [f"It calls generate {len(foreign.first.calls)} times a request."] * (len(foreign.first.calls) > 1)
-    return Audit(defaults, foreign.ignored, findings, foreign.form, forms.spell(foreign.field), notes)
+        defaults = Resolver(Profile(defaults=probed.defaults), {}, seq2seq=False).setting({})
+        notes = [f"It calls generate {len(probed.first.calls)} times a request."] * (len(probed.first.calls) > 1)
+    return Audit(defaults, probed.ignored, findings, probed.form, forms.spell(probed.field), notes)
 
 
-def _no_parameters(foreign: Foreign) -> Iterator[Finding]:
-    if not foreign.wire_names:
+def _no_parameters(probed: OwnHandler) -> Iterator[Finding]:
+    if not probed.wire_names:
         yield Finding(
             "ignores_parameters",
             "The request's parameters are ignored",
@@ -101,54 +101,54 @@ def _no_parameters(foreign: Foreign) -> Iterator[Finding]:
         )
 
 
-def _echo(foreign: Foreign) -> Iterator[Finding]:
-    text = forms.follow(foreign.first.reply, foreign.field)
+def _echo(probed: OwnHandler) -> Iterator[Finding]:
+    text = forms.follow(probed.first.reply, probed.field)
     if ASKED in text:
         yield Finding(
             "echoed_prompt",
             "The reply echoes the prompt",
-            f"For the input {ASKED!r}, {forms.spell(foreign.field)} began "
+            f"For the input {ASKED!r}, {forms.spell(probed.field)} began "
             f"{text[: text.index(ASKED) + len(ASKED)][-120:]!r}.",
             "decode only output[0, input_ids.shape[1]:], or give a pipeline return_full_text=False.",
         )
 
 
-def _doubled_bos(foreign: Foreign) -> Iterator[Finding]:
-    chat = foreign.probe(foreign.body(form=foreign.chat_form), really=False).calls if foreign.chat_form else []
-    bos = foreign.tokenizer.bos_token_id
-    if call := next((call for call in [*foreign.first.calls, *chat] if call.ids[:2] == (bos, bos)), None):
+def _doubled_bos(probed: OwnHandler) -> Iterator[Finding]:
+    chat = probed.probe(probed.body(form=probed.chat_form), really=False).calls if probed.chat_form else []
+    bos = probed.tokenizer.bos_token_id
+    if call := next((call for call in [*probed.first.calls, *chat] if call.ids[:2] == (bos, bos)), None):
         yield Finding(
             "doubled_bos",
             "The prompt has a doubled BOS token",
-            f"It begins with the ids {list(call.ids[:4])}: the template writes {foreign.tokenizer.bos_token!r} and "
+            f"It begins with the ids {list(call.ids[:4])}: the template writes {probed.tokenizer.bos_token!r} and "
             "the tokenizer adds another.",
             "tokenize the rendered prompt with add_special_tokens=False.",
         )
 
 
-def _lost_tail(foreign: Foreign) -> Iterator[Finding]:
-    _, found, tail = foreign.text_of(foreign.first.calls[foreign.main]).rpartition(ASKED)
-    context = getattr(foreign.model.config.get_text_config(decoder=True), "max_position_embeddings", None) or 4096
+def _lost_tail(probed: OwnHandler) -> Iterator[Finding]:
+    _, found, tail = probed.text_of(probed.first.calls[probed.main]).rpartition(ASKED)
+    context = getattr(probed.model.config.get_text_config(decoder=True), "max_position_embeddings", None) or 4096
     words = min(context, LONGEST_PROBE) + 64
-    calls = foreign.probe(foreign.body("word " * words + ASKED), really=False).calls if found and tail.strip() else []
-    if len(calls) == len(foreign.first.calls) and not (text := foreign.text_of(calls[foreign.main])).endswith(
+    calls = probed.probe(probed.body("word " * words + ASKED), really=False).calls if found and tail.strip() else []
+    if len(calls) == len(probed.first.calls) and not (text := probed.text_of(calls[probed.main])).endswith(
         tail.lstrip()
     ):
         yield Finding(
             "lost_tail",
             "Truncating a long input cuts off the template's tail",
             f"A short prompt ends {tail[-60:]!r}. With {words:,} words it was cut to "
-            f"{len(calls[foreign.main].ids):,} tokens, and ended {text[-30:]!r}.",
+            f"{len(calls[probed.main].ids):,} tokens, and ended {text[-30:]!r}.",
             "shorten the input before it goes into the template, instead of truncating the finished prompt.",
         )
 
 
-def _false_as_true(foreign: Foreign) -> Iterator[Finding]:
+def _false_as_true(probed: OwnHandler) -> Iterator[Finding]:
     def samples(value: Any) -> bool:
-        return bool((foreign.reaching({"do_sample": value}) or {}).get("do_sample"))
+        return bool((probed.reaching({"do_sample": value}) or {}).get("do_sample"))
 
     def echoes(value: Any) -> bool:
-        return ASKED in repr(foreign.probe(foreign.body(parameters={"return_full_text": value}), really=False).reply)
+        return ASKED in repr(probed.probe(probed.body(parameters={"return_full_text": value}), really=False).reply)
 
     for name, is_on in (("do_sample", samples), ("return_full_text", echoes)):
         if is_on("false") and not is_on(False):
@@ -160,13 +160,13 @@ def _false_as_true(foreign: Foreign) -> Iterator[Finding]:
             )
 
 
-def _crashes(foreign: Foreign) -> Iterator[Finding]:
-    honoured = {wire: PROBES[name] for name, wire in foreign.wire_names.items()}
-    nulls = [foreign.body(parameters={wire: None}) for wire in honoured]
-    if foreign.home == ("parameters",):
-        nulls.insert(0, {**foreign.body(), "parameters": None})
+def _crashes(probed: OwnHandler) -> Iterator[Finding]:
+    honoured = {wire: PROBES[name] for name, wire in probed.wire_names.items()}
+    nulls = [probed.body(parameters={wire: None}) for wire in honoured]
+    if probed.home == ("parameters",):
+        nulls.insert(0, {**probed.body(), "parameters": None})
     strings = [
-        foreign.body(parameters={**{n: v for n, v in needs.items() if n in honoured}, wire: str(values[0])})
+        probed.body(parameters={**{n: v for n, v in needs.items() if n in honoured}, wire: str(values[0])})
         for wire, (values, needs) in honoured.items()
         if not isinstance(values[0], bool)
     ]
@@ -174,7 +174,7 @@ def _crashes(foreign: Foreign) -> Iterator[Finding]:
         ("null", nulls, 'use data.get("parameters") or {}, and drop the values that are None.'),
         ("string", strings, "convert each value with int() or float(): parameters in a query string arrive as text."),
     ):
-        if failed := next((exchange for exchange in map(foreign.probe, requests) if exchange.failure), None):
+        if failed := next((exchange for exchange in map(probed.probe, requests) if exchange.failure), None):
             yield Finding(
                 f"crash_on_{kind}",
                 f"A {kind} parameter crashes the handler",
@@ -183,15 +183,13 @@ def _crashes(foreign: Foreign) -> Iterator[Finding]:
             )
 
 
-def _inactive_temperature(foreign: Foreign) -> Iterator[Finding]:
-    call = foreign.first.calls[foreign.main]
+def _inactive_temperature(probed: OwnHandler) -> Iterator[Finding]:
+    call = probed.first.calls[probed.main]
     own = call.keywords.get("temperature", None if call.from_pipeline else call.passed.get("temperature"))
-    warmed = foreign.reaching(
-        {"temperature": 0.83, **({"do_sample": True} if "do_sample" in foreign.wire_names else {})}
-    )
-    if own not in (None, 0, 1) and not foreign.defaults["do_sample"]:
+    warmed = probed.reaching({"temperature": 0.83, **({"do_sample": True} if "do_sample" in probed.wire_names else {})})
+    if own not in (None, 0, 1) and not probed.defaults["do_sample"]:
         evidence = f"generate gets temperature={own} with do_sample off, so it decodes without sampling."
-    elif "temperature" in foreign.wire_names and warmed and not warmed["do_sample"]:
+    elif "temperature" in probed.wire_names and warmed and not warmed["do_sample"]:
         evidence = "A request's temperature reaches generate, but nothing turns do_sample on."
     else:
         return
@@ -203,25 +201,25 @@ def _inactive_temperature(foreign: Foreign) -> Iterator[Finding]:
     )
 
 
-def _one_change(foreign: Foreign) -> tuple[str, Setting] | None:
+def _one_change(probed: OwnHandler) -> tuple[str, Setting] | None:
     """A parameter that implies no other, and a request for it."""
     name = next(
         (
             n
             for n in ("repetition_penalty", "no_repeat_ngram_size", "max_new_tokens", "top_p")
-            if n in foreign.wire_names
+            if n in probed.wire_names
         ),
         None,
     )
-    return (name, {foreign.wire_names[name]: PROBES[name][0][0]}) if name else None
+    return (name, {probed.wire_names[name]: PROBES[name][0][0]}) if name else None
 
 
-def _discarded_defaults(foreign: Foreign) -> Iterator[Finding]:
-    if not (change := _one_change(foreign)):
+def _discarded_defaults(probed: OwnHandler) -> Iterator[Finding]:
+    if not (change := _one_change(probed)):
         return
     for name in dict.fromkeys((change[0], "max_new_tokens")):  # two, in case the first was its only default
-        parameters = {foreign.wire_names.get(name, name): PROBES[name][0][0]}
-        before, after = foreign.defaults, foreign.reaching(parameters) or foreign.defaults
+        parameters = {probed.wire_names.get(name, name): PROBES[name][0][0]}
+        before, after = probed.defaults, probed.reaching(parameters) or probed.defaults
         besides = {name, "max_length"} if name == "max_new_tokens" else {name}
         if lost := [n for n in before if n not in besides and active(before).get(n) != active(after).get(n)]:
             yield Finding(
@@ -234,14 +232,14 @@ def _discarded_defaults(foreign: Foreign) -> Iterator[Finding]:
             return
 
 
-def _leaking_parameters(foreign: Foreign) -> Iterator[Finding]:
-    if not (change := _one_change(foreign)):
+def _leaking_parameters(probed: OwnHandler) -> Iterator[Finding]:
+    if not (change := _one_change(probed)):
         return
     name, parameters = change
-    with foreign.snapshot.restoring():
-        foreign.probe(foreign.body(parameters=parameters), really=False, restore=False)
-        after = foreign.reaching(None) or foreign.defaults
-    if after.get(name) != foreign.defaults.get(name):
+    with probed.snapshot.restoring():
+        probed.probe(probed.body(parameters=parameters), really=False, restore=False)
+        after = probed.reaching(None) or probed.defaults
+    if after.get(name) != probed.defaults.get(name):
         yield Finding(
             "leaking_parameters",
             "One request's parameters leak into later requests",

@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from ...export.folders import file_digest
+from ...common.fingerprints import file_digest
 from ...serving.parameters import Setting
 from ...serving.profile import CONFIG_NAME, read_config
 from ...space import key
@@ -20,7 +20,7 @@ def earlier_export(folder: Path) -> dict[str, Any] | None:
     return config.get("original") if ours else None
 
 
-def is_foreign(folder: Path) -> bool:
+def has_own_handler(folder: Path) -> bool:
     """Whether the folder's handler is, or wraps, one that grugkit did not write."""
     return (folder / "handler.py").is_file() and (
         not (folder / CONFIG_NAME).is_file() or "original" in read_config(folder)
@@ -39,19 +39,27 @@ def section(original: dict[str, Any], setting: Setting) -> dict[str, Any]:
     }
 
 
-def stage(
-    original: dict[str, Any], setting: Setting, staged: Path, folder: Path
-) -> tuple[dict[str, Any], dict[str, str]]:
-    """Returns the config's section, and the digest of a handler.py that may give way to the wrapper."""
-    source = Path(original["source"])
-    copies = (file for file in (source, source.with_name(ORIGINAL_NAME)) if file.is_file())
-    file = next((file for file in copies if file_digest(file) == original["digest"]), None)
-    if file is None:
-        raise ValueError(f"{source} has changed or moved since the sweep; load it and sweep again")
-    shutil.copyfile(file, staged / ORIGINAL_NAME)
-    shutil.copyfile(wrapper.__file__, staged / "handler.py")
-    requirements = source.with_name("requirements.txt")
-    if requirements.is_file() and source.parent != folder.resolve():
-        shutil.copyfile(requirements, staged / requirements.name)
-    in_place = {"folder": None} if Path(original["folder"]) == folder.resolve() else {}
-    return section(original, setting) | in_place, {"handler.py": original["digest"]}
+class WrapperDeployment:
+    defaults_from = "the handler"
+
+    def __init__(self, original: dict[str, Any]) -> None:
+        self.original = original
+
+    def knows(self, setting: Setting) -> bool:
+        return key(setting) in self.original["requests"]
+
+    def stage(self, setting: Setting, staged: Path, folder: Path) -> tuple[dict[str, Any], dict[str, str]]:
+        """The user's handler.py may give way to the wrapper, since it lives on under another name."""
+        original = self.original
+        source = Path(original["source"])
+        copies = (file for file in (source, source.with_name(ORIGINAL_NAME)) if file.is_file())
+        file = next((file for file in copies if file_digest(file) == original["digest"]), None)
+        if file is None:
+            raise ValueError(f"{source} has changed or moved since the sweep; load it and sweep again")
+        shutil.copyfile(file, staged / ORIGINAL_NAME)
+        shutil.copyfile(wrapper.__file__, staged / "handler.py")
+        requirements = source.with_name("requirements.txt")
+        if requirements.is_file() and source.parent != folder.resolve():
+            shutil.copyfile(requirements, staged / requirements.name)
+        in_place = {"folder": None} if Path(original["folder"]) == folder.resolve() else {}
+        return {"original": section(original, setting) | in_place}, {"handler.py": original["digest"]}

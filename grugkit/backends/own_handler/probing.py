@@ -86,7 +86,7 @@ def active(values: Setting) -> Setting:
     return {name: value for name, value in values.items() if is_active(name, values) and value != OFF.get(name)}
 
 
-class Foreign:
+class OwnHandler:
     """A loaded handler and what probing showed of it. Loading runs the handler's code."""
 
     def __init__(self, folder: str | os.PathLike, form: Any = None, field: str | None = None) -> None:

@@ -226,11 +226,11 @@ def test_nothing_stale_is_reused(examples, tmp_path):
 
 
 def test_another_hub_revision_is_not_reused(examples, llama, monkeypatch):
-    from grugkit import handler
+    from grugkit.serving import checkpoint
 
     counts = []
     for commit in "aab":
-        monkeypatch.setattr(handler, "find_place", lambda *_, c=commit: handler.Place(str(llama), c * 40, llama))
+        monkeypatch.setattr(checkpoint, "find_place", lambda *_, c=commit: checkpoint.Place(str(llama), c * 40, llama))
         counts.append(made(sweep(gk.load("some/model"), examples[:3], [], holdout=0, baseline={"max_new_tokens": 2})))
     assert counts == [3, 0, 3]
 

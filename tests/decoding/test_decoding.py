@@ -47,8 +47,8 @@ def make_jobs(server, texts, changes):
 
 
 def run(server, jobs, kind="tree", **options):
-    engine, outputs = Engine(server.model, server.tokenizer, kind, **options), {}
-    engine.run(jobs, outputs.__setitem__)
+    engine = Engine(server.model, server.tokenizer, kind, **options)
+    outputs = dict(engine.run(jobs))
     return [outputs[index] for index in range(len(jobs))], engine.work
 
 

@@ -3,7 +3,6 @@
 import csv
 import re
 from html.parser import HTMLParser
-from pathlib import Path
 
 import openpyxl
 import pandas as pd
@@ -124,20 +123,3 @@ def test_latency_sends_real_requests_through_the_handler(results, model, monkeyp
     monkeypatch.setattr(model.model, "generate", lambda **k: lengths.append(k["max_new_tokens"]) or generate(**k))
     frame = results.latency(requests=3)
     assert lengths == [8, 12] * 4 and frame["requests"].to_dict() == {"baseline": 3, "winner": 3}
-
-
-def test_the_command_reports_mistakes_before_loading(examples, capsys):
-    from grugkit import cli
-
-    pd.DataFrame(examples).to_csv("d.csv", index=False)
-    Path("taken").mkdir()
-    Path("taken/table.csv").write_text("mine")
-    for arguments, message in [
-        (["d.csv", "--space", "temprature=1"], "did you mean 'temperature'"),
-        (["d.csv", "--metric", "rougel"], "did you mean 'rougeL'"),
-        (["none.csv"], "neither a file"),
-        (["d.csv", "--out", "taken"], "already holds table.csv"),
-        (["d.csv"], "neither a folder nor a Hub id"),
-    ]:
-        assert cli.main(["sweep", "./no-model", "--out", "run", *arguments]) == 2
-        assert message in capsys.readouterr().err

@@ -107,7 +107,7 @@ def test_files_as_people_save_them(form):
 )
 def test_a_code_page_is_found_and_reported(encoding, text):
     data = delimited([(text, "x")]).encode(encoding)
-    with pytest.warns(UserWarning, match=encoding):
+    with pytest.warns(UserWarning, match=r"read as cp\d+, which is a guess"):
         assert pairs(read(data)) == [(text, "x")]
     with warnings.catch_warnings(action="error"):
         assert pairs(read(data, encoding=encoding)) == [(text, "x")]
@@ -131,7 +131,17 @@ def test_random_tables_survive_every_way_of_saving():
                 "\n".join(json.dumps(r, ensure_ascii=False) for r in records),
             ]
         )
-        assert pairs(read(saved.encode(rng.choice(["utf-8", "utf-8-sig", "utf-16", "utf-32"])))) == rows, saved
+        encoding = rng.choice(["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+        named = "utf-8" if encoding == "utf-8" else None  # unmarked gibberish is open to a guess
+        assert pairs(read(saved.encode(encoding), encoding=named)) == rows, saved
+
+
+def test_damaged_utf_8_is_a_warned_guess_or_an_error_with_its_line():
+    data = delimited([("Сегодня утром шёл дождь", "да")] * 2).encode() + b"caf\xe9,x\n"
+    with pytest.warns(UserWarning, match="which is a guess"):
+        read(data)
+    with pytest.raises(ValueError, match="line 4 is not valid utf-8"):
+        read(data, encoding="utf-8")
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -169,7 +179,6 @@ def test_damaged_files_give_a_table_or_a_value_error():
         ('[{"input": "a"},\n{"input": "b"}', "never closed"),
         ('{"input": "a", "input": "b"}', "appears twice"),
         ('{"train": [{"input": "a"}], "test": [{"input": "b"}]}', "train, test"),
-        ("input\nморь\nморь".encode() + b"\xff", "line 3 is not valid utf-8"),
         (workbook([("input", "reference"), ("a", (45000, "d-mmm"))]), "row 2: reference holds a date"),
         (workbook(*[[("input", "reference"), ("a", "b")]] * 2), "sheet="),
         (b"\xd0\xcf\x11\xe0", "old .xls"),

@@ -1,15 +1,18 @@
+import ast
 import json
 import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 import tiny
 import transformers
-from conftest import serve_elsewhere
+from conftest import ROOT, serve_elsewhere
 
 import grugkit as gk
-from grugkit import cli, handler
+from grugkit import cli
 from grugkit.backends.own_handler import endpoint
 
 PROMPT = "<bos><|user|>Hi<|end|><|assistant|>"
@@ -51,7 +54,6 @@ def test_exports_give_the_sweeps_outputs_without_grugkit(examples, tmp_path):
             holdout=0,
         )
         out = results.export(folder if where == "inside" else tmp_path / where, setting=setting)
-        assert (out / "handler.py").read_bytes() == Path(handler.__file__).read_bytes()
         if where == "inside":  # a repository is deployed somewhere else
             out = out.rename(tmp_path / "moved")
         rows = results.outputs.query("setting == 1").to_dict("records")
@@ -61,6 +63,18 @@ def test_exports_give_the_sweeps_outputs_without_grugkit(examples, tmp_path):
         ]
         expected.append([[{"generated_text": row["output"]}] for row in rows])
     assert serve_elsewhere(jobs)["replies"] == expected
+
+
+def test_the_exported_handler_is_the_code_that_measured(model, examples):
+    def definitions(*files):
+        nodes = [node for file in files for node in ast.parse(file.read_text()).body]
+        return sorted(ast.dump(node) for node in nodes if not isinstance(node, ast.Import | ast.ImportFrom | ast.Expr))
+
+    exported = sweep(model, examples).export("out") / "handler.py"
+    assert sorted(contents("out")) == ["handler.py", "handler_config.json", "requirements.txt"]
+    assert definitions(exported) == definitions(*(ROOT / "grugkit" / "serving").glob("[a-z]*.py"))
+    linted = [sys.executable, "-m", "ruff", "check", "--isolated", "--select", "F821,F811", exported]
+    assert subprocess.run(linted).returncode == 0, "a name is missing, or two modules define it"
 
 
 def test_a_greedy_winner_from_a_sampling_model(examples, tmp_path):

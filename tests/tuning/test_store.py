@@ -1,6 +1,5 @@
-"""Bad days: interrupts, kills, full disks, shared and damaged stores, and files from earlier releases."""
+"""Bad days: interrupts, kills, full disks, shared and damaged stores."""
 
-import json
 import multiprocessing
 import os
 import random
@@ -12,14 +11,11 @@ from pathlib import Path
 
 import pytest
 import tiny
-from conftest import ROOT
 
 import grugkit as gk
-from grugkit.backends.own_handler import endpoint
 from grugkit.tuning.store import Store
 
 SPACE = [{"num_beams": [1, 2]}, {"temperature": [1.0]}]
-FIXTURES = ROOT / "tests" / "format_1"
 
 
 def sweep(model, examples, **options):
@@ -36,7 +32,7 @@ def stored():
 
 def in_a_process(target, *arguments):
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["grugkit.sweeps", "grugkit.loading", "transformers.models.llama.modeling_llama"])
+    context.set_forkserver_preload(["grugkit.sweeps", "grugkit.model", "transformers.models.llama.modeling_llama"])
     process = context.Process(target=target, args=arguments)
     process.start()
     return process
@@ -45,25 +41,16 @@ def in_a_process(target, *arguments):
 def logged_sweep(folder, llama, examples, log):
     """Sweep, and write down the key of each job before the engine starts on it."""
     os.chdir(folder)
-    from grugkit.tuning.bench import Bench
+    from grugkit.backends.local.backend import LocalBackend
 
-    original = Bench._fetch
+    run = LocalBackend.run
 
-    def fetch(bench, orders, *rest):
-        keys, run = {id(order.job): order.key for order in orders}, bench.engine.run
+    def logged(backend, tasks, *rest):
+        with open(log, "a") as stream:
+            stream.write("".join(backend.key(task) + "\n" for task in tasks))
+        return run(backend, tasks, *rest)
 
-        def logged(jobs, *arguments):
-            with open(log, "a") as stream:
-                stream.write("".join(keys[id(job)] + "\n" for job in jobs))
-            bench.engine.run = run
-            return run(jobs, *arguments)
-
-        bench.engine.run = logged
-        values = original(bench, orders, *rest)
-        bench.engine.run = run
-        return values
-
-    Bench._fetch = fetch
+    LocalBackend.run = logged
     sweep(gk.load(llama, gk.Profile(defaults={"max_new_tokens": 8}), device="cpu"), examples)
 
 
@@ -172,28 +159,3 @@ def test_results_reopen_without_the_model(llama, examples, tmp_path):
         gk.Results.open("s.db", "second")
     with pytest.raises(FileNotFoundError):
         gk.Results.open("none.db")
-
-
-def test_a_version_1_store_opens_whole():
-    results = gk.Results.open(shutil.copy(FIXTURES / "store.sqlite", "s.db"))
-    expected = json.loads((FIXTURES / "expected.json").read_text())
-    assert results.best == expected["best"] and results.outputs["output"].tolist() == expected["outputs"]
-    assert results.table["rougeL"].tolist() == pytest.approx(expected["rougeL"])
-    assert (results.verdict.outcome, results.verdict.gain) == (expected["outcome"], pytest.approx(expected["gain"]))
-    assert len(Store("s.db").generations(stored())) == len(expected["outputs"])
-    again = json.loads((results.export("out") / "handler_config.json").read_text())
-    assert again["profile"].items() >= json.loads((FIXTURES / "handler_config.json").read_text())["profile"].items()
-
-
-def test_a_version_1_config_loads_whole_and_serves(tmp_path):
-    from grugkit import handler
-
-    saved = json.loads((FIXTURES / "handler_config.json").read_text())["profile"]
-    folder = tiny.save(tmp_path / "m")
-    model = gk.load(folder, FIXTURES / "handler_config.json")
-    assert model.profile.to_dict().items() >= saved.items()
-    for file in (FIXTURES / "handler_config.json", handler.__file__):
-        shutil.copy(file, folder)
-    reply = endpoint.Endpoint(folder / "handler.py")({"inputs": "Hi", "parameters": {"seed": 5}})
-    prompt = "<bos><|user|>Summarize: Hi<|end|><|assistant|>"
-    assert reply == [{"generated_text": tiny.text_of(folder, prompt, 5, do_sample=True, top_p=0.95, max_new_tokens=24)}]

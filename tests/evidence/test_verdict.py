@@ -1,10 +1,12 @@
-"""Seeded simulations of the whole decision: pick the best of several on the tuning side, then judge it."""
+"""Seeded simulations of the verdict, and of the whole decision: split, pick the best, judge it."""
 
 import numpy as np
 import pandas as pd
 import pytest
 from scipy import stats as scipy_stats
 
+import grugkit as gk
+from grugkit.backends.local.backend import LocalBackend
 from grugkit.evidence import stats
 from grugkit.evidence.verdict import Parties, Scale, judge
 
@@ -23,18 +25,33 @@ def equal_settings(rng, kind, size):
     return draws if kind == "binary" else np.where(rng.random((size, 8)) < 0.85, draws[:, :1], draws)
 
 
-@pytest.mark.parametrize("size", [20, 50, 200])
+@pytest.mark.parametrize("size", [15, 50, 200])
 @pytest.mark.parametrize("kind", ["graded", "binary", "binary, mostly agreeing"])
-@pytest.mark.parametrize("held_out", ["30% of them", "all of them"])
-def test_equal_settings_are_rarely_called_better(kind, size, held_out):
+def test_equal_settings_are_rarely_called_better(kind, size):
     rng, runs, better = np.random.default_rng(size), 600, 0
-    judged = size if held_out == "all of them" else round(0.3 * size)
     for _ in range(runs):
-        scores = equal_settings(rng, kind, judged + round(0.7 * size))
-        winner = 1 + scores[judged:, 1:].mean(axis=0).argmax()
-        better += outcome(scores[:judged, winner], scores[:judged, 0]).outcome == "better"
-    print(f"{kind}, {size} examples, {held_out} held out: better in {better / runs:.1%}")
+        scores = equal_settings(rng, kind, size)
+        better += outcome(scores[:, 1], scores[:, 0]).outcome == "better"
+    print(f"{kind}, {size} held out: better in {better / runs:.1%}")
     assert better / runs <= 0.05
+
+
+def test_the_real_sweep_is_rarely_fooled_by_noise(model, monkeypatch):
+    """The best of 20 nearly always leads on the examples that chose it, so judging on those would fail here."""
+
+    def echo(backend, tasks, *_):
+        return ((task, backend.restore(task, [20 + task.setting["max_new_tokens"]])) for task in tasks)
+
+    monkeypatch.setattr(LocalBackend, "run", echo)
+    space, outcomes = {"max_new_tokens": range(1, 21)}, []
+    for seed in range(60):
+        rng = np.random.default_rng(seed)
+        examples = [{"input": f"{seed} {n}"} for n in range(60)]
+        results = gk.sweep(model, examples, space, metric=lambda *_, r=rng: r.random(), store=None, progress=False)
+        outcomes.append(results.verdict.outcome)
+        sides = results.outputs.groupby("split")["id"].agg(set)
+        assert not sides["tuning"] & sides["holdout"] and results.verdict.units == len(sides["holdout"])
+    assert outcomes.count("better") <= 0.05 * len(outcomes) < outcomes.count("unclear")
 
 
 def test_a_true_gain_is_found():
@@ -53,8 +70,7 @@ def test_the_paired_interval_covers_for_0_1_scores(size, wins, losses):
 
 
 def test_intervals_agree_with_scipy():
-    wilson = scipy_stats.binomtest(0, 12).proportion_ci(method="wilson")
-    assert stats.mean_interval([0] * 12) == pytest.approx((wilson.low, wilson.high), abs=1e-6)
+    assert stats.mean_interval([0] * 12) == pytest.approx((0, 1.96**2 / (12 + 1.96**2)), abs=1e-5)  # Wilson's
     values = np.random.default_rng(0).normal(0.1, 0.2, 2000)
     student = tuple(scipy_stats.ttest_1samp(values, 0).confidence_interval())
     assert stats.mean_interval(values) == pytest.approx(student)

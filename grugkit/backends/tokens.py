@@ -1,0 +1,39 @@
+"""What the back ends that hold a transformers model have in common."""
+
+from typing import Any
+
+import torch
+
+from ..decoding import hardware
+from ..serving.checkpoint import as_ids
+from ..serving.jobs import Job, stop_criteria
+from ..serving.parameters import TOKEN_IDS
+from .protocol import Identity, Task
+
+NO_WORKERS = "each worker loads the model itself, so workers= needs one from gk.load(a Hub id or a folder)"
+SIXTEEN_BIT = "held-out examples in a 16-bit type run one at a time, as they are served"
+
+
+def identity_of(model: Any, name: str | None = None, **more: Any) -> Identity:
+    return Identity(name, hardware.dtype_name(model.dtype), model.device.type, model.config.model_type, **more)
+
+
+def reason_to_run_alone(task: Task, identity: Identity) -> str | None:
+    """A batch rounds differently from a single request, which changes the text only in 16-bit types."""
+    return SIXTEEN_BIT if task.as_served and identity.dtype != "float32" else None
+
+
+def finish_reason(job: Job, tokens: Any, tokenizer: Any) -> str:
+    """Why a generation ended: "eos", "stop" (a stop string), or "length" when the limit cut it off."""
+    keywords = job.keywords
+    at_limit = len(tokens) >= keywords["max_new_tokens"]
+    if tokens and tokens[-1] in as_ids(keywords.get("eos_token_id")):
+        return "length" if at_limit and keywords.get("forced_eos_token_id") is not None else "eos"
+    if not at_limit:
+        return "stop"
+    criteria = stop_criteria(job, tokenizer)
+    return "stop" if criteria and criteria(torch.tensor([tokens]), None)[0] else "length"
+
+
+def own_token_ids(model: Any) -> dict[str, Any]:
+    return {name: getattr(model.generation_config, name) for name in sorted(TOKEN_IDS)}

@@ -1,0 +1,65 @@
+"""What a sweep tells the user on its way, and keeps as the run's notes."""
+
+from typing import Any
+
+from ..common.messages import count, say, warn
+from ..evidence.run import BASELINE, Run
+from ..examples.splits import TUNING
+from ..serving.parameters import BEAMS_ONLY
+from .planning import SweepPlan
+
+LONG_REFERENCE = 80  # characters that a model is unlikely to match by skill
+RECITED_SHARE = 0.02  # fewer can be luck, such as a reference that nearly copies its input
+
+
+def about_the_plan(run: Run, plan: SweepPlan, shortened: list[Any]) -> None:
+    merged, widest, trials = plan.listed.merged, plan.widest, plan.search.trials if plan.search else 0
+    tuning, searched = len(run.side(TUNING)), f" and {count(trials, 'trial')}" if trials else ""
+    say(
+        f"{count(len(run.settings), 'setting')}, the baseline included,{searched} on "
+        f"{count(tuning, 'tuning example')}; {len(run.examples) - tuning:,} held out."
+    )
+    if merged:
+        run.notes.append(f"{count(merged, 'setting')} merged with an equal one once inactive parameters were dropped.")
+        say(run.notes[-1])
+    cautions = plan.cautions + [
+        f"{name} is inactive in every setting, so it has no effect: it needs "
+        + ("num_beams above 1." if name in BEAMS_ONLY else "sampling (do_sample=True, or a temperature).")
+        for name in widest.inactive
+    ]
+    if "max_new_tokens" in run.settings[BASELINE] and run.resolver.origins["max_new_tokens"] == "transformers":
+        cautions.append(
+            "The baseline's max_new_tokens=20 is only transformers' fallback. If your handler serves another length, "
+            "put it in the profile's defaults or in baseline=."
+        )
+    if unreachable := sum(s.get("min_new_tokens", 0) > s.get("max_new_tokens", float("inf")) for s in widest.settings):
+        cautions.append(
+            f"min_new_tokens is above max_new_tokens in {count(unreachable, 'setting')}, which never end early."
+        )
+    if shortened:
+        named = ", ".join(map(repr, shortened[:5])) + ", ..." * (len(shortened) > 5)
+        cautions.append(
+            f"{len(shortened):,} of {count(len(run.examples), 'input')} had to be shortened to fit the prompt "
+            f"({named})."
+        )
+    for caution in cautions:
+        run.notes.append(caution)
+        warn(caution)
+
+
+def about_memorising(run: Run) -> None:
+    long = {
+        example.id: [
+            text.strip()
+            for text in example.columns["references"]
+            if len(text) >= LONG_REFERENCE and text.strip() not in str(example.columns["input"])
+        ]
+        for example in run.examples
+    }
+    recited = {row["id"] for row in run.rows if any(text in row["output"] for text in long[row["id"]])}
+    if len(recited) >= RECITED_SHARE * len(run.examples):
+        run.notes.append(
+            f"The long reference of {count(len(recited), 'example')} came back word for word. The model may have been "
+            "trained on these examples; tune on ones that it has not seen."
+        )
+        warn(run.notes[-1])

@@ -1,0 +1,99 @@
+"""What a sweep may expect of every back end, with transformers alone as the oracle."""
+
+import json
+import shutil
+
+import pytest
+import tiny
+from handlers import HANDLERS, HEAD
+
+import grugkit as gk
+from grugkit.backends.deployment import deployment_of
+from grugkit.backends.own_handler.endpoint import Endpoint
+from grugkit.backends.protocol import Backend, Options, Task
+from grugkit.space import resolve
+
+KINDS = {
+    "tree": Options("tree", max_rows=4),
+    "generate": Options("generate"),
+    "ray": Options(workers=1),
+    "own handler": Options(max_rows=4),
+}
+DEFAULTS = {"max_new_tokens": 8, "repetition_penalty": 1.1}
+POINTS = [{}, {"num_beams": 3}, {"temperature": 1.2}, {"max_new_tokens": 3}]
+
+
+@pytest.fixture(scope="module", params=KINDS)
+def backend(request, llama, tmp_path_factory):
+    if request.param == "own handler":
+        folder = shutil.copytree(llama, tmp_path_factory.mktemp("own") / "model")
+        (folder / "handler.py").write_text(HEAD + HANDLERS["clean"])
+        model = gk.load_handler(folder)
+    else:
+        profile = gk.Profile(defaults=DEFAULTS, strip_output=True)
+        model = gk.load(llama, profile, device="meta" if request.param == "ray" else "cpu")
+    backend = model.backend.for_sweep(KINDS[request.param])
+    with backend.opened():
+        yield backend
+
+
+def tasks_for(backend, inputs=("Hi", "Why is it so?")):
+    settings = [resolve(point, backend.resolver) for point in POINTS]
+    assert backend.check_settings(settings, []) == []
+    examples = [{"id": text, "input": text, "references": []} for text in inputs]
+    return [Task(example, s, 7 if s["do_sample"] else None) for example in examples for s in settings]
+
+
+def test_it_has_all_that_the_protocol_declares(backend):
+    declared = {name for name in (*vars(Backend), *Backend.__annotations__) if not name.startswith("_")}
+    assert len(declared) > 15 and declared <= set(dir(backend))
+
+
+def test_each_task_comes_back_once_with_what_generate_writes(backend):
+    tasks, before, oracle, words = tasks_for(backend), backend.work(), tiny.model(), tiny.tokenizer()
+    done = list(backend.run(tasks))
+    assert sorted(tasks.index(task) for task, _ in done) == list(range(len(tasks)))
+    for task, generation in done:
+        ids = words(f"<|user|>{task.example['input']}<|end|><|assistant|>")["input_ids"]
+        tokens = tiny.generate(oracle, ids, task.seed, **task.setting)
+        reason = "eos" if tokens[-1] in (tiny.EOS, tiny.END) else "length"
+        assert generation[:3] == (words.decode(tokens, skip_special_tokens=True).strip(), reason, len(tokens))
+    assert sum(backend.work()[way] - before[way] for way in ("tree", "generate")) == len(tasks)
+
+
+def test_generations_come_as_they_finish_and_a_run_can_be_dropped(backend):
+    def made():
+        return backend.work()["tree"] + backend.work()["generate"]
+
+    tasks, before = tasks_for(backend, [f"question {n}" for n in range(6)]), made()
+    running = backend.run(tasks)
+    task, first = next(running)
+    assert 0 < made() - before < len(tasks)
+    running.close()
+    assert dict(backend.run([task]))[task] == first
+
+
+def test_a_stored_record_gives_the_generation_back(backend):
+    for task, generation in backend.run(tasks_for(backend)):
+        assert backend.restore(task, json.loads(json.dumps(generation.record)))[:3] == generation[:3]
+
+
+def test_keys_tell_apart_all_that_changes_the_text_and_nothing_else(backend):
+    tasks = tasks_for(backend)
+    keys = [backend.key(task) for task in tasks]
+    assert len({*keys, backend.key(Task(tasks[2].example, tasks[2].setting, 8))}) == len(tasks) + 1
+    renamed = [Task({**task.example, "id": 0, "references": ["x"]}, task.setting, task.seed) for task in tasks]
+    assert [backend.key(task) for task in renamed] == keys
+
+
+def test_its_description_is_enough_to_export_what_it_measured(backend, tmp_path):
+    task = tasks_for(backend)[1]
+    ((_, generation),) = backend.run([task])
+    description = json.loads(json.dumps(backend.describe()))
+    deployment = deployment_of(description, {"transformers": "5"})
+    sections, _ = deployment.stage(task.setting, tmp_path, tmp_path)
+    profile = {**description["profile"], "defaults": task.setting}
+    config = {"format_version": 1, "profile": profile, "model": description["model"], **sections}
+    (tmp_path / "handler_config.json").write_text(json.dumps(config))
+    reply = Endpoint(tmp_path / "handler.py")(backend.request(task.example, None))
+    assert deployment.knows(task.setting) and reply == [{"generated_text": generation.text}]
