@@ -136,9 +136,9 @@ def test_random_tables_survive_every_way_of_saving():
         assert pairs(read(saved.encode(encoding), encoding=named)) == rows, saved
 
 
-def test_damaged_utf_8_is_a_warned_guess_or_an_error_with_its_line():
+def test_damaged_utf_8_is_never_read_in_silence():
     data = delimited([("Сегодня утром шёл дождь", "да")] * 2).encode() + b"caf\xe9,x\n"
-    with pytest.warns(UserWarning, match="which is a guess"):
+    with warnings.catch_warnings(action="error"), pytest.raises((UserWarning, ValueError), match="name its encoding="):
         read(data)
     with pytest.raises(ValueError, match="line 4 is not valid utf-8"):
         read(data, encoding="utf-8")
