@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint lab
+.PHONY: install demo test gpu lint lab
 
 install: .venv/installed
 
@@ -17,6 +17,11 @@ demo: install
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# Needs no network. To use an environment that is there already: make gpu BIN=its/bin
+gpu: $(if $(filter .venv/bin,$(BIN)),install)
+	$(BIN)/python -m pytest -m gpu tests/decoding/test_gpu.py
+	PYTHONPATH=.:$$PYTHONPATH $(BIN)/python benchmarks/gpu.py
 
 lint: install
 	$(BIN)/ruff check .

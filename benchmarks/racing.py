@@ -1,6 +1,6 @@
 """How much racing saves, and what it costs in quality, replayed over many orderings of one full sweep.
 
-python benchmarks/racing.py --data FOLDER/scitldr.jsonl
+python benchmarks/racing.py --data FOLDER
 """
 
 import argparse
@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from speed import CASES, now
+from measuring import CASES, add_data_option, examples_for, now
 
 import grugkit as gk
 from grugkit.tuning.racing import race
@@ -30,11 +30,11 @@ def replay(scores: pd.DataFrame, order: list[str]) -> tuple[float, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", default="../shared/data/scitldr.jsonl")
+    add_data_option(parser)
     parser.add_argument("--rows", type=int, default=200)
     parser.add_argument("--store", help="keep the full sweep here; with a used store, the times mean nothing")
     args = parser.parse_args()
-    case, examples = CASES["t5"], gk.read_examples(args.data)[: args.rows]
+    case, examples = CASES["t5"], examples_for(CASES["t5"], args.data, args.rows)
     model, runs, seconds = gk.load(case.model, gk.Profile(template=case.template)), {}, {}
     options = {"metric": "rougeL", "baseline": case.baseline, "holdout": 0, "progress": False}
     with tempfile.TemporaryDirectory() as folder:

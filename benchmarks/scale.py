@@ -1,6 +1,6 @@
 """How time and memory grow with the number of examples.
 
-python benchmarks/scale.py sweep --data FOLDER/scitldr.jsonl   # 20 and 200 examples, each in a fresh process
+python benchmarks/scale.py sweep --data FOLDER   # 20 and 200 examples, each in a fresh process
 python benchmarks/scale.py tables                              # 10,000 and 100,000 rows, with no model
 """
 
@@ -17,7 +17,7 @@ from typing import Any
 
 import pandas as pd
 import torch
-from speed import CASES, timed_sweep
+from measuring import CASES, add_data_option, examples_for, timed_sweep
 
 import grugkit as gk
 from grugkit.evidence.run import Run
@@ -32,12 +32,12 @@ def timed(work: Callable[[], Any]) -> tuple[Any, float]:
 
 
 def one_sweep(data: str, rows: int) -> str:
-    case, examples = CASES["t5"], gk.read_examples(data)[:rows]
+    case, examples = CASES["t5"], examples_for(CASES["t5"], data, rows)
     model = gk.load(case.model, gk.Profile(template=case.template))
     _, meter = timed_sweep(model, model.model, examples, case)
     on_gpu = model.identity.device == "cuda"
     peak = torch.cuda.max_memory_allocated() if on_gpu else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    return f"{rows} examples: {meter}, peak {'GPU' if on_gpu else 'process'} memory {peak / 1e9:.2f} GB"
+    return f"{len(examples)} examples: {meter}, peak {'GPU' if on_gpu else 'process'} memory {peak / 1e9:.2f} GB"
 
 
 def tabulate(examples: pd.DataFrame, scores: pd.Series) -> None:
@@ -83,7 +83,7 @@ def tables(rows: int, folder: Path) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("what", choices=("sweep", "tables"))
-    parser.add_argument("--data", default="../shared/data/scitldr.jsonl")
+    add_data_option(parser)
     parser.add_argument("--rows", type=int, help="the smaller size")
     args = parser.parse_args()
     small = args.rows or (20 if args.what == "sweep" else 10_000)

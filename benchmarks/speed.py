@@ -7,51 +7,30 @@ machine. docs/performance.md has the method and the figures.
 """
 
 import argparse
-import contextlib
 import functools
 import itertools
-import os
-import platform
 import tempfile
-import time
-from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import pandas as pd
-import torch
 import transformers
+from measuring import (
+    CASES,
+    Case,
+    add_data_option,
+    examples_for,
+    machine,
+    metered,
+    now,
+    plain_loop,
+    settings_of,
+    timed_sweep,
+    way,
+)
 
 import grugkit as gk
 
-SMOL, T5 = "HuggingFaceTB/SmolLM2-135M-Instruct", "google/flan-t5-small"
-SUMMARIZE = "Summarize this abstract in one sentence: {input}"
-SHARED = {"repetition_penalty": [1.0, 1.1, 1.2], "max_new_tokens": [32, 64]}
-REFERENCE = [
-    {**SHARED, "num_beams": [1, 2, 4], "early_stopping": [True]},
-    {**SHARED, "temperature": [0.3, 0.7, 1.0], "top_k": [50], "top_p": [0.95]},
-]
-SAMPLING = [{"temperature": [0.3, 0.6, 0.8, 1.0], "top_p": [0.8, 0.9, 1.0], "top_k": [50], "max_new_tokens": [64]}]
-
-
-class Case(NamedTuple):
-    model: str
-    file: str
-    template: str
-    space: list[dict[str, list[Any]]]
-
-    @property
-    def baseline(self) -> dict[str, Any]:
-        return {name: values[0] for name, values in self.space[0].items()}
-
-
-CASES = {
-    "reference": Case(SMOL, "scitldr.jsonl", SUMMARIZE, REFERENCE),
-    "sampling": Case(SMOL, "gsm8k.jsonl", "{input}", SAMPLING),
-    "single": Case(SMOL, "scitldr.jsonl", SUMMARIZE, [{"max_new_tokens": [64]}]),
-    "t5": Case(T5, "scitldr.jsonl", SUMMARIZE, REFERENCE),
-}
 OWN_HANDLER = """
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -70,68 +49,6 @@ class EndpointHandler:
 """
 
 
-def now() -> float:
-    if torch.cuda.is_available():
-        torch.cuda.synchronize()
-    return time.perf_counter()
-
-
-@dataclass
-class Meter:
-    seconds: float = 0.0
-    in_forward: float = 0.0
-    positions: int = 0
-
-    def __str__(self) -> str:
-        outside = 1 - self.in_forward / self.seconds
-        return f"{self.seconds:7.1f} s, {self.positions:9,} token positions, {outside:3.0%} outside the forward call"
-
-
-@contextlib.contextmanager
-def metered(model: Any) -> Iterator[Meter]:
-    meter, hooks = Meter(), []
-
-    def enter(_: Any, args: Any, keywords: Any) -> None:
-        ids = next(x for x in (keywords.get("decoder_input_ids"), keywords.get("input_ids"), *args) if x is not None)
-        meter.positions += ids.numel()
-        meter.in_forward -= now()
-
-    def leave(*_: Any) -> None:
-        meter.in_forward += now()
-
-    for module in [model, model.get_encoder()] if model.config.is_encoder_decoder else [model]:
-        hooks += [module.register_forward_pre_hook(enter, with_kwargs=True), module.register_forward_hook(leave)]
-    start = now()
-    yield meter
-    meter.seconds = now() - start
-    for hook in hooks:
-        hook.remove()
-
-
-def timed_sweep(model: Any, network: Any, examples: pd.DataFrame, case: Case) -> tuple[gk.Results, Meter]:
-    """The whole call, with its scoring and a fresh store."""
-    options = {"metric": "rougeL", "holdout": 0, "progress": False}
-    gk.sweep(
-        model, examples[:1], {"max_new_tokens": [2]}, baseline={"max_new_tokens": 2}, store=None, **options
-    )  # warm-up
-    with tempfile.TemporaryDirectory() as folder, metered(network) as meter:
-        results = gk.sweep(model, examples, case.space, baseline=case.baseline, store=Path(folder, "store"), **options)
-    return results, meter
-
-
-def plain_loop(model: Any, prompts: list[str], setting: dict[str, Any], batch: int) -> list[str]:
-    """What one would write without grugkit."""
-    seq2seq, texts = model.model.config.is_encoder_decoder, []
-    for start in range(0, len(prompts), batch):
-        side = "right" if seq2seq else "left"
-        inputs = model.tokenizer(prompts[start : start + batch], padding=True, padding_side=side, return_tensors="pt")
-        output = model.model.generate(**inputs.to(model.model.device), **setting)
-        texts += model.tokenizer.batch_decode(
-            output[:, 0 if seq2seq else inputs["input_ids"].shape[1] :], skip_special_tokens=True
-        )
-    return texts
-
-
 def best_batch(model: Any, prompts: list[str], setting: dict[str, Any]) -> int:
     """Halve the batch for as long as that is faster."""
     seconds, batch = {}, len(prompts)
@@ -141,20 +58,6 @@ def best_batch(model: Any, prompts: list[str], setting: dict[str, Any]) -> int:
         seconds[batch], batch = now() - start, batch // 2
     print(f"  {way(setting)}: " + ", ".join(f"batch {size} takes {taken:.1f} s" for size, taken in seconds.items()))
     return min(seconds, key=seconds.get)
-
-
-def way(setting: dict[str, Any]) -> str:
-    return (
-        "sampling"
-        if setting["do_sample"]
-        else f"{setting['num_beams']} beams"
-        if setting["num_beams"] > 1
-        else "greedy"
-    )
-
-
-def settings_of(results: gk.Results) -> dict[int, dict[str, Any]]:
-    return {number: results.setting(number) for number in sorted(results.table["setting"])}
 
 
 def against_the_loop(model: Any, examples: pd.DataFrame, case: Case, batch: int | None = None) -> None:
@@ -241,20 +144,16 @@ def main() -> None:
     parser.add_argument("cases", nargs="+", choices=CASES)
     parser.add_argument("--against", nargs="+", choices=RIVALS, default=["loop"])
     parser.add_argument("--rows", type=int, default=8)
-    parser.add_argument("--data", default="../shared/data", help="a folder, a file or a bundled set's name")
+    add_data_option(parser)
     parser.add_argument("--batch", type=int, help="the loop's batch size (default: the fastest in a trial)")
     parser.add_argument("--device")
     parser.add_argument("--dtype", default="float32")
     args = parser.parse_args()
     rivals = {**RIVALS, "loop": functools.partial(against_the_loop, batch=args.batch)}
-    card = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
-    print(
-        f"{platform.machine()}, {os.cpu_count()} cores, {card}; torch {torch.__version__}, transformers "
-        f"{transformers.__version__}"
-    )
+    print(machine())
     for name, rival in itertools.product(args.cases, args.against):
         case = CASES[name]
-        examples = gk.read_examples(Path(args.data, case.file) if Path(args.data).is_dir() else args.data)[: args.rows]
+        examples = examples_for(case, args.data, args.rows)
         print(f"{name} against {rival}, {len(examples)} rows:", flush=True)
         with gk.load(case.model, gk.Profile(template=case.template), device=args.device, dtype=args.dtype) as model:
             rivals[rival](model, examples, case)

@@ -39,6 +39,7 @@ def sweep(
     max_rows: int | None = None,
     max_settings: int = MAX_SETTINGS,
     progress: bool = True,
+    as_served: bool = False,
 ) -> Results:
     """Rank the space's settings on the tuning examples, and judge the best against the baseline on the held-out ones.
 
@@ -49,6 +50,7 @@ def sweep(
     options = Options(engine, max_rows, workers, cluster, gpus_per_worker)
     planning.check_options(options, seed, samples=samples, trials=trials, max_settings=max_settings)
     recorded = {"holdout": holdout, "group": group, "seed": int(seed), "samples": int(samples), "name": name}
+    recorded["as_served"] = bool(as_served)
 
     plan = planning.plan_sweep(model.backend, space, baseline, trials, int(seed), max_settings)
     metrics = planning.checked_metrics(metric)

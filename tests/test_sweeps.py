@@ -1,3 +1,4 @@
+import functools
 import shutil
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import transformers
 
 import grugkit as gk
 from grugkit.decoding import engine as engine_module
+from grugkit.decoding import hardware
 
 SPACE = [{"num_beams": [1, 3], "repetition_penalty": [1.0, 1.5]}, {"temperature": [0.5, 1.5]}]
 
@@ -240,14 +242,42 @@ def test_a_model_in_memory_is_never_reused(examples):
     assert [made(sweep(model, examples[:3], [], holdout=0)) for _ in range(2)] == [3, 3]
 
 
-def test_in_16_bits_the_held_out_pair_runs_as_it_is_served(llama, examples):
-    model = gk.load(llama, gk.Profile(defaults={"max_new_tokens": 8}), dtype="bfloat16")
-    results = sweep(model, examples[:16], {"max_new_tokens": [12]}, metric=by_length(1, 1, ()))
+@pytest.fixture
+def sixteen(llama, examples):
+    model = gk.load(llama, gk.Profile(defaults={"max_new_tokens": 8}), device="cpu", dtype="bfloat16")
+    return model, functools.partial(sweep, model, examples[:16], {"max_new_tokens": [12]}, metric=by_length(1, 1, ()))
+
+
+def test_in_16_bits_the_verdict_runs_on_the_tree_and_says_how_many_replays_agree(sixteen, monkeypatch):
+    _, run = sixteen
+    served, real = [], engine_module.run_generate
+
+    def first_differs(*arguments):
+        served.append(real(*arguments))
+        return served[-1] if len(served) > 1 else (20, 21, tiny.EOS)
+
+    monkeypatch.setattr(engine_module, "run_generate", first_differs)
+    results = run()
+    assert (results.work["tree"], results.work["generate"]) == (len(results.outputs), 4)
+    assert "ran in batches" in str(results.verdict) and "3 of 4 requests replayed" in str(results.verdict)
+    again = run()
+    assert made(again) == 0 and again.verdict == results.verdict == gk.Results.open().verdict
+
+
+def test_as_served_runs_the_held_out_pair_through_the_handler_and_is_reused(sixteen, examples):
+    model, run = sixteen
+    results = run(as_served=True)
     held, inputs = results.outputs.query("split == 'holdout'"), {row["id"]: row["input"] for row in examples}
     assert results.work["generate"] == len(held) > 0 and "as they are served" in results.notes[-1]
     assert held["output"].tolist() == [
         model.generate(inputs[r.id], max_new_tokens=r.max_new_tokens) for r in held.itertuples()
     ]
+    later = run()
+    assert made(later) == 0 and later.outputs.equals(results.outputs) and "batches" not in str(later.verdict)
+
+
+def test_only_a_batched_verdict_speaks_of_batches(sixteen, model, examples):
+    assert "batches" not in str(sixteen[1](engine="generate").verdict) + str(sweep(model, examples).verdict)
 
 
 def limit_memory(model, too_much):
@@ -282,7 +312,7 @@ def test_the_batch_sizes_itself_to_free_memory(model, examples, monkeypatch):
     limit_memory(model, lambda ids: widths.append(len(ids)))
     roomy = sweep(model, examples[:8], store=None)
     widest, widths[:] = max(widths), []
-    monkeypatch.setattr(engine_module, "free_bytes", lambda _: 200_000)
+    monkeypatch.setattr(hardware, "free_bytes", lambda _: 80_000)
     assert sweep(model, examples[:8], store=None).outputs.equals(roomy.outputs)
     assert max(widths) < 10 < widest
 

@@ -33,6 +33,9 @@ BART = {
     "init_std": 0.4,
     "max_position_embeddings": 256,
 }
+T5 = {**SEQ2SEQ, "d_kv": 8, "d_ff": 64, "num_layers": 2, "num_heads": 4, "initializer_factor": 2.0}
+WINDOWED = {"head_dim": 8, "sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
+MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_chunk_size": 16}
 QWEN = {
     **DECODER,
     "head_dim": 16,
@@ -78,12 +81,62 @@ CONFIGS = {
         },
         "tie_word_embeddings": False,
     },
-    "t5": {**SEQ2SEQ, "d_kv": 8, "d_ff": 64, "num_layers": 2, "num_heads": 4, "initializer_factor": 2.0},
+    "t5": T5,
     "bart": BART,
     "pegasus": BART,
     "qwen3": {**DECODER, "head_dim": 8},
     "gemma": {**DECODER, "head_dim": 8},
+    "gemma2": {**DECODER, "head_dim": 8, "sliding_window": 8, "query_pre_attn_scalar": 8},
+    "gemma3_text": {**DECODER, **WINDOWED, "query_pre_attn_scalar": 8},
+    "gpt_oss": {**DECODER, **WINDOWED, "num_local_experts": 4, "num_experts_per_tok": 2},
+    "granite": {**DECODER, "attention_multiplier": 0.5, "residual_multiplier": 0.7, "logits_scaling": 0.8},
+    "granitemoehybrid": {
+        **DECODER,
+        **MAMBA,
+        "layer_types": ["mamba", "attention"],
+        "num_local_experts": 4,
+        "shared_intermediate_size": 32,
+        "position_embedding_type": "rope",
+    },
+    "falcon_h1": {**DECODER, **MAMBA, "mamba_d_ssm": 64},
+    "lfm2": {**DECODER, "layer_types": ["conv", "full_attention"]},
+    "deepseek_v3": {
+        **DECODER,
+        **dict.fromkeys(("kv_lora_rank", "q_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim"), 8),
+        "v_head_dim": 12,
+        "num_key_value_heads": 4,
+    },
+    "llama4_text": {
+        **DECODER,
+        "head_dim": 8,
+        "intermediate_size_mlp": 64,
+        "num_local_experts": 2,
+        "no_rope_layers": [1, 0],
+    },
+    "recurrent_gemma": {
+        **DECODER,
+        "num_hidden_layers": 3,
+        "attention_window_size": 64,
+        "final_w_init_variance_scale": 1.0,
+    },
+    "hrm_text": {**DECODER, "head_dim": 8, "num_key_value_heads": 4},
+    "switch_transformers": {
+        **T5,
+        "num_decoder_layers": 2,
+        "num_sparse_encoder_layers": 1,
+        "num_sparse_decoder_layers": 1,
+    },
+    "nllb-moe": {**BART, "num_experts": 4, "encoder_sparse_step": 2, "decoder_sparse_step": 2},
     "bloom": {**IDS, "hidden_size": 32, "n_layer": 2, "n_head": 4, "initializer_range": 0.3},
+}
+
+# What lies on the second of two cards.
+SECOND_CARD = {
+    "llama": ["model.layers.1", "model.norm", "lm_head"],
+    "gpt2": ["transformer.h.1", "transformer.ln_f", "lm_head"],
+    "gemma4_text": ["model.layers.2", "model.layers.3", "model.norm", "lm_head"],
+    "qwen3_5": ["model.language_model.layers.1", "model.language_model.norm", "lm_head"],
+    "bart": ["model.decoder.layers.1"],
 }
 
 
@@ -135,7 +188,7 @@ def generate(built, ids, seed=None, **setting):
     """The new tokens of a plain `generate` call."""
     if seed is not None:
         torch.manual_seed(seed)
-    ids = torch.tensor([ids], device=built.device)
+    ids = torch.tensor([ids], device=built._hf_hook.execution_device if built.device.type == "meta" else built.device)
     output = built.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **setting)
     return tuple(output[0, 1 if built.config.is_encoder_decoder else ids.shape[1] :].tolist())
 

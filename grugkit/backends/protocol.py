@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+from ..common.progress import Pulse, ignore
 from ..serving.parameters import Setting
 from ..serving.profile import Profile, Resolver
 from ..space import Grid
@@ -96,14 +97,20 @@ class Backend(Protocol):
     def shortens(self, task: Task) -> bool:
         """Whether the input loses text to fit the prompt. Refuses an example that gives no prompt."""
 
+    def batches(self, task: Task) -> bool:
+        """Whether it would share a batch whose rounding can change its text."""
+
     def fingerprint(self) -> str:
         """A hash of all that decides a generation, apart from its task."""
 
     def key(self, task: Task) -> str:
         """Its place in the store: equal for tasks with equal generations, in every release."""
 
-    def run(self, tasks: Sequence[Task]) -> Iterator[tuple[Task, Generation]]:
-        """Each task with its generation, as it finishes. One that does not fit in memory is left out."""
+    def run(self, tasks: Sequence[Task], pulse: Pulse = ignore) -> Iterator[tuple[Task, Generation]]:
+        """Each task with its generation, as it finishes. One that does not fit in memory is left out.
+
+        `pulse` hears how much of the work is done, also while nothing finishes.
+        """
 
     def restore(self, task: Task, record: Any) -> Generation: ...
 

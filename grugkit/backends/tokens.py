@@ -6,21 +6,25 @@ import torch
 
 from ..decoding import hardware
 from ..serving.checkpoint import as_ids
-from ..serving.jobs import Job, stop_criteria
+from ..serving.jobs import Job, main_device, stop_criteria
 from ..serving.parameters import TOKEN_IDS
 from .protocol import Identity, Task
 
 NO_WORKERS = "each worker loads the model itself, so workers= needs one from gk.load(a Hub id or a folder)"
-SIXTEEN_BIT = "held-out examples in a 16-bit type run one at a time, as they are served"
+AS_SERVED = "held-out requests run one at a time, as they are served"
 
 
 def identity_of(model: Any, name: str | None = None, **more: Any) -> Identity:
-    return Identity(name, hardware.dtype_name(model.dtype), model.device.type, model.config.model_type, **more)
+    return Identity(name, hardware.dtype_name(model.dtype), main_device(model).type, model.config.model_type, **more)
+
+
+def rounds(identity: Identity) -> bool:
+    """A batch rounds differently from a single request, which changes the text only in 16-bit types."""
+    return identity.dtype != "float32"
 
 
 def reason_to_run_alone(task: Task, identity: Identity) -> str | None:
-    """A batch rounds differently from a single request, which changes the text only in 16-bit types."""
-    return SIXTEEN_BIT if task.as_served and identity.dtype != "float32" else None
+    return AS_SERVED if task.as_served and rounds(identity) else None
 
 
 def finish_reason(job: Job, tokens: Any, tokenizer: Any) -> str:

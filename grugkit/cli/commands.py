@@ -63,6 +63,7 @@ def sweep(args: argparse.Namespace) -> int:
         "cluster",
         "gpus_per_worker",
         "max_rows",
+        "as_served",
     )
     with _load(args) as model:
         results = gk.sweep(

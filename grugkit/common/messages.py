@@ -10,13 +10,13 @@ from typing import Any, TextIO
 from tqdm import tqdm
 
 
-def _stream() -> TextIO:
+def stream() -> TextIO:
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     return sys.stdout if hasattr(shell, "kernel") else sys.stderr  # a notebook paints stderr red
 
 
 def say(text: str) -> None:
-    tqdm.write(text, file=_stream())
+    tqdm.write(text, file=stream())
 
 
 def warn(text: str) -> None:
@@ -26,21 +26,6 @@ def warn(text: str) -> None:
     while frame.f_back and Path(frame.f_code.co_filename).is_relative_to(Path(__file__).parents[1]):
         frame, level = frame.f_back, level + 1
     warnings.warn(text, stacklevel=level)
-
-
-def progress_bar(label: str, total: int, show: bool) -> tqdm:
-    layout = "{desc}: {percentage:3.0f}%|{bar:20}| {n_fmt}/{total_fmt} generations, {elapsed} gone, {remaining} left"
-    # No smoothing: generations finish in bursts, and only the overall rate predicts the rest.
-    return tqdm(
-        desc=label,
-        total=total,
-        disable=not show,
-        file=_stream(),
-        bar_format=layout,
-        smoothing=0,
-        mininterval=1,
-        miniters=1,
-    )
 
 
 def count(number: int, noun: str) -> str:

@@ -1,23 +1,32 @@
-"""Deals jobs to the tree in batches that fit the device, and to plain `generate` where the tree would not be exact."""
+"""Deals jobs to the tree, and to plain `generate` where the tree would not be exact."""
 
+import functools
 import itertools
 import json
 import weakref
 from collections import Counter
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 
-from ..serving.jobs import Job, run_generate
-from .exactness import job_obstacle, model_obstacle, unhandled
-from .hardware import free_bytes, release_memory
-from .lockstep import decode
+from ..common.progress import Pulse, ignore
+from ..serving.jobs import Job, main_device, run_generate, stop_criteria
+from .batch import Batch
+from .exactness import Traits, job_obstacle, model_obstacle, unhandled
+from .hardware import is_out_of_memory, release_memory
+from .kernels import Kernels
+from .rules import Rules, StopTest
+from .schedule import Schedule
+from .searches import Finished
+from .survey import Survey, survey
+from .tree import NO_TOKEN
 
 Tokens = tuple[int, ...]
-# Beams and samples in one batch, before any are shared, and prompt tokens. More would only take memory.
-CPU_BATCH, GPU_BATCH = (768, 12_288), (4096, 131_072)
+MOST_ROWS = {"cuda": 4096, "cpu": 1024}  # more would only take memory
+WORTH_PACKING = 16  # steps
 
 
 @dataclass
@@ -42,10 +51,9 @@ class Engine:
     def __init__(self, model: Any, tokenizer: Any, kind: str = "auto", max_rows: int | None = None) -> None:
         self._model = weakref.ref(model)  # results keep their engine, and must not keep the weights
         self.tokenizer, self.kind = tokenizer, kind
-        usual_rows, self.max_prompt_tokens = GPU_BATCH if model.device.type == "cuda" else CPU_BATCH
-        self.max_rows = max_rows or usual_rows
+        self.max_rows = max_rows or MOST_ROWS.get(main_device(model).type, MOST_ROWS["cpu"])
         self.work = Work()
-        self._model_obstacle = model_obstacle(model)
+        self._model_obstacle, self._traits = model_obstacle(model), Traits.of(model)
         self._tried: set[str] = set()
 
     @property
@@ -53,31 +61,42 @@ class Engine:
         return self._model()
 
     def obstacle(self, job: Job) -> str | None:
-        """Why `job` goes to plain `generate`, or None."""
+        """Why `job` goes to plain `generate`, as far as can be told without running the model."""
         if self.kind == "generate":
             return "engine='generate'"
-        reason = self._model_obstacle or job_obstacle(self.model, job)
+        return self._allowed(self._model_obstacle or job_obstacle(job, self._traits))
+
+    def _allowed(self, reason: str | None) -> str | None:
         if reason and self.kind == "tree":
             raise ValueError(f"engine='tree' cannot run this exactly ({reason}); engine='auto' hands it to generate")
         return reason
 
-    def run(self, jobs: Sequence[Job], alone: Sequence[str | None] = ()) -> Iterator[tuple[int, Tokens]]:
-        """Deliver each job's new tokens. A job that does not fit in memory even by itself is left undelivered.
+    def run(self, jobs: Sequence[Job], alone: Sequence[str | None] = (), pulse: Pulse = ignore) -> Iterator[Finished]:
+        """Each job's number and new tokens as it ends. A job that does not fit in memory even by itself is left out.
 
-        `alone` is a reason to run every job by itself, as the handler does.
+        `alone` holds any reason to run a job by itself, as the handler does.
         """
         obstacles = [reason or self.obstacle(job) for job, reason in itertools.zip_longest(jobs, alone)]
         for job in jobs:
             self._try_out(job)
-        yield from self._run_trees(jobs, [index for index, reason in enumerate(obstacles) if not reason])
-        for index, reason in enumerate(obstacles):
-            if not reason:
-                continue
-            tokens = unless_out_of_memory(run_generate, self.model, self.tokenizer, jobs[index])
-            if tokens is not None:
+        if on_tree := [index for index, reason in enumerate(obstacles) if not reason]:
+            if found := unless_out_of_memory(survey, self.model):
+                share = len(on_tree) / len(jobs)
+                for place, tokens in self._run_trees(
+                    [jobs[i] for i in on_tree], found, lambda done: pulse(share * done)
+                ):
+                    self.work.tree += 1
+                    yield on_tree[place], tokens
+            else:
+                failed = self._allowed(f"{type(self.model).__name__} failed a trial on the tree")
+                obstacles = [reason or failed for reason in obstacles]
+        plain = [(index, reason) for index, reason in enumerate(obstacles) if reason]
+        for done, (index, reason) in enumerate(plain, len(jobs) - len(plain) + 1):
+            if tokens := unless_out_of_memory(run_generate, self.model, self.tokenizer, jobs[index]):
                 self.work.generate += 1
                 self.work.reasons[reason] += 1
                 yield index, tokens
+            pulse(done / len(jobs))
 
     def _try_out(self, job: Job) -> None:
         """Only `generate` can judge the values of its rarer parameters, so ask it for one token first."""
@@ -94,52 +113,45 @@ class Engine:
         except (ValueError, TypeError, IndexError, AttributeError, KeyError) as error:
             raise ValueError(f"generate refuses {rare}: {error}") from error
 
-    def _run_trees(self, jobs: Sequence[Job], waiting: list[int]) -> Iterator[tuple[int, Tokens]]:
-        waiting.sort(key=lambda index: (len(jobs[index].prompt.ids), jobs[index].prompt.ids, jobs[index].seed or 0))
-        while waiting:
-            batch = waiting[: self._batch_size(jobs, waiting)]
-            left = yield from self._run_batch(jobs, batch)
-            if len(batch) == 1:
-                left = []
-            elif left:
-                self.work.retries += 1
-                self.max_rows = max(sum(jobs[index].keywords["num_beams"] for index in batch) // 2, 1)
-            waiting = left + waiting[len(batch) :]
+    def _run_trees(self, jobs: Sequence[Job], found: Survey, pulse: Pulse) -> Iterator[Finished]:
+        model, work, start = self.model, self.work, self.work.positions
+        rules = Rules([job.keywords for job in jobs], _stop_tests(jobs, self.tokenizer), found.vocabulary)
+        kernels = Kernels(model, pack=rules.most.max() >= WORTH_PACKING)
+        runner = found.runner(model, found.layout, kernels)
+        schedule = Schedule([job.prompt.ids for job in jobs], rules, found.memory(), self.max_rows, runner.manner)
 
-    def _run_batch(self, jobs: Sequence[Job], batch: list[int]) -> Generator[tuple[int, Tokens], None, list[int]]:
-        """Returns the jobs that were still running when memory ran out."""
-        left = dict(enumerate(batch))
-        steps = decode(self.model, self.tokenizer, [jobs[index] for index in batch], self.work)
-        while finished := unless_out_of_memory(next, steps, None):
-            self.work.tree += 1
-            yield left.pop(finished[0]), finished[1]
-        return list(left.values())
+        def report(left: float) -> None:
+            done = work.positions - start + runner.positions
+            pulse(done / (done + left))
 
-    def _batch_size(self, jobs: Sequence[Job], waiting: list[int]) -> int:
-        """As many jobs as fit. A prompt's jobs stay together unless that one tree is too wide."""
-        room, (per_token, per_row) = free_bytes(self.model.device) / 2, _row_bytes(self.model)
-        rows = whole_trees = longest = prompt_tokens = 0
-        for count, index in enumerate(waiting):
-            job = jobs[index]
-            if count and job.prompt.ids != jobs[waiting[count - 1]].prompt.ids:
-                whole_trees, prompt_tokens = count, prompt_tokens + len(job.prompt.ids)
-            rows += job.keywords["num_beams"]
-            longest = max(longest, len(job.prompt.ids) + job.keywords["max_new_tokens"])
-            if (
-                rows > self.max_rows
-                or prompt_tokens > self.max_prompt_tokens
-                or rows * (per_row + per_token * longest) > room
-            ):
-                return whole_trees or max(count, 1)
-        return len(waiting)
+        while schedule.waiting:
+            batch = Batch(schedule, runner, [job.seed for job in jobs])
+            try:
+                yield from batch.run(report)
+                return
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+            finally:
+                work.positions += runner.positions
+            work.retries += 1
+            schedule.shrink(batch.unfinished(), max(len(batch.forest), len(batch.searches.tips()[0])))
+            finished, runner = list(batch.drain()), found.runner(model, found.layout, kernels)
+            del batch
+            release_memory()  # out here, because inside the except block the traceback still holds the tensors
+            yield from finished
 
 
-def _row_bytes(model: Any) -> tuple[int, int]:
-    """Roughly what an unshared row costs: per cached token, and for its logits and their working copies."""
-    config = model.config.get_text_config(decoder=True)
-    heads = getattr(config, "num_attention_heads", 1)
-    width = getattr(config, "hidden_size", 1024) * (getattr(config, "num_key_value_heads", None) or heads) // heads
-    return 2 * getattr(config, "num_hidden_layers", 24) * width * model.dtype.itemsize, 16 * config.vocab_size
+def _stop_tests(jobs: Sequence[Job], tokenizer: Any) -> list[StopTest | None]:
+    @functools.cache
+    def test(criteria: Any) -> StopTest:
+        def completes(tails: np.ndarray) -> np.ndarray:
+            ids = np.where(tails == NO_TOKEN, 2**31, tails)  # it passes over ids beyond the vocabulary
+            return criteria(torch.from_numpy(ids), None).numpy()
+
+        return StopTest(criteria.maximum_token_len, completes)
+
+    return [test(criteria) if (criteria := stop_criteria(job, tokenizer)) else None for job in jobs]
 
 
 def unless_out_of_memory(work: Callable[..., Any], *arguments: Any) -> Any:
@@ -147,12 +159,7 @@ def unless_out_of_memory(work: Callable[..., Any], *arguments: Any) -> Any:
     try:
         return work(*arguments)
     except (RuntimeError, MemoryError) as error:
-        text = str(error).lower()
-        if not (
-            isinstance(error, torch.OutOfMemoryError | MemoryError)
-            or "out of memory" in text
-            or "allocate memory" in text
-        ):
+        if not is_out_of_memory(error):
             raise
-    release_memory()  # out here, because inside the except block the traceback still holds the tensors
+    release_memory()
     return None

@@ -1,14 +1,17 @@
 """What the tree cannot do exactly as `model.generate` would."""
 
 import inspect
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
+import torch
 import transformers
 
 from ..serving.checkpoint import as_ids
-from ..serving.jobs import Job
+from ..serving.jobs import Job, main_device
 from ..serving.parameters import LIBRARY, OFF, PLUMBING
 from .choice import noise_matches_multinomial
+from .runner import cache_keyword
 
 HANDLED = {
     *LIBRARY,
@@ -23,32 +26,48 @@ def model_obstacle(model: Any) -> str | None:
     takes = inspect.signature(model.forward).parameters
     if not type(model).__module__.startswith("transformers.models."):
         return f"{type(model).__name__} is not one of transformers' own models"
-    if type(model).generate is not transformers.GenerationMixin.generate:
+    if type(model).generate is not transformers.GenerationMixin.generate or "generate" in vars(model):
         return f"{type(model).__name__} has a generate of its own"
-    if "cache" not in takes or not model._supports_default_dynamic_cache() or hasattr(model, "_reorder_cache"):
+    if not cache_keyword(model) or not model._supports_default_dynamic_cache() or hasattr(model, "_reorder_cache"):
         return f"{type(model).__name__} has no cache that can fork"
     if not model.config.is_encoder_decoder and not {"position_ids", "attention_mask"} <= takes.keys():
         return f"{type(model).__name__} takes no position_ids"
+    if getattr(model.config, "expert_capacity", None):
+        return f"{type(model).__name__} drops tokens when an expert is full, so a row would depend on its batch"
     return None
 
 
-def job_obstacle(model: Any, job: Job) -> str | None:
+class Traits(NamedTuple):
+    """What decides whether one of a model's jobs can run on the tree."""
+
+    device: torch.device
+    rotary_limit: float
+
+    @classmethod
+    def of(cls, model: Any) -> "Traits":
+        config = model.config
+        return cls(
+            main_device(model),
+            math.inf if config.is_encoder_decoder else _rotary_limit(config.get_text_config(decoder=True)),
+        )
+
+
+def job_obstacle(job: Job, traits: Traits) -> str | None:
     """Why this job cannot run on the tree, or None."""
     keywords = job.keywords
     if keywords["do_sample"] and keywords["num_beams"] > 1:
         return "beam sampling"
-    if keywords["do_sample"] and not noise_matches_multinomial(model.device):
-        return f"sampling on {model.device.type}"
+    if keywords["do_sample"] and not noise_matches_multinomial(traits.device):
+        return f"sampling on {traits.device.type}"
     if others := unhandled(job):
         return ", ".join(others)
     eos = as_ids(keywords.get("eos_token_id"))
     if len(set(eos)) < len(eos) and keywords["num_beams"] > 1:
         return "an EOS id that is listed twice"
-    if model.config.is_encoder_decoder:
-        return None
-    if keywords.get("forced_bos_token_id") is not None and len(job.prompt.ids) == 1:
-        return "a forced BOS after a prompt of one token"
-    if len(job.prompt.ids) + keywords["max_new_tokens"] > _rotary_limit(model.config.get_text_config(decoder=True)):
+    forced = as_ids(keywords.get("forced_bos_token_id")) + as_ids(keywords.get("forced_eos_token_id"))
+    if set(forced) & set(keywords.get("suppress_tokens") or ()):
+        return "a token that is both forced and suppressed"
+    if len(job.prompt.ids) + keywords["max_new_tokens"] > traits.rotary_limit:
         return "a length at which the model rescales its positions"
     return None
 
@@ -71,4 +90,4 @@ def _rotary_limit(config: Any) -> float:
             limits.append(part["original_max_position_embeddings"])
         elif part.get("rope_type") == "dynamic":
             limits.append(config.max_position_embeddings)
-    return min(filter(None, limits), default=float("inf"))
+    return min(filter(None, limits), default=math.inf)

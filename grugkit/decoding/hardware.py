@@ -1,20 +1,29 @@
 """Choosing a device and dtype, and knowing beforehand whether a model fits."""
 
-import copy
+import contextlib
 import gc
-import itertools
+import re
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import psutil
 import torch
 
-from ..serving.checkpoint import Checkpoint, choose_device, choose_dtype, choose_loader
+from ..serving.checkpoint import Checkpoint, choose_device, choose_dtype
+from ..serving.jobs import main_device
 
 DTYPES = ("float32", "bfloat16", "float16")
+OUT_OF_MEMORY = re.compile("out of memory|allocate memory|not enough memory|_ALLOC_FAILED|invalid buffer size", re.I)
+CGROUP = Path("/sys/fs/cgroup")
+CGROUP_FILES = (  # versions 2 and 1
+    ("memory.max", "memory.current", ""),
+    ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", "total_"),
+)
 
 
 def device_name(device: Any) -> str:
-    """The device asked for, if this machine has it. "cuda" spreads a model over all GPUs."""
+    """The device asked for, if this machine has it. "cuda" spreads a model over the GPUs if none holds it."""
     if device is None or device == "auto":
         return choose_device()
     try:
@@ -43,7 +52,7 @@ def free_bytes(device: str | torch.device) -> int:
     """Free memory on a device. Plain "cuda" adds up all GPUs."""
     device = torch.device(device)
     if device.type != "cuda":
-        return psutil.virtual_memory().available
+        return min([psutil.virtual_memory().available, *_container_room()])
     cards = range(torch.cuda.device_count()) if device.index is None else [device.index]
     return sum(
         torch.cuda.mem_get_info(card)[0] + torch.cuda.memory_reserved(card) - torch.cuda.memory_allocated(card)
@@ -51,20 +60,23 @@ def free_bytes(device: str | torch.device) -> int:
     )
 
 
-def skeleton(checkpoint: Checkpoint) -> Any:
-    """The model without its weights, built from its config alone."""
-    config = copy.deepcopy(checkpoint.config)
-    loader = choose_loader(config, checkpoint.profile)
-    with torch.device("meta"):
-        if hasattr(loader, "from_config"):
-            return loader.from_config(config, **checkpoint.trust)
-        return loader(config if isinstance(config, loader.config_class) else config.get_text_config())
+def _container_room() -> Iterator[int]:
+    """A container may have less than its machine. Cached files count as free, as they do there."""
+    for limit, used, cached in CGROUP_FILES:
+        with contextlib.suppress(OSError, ValueError):  # there is no such file, or the limit is "max"
+            room = int((CGROUP / limit).read_text()) - int((CGROUP / used).read_text())
+            counts = dict(line.split() for line in (CGROUP / limit).with_name("memory.stat").read_text().splitlines())
+            yield room + sum(int(counts.get(f"{cached}{kind}_file", 0)) for kind in ("active", "inactive"))
 
 
-def check_room(model: Any, name: str, device: str, dtype: torch.dtype) -> None:
-    if getattr(model.config, "quantization_config", None):  # its size cannot be told from its shapes
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or bool(OUT_OF_MEMORY.search(str(error)))
+
+
+def check_room(checkpoint: Checkpoint, device: str, dtype: torch.dtype) -> None:
+    if getattr(checkpoint.config, "quantization_config", None):  # its size cannot be told from its shapes
         return
-    need = sum(tensor.numel() for tensor in itertools.chain(model.parameters(), model.buffers())) * dtype.itemsize
+    name, need = checkpoint.base.name, checkpoint.size(dtype)
     if need > (free := free_bytes(device)):
         raise MemoryError(
             f"{name} needs {need / 1e9:.1f} GB for its weights in {dtype_name(dtype)}, and {device} has "
@@ -75,8 +87,9 @@ def check_room(model: Any, name: str, device: str, dtype: torch.dtype) -> None:
 
 def placement(model: Any) -> str:
     """Where the weights are, in words."""
-    places = sorted({str(parameter.device) for parameter in model.parameters()})
-    card = f" ({torch.cuda.get_device_name(model.device)})" if model.device.type == "cuda" else ""
+    device = main_device(model)
+    places = sorted({str(parameter.device).replace("meta", "offloaded") for parameter in model.parameters()})
+    card = f" ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else ""
     return " + ".join(places) + card
 
 

@@ -1,97 +1,126 @@
-"""The forward pass with one cache row per prefix. Forking copies a row, which works on every architecture."""
+"""The forward pass with a cache row for each prefix. Forking copies a row, which nearly every architecture allows."""
 
-import inspect
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_outputs import BaseModelOutput
 
-from .attention import Rerouting, Seating
-from .tree import Level
+from ..serving.checkpoint import as_ids
+from .attention import Rerouting, Softmax, attend, seated
+from .kernels import Kernels
+from .parcel import Parcel
+from .runner import Layout, Runner, Unsuited
+from .schedule import Manner
+from .states import holders
+from .tree import NO_TOKEN, Level, padded
 
 # Encoder-decoders whose cross-attention can read one copy of the encoder's keys and values. Each is tested.
 SHARED_ENCODER = {"t5", "bart"}
 
 
-def _pad(prompts: Sequence[Sequence[int]], left: bool, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Token ids and their attention mask, both [prompts, longest]."""
-    ids = torch.zeros(len(prompts), max(map(len, prompts)), dtype=torch.long)
-    mask = torch.zeros_like(ids)
-    for row, prompt in enumerate(prompts):
-        place = slice(-len(prompt), None) if left else slice(len(prompt))
-        ids[row, place], mask[row, place] = torch.tensor(prompt), 1
-    return ids.to(device), mask.to(device)
+class Rows(Runner):
+    cache: Any = None
+
+    def _padded(self, prompts: Sequence[Sequence[int]], left: bool) -> tuple[Tensor, Tensor]:
+        """Token ids and their attention mask, both [prompts, longest]."""
+        ids = torch.from_numpy(padded(prompts, left)).to(self.device, torch.long)
+        self.cache, self.positions = None, self.positions + ids.numel()
+        return ids.clamp(min=0), (ids != NO_TOKEN).long()
+
+    def _next(self, **inputs: Any) -> Tensor:
+        output = self._call(self.cache, 1, **inputs)
+        self.cache = getattr(output, self.cache_keyword)
+        return output.logits[:, -1]
+
+    def held(self) -> tuple[list[Tensor], list[Tensor]]:
+        """Each counts twice, since a fork holds the old rows and the new."""
+        cache = getattr(self.cache, "self_attention_cache", self.cache)
+        parts = [getattr(layer, name, None) for layer in cache.layers for name in ("keys", "values")]
+        tokens = [part[0, ..., 0, :] for part in parts if part is not None and part.numel()]
+        return 2 * tokens, 2 * [held[key][0] for held, key in holders(cache)]
 
 
-class DecoderRows:
-    def __init__(self, model: Any) -> None:
-        self.model = model
-        self.takes = inspect.signature(model.forward).parameters
-        self.cache: Any = None
-        self.positions = 0  # how many tokens the model has computed
+class DecoderRows(Rows):
+    def __init__(self, model: Any, layout: Layout, kernels: Kernels) -> None:
+        super().__init__(model, layout, kernels)
+        # Padding leaks into a recurrent state, and into whatever counts positions by the cache's length.
+        config = model.config.get_text_config(decoder=True)
+        kinds = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
+        self.manner = Manner(rolls=False, pads=not kinds and not getattr(config, "floor_scale", None))
 
-    def start(self, prompts: Sequence[Sequence[int]]) -> Tensor:
-        ids, self.mask = _pad(prompts, left=True, device=self.model.device)
-        return self._forward(ids)
+    def read(self, prompts: Sequence[tuple[int, ...]], last: tuple[int, ...]) -> Iterator[Tensor | None]:
+        ids, self.mask = self._padded(prompts, left=True)
+        # Positions are always given: some models otherwise reuse the offsets of an earlier batch.
+        yield self._next(input_ids=ids, attention_mask=self.mask, position_ids=(self.mask.cumsum(1) - 1).clamp(min=0))
 
-    def step(self, level: Level) -> Tensor:
-        parents = torch.tensor(level.parents, device=self.model.device)
-        if level.parents != list(range(len(self.mask))):
+    def step(self, level: Level, parcel: Parcel) -> Tensor | None:
+        if not len(level.tokens):
+            return None
+        parents, tokens, positions = parcel.add(level[:3])(self.device)
+        if not np.array_equal(level.parents, np.arange(len(self.mask))):
             self.cache.reorder_cache(parents)
         self.mask = torch.nn.functional.pad(self.mask[parents], (0, 1), value=1)
-        return self._forward(torch.tensor(level.tokens, device=self.model.device)[:, None])
-
-    def _forward(self, ids: Tensor) -> Tensor:
-        # Positions are always given: some models otherwise reuse the offsets of an earlier batch.
-        optional = {"position_ids": (self.mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :], "logits_to_keep": 1}
-        optional = {name: value for name, value in optional.items() if name in self.takes}
-        output = self.model(input_ids=ids, attention_mask=self.mask, cache=self.cache, use_cache=True, **optional)
-        self.cache = output.cache
-        self.positions += ids.numel()
-        return output.logits[:, -1]
-
-
-class Seq2SeqRows:
-    """The encoder runs once a prompt. Only the decoder's own short cache forks, where the architecture allows."""
-
-    def __init__(self, model: Any, start_token: int) -> None:
-        self.model, self.start_token, self.attention = model, start_token, Rerouting(model)
-        self.cache: Any = None
-        self.positions = 0
-
-    def start(self, prompts: Sequence[Sequence[int]]) -> Tensor:
-        ids, self.mask = _pad(prompts, left=False, device=self.model.device)
-        self.encoded = self.model.get_encoder()(input_ids=ids, attention_mask=self.mask).last_hidden_state
-        self.positions += ids.numel()
-        return self._forward([self.start_token] * len(prompts), self.encoded, self.mask)
-
-    def step(self, level: Level) -> Tensor:
-        parents = torch.tensor(level.parents, device=self.model.device)
-        if self.model.config.model_type not in SHARED_ENCODER:
-            self.cache.reorder_cache(parents)
-            return self._forward(level.tokens, self.encoded[level.prompts], self.mask[level.prompts])
-        self.cache.self_attention_cache.reorder_cache(parents)
-        self.seating = Seating(level.prompts, len(self.mask))
-        with self.attention.to(self._attend):
-            return self._forward(level.tokens, self.encoded, None)
-
-    def _attend(self, module: Any, query: Tensor, keys: Tensor, values: Tensor, _: Any, **options: Any) -> Any:
-        if keys is not self.cache.cross_attention_cache.layers[module.layer_idx].keys:
-            return sdpa_attention_forward(module, query, keys, values, None, **options)
-        mask = self.mask.to(query.device, torch.bool)[:, None, None]
-        return self.seating.attend(query[:, :, 0], keys, values, mask, options.get("scaling"))[:, None], None
-
-    def _forward(self, tokens: list[int], encoded: Tensor, mask: Tensor | None) -> Tensor:
-        output = self.model(
-            decoder_input_ids=torch.tensor(tokens, device=self.model.device)[:, None],
-            encoder_outputs=BaseModelOutput(last_hidden_state=encoded),
-            attention_mask=mask,
-            cache=self.cache,
-            use_cache=True,
-        )
-        self.cache = output.cache
         self.positions += len(tokens)
-        return output.logits[:, -1]
+        return self._next(input_ids=tokens[:, None], attention_mask=self.mask, position_ids=positions[:, None])
+
+
+class Seq2SeqRows(Rows):
+    """The encoder runs once a prompt."""
+
+    manner = Manner(rolls=False)
+
+    def __init__(self, model: Any, layout: Layout, kernels: Kernels) -> None:
+        super().__init__(model, layout, kernels)
+        config = model.generation_config
+        self.start: int = (as_ids(config.decoder_start_token_id) + as_ids(config.bos_token_id))[0]
+
+    def read(self, prompts: Sequence[tuple[int, ...]], last: tuple[int, ...]) -> Iterator[Tensor | None]:
+        ids, self.mask = self._padded(prompts, left=False)
+        with self.kernels.chosen():
+            encoded = self.model.get_encoder()(input_ids=ids, attention_mask=self.mask).last_hidden_state
+        self.encoded, self.prompt_of = encoded.to(self.device), np.arange(len(prompts))
+        yield self._decode(ids.new_full((len(ids),), self.start), self.encoded, self.mask)
+
+    def step(self, level: Level, parcel: Parcel) -> Tensor | None:
+        self.prompt_of = self.prompt_of[level.parents] if len(level.tokens) else level.parents
+        return self._step(level, parcel) if len(level.tokens) else None
+
+    def _step(self, level: Level, parcel: Parcel) -> Tensor:
+        parents, tokens, prompts = parcel.add([level.parents, level.tokens, self.prompt_of])(self.device)
+        self.cache.reorder_cache(parents)
+        return self._decode(tokens, self.encoded[prompts], self.mask[prompts])
+
+    def _decode(self, tokens: Tensor, encoded: Tensor, mask: Tensor | None) -> Tensor:
+        self.positions += len(tokens)
+        encoder_outputs = BaseModelOutput(last_hidden_state=encoded)
+        return self._next(decoder_input_ids=tokens[:, None], encoder_outputs=encoder_outputs, attention_mask=mask)
+
+
+class SharedEncoder(Seq2SeqRows):
+    """Only the decoder's own short cache forks."""
+
+    def __init__(self, model: Any, layout: Layout, kernels: Kernels) -> None:
+        super().__init__(model, layout, kernels)
+        if model.config.model_type not in SHARED_ENCODER:
+            raise Unsuited
+        self.attention = Rerouting(model)
+
+    def _step(self, level: Level, parcel: Parcel) -> Tensor:
+        widths = np.bincount(self.prompt_of, minlength=len(self.mask))
+        who, belongs = seated(widths, widths.cumsum() - widths)
+        self.who, self.seats = parcel.add(who.clip(min=0)), parcel.add(np.flatnonzero(belongs))
+        parents, tokens = parcel.add(level[:2])(self.device)
+        self.cache.self_attention_cache.reorder_cache(parents)
+        with self.attention.to(self._attend):
+            return self._decode(tokens, self.encoded, None)
+
+    def _attend(self, module: Any, query: Tensor, keys: Tensor, values: Tensor, _: Any, **asked: Any) -> Any:
+        if keys is not self.cache.cross_attention_cache.layers[module.layer_idx].keys:
+            return sdpa_attention_forward(module, query, keys, values, None, **asked)
+        device, mask = query.device, self.mask.to(query.device, torch.bool)[:, None, None]
+        output = attend(query[:, :, 0][self.who(device)], keys, values, mask, Softmax(asked.get("scaling")))
+        return output.index_select(0, self.seats(device))[:, None], None

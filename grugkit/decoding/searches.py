@@ -1,112 +1,137 @@
-"""One `generate` call each, as a walk over the tree.
+"""One `generate` call each, as a walk over a tree. Searches of one kind take their step together, as arrays.
 
-A search stands on its `tips`. Each step it is offered the best next tokens of every tip, and moves on or finishes.
+A search stands on its tips: one row, or one for each beam. Each step it is offered the best next tokens of every tip,
+and either finishes or names the token that each tip goes on with.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Iterator
 
-from .tree import Node, Tree
+import numpy as np
 
-Offer = Sequence[tuple[int, float]]  # one tip's (token, score) pairs, best first
-Step = tuple[Node, int]  # a prefix and a token to follow it
-RULED_OUT = -1e9  # the score that transformers gives a beam that must not win
+from .rules import Rules
+from .tree import Forest
 
-
-@dataclass(frozen=True)
-class Ending:
-    """When a sequence is over."""
-
-    max_new_tokens: int
-    eos: frozenset[int]
-    completes_stop_string: Callable[[list[Step]], list[bool]] | None = None
-
-    def __call__(self, steps: list[Step]) -> list[bool]:
-        stops = self.completes_stop_string(steps) if self.completes_stop_string else [False] * len(steps)
-        return [
-            stop or token in self.eos or node.depth + 1 >= self.max_new_tokens
-            for (node, token), stop in zip(steps, stops, strict=True)
-        ]
+Finished = tuple[int, tuple[int, ...]]  # a job and its new tokens
+RULED_OUT = np.float32(-1e9)  # the score that transformers gives a beam that must not win
 
 
-class SinglePath:
-    """Greedy decoding or sampling: take the one token on offer."""
+class Paths:
+    """Greedy decoding and sampling: take the token on offer."""
 
-    wants = 1
+    def __init__(self, rules: Rules, beams: int) -> None:
+        self.rules, self.beams = rules, beams
+        self.jobs = np.zeros(0, int)
+        self.tips = np.zeros((0, beams), int)  # [searches, beams]
+        self.tokens = self.tips  # what each tip goes on with
 
-    def __init__(self, root: Node, ending: Ending) -> None:
-        self.tips = [root]
-        self.ending = ending
-        self.result: tuple[int, ...] = ()
+    def add(self, jobs: np.ndarray, roots: np.ndarray) -> None:
+        self.jobs = np.append(self.jobs, jobs)
+        self.tokens = self.tips = np.vstack([self.tips, roots[:, None].repeat(self.beams, axis=1)])
 
-    def advance(self, offers: Sequence[Offer], tree: Tree) -> None:
-        tip, (token, _) = self.tips[0], offers[0][0]
-        if self.ending([(tip, token)])[0]:
-            self.tips, self.result = [], (*tip.tokens(), token)
-        else:
-            self.tips = [tree.child(tip, token)]
+    def keep(self, which: np.ndarray) -> None:
+        self.jobs, self.tips, self.tokens = self.jobs[which], self.tips[which], self.tokens[which]
 
-
-class Hypothesis(NamedTuple):
-    score: float
-    tip: Node
-    token: int
-
-
-def _best(hypotheses: list[Hypothesis], count: int) -> list[Hypothesis]:
-    return sorted(hypotheses, key=lambda hypothesis: -hypothesis.score)[:count]
+    def advance(self, forest: Forest, tokens: np.ndarray, scores: np.ndarray) -> Iterator[Finished]:
+        """`tokens` and `scores` are [tips, offers], best first. Of equals, `generate` takes the lowest id."""
+        self.tokens = np.where(scores == scores[:, :1], tokens, tokens[:, :1]).min(axis=1, keepdims=True)
+        ended = self.rules.ends(forest, self.jobs, self.tips, self.tokens)[:, 0]
+        for index in np.flatnonzero(ended):
+            yield int(self.jobs[index]), forest.tokens(self.tips[index, 0], self.tokens[index, 0])
+        self.keep(~ended)
 
 
-class BeamSearch:
+class Beams(Paths):
     """The beam search of transformers, decision for decision."""
 
-    def __init__(
-        self, root: Node, ending: Ending, beams: int, length_penalty: float, early_stopping: bool | str
-    ) -> None:
-        self.ending, self.beams = ending, beams
-        self.length_penalty, self.early_stopping = length_penalty, early_stopping
-        self.wants = max(2, 1 + len(ending.eos)) * beams  # enough to go on even if every beam offers every EOS
-        self.tips = [root] * beams
-        self.scores = [0.0] + [RULED_OUT] * (beams - 1)  # or all beams would take the same first token
-        self.finished: list[Hypothesis] = []
-        self.result: tuple[int, ...] = ()
+    def __init__(self, rules: Rules, beams: int, wants: int) -> None:
+        super().__init__(rules, beams)
+        self.wants = wants
+        self.scores = np.zeros((0, beams), np.float32)  # of the running beams
+        self.closed = self.scores  # of the best finished ones, best first
+        self.winners: dict[int, tuple[int, ...]] = {}
 
-    def advance(self, offers: Sequence[Offer], tree: Tree) -> None:
-        length = self.tips[0].depth + 1
-        candidates = _best(
-            [
-                Hypothesis(score + log_probability, tip, token)
-                for tip, score, offer in zip(self.tips, self.scores, offers, strict=True)
-                for token, log_probability in offer[: self.wants]
-            ],
-            self.wants,
-        )
-        ended = self.ending([(candidate.tip, candidate.token) for candidate in candidates])
-        self._keep_finished([c for c, end in zip(candidates[: self.beams], ended, strict=False) if end], length)
-        running = _best(
-            [c._replace(score=c.score + RULED_OUT) if end else c for c, end in zip(candidates, ended, strict=True)],
-            self.beams,
-        )
-        if all(ended) or self._is_settled(running[0].score, length):
-            winner = (self.finished or candidates)[0]
-            self.tips, self.result = [], (*winner.tip.tokens(), winner.token)
-        else:
-            self.tips = [tree.child(beam.tip, beam.token) for beam in running]
-            self.scores = [beam.score for beam in running]
+    def add(self, jobs: np.ndarray, roots: np.ndarray) -> None:
+        super().add(jobs, roots)
+        scores = np.full((len(jobs), self.beams), RULED_OUT)
+        self.closed = np.vstack([self.closed, scores])
+        scores[:, 0] = 0  # only one counts, or all beams would take the same first token
+        self.scores = np.vstack([self.scores, scores])
 
-    def _keep_finished(self, ended: list[Hypothesis], length: int) -> None:
-        scored = [beam._replace(score=beam.score / length**self.length_penalty) for beam in ended]
-        self.finished = _best(self.finished + [beam for beam in scored if beam.score > RULED_OUT], self.beams)
+    def keep(self, which: np.ndarray) -> None:
+        for job in self.jobs[~which].tolist():
+            self.winners.pop(job, None)
+        super().keep(which)
+        self.scores, self.closed = self.scores[which], self.closed[which]
 
-    def _is_settled(self, best_running: float, length: int) -> bool:
+    def advance(self, forest: Forest, tokens: np.ndarray, scores: np.ndarray) -> Iterator[Finished]:
+        each, offers = np.arange(len(self.jobs))[:, None], min(self.wants, tokens.shape[1])
+        totals = (self.scores.reshape(-1, 1) + scores[:, :offers]).reshape(len(each), -1)
+        best = _best(totals, self.wants)  # [searches, candidates]
+        totals, tips = totals[each, best], self.tips[each, best // offers]
+        tokens = tokens[:, :offers].reshape(len(each), -1)[each, best]
+        ended, length = self.rules.ends(forest, self.jobs, tips, tokens), forest.depth_of(tips[:, 0]) + 1
+
+        closing = np.where(ended, totals / self._norm(length)[:, None], RULED_OUT)[:, : self.beams]
+        for index in np.flatnonzero(closing.max(axis=1) > self.closed[:, 0]):
+            pick = closing[index].argmax()
+            self.winners[int(self.jobs[index])] = forest.tokens(tips[index, pick], tokens[index, pick])
+        self.closed = -np.sort(-np.hstack([self.closed, closing]), axis=1)[:, : self.beams]
+
+        totals = totals + ended * RULED_OUT
+        running = _best(totals, self.beams)
+        self.tips, self.tokens, self.scores = tips[each, running], tokens[each, running], totals[each, running]
+        done = ended.all(axis=1) | self._is_settled(length)
+        for index in np.flatnonzero(done):
+            job = int(self.jobs[index])
+            yield job, self.winners.get(job) or forest.tokens(tips[index, 0], tokens[index, 0])
+        self.keep(~done)
+
+    def _norm(self, length: np.ndarray) -> np.ndarray:
+        return (length ** self.rules.length_penalty[self.jobs]).astype(np.float32)
+
+    def _is_settled(self, length: np.ndarray) -> np.ndarray:
         """Whether going on is not expected to better the finished beams."""
-        full = len(self.finished) == self.beams
-        if full and self.early_stopping is True:
-            return True
-        if self.early_stopping == "never" and self.length_penalty > 0:
-            length = self.ending.max_new_tokens
-        return best_running / length**self.length_penalty <= (self.finished[-1].score if full else RULED_OUT)
+        rules, jobs, worst = self.rules, self.jobs, self.closed[:, -1]
+        hoped = np.where(rules.never_early[jobs] & (rules.length_penalty[jobs] > 0), rules.most[jobs], length)
+        return (rules.stops_early[jobs] & (worst > RULED_OUT)) | (self.scores[:, 0] / self._norm(hoped) <= worst)
 
 
-Search = SinglePath | BeamSearch
+def _best(scores: np.ndarray, count: int) -> np.ndarray:
+    return np.argsort(-scores, axis=1, kind="stable")[:, :count]
+
+
+class Searches:
+    """All running searches. Their tips, one after another, are the order in which offers come."""
+
+    def __init__(self, rules: Rules) -> None:
+        self.rules = rules
+        kinds = set(zip(rules.beams.tolist(), rules.wants.tolist(), strict=True))
+        self.kinds = {(b, wants): Paths(rules, b) if b == 1 else Beams(rules, b, wants) for b, wants in sorted(kinds)}
+
+    def add(self, jobs: np.ndarray, roots: np.ndarray) -> None:
+        for (beams, wants), kind in self.kinds.items():
+            ours = (self.rules.beams[jobs] == beams) & (self.rules.wants[jobs] == wants)
+            kind.add(jobs[ours], roots[ours])
+
+    def drop(self, jobs: np.ndarray) -> None:
+        for kind in self.kinds.values():
+            kind.keep(~np.isin(kind.jobs, jobs))
+
+    def tips(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Each tip's job, its row, and the token that it goes on with."""
+        parts = [(k.jobs.repeat(k.beams), k.tips.ravel(), k.tokens.ravel()) for k in self.kinds.values()]
+        jobs, rows, tokens = map(np.concatenate, zip(*parts, strict=True))
+        return jobs, rows, tokens
+
+    def move(self, rows: np.ndarray) -> None:
+        for kind, part in self._parts():
+            kind.tips = rows[part].reshape(kind.tips.shape)
+
+    def advance(self, forest: Forest, tokens: np.ndarray, scores: np.ndarray) -> list[Finished]:
+        return [done for kind, part in self._parts() for done in kind.advance(forest, tokens[part], scores[part])]
+
+    def _parts(self) -> list[tuple[Paths, slice]]:
+        parts, start = [], 0
+        for kind in self.kinds.values():
+            parts += [(kind, slice(start, start := start + kind.tips.size))] * bool(kind.tips.size)
+        return parts

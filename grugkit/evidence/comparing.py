@@ -42,12 +42,23 @@ def verdict_on(run: Run, number: int) -> Verdict:
             f"These held-out rows have judged {count(tried, 'other candidate')} before, and each try raises the odds "
             "of a lucky one."
         )
-    return verdict.adding(*_cut_off_remarks(run, number))
+    return verdict.adding(*_cut_off_remarks(run, number), *_batch_remarks((run, number), (run, BASELINE)))
 
 
 def supported(run: Run) -> int:
     """The setting that the verdict says to serve."""
     return run.best if verdict_on(run, run.best).outcome in ("better", "unconfirmed") else BASELINE
+
+
+def _batch_remarks(*sides: tuple[Run, int]) -> list[str]:
+    batched = {(id(run), number): run.replays[number] for run, number in sides if number in run.replays}
+    agreed = [same for replays in batched.values() for same in replays]
+    remark = (
+        "The held-out examples ran in batches, whose 16-bit rounding changes single outputs but favours no setting: "
+        f"{sum(agreed)} of {count(len(agreed), 'request')} replayed through the handler gave the same text. "
+        "as_served=True runs them all that way."
+    )
+    return [remark] if batched else []
 
 
 def _cut_off_remarks(run: Run, number: int) -> list[str]:
@@ -87,7 +98,8 @@ def between(run: Run, other: Run, metrics: Sequence[Metric] | None) -> Verdict:
     names = [side.options["name"] for side in (run, other)]
     parties = Parties(names[0] or "this run", names[1] or "the other run", run.unit_name)
     tables = [run.by_unit(rows).droplevel("setting") for rows in (ours[ours["id"].isin(set(theirs["id"]))], theirs)]
-    return judge(tables[0], tables[1], run.scales, parties, held_out)
+    verdict = judge(tables[0], tables[1], run.scales, parties, held_out)
+    return verdict.adding(*_batch_remarks((run, run.best), (other, other.best)))
 
 
 def side_by_side(run: Run, number: int | None, name: str = "winner") -> pd.DataFrame:

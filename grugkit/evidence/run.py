@@ -29,12 +29,13 @@ class Run:
     scales: list[Scale]
     examples: list[Example]
     settings: list[Setting]
-    options: dict[str, Any]  # holdout, group, seed, samples, name
+    options: dict[str, Any]  # holdout, group, seed, samples, name, as_served
     versions: dict[str, str]
     rows: list[dict[str, Any]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     work: dict[str, Any] = field(default_factory=dict)
     tried_before: dict[int, int] = field(default_factory=dict)  # for each setting that the held-out side has judged
+    replays: dict[int, list[bool]] = field(default_factory=dict)  # if held out in 16-bit batches: which agreed
     number: int | None = None  # in its store
 
     def to_record(self) -> dict[str, Any]:
@@ -49,6 +50,7 @@ class Run:
             "cases": [{"example": e.columns, "key": e.key, "unit": e.unit, "split": e.split} for e in self.examples],
             "rows": {name: [row[name] for row in self.rows] for name in self.rows[0]},
             "tried_before": list(self.tried_before.items()),
+            "replays": list(self.replays.items()),
         }
 
     @classmethod
@@ -62,6 +64,7 @@ class Run:
                 dict(zip(record["rows"], values, strict=True)) for values in zip(*record["rows"].values(), strict=True)
             ],
             tried_before=dict(record["tried_before"]),
+            replays=dict(record.get("replays", ())),
             number=number,
         )
 

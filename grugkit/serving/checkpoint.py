@@ -1,5 +1,6 @@
 """Finding a model's files, checking them against the profile, and loading them."""
 
+import copy
 import hashlib
 import importlib.util
 import json
@@ -22,6 +23,7 @@ WEIGHT_FILES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
+ROOM_TO_WORK = 1.25  # times the weights
 MODEL_MARKERS = ("config.json", "adapter_config.json", "tokenizer_config.json")
 
 
@@ -144,12 +146,34 @@ class Checkpoint:
         self.tokenizer = loader.from_pretrained(words.name, **words.options, **self.trust, **extra)
         check_fit(profile, self.config, self.tokenizer)
 
+    def skeleton(self) -> Any:
+        """The model without its weights, built from its config alone."""
+        config = copy.deepcopy(self.config)
+        loader = choose_loader(config, self.profile)
+        with torch.device("meta"):
+            if hasattr(loader, "from_config"):
+                return loader.from_config(config, **self.trust)
+            return loader(config if isinstance(config, loader.config_class) else config.get_text_config())
+
+    def size(self, dtype: torch.dtype) -> int:
+        model = self.skeleton()
+        return sum(tensor.numel() for tensor in (*model.parameters(), *model.buffers())) * dtype.itemsize
+
+    def _cards(self, dtype: torch.dtype) -> Any:
+        """The first card that holds the model with room to work, or else all: cards in a row only take turns."""
+        if torch.cuda.device_count() < 2:
+            return "auto"
+        need = ROOM_TO_WORK * self.size(dtype)
+        return next(
+            ({"": n} for n in range(torch.cuda.device_count()) if torch.cuda.mem_get_info(n)[0] >= need), "auto"
+        )
+
     def load(self, device: str, dtype: torch.dtype) -> Any:
         options: dict[str, Any] = {"torch_dtype": dtype, "config": self.config} if IS_VERSION_4 else {"dtype": dtype}
         if self.profile.attention:
             options["attn_implementation"] = self.profile.attention
         if device != "cpu":
-            options["device_map"] = "auto" if device == "cuda" else {"": device}
+            options["device_map"] = self._cards(dtype) if device == "cuda" else {"": device}
         loader = choose_loader(self.config, self.profile)
         model, report = loader.from_pretrained(
             self.base.name, output_loading_info=True, **options, **self.base.options, **self.trust
@@ -162,7 +186,13 @@ class Checkpoint:
         if self.adapter:
             import peft
 
-            model = peft.PeftModel.from_pretrained(model, self.own.name, **self.own.options).merge_and_unload()
+            model = peft.PeftModel.from_pretrained(model, self.own.name, **self.own.options)
+            # Merging would round the adapter into quantised weights.
+            model = (
+                model.get_base_model()
+                if getattr(self.config, "quantization_config", None)
+                else model.merge_and_unload()
+            )
         return model.eval()
 
     def weight_files(self) -> list[Path]:

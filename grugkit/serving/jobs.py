@@ -45,14 +45,20 @@ def seeded(seed: int | None, device: torch.device) -> Iterator[None]:
         yield
 
 
+def main_device(model: Any) -> torch.device:
+    """Where a model takes its inputs. If its first weight is offloaded, `model.device` is "meta"."""
+    offloaded = model.device.type == "meta" and hasattr(model, "_hf_hook")
+    return torch.device(model._hf_hook.execution_device or 0) if offloaded else model.device
+
+
 def run_generate(model: Any, tokenizer: Any, job: Job) -> tuple[int, ...]:
     """The new tokens of one unbatched `generate` call."""
-    ids = torch.tensor([job.prompt.ids], device=model.device)
+    ids = torch.tensor([job.prompt.ids], device=main_device(model))
     keywords: Setting = {**job.keywords, "stop_strings": None}
     if criteria := stop_criteria(job, tokenizer):
         keywords["stopping_criteria"] = transformers.StoppingCriteriaList([criteria])
     if keywords.get("token_healing"):
         keywords["tokenizer"] = tokenizer
-    with seeded(job.seed, model.device), torch.no_grad():
+    with seeded(job.seed, ids.device), torch.no_grad():
         output = model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **keywords)
     return tuple(output[0, 1 if model.config.is_encoder_decoder else ids.shape[1] :].tolist())

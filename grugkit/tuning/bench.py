@@ -1,20 +1,25 @@
 """Measuring settings on examples: look up what is stored, generate the rest, and score it all."""
 
 import contextlib
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from jinja2 import TemplateError
 
 from ..backends.protocol import Backend, Generation, Task
 from ..common.fingerprints import fingerprint
-from ..common.messages import count, progress_bar, say
+from ..common.messages import count, say
+from ..common.progress import Bar
 from ..examples.splits import Example
 from ..metrics import Metric
 from ..serving.parameters import Setting
 from .store import Store
+from .tally import Tally
 
+Row = dict[str, Any]
+Done = tuple[Task, Generation]
+REPLAYS = 2  # for each side of a verdict
 WINDOW = 16_384  # tasks in hand at a time, so that memory does not grow with the examples
 
 
@@ -40,31 +45,57 @@ class Bench:
                 shortened += [example.id] * self.backend.shortens(self._task(example, longest))
         return shortened
 
-    def measure(
-        self, examples: Sequence[Example], settings: Mapping[int, Setting], label: str, as_served: bool = False
-    ) -> list[dict]:
+    def measure(self, examples: Sequence[Example], settings: Mapping[int, Setting], label: str) -> list[Row]:
         """A row for each generation."""
+        return self._measure(examples, settings, label, lambda task: task)
+
+    def hold_out(
+        self, examples: Sequence[Example], settings: Mapping[int, Setting], as_served: bool
+    ) -> tuple[list[Row], dict[int, list[bool]]]:
+        """The rows for a verdict, and for each setting that ran in batches whether a few replays agreed."""
+        batched: dict[tuple[Any, int | None, int], Task] = {}
+
+        def chosen(task: Task) -> Task:
+            served = replace(task, as_served=True)
+            if as_served or not self.backend.batches(task):
+                return served
+            keys = [self.backend.key(task), self.backend.key(served)]
+            if list(self.store.generations(keys)) == keys[1:]:
+                return served
+            batched[task.example["id"], task.seed, id(task.setting)] = served
+            return task
+
+        rows = self._measure(examples, settings, "Confirming", chosen)
+        replays: dict[Task, Row] = {}
+        for number, setting in settings.items():
+            pairs = ((batched.get((r["id"], r["seed"], id(setting))), r) for r in rows if r["setting"] == number)
+            replays |= dict([(task, row) for task, row in pairs if task][:REPLAYS])
+        agreed: dict[int, list[bool]] = {row["setting"]: [] for row in replays.values()}
+        with Bar("Replaying", len(replays), self.progress) as bar, self._interruptible():
+            for task, generation in self._fetch({task: self.backend.key(task) for task in replays}, bar):
+                agreed[replays[task]["setting"]].append(generation.text == replays[task]["output"])
+        return rows, agreed
+
+    def _measure(
+        self, examples: Sequence[Example], settings: Mapping[int, Setting], label: str, adapt: Callable[[Task], Task]
+    ) -> list[Row]:
         draws = [(n, s, sample) for n, s in settings.items() for sample in range(self.samples if s["do_sample"] else 1)]
         by_length = sorted(examples, key=lambda example: len(str(example.columns["input"])))
-        rows: dict[Any, list[dict]] = {example.id: [] for example in examples}
+        rows: dict[Any, list[Row]] = {example.id: [] for example in examples}
         too_big: list[Any] = []
-        size = max(WINDOW // len(draws), 1)
-        with (
-            progress_bar(label, len(examples) * len(draws), self.progress and bool(examples)) as bar,
-            self._interruptible(),
-        ):
+        size, tally = max(WINDOW // len(draws), 1), Tally(self.metrics, settings, [number for number, _, _ in draws])
+        with Bar(label, len(examples) * len(draws), self.progress) as bar, self._interruptible():
             for start in range(0, len(examples), size):
-                tasks, keys = {}, {}
+                places, keys = {}, {}
                 for example in by_length[start : start + size]:
                     with _naming(example):
                         for number, setting, sample in draws:
-                            task = self._task(example, setting, sample, as_served)
-                            tasks[task], keys[task] = (example, number), self.backend.key(task)
-                found = self._fetch(keys, bar)
-                too_big += [task.example["id"] for task in tasks if task not in found]
-                scores: dict[tuple[Any, str], dict[str, float]] = {}
-                for task, (example, number) in () if too_big else tasks.items():
-                    rows[example.id].append(self._row(example, number, task, found[task], scores))
+                            task = adapt(self._task(example, setting, sample))
+                            places[task], keys[task] = (example, number), self.backend.key(task)
+                found = self._scored(self._fetch(keys, bar), places, tally, bar)
+                too_big += [task.example["id"] for task in places if task not in found]
+                for task in () if too_big else places:
+                    rows[task.example["id"]].append(found[task])
         if too_big:
             raise MemoryError(
                 "out of memory even one generation at a time, on example "
@@ -74,51 +105,54 @@ class Bench:
             )
         return [row for example_rows in rows.values() for row in example_rows]
 
-    def _task(self, example: Example, setting: Setting, sample: int = 0, as_served: bool = False) -> Task:
+    def _task(self, example: Example, setting: Setting, sample: int = 0) -> Task:
         seed = int(fingerprint(self.seed, example.key, sample)[:8], 16) >> 1 if setting["do_sample"] else None
-        return Task(example.columns, setting, seed, as_served)
+        return Task(example.columns, setting, seed)
 
-    def _fetch(self, keys: Mapping[Task, str], bar: Any) -> dict[Task, Generation]:
-        """Each task's generation. New ones are stored as their example finishes."""
+    def _scored(
+        self, coming: Generator[Done, None, None], places: Mapping[Task, tuple[Example, int]], tally: Tally, bar: Bar
+    ) -> dict[Task, Row]:
+        """If a metric fails, the rest is still generated and stored, so that the mended sweep need not wait."""
+        rows, whole = {}, tally.whole
+        unscored: list[Done] = []
+        with contextlib.closing(coming):
+            for task, generation in coming:
+                with contextlib.suppress(ValueError):
+                    if not unscored:
+                        rows[task] = tally.row(*places[task], task, generation)
+                if task not in rows:
+                    unscored.append((task, generation))
+                if whole != (whole := tally.whole):
+                    bar.set_postfix_str(tally.leader(), refresh=False)
+        return rows | {task: tally.row(*places[task], task, generation) for task, generation in unscored}
+
+    def _fetch(self, keys: Mapping[Task, str], bar: Bar) -> Generator[Done, None, None]:
+        """Each task with its generation: the stored ones, and then new ones, which are stored as they finish."""
         records = self.store.generations(set(keys.values()))
-        uses = Counter(keys.values())
-        todo = list({key: task for task, key in keys.items() if key not in records}.values())
         self.reused += len(records.keys() - self.made)
-        stored = sum(uses[key] for key in records)
-        bar.initial = getattr(bar, "initial", 0) + stored  # they took no time, and must not shorten the time left
-        bar.update(stored)
-        running = Counter(task.example["id"] for task in todo)
-        unsaved: dict[Any, dict[str, Any]] = defaultdict(dict)
-        try:
-            for task, generation in self.backend.run(todo) if todo else ():
-                name, key = task.example["id"], keys[task]
-                records[key] = unsaved[name][key] = generation.record
-                self.made.add(key)
-                running[name] -= 1
-                if not running[name]:
-                    self.store.add_generations(unsaved[name])
-                    del unsaved[name]
-                bar.update(uses[key])
-        finally:
-            if unsaved:
-                self.store.add_generations({key: value for part in unsaved.values() for key, value in part.items()})
-        return {task: self.backend.restore(task, records[key]) for task, key in keys.items() if key in records}
+        waiting: dict[str, list[Task]] = {}
+        for task, key in keys.items():
+            if key in records:
+                bar.skip(1)
+                yield task, self.backend.restore(task, records[key])
+            else:
+                waiting.setdefault(key, []).append(task)
+        if not waiting:
+            return
+        start, size = bar.n, sum(map(len, waiting.values()))
+        with self.store.adding() as add:
 
-    def _row(self, example: Example, number: int, task: Task, generation: Generation, scores: dict) -> dict[str, Any]:
-        scored = (example.id, generation.text)
-        if scored not in scores:  # settings often agree
-            scores[scored] = {metric.name: metric(generation.text, example.columns) for metric in self.metrics}
-        return {
-            "id": example.id,
-            "split": example.split,
-            "setting": number,
-            "seed": task.seed,
-            "output": generation.text,
-            "finish_reason": generation.finish_reason,
-            "new_tokens": generation.new_tokens,
-            **({} if generation.think_cut_off is None else {"think_cut_off": generation.think_cut_off}),
-            **scores[scored],
-        }
+            def pulse(share: float) -> None:
+                add({})
+                bar.reach(start + share * size)
+
+            for first, generation in self.backend.run([tasks[0] for tasks in waiting.values()], pulse):
+                add({keys[first]: generation.record})
+                self.made.add(keys[first])
+                for task in waiting[keys[first]]:
+                    bar.finished += 1
+                    yield task, generation
+        bar.reach(start + size)
 
     @contextlib.contextmanager
     def _interruptible(self) -> Iterator[None]:

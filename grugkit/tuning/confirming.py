@@ -4,7 +4,7 @@ from ..common.fingerprints import fingerprint
 from ..evidence.run import BASELINE, Run
 from ..examples.splits import HOLDOUT, TUNING
 from ..serving.parameters import Setting
-from .bench import Bench
+from .bench import Bench, Row
 
 
 def confirm(run: Run, bench: Bench, setting: Setting) -> None:
@@ -15,11 +15,17 @@ def confirm(run: Run, bench: Bench, setting: Setting) -> None:
     split = HOLDOUT if run.options["holdout"] else TUNING
     pair = {BASELINE: run.settings[BASELINE], number: setting}
     todo = {n: each for n, each in pair.items() if run.generations(split, n).empty}
-    rows = bench.measure(run.side(split), todo, "Confirming", as_served=split == HOLDOUT) if todo else []
+    rows: list[Row] = []
+    replays: dict[int, list[bool]] = {}
+    if todo and split == HOLDOUT:
+        rows, replays = bench.hold_out(run.side(split), todo, run.options["as_served"])
+    elif todo:
+        rows = bench.measure(run.side(split), todo, "Confirming")
     judges = [] if number == BASELINE else [example.key for example in run.side(HOLDOUT)]
     candidate = fingerprint(bench.backend.fingerprint(), run.description["profile"], setting)
     tried = bench.store.note_judged(judges, candidate)
     run.include(setting)
     run.add(rows)
+    run.replays |= replays
     run.tried_before[number], run.work = tried, {**bench.backend.work(), "reused": bench.reused}
     run.number = bench.store.save_run(run.to_record(), run.options["name"], run.number)

@@ -5,13 +5,15 @@ import itertools
 import json
 import os
 import sqlite3
+import time
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 DEFAULT_PATH = ".grugkit/store.sqlite"
 FORMAT_VERSION = 1
+WRITING_SHARE, LONGEST_WAIT = 0.02, 2.0  # of the time; seconds
 APPLICATION_ID = 0x67727567  # "grug"
 SCHEMA = (
     "CREATE TABLE generations (key TEXT PRIMARY KEY, value TEXT NOT NULL) WITHOUT ROWID",
@@ -107,6 +109,26 @@ class Store:
         with self._writing():
             rows = [(key, json.dumps(value, separators=(",", ":"))) for key, value in values.items()]
             self._db.executemany("INSERT OR IGNORE INTO generations VALUES (?, ?)", rows)
+
+    @contextlib.contextmanager
+    def adding(self) -> Iterator[Callable[[Mapping[str, Any]], None]]:
+        """Gives a function that takes generations. It writes them at once, unless writing would slow the sweep."""
+        unsaved: dict[str, Any] = {}
+        due = 0.0
+
+        def add(values: Mapping[str, Any]) -> None:
+            nonlocal due
+            unsaved.update(values)
+            if unsaved and (start := time.monotonic()) >= due:
+                self.add_generations(unsaved)
+                unsaved.clear()
+                due = start + min((time.monotonic() - start) / WRITING_SHARE, LONGEST_WAIT)
+
+        try:
+            yield add
+        finally:
+            if unsaved:
+                self.add_generations(unsaved)
 
     def note_judged(self, examples: list[str], candidate: str) -> int:
         """Record that these held-out examples judged a candidate, and return how many others they have judged."""

@@ -6,78 +6,20 @@ import pytest
 import tiny
 import torch
 import transformers
+from oracle import TEXTS, check, make_jobs, random_changes, run, tiny_server
 
-from grugkit.decoding import engine as engine_module
-from grugkit.decoding import packed
-from grugkit.decoding.engine import Engine
-from grugkit.decoding.packed import ARCHITECTURES
-from grugkit.decoding.tree import Tree
-from grugkit.handler import Profile, Server, spell_out
-
-TEXTS = ["a", "the cat sat on the mat, the cat sat", "Why is the sky blue? " * 3, "the cat sat on the hat"]
-
-
-def random_changes(rng):
-    changes = {
-        "max_new_tokens": rng.choice([1, 6, 14, 24]),
-        "min_new_tokens": rng.choice([0, 0, 1]) and rng.randint(1, 5),
-        "repetition_penalty": rng.choice([1.0, 1.0, 0.8, 1.2, 2.0]),
-        "no_repeat_ngram_size": rng.choice([0, 0, 1, 2, 3]),
-    }
-    changes["min_new_tokens"] = min(changes["min_new_tokens"], changes["max_new_tokens"])
-    if rng.random() < 0.2:
-        changes["stop_strings"] = rng.sample("abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMN", 6) + ["e t"]
-    mode = rng.choice(["greedy", "beam", "beam", "sample", "sample"])
-    if mode == "beam":
-        changes["num_beams"] = rng.randint(2, 5)
-        changes["length_penalty"] = rng.choice([-0.5, 0.0, 0.6, 1.0, 2.0])
-        changes["early_stopping"] = rng.choice([True, False, "never"])
-    if mode == "sample":
-        changes["temperature"] = rng.choice([0.3, 1.0, 1.6])
-        changes["top_k"] = rng.choice([0, 1, 5, 50, 500])
-        changes["top_p"] = rng.choice([0.5, 0.9, 1.0])
-        changes["min_p"] = rng.choice([0.0, 0.0, 0.1])
-    return changes
-
-
-def make_jobs(server, texts, changes):
-    settings = [server.resolver.setting(spell_out(change)) for change in changes]
-    cases = [(server.prompter(text, 1000), setting, seed) for seed, text in enumerate(texts) for setting in settings]
-    return cases, [server.job(*case) for case in cases]
-
-
-def run(server, jobs, kind="tree", **options):
-    engine = Engine(server.model, server.tokenizer, kind, **options)
-    outputs = dict(engine.run(jobs))
-    return [outputs[index] for index in range(len(jobs))], engine.work
-
-
-def check(server, texts, changes, monkeypatch, **options):
-    """Compare with `generate`, which the tree is not allowed to call."""
-    cases, jobs = make_jobs(server, texts, changes)
-    expected = [
-        tiny.generate(server.model, prompt.ids, seed, tokenizer=server.tokenizer, **setting)
-        for prompt, setting, seed in cases
-    ]
-    with monkeypatch.context() as patch:
-        patch.setattr(engine_module, "run_generate", None)
-        outputs, work = run(server, jobs, **options)
-    assert (work.tree, work.generate) == (len(jobs), 0)
-    for case, output, wanted in zip(cases, outputs, expected, strict=True):
-        assert output == wanted, case
-    return outputs
-
-
-def tiny_server(kind="llama", seed=0, **changes):
-    return Server(tiny.model(kind, seed, **changes), tiny.tokenizer(chat=None), Profile())
+import grugkit as gk
+from grugkit.decoding.pool import Pool
+from grugkit.decoding.survey import survey
+from grugkit.handler import Profile, Server
 
 
 @pytest.mark.parametrize("seed", [1, 2])
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "phi3", "gemma4_text", "qwen3_5", "t5", "bart"])
-def test_random_spaces_equal_generate(kind, seed, monkeypatch):
+def test_random_spaces_equal_generate(kind, seed):
     rng = random.Random(f"{kind}{seed}")
     changes = [random_changes(rng) for _ in range(16)]
-    outputs = check(tiny_server(kind, seed), TEXTS, changes, monkeypatch)
+    outputs = check(tiny_server(kind, seed), TEXTS, changes)
     limits = [change["max_new_tokens"] for change in changes] * len(TEXTS)
     early = [
         out for out, limit in zip(outputs, limits, strict=True) if len(out) < limit and out[-1] in (tiny.EOS, tiny.END)
@@ -86,18 +28,79 @@ def test_random_spaces_equal_generate(kind, seed, monkeypatch):
     assert len(set(outputs)) > 10
 
 
-@pytest.mark.parametrize("kind", sorted(ARCHITECTURES - {"llama", "gpt2", "phi3"}) + ["pegasus", "mixtral"])
-def test_other_architectures_equal_generate(kind, monkeypatch):
+@pytest.mark.parametrize(
+    "kind", ["mistral", "qwen2", "qwen3", "gemma", "olmo2", "granite", "gpt_neox", "pegasus", "mixtral"]
+)
+def test_other_architectures_equal_generate(kind):
     rng = random.Random(kind)
-    check(tiny_server(kind), TEXTS[1:], [random_changes(rng) for _ in range(6)], monkeypatch)
+    check(tiny_server(kind), TEXTS[1:], [random_changes(rng) for _ in range(6)])
 
 
-def test_a_window_that_the_text_outgrows(monkeypatch):
+@pytest.mark.parametrize(
+    ("kind", "config"),
+    [
+        ("gemma2", {"attn_logit_softcapping": 1.0, "attn_implementation": "eager"}),
+        ("gpt_oss", {}),
+        ("deepseek_v3", {}),
+        ("lfm2", {"conv_bias": True}),
+        ("falcon_h1", {}),
+    ],
+    ids=["soft caps", "sinks", "values of another size", "convolutions", "attention and a state in one layer"],
+)
+def test_what_a_layer_asks_of_the_pool(kind, config):
+    rng, server = random.Random(kind), tiny_server(kind, **config)
+    check(server, TEXTS, [random_changes(rng) for _ in range(6)])
+    assert survey(server.model).runner is Pool
+
+
+@pytest.mark.parametrize(
+    ("kind", "config"),
+    [
+        ("switch_transformers", {}),
+        ("nllb-moe", {}),
+        ("recurrent_gemma", {}),
+        ("hrm_text", {}),
+        ("llama4_text", {"floor_scale": 8, "attn_scale": 1.0, "attention_chunk_size": 16}),
+        ("gptj", {"rotary_dim": 4}),
+    ],
+)
+def test_odd_models_equal_generate_on_the_tree_or_off_it(kind, config):
+    server, changes = tiny_server(kind, **config), [{}, {"num_beams": 2}, {"temperature": 1.0}]
+    cases, jobs = make_jobs(server, TEXTS, changes)
+    expected = [tiny.generate(server.model, prompt.ids, seed, **setting) for prompt, setting, seed in cases]
+    assert run(server, jobs, "auto")[0] == expected and len(set(expected)) > 4
+
+
+def test_a_model_that_gives_other_logits_on_the_tree_leaves_it():
+    def count_calls(_, args, output):
+        calls.append(1)
+        output.logits[..., 20 + len(calls) % 50] += 3
+
+    server, calls = tiny_server(), []
+    server.model.register_forward_hook(count_calls)
+    jobs = make_jobs(server, TEXTS[:1], [{}])[1]
+    assert run(server, jobs, "auto")[1].reasons == {"LlamaForCausalLM failed a trial on the tree": 1}
+    with pytest.raises(ValueError, match="failed a trial"):
+        run(server, jobs, "tree")
+
+
+def test_a_repositorys_own_generate_is_called(tmp_path):
+    folder = tiny.save(tmp_path / "m")
+    (folder / "custom_generate").mkdir()
+    (folder / "custom_generate" / "generate.py").write_text(
+        "def generate(model, input_ids, **_):\n    return input_ids.repeat(1, 2)\n"
+    )
+    model = gk.load(folder, gk.Profile(chat=False), device="cpu", trust_remote_code=True)
+    outputs, work = run(model.server, make_jobs(model.server, ["echo"], [{}])[1], "auto")
+    assert model.tokenizer.decode(outputs[0]) == "<bos>echo" and work.tree == 0
+
+
+def test_a_window_that_the_text_outgrows():
     rng = random.Random(0)
-    check(tiny_server("phi3", sliding_window=12), TEXTS, [random_changes(rng) for _ in range(8)], monkeypatch)
+    check(tiny_server("phi3", sliding_window=12), TEXTS, [random_changes(rng) for _ in range(8)])
 
 
-def test_stale_offsets_of_an_earlier_batch_do_not_leak(monkeypatch):
+def test_stale_offsets_of_an_earlier_batch_do_not_leak():
     server = tiny_server("qwen3_5")
     ids = torch.tensor([[0, 0, 0, 20, 21], [22, 23, 24, 25, 26]])
     cases, jobs = make_jobs(server, TEXTS, [{"num_beams": 2}])
@@ -107,26 +110,19 @@ def test_stale_offsets_of_an_earlier_batch_do_not_leak(monkeypatch):
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma4_text"])
-def test_padding_is_not_penalised_when_it_equals_eos(kind, monkeypatch):
+def test_padding_is_not_penalised_when_it_equals_eos(kind):
     server = tiny_server(kind, pad_token_id=tiny.EOS)
     server.tokenizer.pad_token = "<eos>"
     server = Server(server.model, server.tokenizer, Profile())
     changes = [{"repetition_penalty": 5.0, "max_new_tokens": 60}, {"no_repeat_ngram_size": 1, "max_new_tokens": 60}]
-    outputs = check(server, [*"abcdefgh", "long " * 20], changes, monkeypatch)
+    outputs = check(server, [*"abcdefgh", "long " * 20], changes)
     assert any(output[-1] == tiny.EOS for output in outputs[:-2])
 
 
 @pytest.mark.parametrize("max_rows", [1, 7])
-def test_results_do_not_depend_on_the_batch(max_rows, monkeypatch):
+def test_results_do_not_depend_on_the_batch(max_rows):
     rng = random.Random(3)
-    check(tiny_server(), TEXTS, [random_changes(rng) for _ in range(8)], monkeypatch, max_rows=max_rows)
-
-
-@pytest.mark.parametrize("kind", ["llama", "gpt2"])
-def test_prompts_read_together_as_on_a_gpu(kind, monkeypatch):
-    monkeypatch.setitem(packed.PADDING, "cpu", 0.3)
-    rng, texts = random.Random(4), [f"An opening that they all share. {text}" for text in [*TEXTS, "b", "cde"]]
-    check(tiny_server(kind), texts, [random_changes(rng) for _ in range(6)], monkeypatch)
+    check(tiny_server(), TEXTS, [random_changes(rng) for _ in range(8)], max_rows=max_rows)
 
 
 def test_a_prompt_that_begins_with_the_pad_token_draws_no_warning(monkeypatch):
@@ -144,20 +140,10 @@ def test_each_shared_token_is_computed_once():
     ]
     _, jobs = make_jobs(server, [opening + "abc", opening + "xy"], changes)
     seen = []
+    survey(server.model)  # its trial is no part of a sweep
     server.model.get_input_embeddings().register_forward_pre_hook(lambda _, args: seen.append(args[0].numel()))
     _, work = run(server, jobs)
     assert sum(seen) == work.positions == (1 + len(opening)) + 3 + 2 + 2 * 8
-
-
-def test_the_tree_keeps_one_node_per_prefix():
-    tree = Tree(2)
-    first, second = tree.roots
-    a, again, b, c = tree.child(first, 5), tree.child(first, 5), tree.child(first, 6), tree.child(second, 5)
-    level = tree.close_level()
-    assert a is again and [a.row, b.row, c.row] == [0, 1, 2]
-    assert (level.parents, level.tokens, level.prompts) == ([0, 0, 1], [5, 6, 5], [0, 0, 1])
-    assert tree.child(b, 9).tokens() == (6, 9)
-    assert tree.close_level().parents == [1]
 
 
 LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
@@ -208,11 +194,12 @@ def test_the_model_is_left_as_it_was_after_an_error():
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "google/flan-t5-small"])
-def test_real_models_equal_generate(name, monkeypatch):
-    import grugkit as gk
-
+@pytest.mark.parametrize(
+    "name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "google/flan-t5-small", "ibm-granite/granite-4.0-350m"]
+)
+def test_real_models_equal_generate(name):
     rng = random.Random(name)
     texts = ["What is the capital of France? Answer in one word.", "Summarize: The shop is shut on Monday for repairs."]
     with gk.load(name, device="cpu") as model:
-        check(model.server, texts, [random_changes(rng) for _ in range(10)], monkeypatch)
+        check(model.server, texts, [random_changes(rng) for _ in range(10)])
+        assert "t5" in name or survey(model.model).runner is Pool

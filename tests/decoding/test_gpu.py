@@ -3,31 +3,62 @@ import random
 import pytest
 import tiny
 import torch
-from test_decoding import TEXTS, check, random_changes
+import transformers
+from oracle import TEXTS, check, make_jobs, random_changes, run, tiny_server
 
 import grugkit as gk
 from grugkit.backends.own_handler import endpoint
+from grugkit.decoding import hardware
+from grugkit.decoding.pool import Pool
+from grugkit.decoding.survey import survey
 
 pytestmark = pytest.mark.gpu
 PROFILE = gk.Profile(defaults={"max_new_tokens": 8})
+DECODERS = ["llama", "gpt2", "phi3", "gemma3_text", "gemma4_text", "qwen3_5", "mixtral", "granitemoehybrid"]
 
 
-@pytest.mark.parametrize("kind", ["llama", "gpt2", "phi3", "gemma4_text", "qwen3_5", "t5", "bart"])
+@pytest.mark.parametrize("kind", [*DECODERS, "t5", "bart"])
 def test_the_tree_equals_generate_on_cuda(kind, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # or convolutions would not be in float32
     rng, model = random.Random(kind), gk.load(tiny.save(tmp_path / "m", kind), dtype="float32")
     assert model.model.device.type == "cuda"
-    check(model.server, TEXTS, [random_changes(rng) for _ in range(12)], monkeypatch)
+    check(model.server, TEXTS, [random_changes(rng) for _ in range(10)], max_rows=40)
+    assert kind not in DECODERS or survey(model.model).runner is Pool
 
 
-def test_in_the_default_dtype_the_export_gives_the_held_out_outputs(llama, examples):
-    results = gk.sweep(gk.load(llama, PROFILE), examples, {"num_beams": [2, 4]}, metric=tiny.letters)
+def test_as_served_the_export_gives_the_held_out_outputs(llama, examples):
+    results = gk.sweep(gk.load(llama, PROFILE), examples, {"num_beams": [2, 4]}, metric=tiny.letters, as_served=True)
     serve = endpoint.Endpoint(results.export("out", setting=results.baseline) / "handler.py")
     assert serve.handler.model.dtype in (torch.bfloat16, torch.float16)
-    inputs, rows = (
-        {row["id"]: row["input"] for row in examples},
-        results.outputs.query("split == 'holdout' and setting == 0"),
-    )
+    inputs = {row["id"]: row["input"] for row in examples}
+    rows = results.outputs.query("split == 'holdout' and setting == 0")
     assert [serve({"inputs": inputs[name]})[0]["generated_text"] for name in rows["id"]] == rows["output"].tolist()
+
+
+def test_in_the_default_dtype_the_verdict_is_batched_and_says_so(llama, examples):
+    results = gk.sweep(gk.load(llama, PROFILE), examples, {"temperature": [0.7]}, metric=tiny.letters)
+    assert results.work["tree"] == len(results.outputs) and "replayed through the handler" in str(results.verdict)
+
+
+def test_a_handler_of_ones_own_is_swept_on_the_tree(examples, tmp_path):
+    folder = tiny.save(tmp_path / "m")
+    (folder / "handler.py").write_text("""
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+class EndpointHandler:
+    def __init__(self, path):
+        self.words, self.model = AutoTokenizer.from_pretrained(path), AutoModelForCausalLM.from_pretrained(path).cuda()
+
+    def __call__(self, data):
+        inputs = self.words(data["inputs"], return_tensors="pt").to("cuda")
+        output = self.model.generate(**inputs, **{"max_new_tokens": 8, **data.get("parameters", {})})
+        return [{"generated_text": self.words.decode(output[0, inputs["input_ids"].shape[1] :])}]
+""")
+    model, space = gk.load_handler(folder), [{"num_beams": [3]}, {"temperature": [0.8]}]
+    tree, plain = (
+        gk.sweep(model, examples[:8], space, metric=tiny.letters, engine=e, store=None) for e in ("tree", "generate")
+    )
+    assert tree.outputs.equals(plain.outputs) and tree.work["generate"] == 0
 
 
 def test_models_in_turn_leak_no_memory(llama, examples):
@@ -39,18 +70,27 @@ def test_models_in_turn_leak_no_memory(llama, examples):
     assert after[0] == after[2]
 
 
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
-def test_a_sharded_model_equals_generate(llama, monkeypatch):
-    import transformers
+def test_really_running_out_of_memory_changes_no_output():
+    server = tiny_server(hidden_size=512, num_key_value_heads=4, num_hidden_layers=4, initializer_range=0.05)
+    server.model.cuda()
+    changes = [{"max_new_tokens": 24, "min_new_tokens": 24, "num_beams": 4}]
+    jobs = make_jobs(server, [f"{n} " + "word " * 60 for n in range(64)], changes)[1]  # 400 MB of keys and values
+    expected = run(server, jobs)[0]
+    hardware.release_memory()
+    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 250e6) / torch.cuda.mem_get_info()[1])
+    try:
+        outputs, work = run(server, jobs)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert work.retries and outputs == expected
 
-    places = {
-        "model.embed_tokens": 0,
-        "model.rotary_emb": 0,
-        "model.layers.0": 0,
-        "model.layers.1": 1,
-        "model.norm": 1,
-        "lm_head": 1,
-    }
+
+@pytest.mark.parametrize("rest", ["cpu", 1], ids=["offloaded", "on a second card"])
+def test_a_sharded_model_equals_generate(llama, rest):
+    if rest == 1 and torch.cuda.device_count() < 2:
+        pytest.skip("needs two CUDA devices")
+    first = dict.fromkeys(["model.embed_tokens", "model.rotary_emb", "model.layers.0"], rest)
+    places = {**first, **dict.fromkeys(tiny.SECOND_CARD["llama"], 0)}
     model = gk.load((transformers.AutoModelForCausalLM.from_pretrained(llama, device_map=places), tiny.tokenizer()))
     rng = random.Random(0)
-    check(model.server, TEXTS, [random_changes(rng) for _ in range(12)], monkeypatch)
+    check(model.server, TEXTS, [random_changes(rng) for _ in range(8)])

@@ -15,16 +15,17 @@ import transformers
 from ... import space
 from ...common.fingerprints import fingerprint
 from ...common.messages import warn
+from ...common.progress import Pulse, ignore
 from ...decoding import hardware
 from ...decoding.engine import Engine
 from ...profiles import as_profile
-from ...serving.jobs import Job
+from ...serving.jobs import Job, main_device
 from ...serving.parameters import OFF, Setting, coerce, spell_out
 from ...serving.profile import Profile, Resolver
 from ...serving.prompts import Prompt
 from ...serving.server import Server
 from ..protocol import Generation, Options, Task
-from ..tokens import finish_reason, own_token_ids, reason_to_run_alone
+from ..tokens import finish_reason, own_token_ids, reason_to_run_alone, rounds
 from .loading import Loaded, without_loading_noise
 from .ray import Cluster
 
@@ -59,7 +60,7 @@ class LocalBackend:
         return self._loaded.servers[self.profile]
 
     def _with_weights(self) -> Server:
-        if self.model.device.type == "meta":
+        if main_device(self.model).type == "meta":
             raise ValueError("device='meta' loads no weights, so this model can only sweep with workers= or cluster=")
         return self.server
 
@@ -114,6 +115,9 @@ class LocalBackend:
     def shortens(self, task: Task) -> bool:
         return self._job(task).prompt.shortened
 
+    def batches(self, task: Task) -> bool:
+        return rounds(self.identity) and not self._runner.obstacle(self._job(task))
+
     def fingerprint(self) -> str:
         if not self._fingerprint:
             start, stamp = self.model.generation_config.decoder_start_token_id, self._loaded.stamp or uuid.uuid4().hex
@@ -126,9 +130,9 @@ class LocalBackend:
         keywords = {name: value for name, value in job.keywords.items() if value is not None and value != OFF.get(name)}
         return fingerprint(self.fingerprint(), (job.prompt.ids, keywords, job.seed), bool(alone))
 
-    def run(self, tasks: Sequence[Task]) -> Iterator[tuple[Task, Generation]]:
+    def run(self, tasks: Sequence[Task], pulse: Pulse = ignore) -> Iterator[tuple[Task, Generation]]:
         alone = [reason_to_run_alone(task, self.identity) for task in tasks]
-        for index, tokens in self._runner.run([self._job(task) for task in tasks], alone):
+        for index, tokens in self._runner.run([self._job(task) for task in tasks], alone, pulse):
             yield tasks[index], self.restore(tasks[index], tokens)
 
     def restore(self, task: Task, record: Any) -> Generation:

@@ -1,6 +1,7 @@
 """From a name to a model on its device."""
 
 import contextlib
+import functools
 import logging
 import os
 from collections.abc import Iterator
@@ -80,9 +81,12 @@ def _pins(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def _outline(checkpoint: Checkpoint, dtype: str) -> Loaded:
-    model, base = hardware.skeleton(checkpoint), checkpoint.base
-    with contextlib.suppress(OSError):  # a model need not have one
-        model.generation_config = transformers.GenerationConfig.from_pretrained(base.name, **base.options)
+    model, base = checkpoint.skeleton(), checkpoint.base
+    read = functools.partial(transformers.GenerationConfig.from_pretrained, base.name, **base.options)
+    try:
+        model.generation_config = read()
+    except OSError:  # as a real load does: older models keep their defaults in config.json
+        model.generation_config = read(config_file_name="config.json", _from_model_config=True)
     return Loaded(
         model, checkpoint.tokenizer, replace(identity_of(model, **_pins(checkpoint)), dtype=dtype), stamp=None
     )
@@ -90,7 +94,7 @@ def _outline(checkpoint: Checkpoint, dtype: str) -> Loaded:
 
 def read_checkpoint(checkpoint: Checkpoint, device: str, dtype: torch.dtype) -> Loaded:
     own, base = checkpoint.own, checkpoint.base
-    hardware.check_room(hardware.skeleton(checkpoint), base.name, device, dtype)
+    hardware.check_room(checkpoint, device, dtype)
     with without_loading_noise():
         model = checkpoint.load(device, dtype)
     if device == "cuda" and {"cpu", "disk"} & set(getattr(model, "hf_device_map", {}).values()):

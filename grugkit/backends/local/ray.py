@@ -11,6 +11,7 @@ from typing import Any
 from unittest import mock
 
 from ...common.messages import count, import_extra, say
+from ...common.progress import Pulse
 from ...decoding import hardware
 from ...decoding.engine import Engine, Tokens, Work
 from ...serving.checkpoint import Checkpoint
@@ -20,7 +21,7 @@ from ..protocol import Identity, Options
 from ..tokens import NO_WORKERS
 from .loading import Loaded, read_checkpoint
 
-PROMPTS_A_DEAL = 16
+PROMPTS_A_DEAL = 64
 RESTARTS = 3  # for each worker, before the sweep gives up
 LOCAL_ONLY = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
@@ -126,10 +127,10 @@ class Cluster:
                 f"a worker died more than {RESTARTS} times; what is finished is stored, so the same call resumes"
             ) from error
 
-    def run(self, jobs: Sequence[Job], alone: Sequence[str | None]) -> Iterator[tuple[int, Tokens]]:
+    def run(self, jobs: Sequence[Job], alone: Sequence[str | None], pulse: Pulse) -> Iterator[tuple[int, Tokens]]:
         if not self.actors:
             with self.opened():
-                yield from self.run(jobs, alone)
+                yield from self.run(jobs, alone, pulse)
             return
         trees: dict[tuple[int, ...], list[int]] = {}
         for index, job in sorted(enumerate(jobs), key=lambda pair: len(pair[1].prompt.ids)):
@@ -137,7 +138,7 @@ class Cluster:
         size = min(PROMPTS_A_DEAL, -(-len(trees) // (2 * len(self.actors))))
         whole = list(trees.values())
         deals = deque([*itertools.chain(*whole[start : start + size])] for start in range(0, len(whole), size))
-        idle = list(self.actors)
+        idle, dealt = list(self.actors), len(deals)
         busy: dict[Any, tuple[Any, list[int]]] = {}
         while deals or busy:
             while deals and idle:
@@ -150,6 +151,7 @@ class Cluster:
             for place, tokens in done.items():
                 yield deal[place], tokens
             idle.append(actor)
+            pulse(1 - (len(deals) + len(busy)) / dealt)
 
 
 def start_local_ray(cpus: int) -> Any:

@@ -15,11 +15,12 @@ import transformers
 from ... import space
 from ...common.fingerprints import file_digest, fingerprint
 from ...common.messages import say
+from ...common.progress import Pulse, ignore
 from ...decoding import hardware
 from ...serving.parameters import SAMPLING_ONLY, Setting
 from ...serving.profile import Profile, Resolver
 from ..protocol import Generation, Identity, Options, Task
-from ..tokens import NO_WORKERS, identity_of, own_token_ids, reason_to_run_alone
+from ..tokens import NO_WORKERS, identity_of, own_token_ids, reason_to_run_alone, rounds
 from . import deployment, forms, wrapper
 from .probing import ASKED, PROBES, OwnHandler, active
 from .runner import Request, Runner
@@ -202,15 +203,18 @@ class HandlerBackend:
         self._request(task)
         return False  # as far as anyone can tell
 
+    def batches(self, task: Task) -> bool:
+        return rounds(self.identity) and not isinstance(self._runner.plan(self._request(task)), str)
+
     def fingerprint(self) -> str:
         return self._stamp
 
     def key(self, task: Task) -> str:
         return fingerprint(self._stamp, self._request(task), bool(reason_to_run_alone(task, self.identity)))
 
-    def run(self, tasks: Sequence[Task]) -> Iterator[tuple[Task, Generation]]:
+    def run(self, tasks: Sequence[Task], pulse: Pulse = ignore) -> Iterator[tuple[Task, Generation]]:
         alone = [reason_to_run_alone(task, self.identity) for task in tasks]
-        for index, record in self._runner.run([self._request(task) for task in tasks], alone):
+        for index, record in self._runner.run([self._request(task) for task in tasks], alone, pulse):
             yield tasks[index], self.restore(tasks[index], record)
 
     def restore(self, task: Task, record: Any) -> Generation:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 
-from ...serving.jobs import seeded
+from ...serving.jobs import main_device, seeded
 from ...serving.parameters import OFF, PARAMETERS, Setting, is_active
 from ..local.loading import without_loading_noise
 from . import endpoint, forms, state
@@ -117,7 +117,7 @@ class OwnHandler:
         self, request: Any, respond: Callable[[Call], Any], seed: int | None = 0, restore: bool = True
     ) -> Exchange:
         """One request, with `respond` in the place of `generate`."""
-        device = self.model.device if self.model is not None else torch.device("cpu")
+        device = main_device(self.model) if self.model is not None else torch.device("cpu")
         restoring = self.snapshot.restoring() if restore else contextlib.nullcontext()
         with restoring, tapped(respond) as calls, seeded(seed, device):
             try:

@@ -3,7 +3,9 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from ...common.progress import Pulse
 from ...decoding.engine import Engine, Work, unless_out_of_memory
+from ...decoding.hardware import is_out_of_memory
 from ...serving.jobs import Job
 from ..tokens import finish_reason
 from . import forms
@@ -21,7 +23,7 @@ class Request(NamedTuple):
 class Runner:
     def __init__(self, probed: OwnHandler, kind: str, max_rows: int | None) -> None:
         self.probed, self.kind = probed, kind
-        self.engine = None if probed.opaque else Engine(probed.model, probed.tokenizer, "auto", max_rows)
+        self.engine = None if probed.opaque else Engine(probed.model, probed.tokenizer, kind, max_rows)
         self.work = self.engine.work if self.engine else Work()
 
     def plan(self, request: Request) -> Job | str:
@@ -48,11 +50,14 @@ class Runner:
             )
         return reason
 
-    def run(self, requests: Sequence[Request], alone: Sequence[str | None]) -> Iterator[tuple[int, dict[str, Any]]]:
+    def run(
+        self, requests: Sequence[Request], alone: Sequence[str | None], pulse: Pulse
+    ) -> Iterator[tuple[int, dict[str, Any]]]:
         """Each request's number and record as it finishes. `alone` holds any reason to call the handler as it is."""
         plans = [reason or self.plan(request) for request, reason in zip(requests, alone, strict=True)]
         on_tree = [(index, plan) for index, plan in enumerate(plans) if isinstance(plan, Job)]
-        for place, tokens in self.engine.run([job for _, job in on_tree]) if self.engine else ():
+        jobs, share = [job for _, job in on_tree], len(on_tree) / len(plans)
+        for place, tokens in self.engine.run(jobs, (), lambda done: pulse(share * done)) if self.engine else ():
             index, job = on_tree[place]
             exchange = self._hand_back(requests[index], tokens)
             if [call.job() for call in exchange.calls] == [job]:
@@ -65,6 +70,7 @@ class Runner:
                 self.work.generate += 1
                 self.work.reasons[plan] += 1
                 yield index, record
+            pulse(share + (1 - share) * (index + 1) / len(plans))
 
     def _hand_back(self, request: Request, tokens: Sequence[int]) -> Exchange:
         with quietly():
@@ -76,7 +82,7 @@ class Runner:
     def record(self, exchange: Exchange) -> dict[str, Any]:
         probed = self.probed
         error = exchange.error or next((call.error for call in exchange.calls if call.error), None)
-        if error and "out of memory" in str(error).lower():
+        if error and is_out_of_memory(error):
             raise error
         try:
             text = None if exchange.failure else forms.follow(exchange.reply, probed.field)

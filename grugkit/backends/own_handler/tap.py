@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from ...serving.checkpoint import as_ids
-from ...serving.jobs import Job
+from ...serving.jobs import Job, main_device
 from ...serving.parameters import LIBRARY, OFF, PARAMETERS, PLUMBING, SAME_LENGTH, TOKEN_IDS, Setting, coerce
 from ...serving.prompts import Prompt
 
@@ -30,8 +30,8 @@ class Call:
             (self.keywords[n] for n in ("input_ids", "inputs") if self.keywords.get(n) is not None), None
         )
         self.ids: tuple[int, ...] = () if self.inputs is None else tuple(self.inputs[0].tolist())
-        self.thread, self.autocast = threading.current_thread(), torch.is_autocast_enabled(model.device.type)
-        self.seed = _fresh_seed(model.device)
+        self.thread, self.autocast = threading.current_thread(), torch.is_autocast_enabled(main_device(model).type)
+        self.seed = _fresh_seed(main_device(model))
         self.from_pipeline = _inside_pipeline()
         self.error: Exception | None = None
         self.tokens: tuple[int, ...] | None = None  # the new ones, once it has run
@@ -114,7 +114,9 @@ class Call:
         """What `generate` would have returned, and streamed, had it written `tokens`."""
         start: Any = self.values.get("decoder_start_token_id", self.values.get("bos_token_id"))
         if self.model.config.is_encoder_decoder:
-            opening = torch.full((1 if self.inputs is None else len(self.inputs), 1), start, device=self.model.device)
+            opening = torch.full(
+                (1 if self.inputs is None else len(self.inputs), 1), start, device=main_device(self.model)
+            )
         else:
             opening = torch.zeros(1, 0, dtype=torch.long) if self.inputs is None else self.inputs
         if streamer := self.keywords.get("streamer"):

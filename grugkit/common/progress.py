@@ -1,0 +1,37 @@
+"""The progress bar. It follows the work done, since generations end in bursts and would predict nothing."""
+
+from collections.abc import Callable
+from typing import Any
+
+from tqdm import tqdm
+
+from .messages import stream
+
+Pulse = Callable[[float], None]  # hears from time to time what share of some work is done
+LAYOUT = (
+    "{desc}: {percentage:3.0f}%|{bar:10}| {finished:,}/{total:,} generations, {elapsed} gone, {remaining} left{postfix}"
+)
+
+
+def ignore(share: float) -> None:
+    """The pulse of work that nobody watches."""
+
+
+class Bar(tqdm):
+    finished = 0
+
+    def __init__(self, label: str, total: int, show: bool) -> None:
+        options: dict[str, Any] = {"bar_format": LAYOUT, "smoothing": 0, "mininterval": 0.5, "miniters": 0}
+        super().__init__(desc=label, total=total, disable=not (show and total), file=stream(), **options)
+
+    @property
+    def format_dict(self) -> dict[str, Any]:
+        return {**super().format_dict, "finished": self.finished}
+
+    def skip(self, count: int) -> None:
+        """Stored generations took no time, and must not shorten the time left."""
+        self.initial, self.finished = getattr(self, "initial", 0) + count, self.finished + count
+        self.update(count)
+
+    def reach(self, position: float) -> None:
+        self.update(max(position - self.n, 0))

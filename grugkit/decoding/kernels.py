@@ -1,0 +1,57 @@
+"""The kernels that the tree's forward calls use."""
+
+import contextlib
+import functools
+import platform
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from . import hardware
+
+# Not cuDNN's, which torch prefers on the H100 and later: it builds a plan for each shape, and nearly every step is new.
+ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH, SDPBackend.OVERRIDEABLE]
+SMALLEST_FOR_ONEDNN = 1 << 16  # weights in a layer
+PACKED_SHARE = 1 / 8  # of the free memory, for a second copy of the weights in the order that oneDNN reads fastest
+
+
+class Kernels:
+    """On x86, torch multiplies float32 with MKL, which is half as fast as oneDNN on AMD's processors."""
+
+    def __init__(self, model: Any, pack: bool) -> None:
+        usable = torch.backends.mkldnn.is_available() and platform.machine().lower() in ("x86_64", "amd64")
+        layers = [layer for layer in model.modules() if usable and _suits_onednn(layer)]
+        size = sum(layer.weight.nbytes for layer in layers)
+        pack = pack and 0 < size < PACKED_SHARE * hardware.free_bytes("cpu")
+        self.forwards = {
+            layer: functools.partial(
+                _linear,
+                torch.ops.mkldnn._reorder_linear_weight(layer.weight.data, 64) if pack else layer.weight,
+                layer.bias,
+            )
+            for layer in layers
+        }
+
+    @contextlib.contextmanager
+    def chosen(self) -> Iterator[None]:
+        try:
+            for layer, forward in self.forwards.items():
+                vars(layer)["forward"] = forward
+            with torch.no_grad(), sdpa_kernel(ATTENTION):
+                yield
+        finally:
+            for layer in self.forwards:
+                vars(layer).pop("forward", None)
+
+
+def _suits_onednn(layer: torch.nn.Module) -> bool:
+    if type(layer) is not torch.nn.Linear or "forward" in vars(layer) or type(layer.weight) is not torch.nn.Parameter:
+        return False
+    return layer.weight.is_cpu and layer.weight.dtype == torch.float32 and layer.weight.numel() >= SMALLEST_FOR_ONEDNN
+
+
+def _linear(weight: Tensor, bias: Tensor | None, input: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(input, weight, bias, "none", [], "")

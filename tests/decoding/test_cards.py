@@ -1,0 +1,62 @@
+"""Placement and transfers, on pretend GPUs."""
+
+import multiprocessing
+import random
+import sys
+from concurrent.futures import ProcessPoolExecutor
+
+import cards
+import pytest
+import tiny
+import torch
+from oracle import TEXTS, make_jobs, random_changes, run, tiny_server
+
+from grugkit.decoding.survey import survey
+
+pytestmark = pytest.mark.skipif(
+    sys.platform != "linux" or torch.backends.cuda.is_built(), reason="pretend cards need torch's CPU build for Linux"
+)
+
+
+@pytest.fixture(scope="module")
+def elsewhere():
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        yield lambda *call: process.submit(*call).result()
+
+
+def on_cards(kind, count, texts, changes):
+    """The tree's outputs on cards, `generate`'s on the CPU, the runner, and the transfers before each forward call."""
+    server, counts = tiny_server(kind, seed=1), []
+    cases, jobs = make_jobs(server, texts, changes)
+    expected = [tiny.generate(server.model, p.ids, seed, tokenizer=server.tokenizer, **s) for p, s, seed in cases]
+    with cards.pretend():
+        cards.spread(server.model, tiny.SECOND_CARD[kind], count)
+        found = survey(server.model)
+        used = found.runner.__name__, len(found.memory())
+        server.model.register_forward_pre_hook(lambda *_: counts.append(cards.crossings.copy()))
+        outputs = run(server, jobs, max_rows=24)[0]
+    steps = [dict(after - before) for before, after in zip(counts, counts[1:], strict=False)]
+    return outputs, expected, used, steps
+
+
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize("kind", tiny.SECOND_CARD)
+def test_the_tree_equals_generate_on_cards(kind, count, elsewhere):
+    rng = random.Random(kind)
+    changes = [{**random_changes(rng), "max_new_tokens": 7} for _ in range(6)]
+    outputs, expected, found, _ = elsewhere(on_cards, kind, count, TEXTS[:3], changes)
+    assert outputs == expected and found == ("SharedEncoder" if kind == "bart" else "Pool", count)
+
+
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize("kind", ["llama", "qwen3_5"])
+def test_a_step_has_one_upload_for_each_card_and_one_download(kind, count, elsewhere):
+    shared = {"max_new_tokens": 8, "min_new_tokens": 8, "repetition_penalty": 1.2}
+    ways = [
+        {},
+        {"num_beams": 3, "no_repeat_ngram_size": 2},
+        {"temperature": 0.8, "top_p": 0.9},
+        {"temperature": 1, "top_k": 0},
+    ]
+    *_, steps = elsewhere(on_cards, kind, count, TEXTS[1:3], [{**shared, **way} for way in ways])
+    assert steps[-6:] == [{"up": count, "down": 1}] * 6
