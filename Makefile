@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test gpu lint lab
+.PHONY: install demo test test-oldest gpu lint lab
 
 install: .venv/installed
 
@@ -17,6 +17,16 @@ demo: install
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# The decoding tests under the oldest transformers that pyproject.toml allows.
+test-oldest: .venv-oldest/installed
+	PYTHONPATH=$(CURDIR)/.venv-oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/pytest -p xdist.plugin --numprocesses 2 \
+		-m "not hub" tests/decoding tests/compatibility tests/backends/test_contract.py tests/backends/test_loading.py
+
+.venv-oldest/installed: .venv/installed
+	$(BIN)/pip install --quiet --upgrade --no-deps --target .venv-oldest \
+		'transformers==5.14.0' 'tokenizers==0.22.*' 'huggingface_hub<2' httpx httpcore
+	touch $@
 
 # Needs no network. To use an environment that is there already: make gpu BIN=its/bin
 gpu: $(if $(filter .venv/bin,$(BIN)),install)

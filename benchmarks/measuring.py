@@ -115,11 +115,13 @@ def metered(model: Any) -> Iterator[Meter]:
         hook.remove()
 
 
-def timed_sweep(model: Any, network: Any, examples: pd.DataFrame, case: Case) -> tuple[gk.Results, Meter]:
+def timed_sweep(
+    model: Any, network: Any, examples: pd.DataFrame, case: Case, metric: Any = "rougeL"
+) -> tuple[gk.Results, Meter]:
     """The whole call, with its scoring and a fresh store."""
-    options = {"metric": "rougeL", "holdout": 0, "progress": False}
+    options = {"metric": metric, "holdout": 0, "progress": False}
     short = {"max_new_tokens": 3}
-    warm_up = [{**grid, **short} for grid in case.space[:2]]
+    warm_up = [{**{name: values[-1] for name, values in grid.items()}, **short} for grid in case.space]
     gk.sweep(model, examples[:1], warm_up, baseline=short, store=None, **options)
     with tempfile.TemporaryDirectory() as folder, metered(network) as meter:
         results = gk.sweep(model, examples, case.space, baseline=case.baseline, store=Path(folder, "store"), **options)

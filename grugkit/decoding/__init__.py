@@ -7,6 +7,7 @@ slots      which keys and values each row sees
 schedule   which prompts are in the batch
 
 parcel     a step's arrays, uploaded together
+noise      the randomness of sampling
 choice     from logits to the tokens on offer
 attention  attending to a pool of keys and values
 states     the state of recurrent layers

@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 import torch
 
-from .choice import Choice, Noise
+from .choice import Choice
+from .noise import Noise
 from .parcel import Parcel
 from .runner import Runner
 from .schedule import Schedule

@@ -5,67 +5,22 @@ order under any setting. So the vocabulary is searched once for each row, for it
 then scores only those and the watched ones.
 """
 
-import functools
-import itertools
-from collections.abc import Sequence
+import math
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from .noise import Noise
 from .parcel import Parcel
 from .rules import Pairs, Rules
-from .tree import NO_TOKEN, Forest, Tree
+from .tree import Forest
 
 TIES = 8  # top_k keeps every token that ties with the k-th, so a shortlist holds a few more
 LONGEST_SHORTLIST = 256
-SCORES_AT_ONCE = {"cuda": 1 << 26, "cpu": 1 << 19}  # bounds the working memory; on a CPU, to what its cache holds
-BLOCK = 64
-
-
-class Noise:
-    """The randomness of seeded `generate`, a stream for each seed of each tree.
-
-    `torch.multinomial` takes the argmax of probabilities over exponential noise. Drawing that noise once a step
-    lets every setting with the same seed share it, and each still gets the token that it would get alone.
-    """
-
-    def __init__(self, seeds: Sequence[int | None], device: torch.device) -> None:
-        self.seeds, self.device = seeds, device
-        self.stream_of = np.zeros(len(seeds), int)  # for each job
-        self.streams: dict[int, torch.Generator] = {}
-        self._numbers = itertools.count()
-
-    def start(self, tree: Tree) -> None:
-        streams: dict[int, int] = {}
-        for job in tree.jobs.tolist():
-            if (seed := self.seeds[job]) is not None:
-                if seed not in streams:
-                    streams[seed] = next(self._numbers)
-                    self.streams[streams[seed]] = torch.Generator(self.device).manual_seed(seed)
-                self.stream_of[job] = streams[seed]
-
-    def draw(self, streams: np.ndarray, vocabulary: int) -> Tensor:
-        """The next noise of these streams. All others have ended."""
-        self.streams = {stream: self.streams[stream] for stream in streams.tolist()}
-        noise = torch.empty(len(streams), vocabulary, device=self.device)
-        for row, generator in zip(noise, self.streams.values(), strict=True):
-            row.exponential_(generator=generator)
-        return noise
-
-
-@functools.cache
-def noise_matches_multinomial(device: torch.device) -> bool:
-    """Whether this device's `torch.multinomial` works the way that `Noise` relies on."""
-    if device.type == "meta":  # the workers will ask again, of their own devices
-        return True
-    probabilities = torch.full((1, 1000), 1e-3, device=device)
-    ours, theirs = (torch.Generator(device).manual_seed(0) for _ in range(2))
-    return all(
-        (probabilities / torch.empty(1000, device=device).exponential_(generator=ours)).argmax()
-        == torch.multinomial(probabilities, 1, generator=theirs)
-        for _ in range(4)
-    )
+SCORES_AT_ONCE = {"cuda": 1 << 27, "cpu": 1 << 19}  # bounds the working memory; on a CPU, to what its cache holds
+SHORT_TEXT = 1024  # tokens. Longer texts choose apart, or every row would be padded to watch as many as they do.
+RANKS, SAMPLES, SAMPLES_WIDELY = range(3)
 
 
 class Choice:
@@ -75,57 +30,23 @@ class Choice:
         self, rules: Rules, forest: Forest, jobs: np.ndarray, rows: np.ndarray, noise: Noise, parcel: Parcel
     ) -> None:
         self.rules, self.forest, self.noise, self.parcel = rules, forest, noise, parcel
-        self.device, self.tips = noise.device, len(jobs)
-        self.at_once = max(SCORES_AT_ONCE.get(self.device.type, 1 << 24) // rules.vocabulary, 1)
-        self.watched = self._watched(jobs)
-        self.sent_watched = parcel.add(self.watched)
+        self.at_once = max(SCORES_AT_ONCE.get(noise.device.type, 1 << 24) // rules.vocabulary, 1)  # rows
         samples, top_k = rules.samples[jobs], rules.top_k[jobs]
-        wide = samples & ((top_k == 0) | (top_k > LONGEST_SHORTLIST))  # these need the whole vocabulary
         self.streams = np.unique(noise.stream_of[jobs[samples]])
-        self.any_beams = bool((rules.beams[jobs] > 1).any())
-        self.offers = max(int(rules.wants[jobs].max()), 4)  # some to spare, for ties
-        self.shortlist = max(self.offers, int(top_k[samples & ~wide].max(initial=0)) + TIES)
-        parts = [(np.flatnonzero(~samples), False), (np.flatnonzero(samples & ~wide), False)]
-        parts += [(part, True) for part in np.array_split(np.flatnonzero(wide), wide.sum() * 4 // self.at_once + 1)]
-        self.panels = [Panel(self, tips, jobs[tips], rows[tips], whole) for tips, whole in parts if len(tips)]
-
-    def _watched(self, jobs: np.ndarray) -> np.ndarray:
-        """[rows, watched], sorted and with repeats: twice each token, plus 1 if it is not from the row's text."""
-        rules, forest = self.rules, self.forest
-        tables = (rules.eos, rules.suppressed, rules.forced_bos, rules.forced_eos)
-        special = np.unique(np.concatenate([[0], *(table[jobs].ravel() for table in tables)]))
-        parts = [np.tile(2 * special[special != NO_TOKEN].astype(np.int32) + 1, (len(forest), 1))]
-        if (rules.penalty[jobs] != 1).any() or rules.ngram[jobs].any():
-            for tokens, rows in ((forest.distinct, forest.tree_of), (forest.written, slice(None))):
-                parts.append(np.where((tokens == NO_TOKEN) | (tokens >= rules.vocabulary), 1, 2 * tokens)[rows])
-        return np.sort(np.hstack(parts), axis=1)
-
-    def columns(self, rows: np.ndarray, pairs: Pairs) -> np.ndarray:
-        """[2, pairs]: each place, and where its token first stands among those that its row watches."""
-        (places, tokens), (count, width) = pairs, self.watched.shape
-        if not len(places):
-            return np.zeros((2, 0), int)
-        keys = (np.arange(count)[:, None] << 32 | self.watched).ravel()
-        return np.array([places, keys.searchsorted(rows[places] << 32 | 2 * tokens) % width])
+        self.shape = len(jobs), max(int(rules.wants[jobs].max()), 4)  # some offers to spare, for ties
+        ways = samples * (1 + ((top_k == 0) | (top_k > LONGEST_SHORTLIST)))
+        kinds = 3 * np.log2(1 + forest.lengths // SHORT_TEXT).astype(int)[forest.tree_of[rows]] + ways
+        self.panels = []
+        for kind in np.unique(kinds).tolist():
+            tips, way = np.flatnonzero(kinds == kind), kind % 3
+            size = max(self.at_once // 4, 1) if way == SAMPLES_WIDELY else len(tips)
+            for part in (tips[start : start + size] for start in range(0, len(tips), size)):
+                self.panels.append(Panel(self, way, part, jobs[part], rows[part]))
 
     def start(self, logits: Tensor) -> None:
         """Queue all work on the device. `logits` is [rows, vocabulary]."""
-        logits, watched = logits.to(self.device), self.sent_watched(self.device)
-        noise = self.noise.draw(self.streams, logits.shape[1])
-        if not all(panel.whole for panel in self.panels):
-            parts = zip(logits.split(self.at_once), watched.split(self.at_once), strict=True)
-            found = [_candidates(*part, self.shortlist, self.any_beams) for part in parts]
-            shortlists = [torch.cat(each, dim=-2) for each in zip(*found, strict=True)]
-        picks = []
-        for panel in self.panels:
-            rows = panel.rows(self.device)
-            if panel.whole:
-                tokens, scores = _candidates(logits[rows], watched[rows], None, False)
-                scores = scores[0]
-            else:
-                tokens = shortlists[0].index_select(0, rows)
-                scores = shortlists[1].flatten(0, 1).index_select(0, panel.score_rows(self.device))
-            picks.append(panel.pick(tokens, scores, watched, noise))
+        logits, noise = logits.to(self.noise.device), self.noise.draw(self.streams, logits.shape[1])
+        picks = [panel.pick(logits, noise) for panel in self.panels]
         self._shapes = [pick.shape for pick in picks]
         self._picks = torch.cat([pick.flatten() for pick in picks])
 
@@ -134,91 +55,65 @@ class Choice:
         picks = self._picks.cpu().numpy()
         if np.isnan(picks).any():
             raise FloatingPointError("the model's scores are not numbers; load it with dtype='bfloat16' or 'float32'")
-        tokens, scores = np.zeros((self.tips, self.offers), int), np.full((self.tips, self.offers), -np.inf, np.float32)
+        tokens, scores = np.zeros(self.shape, int), np.full(self.shape, -np.inf, np.float32)
         for panel, shape in zip(self.panels, self._shapes, strict=True):
             part, picks = picks[: shape.numel()], picks[shape.numel() :]
             tokens[panel.tips, : shape[2]], scores[panel.tips, : shape[2]] = part.reshape(shape)
         return tokens, scores
 
 
-def _candidates(logits: Tensor, watched: Tensor, count: int | None, normalised: bool) -> tuple[Tensor, Tensor]:
-    """Each row's watched tokens and then its `count` best others, or all others.
-
-    Gives the tokens [rows, candidates], and [1 or 2, rows, candidates]: their logits, and log-probabilities if
-    `normalised`. A token that stands there twice scores only the first time.
-    """
-    table = logits.log_softmax(1, dtype=torch.float32) if normalised else logits.to(torch.float32, copy=True)
-    tokens = watched >> 1
-    own = table.gather(1, tokens)
-    own[:, 1:].masked_fill_(tokens[:, 1:] == tokens[:, :-1], -torch.inf)
-    table.scatter_(1, tokens, -torch.inf)
-    others, ids = _top(table, count)
-    tokens, scores = torch.cat([tokens, ids], 1), torch.cat([own, others], 1)
-    if not normalised:
-        return tokens, scores[None]
-    return tokens, torch.stack(
-        [logits.gather(1, tokens).float().masked_fill_(scores == -torch.inf, -torch.inf), scores]
-    )
-
-
-def _top(table: Tensor, count: int | None) -> tuple[Tensor, Tensor]:
-    """As `topk` in any order, with one pass over the table: the best lie in the blocks whose own best are best."""
-    rows, size = table.shape
-    if count is None or count >= size:
-        return table, torch.arange(size, device=table.device).expand(rows, -1)
-    if size < 4 * count * BLOCK:
-        return table.topk(count, sorted=False)
-    blocks, within = size // BLOCK, torch.arange(BLOCK, device=table.device) * (size // BLOCK)
-    best = table[:, : blocks * BLOCK].unflatten(1, (BLOCK, blocks)).amax(1).topk(count, sorted=False)[1]
-    rest = torch.arange(blocks * BLOCK, size, device=table.device).expand(rows, -1)
-    ids = torch.cat([(best[:, :, None] + within).flatten(1), rest], 1)
-    scores, places = table.gather(1, ids).topk(count, sorted=False)
-    return scores, ids.gather(1, places)
-
-
 class Panel:
     """Tips that choose in the same way, each with parameters of its own."""
 
-    def __init__(self, choice: Choice, tips: np.ndarray, jobs: np.ndarray, rows: np.ndarray, whole: bool) -> None:
+    def __init__(self, choice: Choice, way: int, tips: np.ndarray, jobs: np.ndarray, rows: np.ndarray) -> None:
         rules, forest, add = choice.rules, choice.forest, choice.parcel.add
-        self.tips, self.whole, self.samples, self.offers = tips, whole, rules.samples[jobs[0]], choice.offers
-        self.rows, self.score_rows = add(rows), add(rows + len(forest) * (rules.beams[jobs] > 1))
+        self.way, self.tips, self.at_once = way, tips, choice.at_once
+        distinct, places = np.unique(rows, return_inverse=True)
+        watched, beams = rules.watched(forest, jobs, distinct), rules.beams[jobs] > 1
+        self.rows, self.places, self.watched, self.any_beams = add(distinct), add(places), add(watched), beams.any()
+        self.score_places = add(places + len(distinct) * beams)
         self.penalty = add(rules.penalty[jobs, None]) if (rules.penalty[jobs] != 1).any() else None
-        edits = [choice.columns(rows, find(forest, jobs, rows)) for find in (rules.banned, rules.forced)]
-        self.banned, self.forced = (add(edit) if edit.size else None for edit in edits)
-        if self.samples:
+        edits = [_columns(watched, places, find(forest, jobs, rows)) for find in (rules.banned, rules.forced)]
+        self.banned, self.forced = (None if edit is None else add(edit) for edit in edits)
+        self.count = choice.shape[1]  # of the best unwatched tokens
+        if way != RANKS:
             top_k = np.where(rules.top_k[jobs] > 0, np.minimum(rules.top_k[jobs], rules.vocabulary), rules.vocabulary)
+            self.count = int(top_k.max()) + TIES
             self.temperature, self.kth = add(rules.temperature[jobs, None]), add(top_k[:, None] - 1)
             self.tail = add(1 - rules.top_p[jobs, None]) if (rules.top_p[jobs] < 1).any() else None
             self.min_p = add(rules.min_p[jobs, None]) if rules.min_p[jobs].any() else None
-            self.ranked = int(top_k.max()) + TIES if self.tail or top_k.min() < rules.vocabulary else 0
+            self.needs_order = self.tail is not None or top_k.min() < rules.vocabulary
             self.noise_rows = add(choice.streams.searchsorted(choice.noise.stream_of[jobs, None]))
 
-    def pick(self, tokens: Tensor, scores: Tensor, watched: Tensor, noise: Tensor) -> Tensor:
+    def pick(self, logits: Tensor, noise: Tensor) -> Tensor:
         """[2, tips, offers]: tokens, whose ids are exact as floats up to 2**24, and scores."""
-        device = scores.device
+        device, watched = logits.device, self.watched(logits.device)
+        parts = zip(self.rows(device).split(self.at_once), watched.split(self.at_once), strict=True)
+        found = [_candidates(logits.index_select(0, rows), own, self.count, self.any_beams) for rows, own in parts]
+        tokens, scores = found[0] if len(found) == 1 else (torch.cat(each, dim=-2) for each in zip(*found, strict=True))
+        scores, places = scores.flatten(0, 1).index_select(0, self.score_places(device)), self.places(device)
         if self.penalty:
-            own = scores[:, : watched.shape[1]]
-            penalty = torch.where((watched & 1).bool().index_select(0, self.rows(device)), 1.0, self.penalty(device))
-            own.copy_(torch.where(own < 0, own * penalty, own / penalty))
+            unseen = (watched & 1).float().index_select(0, places)
+            penalty, own = torch.addcmul(unseen, 1 - unseen, self.penalty(device)), scores[:, : watched.shape[1]]
+            torch.add(own.clamp(max=0).mul_(penalty), own.clamp(min=0).div_(penalty), out=own)
         if self.banned:
-            places, columns = self.banned(device)
-            scores.view(-1).index_fill_(0, places * scores.shape[1] + columns, -torch.inf)
+            tips, columns = self.banned(device)
+            scores.view(-1).index_fill_(0, tips * scores.shape[1] + columns, -torch.inf)
         if self.forced:
-            places, columns = self.forced(device)
-            scores.index_fill_(0, places, -torch.inf).view(-1).index_fill_(0, places * scores.shape[1] + columns, 0)
-        if self.samples:
-            tokens, scores = self._warp(tokens, scores)
-            scores, best = (scores.softmax(1) / noise[self.noise_rows(device), tokens]).max(1, keepdim=True)
-        else:
-            scores, best = scores.topk(min(self.offers, scores.shape[1]))
-        return torch.stack([tokens.gather(1, best).float(), scores])
+            tips, columns = self.forced(device)
+            scores.index_fill_(0, tips, -torch.inf).view(-1).index_fill_(0, tips * scores.shape[1] + columns, 0)
+        if self.way == RANKS:
+            scores, best = scores.topk(min(self.count, scores.shape[1]))
+            return torch.stack([tokens[places[:, None], best].float(), scores])
+        tokens, scores = self._warp(tokens.index_select(0, places), scores)
+        odds, best = (scores.softmax(1) / noise[self.noise_rows(device), tokens]).max(1, keepdim=True)
+        return torch.stack([tokens.gather(1, best).float(), odds])
 
     def _warp(self, tokens: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:
         device = scores.device
         scores = scores / self.temperature(device)
-        if self.ranked:
-            scores, order = scores.topk(min(self.ranked, scores.shape[1]))
+        if self.needs_order:
+            scores, order = scores.topk(min(self.count, scores.shape[1]))
             tokens = tokens.gather(1, order)
             scores.masked_fill_(scores < scores.gather(1, self.kth(device)), -torch.inf)
         if self.tail:
@@ -228,3 +123,46 @@ class Panel:
             odds = scores.softmax(1)
             scores.masked_fill_(odds < self.min_p(device) * odds.amax(1, keepdim=True), -torch.inf)
         return tokens, scores
+
+
+def _columns(watched: np.ndarray, places: np.ndarray, pairs: Pairs) -> np.ndarray | None:
+    """[2, pairs]: each one's tip, and where its token first stands among those that the tip's row watches."""
+    tips, tokens = pairs
+    if not len(tips):
+        return None
+    keys = (np.arange(len(watched))[:, None] << 32 | watched).ravel()
+    return np.array([tips, keys.searchsorted(places[tips] << 32 | 2 * tokens) % watched.shape[1]])
+
+
+def _candidates(logits: Tensor, watched: Tensor, count: int, normalised: bool) -> tuple[Tensor, Tensor]:
+    """Each row's watched tokens and then its `count` best others. `logits` may be written over.
+
+    Gives the tokens [rows, candidates], and [1 or 2, rows, candidates]: their logits, and log-probabilities if
+    `normalised`. A token that stands there twice scores only the first time.
+    """
+    table, tokens = logits.log_softmax(1, dtype=torch.float32) if normalised else logits.float(), watched >> 1
+    own = table.gather(1, tokens)
+    own[:, 1:].masked_fill_(tokens[:, 1:] == tokens[:, :-1], -torch.inf)
+    others, ids = _top(table.scatter_(1, tokens, -torch.inf), count)
+    tokens, scores = torch.cat([tokens, ids], 1), torch.cat([own, others], 1)
+    if not normalised:
+        return tokens, scores[None]
+    raw = logits.gather(1, tokens).float().masked_fill_(scores.isneginf(), -torch.inf)
+    return tokens, torch.stack([raw, scores])
+
+
+def _top(table: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """As `topk` in any order, with one pass over the table: the best lie in the blocks whose own best are best."""
+    rows, size = table.shape
+    if count >= size:
+        return table, torch.arange(size, device=table.device).expand(rows, -1)
+    if (block := math.isqrt(size // count)) < 4:
+        return table.topk(count, sorted=False)
+    blocks = size // block
+    best = table[:, : blocks * block].unflatten(1, (block, blocks)).amax(1).topk(count, sorted=False)[1]
+    within, rest = (
+        torch.arange(*span, device=table.device) for span in ((0, blocks * block, blocks), (blocks * block, size))
+    )
+    ids = torch.cat([(best[:, :, None] + within).flatten(1), rest.expand(rows, -1)], 1)
+    scores, places = table.gather(1, ids).topk(count, sorted=False)
+    return scores, ids.gather(1, places)

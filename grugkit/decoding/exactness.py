@@ -10,7 +10,7 @@ import transformers
 from ..serving.checkpoint import as_ids
 from ..serving.jobs import Job, main_device
 from ..serving.parameters import LIBRARY, OFF, PLUMBING
-from .choice import noise_matches_multinomial
+from .noise import noise_matches_multinomial
 from .runner import cache_keyword
 
 HANDLED = {

@@ -39,6 +39,8 @@ class Rules:
         self.never_early = np.array([job.get("early_stopping") == "never" for job in keywords])
         self.eos, self.suppressed = ids("eos_token_id"), ids("suppress_tokens")
         self.forced_bos, self.forced_eos = ids("forced_bos_token_id"), ids("forced_eos_token_id")
+        named = np.hstack([self.eos, self.suppressed, self.forced_bos, self.forced_eos])
+        self.special = np.union1d(named[named != NO_TOKEN], [0]).astype(np.int32)  # 0 also stands in for padding
         # A beam search wants enough candidates to go on even if every beam offers every EOS.
         self.wants = np.where(self.beams > 1, np.maximum(2, 1 + (self.eos != NO_TOKEN).sum(axis=1)) * self.beams, 1)
         self.stop_tests = list(dict.fromkeys(filter(None, stops)))
@@ -53,6 +55,18 @@ class Rules:
                 tails = forest.sequences(rows[open_], last=test.span)[1]
                 ended[open_] = test.completes(np.column_stack([tails[:, 1:], tokens[open_]]))
         return ended
+
+    def watched(self, forest: Forest, jobs: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """The tokens whose scores these jobs may change in each row, sorted and with repeats.
+
+        Each is written as twice its id, plus 1 if it is not from the row's own text.
+        """
+        parts = [np.broadcast_to(2 * self.special + 1, (len(rows), len(self.special)))]
+        if (self.penalty[jobs] != 1).any() or self.ngram[jobs].any():
+            trees = forest.tree_of[rows]
+            seen = np.hstack([forest.distinct[trees, : forest.variety[trees].max()], forest.written[rows]])
+            parts.append(np.where((seen == NO_TOKEN) | (seen >= self.vocabulary), 1, 2 * seen))
+        return np.sort(np.hstack(parts), axis=1)
 
     def banned(self, forest: Forest, jobs: np.ndarray, rows: np.ndarray) -> Pairs:
         """The tokens that may not follow each job's row."""
@@ -71,10 +85,13 @@ class Rules:
             match = (sequences[:, :starts] != NO_TOKEN) & (following != NO_TOKEN) & (following < self.vocabulary)
             for offset in range(size - 1):
                 match &= sequences[:, offset : offset + starts] == tails[:, offset, None]
-            yield places[match.nonzero()[0]], following[match]
+            found = np.unravel_index(np.flatnonzero(match), match.shape)
+            yield places[found[0]], following[found]
 
     def forced(self, forest: Forest, jobs: np.ndarray, rows: np.ndarray) -> Pairs:
         """The only tokens that may follow, for the rows that have such."""
+        if not self.forced_bos.size + self.forced_eos.size:
+            return jobs[:0], jobs[:0]
         depths = forest.depth_of(rows)
         last = (depths + 1 == self.most[jobs]) & (self.forced_eos[jobs] != NO_TOKEN).any(axis=1)
         first = (forest.lengths[forest.tree_of[rows]] + depths == 1) & ~last

@@ -42,6 +42,7 @@ class Forest:
         self.lengths = np.zeros(0, int)  # [trees] tokens before those
         self.openings = padded([])  # [trees, longest] those tokens, padded on the left
         self.distinct = padded([])  # [trees, most] each of them once
+        self.variety = np.zeros(0, int)  # [trees] how many that is
         self.tree_of = np.zeros(0, int)  # [rows]
         self.written = padded([])  # [rows, deepest] the new tokens
 
@@ -57,6 +58,7 @@ class Forest:
         self.lengths = np.append(self.lengths, [len(opening) for opening in openings])
         self.openings = _stacked(self.openings, padded(openings, left=True), left=True)
         self.distinct = _stacked(self.distinct, padded([list(set(opening)) for opening in openings]))
+        self.variety = (self.distinct != NO_TOKEN).sum(axis=1)
         self.written = _stacked(self.written, padded([()] * len(trees)))
 
     def level(self, parents: np.ndarray, tokens: np.ndarray) -> tuple[Level, np.ndarray]:
@@ -70,9 +72,9 @@ class Forest:
         alive, self.tree_of = np.unique(level.trees, return_inverse=True)
         if len(alive) < len(self.trees):
             self.trees = [self.trees[index] for index in alive]
-            self.depths, self.lengths = self.depths[alive], self.lengths[alive]
+            self.depths, self.lengths, self.variety = self.depths[alive], self.lengths[alive], self.variety[alive]
             self.openings = self.openings[alive, self.openings.shape[1] - self.lengths.max(initial=0) :]
-            self.distinct = self.distinct[alive][:, (self.distinct[alive] != NO_TOKEN).any(axis=0)]
+            self.distinct = self.distinct[alive, : self.variety.max(initial=0)]
         deepest = self.depths.max(initial=0)
         written = np.full((len(level.tokens), deepest + 1), NO_TOKEN, np.int32)
         written[:, :deepest] = self.written[level.parents, :deepest]
@@ -88,7 +90,7 @@ class Forest:
 
     def sequences(self, rows: np.ndarray, last: int, whole: bool = False) -> tuple[np.ndarray, np.ndarray]:
         """The rows' tokens, padded at both ends, and the `last` of each. Only `whole` ones hold all of the prompt."""
-        openings = self.openings if whole else self.openings[:, -last:]
+        openings = self.openings[:, -(self.lengths[self.tree_of[rows]].max() if whole else last) :]
         room = np.full((len(rows), last), NO_TOKEN, np.int32)
         sequences = np.hstack([room, openings[self.tree_of[rows]], self.written[rows]])
         places = (openings.shape[1] + self.depth_of(rows))[:, None] + np.arange(last)

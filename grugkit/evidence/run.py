@@ -144,9 +144,10 @@ class Run:
     @functools.cached_property
     def table(self) -> pd.DataFrame:
         rows = self.generations(TUNING)
-        seen = rows.groupby("setting")["id"].nunique()
-        lines = []
-        for number, units in self.by_unit(rows).groupby("setting"):
+        seen, means = rows.groupby("setting")["id"].nunique().to_dict(), self.by_unit(rows)
+        columns, lines = {name: means[name].to_numpy() for name in means}, []
+        for number, places in means.groupby("setting").indices.items():
+            units = {name: values[places] for name, values in columns.items()}
             line: dict[str, Any] = {"setting": number}
             for scale in self.scales:
                 low, high = stats.mean_interval(units[scale.name], bounded=scale.kind == "built-in")

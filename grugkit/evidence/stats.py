@@ -1,5 +1,6 @@
 """95% intervals that hold for small samples and for scores that are 0 or 1."""
 
+import functools
 import math
 
 import numpy as np
@@ -9,14 +10,24 @@ from scipy import stats
 Interval = tuple[float, float]
 
 
+@functools.cache
+def _wilson(wins: int, size: int) -> Interval:
+    low, high = stats.binomtest(wins, size).proportion_ci(method="wilson")
+    return float(low), float(high)
+
+
+@functools.cache
+def _student(size: int) -> float:
+    return float(stats.t.ppf(0.975, size - 1))
+
+
 def mean_interval(scores: ArrayLike, bounded: bool = False) -> Interval:
     """Wilson's interval for 0/1 scores, else Student's. `bounded` says that scores lie between 0 and 1."""
     values = np.asarray(scores, dtype=float)
     size, mean = len(values), float(values.mean())
-    if np.isin(values, (0, 1)).all():
-        low, high = stats.binomtest(int(values.sum()), size).proportion_ci(method="wilson")
-        return float(low), float(high)
-    reach = float(stats.t.ppf(0.975, size - 1) * stats.sem(values)) if size > 1 else math.inf
+    if ((values == 0) | (values == 1)).all():
+        return _wilson(int(values.sum()), size)
+    reach = _student(size) * float(values.std(ddof=1)) / math.sqrt(size) if size > 1 else math.inf
     return (max(mean - reach, 0.0), min(mean + reach, 1.0)) if bounded else (mean - reach, mean + reach)
 
 
@@ -34,7 +45,7 @@ def paired_interval(differences: ArrayLike, scale: float = 1.0) -> Interval:
     size = len(values) + added
     centre = float(values.sum()) / size
     variance = (float(((values - centre) ** 2).sum()) + added * (largest**2 + centre**2)) / (size - 1)
-    reach = float(stats.t.ppf(0.975, len(values) - 1)) * math.sqrt(variance / size)
+    reach = _student(len(values)) * math.sqrt(variance / size)
     return centre - reach, centre + reach
 
 

@@ -11,15 +11,14 @@ import inspect
 import json
 import shutil
 import sqlite3
+import sys
 import tempfile
 import types
 from pathlib import Path
 from unittest import mock
 
-import transformers
-
 import grugkit as gk
-from grugkit import cli
+from grugkit import cli, load, load_handler
 
 FIXTURES = Path(__file__).parent / "3c735cb"
 EXAMPLES = [{"id": f"e{n}", "input": f"question {n * 37}", "reference": "a b c d e f"} for n in range(14)]
@@ -86,8 +85,16 @@ def as_on_that_day(folder):
     with (
         mock.patch.object(Path, "stat", timeless),
         mock.patch.object(hashlib, "sha256", placeless),
-        mock.patch.object(transformers, "__version__", "5.27.1"),
+        contextlib.ExitStack() as patches,
     ):
+        # transformers replaces its own module while it loads, so grugkit may hold more than one.
+        held = {
+            id(m.transformers): m.transformers
+            for n, m in sys.modules.items()
+            if n.startswith("grugkit") and "transformers" in vars(m)
+        }
+        for module in held.values():
+            patches.enter_context(mock.patch.object(module, "__version__", "5.27.1"))
         yield
 
 
@@ -95,10 +102,10 @@ def sweep(which, scratch, store):
     folder = shutil.copytree(FIXTURES / "model", Path(scratch, "model").resolve(), dirs_exist_ok=True)
     with as_on_that_day(folder):
         if which == "own handler":
-            model = gk.load_handler(folder)
+            model = load_handler(folder)
         else:
             profile = gk.Profile(template="Q: {input}", defaults={"max_new_tokens": 6}, stop="zz")
-            model = gk.load(folder, profile, device="cpu", dtype=which)
+            model = load(folder, profile, device="cpu", dtype=which)
         return gk.sweep(model, EXAMPLES, SPACE, metric=length, samples=2, store=store, name=which, progress=False)
 
 

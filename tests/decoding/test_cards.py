@@ -29,6 +29,7 @@ def on_cards(kind, count, texts, changes):
     server, counts = tiny_server(kind, seed=1), []
     cases, jobs = make_jobs(server, texts, changes)
     expected = [tiny.generate(server.model, p.ids, seed, tokenizer=server.tokenizer, **s) for p, s, seed in cases]
+    server = tiny_server(kind, seed=1)  # one in which generate has left nothing on the CPU
     with cards.pretend():
         cards.spread(server.model, tiny.SECOND_CARD[kind], count)
         found = survey(server.model)

@@ -37,6 +37,7 @@ class LocalBackend:
 
     def __init__(self, loaded: Loaded, profile: Profile) -> None:
         self._loaded, self.profile = loaded, profile
+        self._name = fingerprint(profile.to_dict())  # hashing a profile is too slow to do for each task
         self._last_prompt: tuple[Any, dict[float, Prompt]] = (None, {})
         self.identity, self.resolver = loaded.identity, self.server.resolver
         self._jobs: weakref.WeakKeyDictionary[Task, Job] = weakref.WeakKeyDictionary()
@@ -55,9 +56,9 @@ class LocalBackend:
 
     @property
     def server(self) -> Server:
-        if self.profile not in self._loaded.servers:
-            self._loaded.servers[self.profile] = Server(self.model, self.tokenizer, self.profile)
-        return self._loaded.servers[self.profile]
+        if self._name not in self._loaded.servers:
+            self._loaded.servers[self._name] = Server(self.model, self.tokenizer, self.profile)
+        return self._loaded.servers[self._name]
 
     def _with_weights(self) -> Server:
         if main_device(self.model).type == "meta":

@@ -32,7 +32,7 @@ class Loaded:
     tokenizer: Any
     identity: Identity
     stamp: str | None  # changes whenever the files do; None if nothing vouches for the weights
-    servers: dict[Profile, Server] = field(default_factory=dict)
+    servers: dict[str, Server] = field(default_factory=dict)
 
 
 def load(
