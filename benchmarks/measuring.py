@@ -46,6 +46,12 @@ CASES = {
 }
 
 
+def without(case: Case, *names: str) -> Case:
+    return case._replace(
+        space=[{name: values for name, values in grid.items() if name not in names} for grid in case.space]
+    )
+
+
 def add_data_option(parser: argparse.ArgumentParser) -> None:
     help = "a folder with scitldr.jsonl and gsm8k.jsonl, any file of examples, or a bundled set (default: %(default)s)"
     parser.add_argument("--data", default="summaries", help=help)

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+import peers
 import transformers
 from measuring import (
     CASES,
@@ -27,6 +28,7 @@ from measuring import (
     settings_of,
     timed_sweep,
     way,
+    without,
 )
 
 import grugkit as gk
@@ -83,15 +85,9 @@ def against_the_loop(model: Any, examples: pd.DataFrame, case: Case, batch: int 
 
 def against_continuous_batching(model: Any, examples: pd.DataFrame, case: Case) -> None:
     """It has no beams and no repetition penalty, so both sides run only the settings without them."""
-    space = [
-        {
-            name: values
-            for name, values in grid.items()
-            if name not in ("num_beams", "early_stopping", "repetition_penalty")
-        }
-        for grid in case.space
-    ]
-    results, ours = timed_sweep(model, model.model, examples, case._replace(space=space))
+    results, ours = timed_sweep(
+        model, model.model, examples, without(case, "num_beams", "early_stopping", "repetition_penalty")
+    )
     prompts = [model.tokenizer(model.prompt(text))["input_ids"] for text in examples["input"]]
     ids = {"eos_token_id": model.tokenizer.eos_token_id, "pad_token_id": model.tokenizer.pad_token_id}
     room = (
@@ -136,7 +132,13 @@ def own_handler_against_profile(model: Any, examples: pd.DataFrame, case: Case) 
     print(f"  {theirs.seconds / ours.seconds:.2f} times the time; {same.sum()} of {len(same)} outputs are identical")
 
 
-RIVALS = {"loop": against_the_loop, "continuous": against_continuous_batching, "handler": own_handler_against_profile}
+RIVALS = {
+    "loop": against_the_loop,
+    "continuous": against_continuous_batching,
+    "handler": own_handler_against_profile,
+    "llama-server": peers.against_llama_server,
+    "ctranslate2": peers.against_ctranslate2,
+}
 
 
 def main() -> None:

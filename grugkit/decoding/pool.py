@@ -19,8 +19,8 @@ from .states import States, StatesOnly, with_room
 from .tree import Level
 
 READ_AT_ONCE = {"cuda": 4096, "cpu": 512}  # prompt tokens in a forward call
-READERS_A_BENCH = 256
-QUERIES_A_BENCH = {"cuda": 64, "cpu": 48}  # rows times the heads that share a key head
+READERS_A_BENCH = 128
+QUERIES_A_BENCH = {"cuda": 64, "cpu": 24}  # rows times the heads that share a key head
 KNOWN_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer", "LinearAttention")
 KNOWN_TENSORS = {"position_ids", "cache_position", "s_aux"}
 
@@ -41,7 +41,9 @@ class Pool(Runner):
     def __init__(self, model: Any, layout: Layout, kernels: Kernels) -> None:
         super().__init__(model, layout, kernels)
         config = model.config.get_text_config(decoder=True)
-        layers = {type(layer).__name__ for layer in transformers.DynamicCache(config=model.config).layers}
+        cached = transformers.DynamicCache(config=model.config).layers
+        layers = {type(layer).__name__ for layer in cached}
+        self.unmasked = {getattr(layer, "sliding_window", None) for layer in cached} - {None}  # windows yet to be seen
         # Chunks and Llama 4's temperature matter only far into a text, so no short trial would show them.
         by_cache_length = getattr(config, "attention_chunk_size", None) or getattr(config, "floor_scale", None)
         if by_cache_length or not all(name.startswith(KNOWN_LAYERS) for name in layers):
@@ -127,7 +129,7 @@ class Pool(Runner):
         unused = {} if self.states else {"attention_mask": torch.ones_like(ids), "use_cache": False}
         with self.attention.to(self._attend):
             logits = self._call(cache(), keep, input_ids=ids, position_ids=positions, **unused).logits
-        if not self.calls:
+        if not self.calls or self.unmasked:  # a window that only the cache keeps is not the same as a mask
             raise Unsuited
         return logits
 
@@ -146,6 +148,7 @@ class Pool(Runner):
                 with_room(store, new, self.slots.reach, self.limits.slots).index_copy_(0, slots, new)
                 for store, new in zip(stores, (keys, values), strict=True)
             ]
+        self.unmasked.discard(reach.window)
         softmax = Softmax(asked.get("scaling"), asked.get("softcap") if self.caps else None, asked.get("s_aux"))
         keys, values = self.pools[source]
         return self.seating.attend(query, keys, values, reach, softmax).view(shape), None

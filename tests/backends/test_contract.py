@@ -51,7 +51,9 @@ def test_it_has_all_that_the_protocol_declares(backend):
 
 def test_each_task_comes_back_once_with_what_generate_writes(backend):
     tasks, before, oracle, words = tasks_for(backend), backend.work(), tiny.model(), tiny.tokenizer()
-    done = list(backend.run(tasks))
+    shares = []
+    done = list(backend.run(tasks, shares.append))
+    assert shares and all(0 < share <= 1 for share in shares)
     assert sorted(tasks.index(task) for task, _ in done) == list(range(len(tasks)))
     for task, generation in done:
         ids = words(f"<|user|>{task.example['input']}<|end|><|assistant|>")["input_ids"]

@@ -1,10 +1,14 @@
 import gc
+import json
 import weakref
 
 import pytest
 import tiny
+import torch
+import transformers
 
 import grugkit as gk
+from grugkit import handler
 from grugkit.decoding import hardware
 
 
@@ -62,3 +66,60 @@ def test_weights_that_would_stay_random_are_refused(tmp_path):
     tiny.model(num_hidden_layers=3).config.save_pretrained(folder)
     with pytest.raises(ValueError, match="would stay random"):
         gk.load(folder)
+
+
+def test_without_weights_the_baseline_is_that_of_a_real_load(tmp_path):
+    folder = tiny.save(tmp_path / "m", "bart")
+    (folder / "generation_config.json").unlink()
+    older = {**json.loads((folder / "config.json").read_text()), "num_beams": 3, "max_length": 31}
+    (folder / "config.json").write_text(json.dumps(older))
+    outline, real = (gk.load(folder, device=device).resolver.setting({}) for device in ("meta", "cpu"))
+    assert outline == real and (real["num_beams"], real["max_new_tokens"]) == (3, 30)
+
+
+def test_a_model_whose_first_weight_is_offloaded_runs(llama, examples):
+    places = {
+        "model.embed_tokens": "disk",
+        **dict.fromkeys(["model.layers", "model.norm", "model.rotary_emb", "lm_head"], "cpu"),
+    }
+    offloaded = transformers.AutoModelForCausalLM.from_pretrained(llama, device_map=places, offload_folder="spill")
+    assert offloaded.device.type == "meta"
+    models = [
+        gk.load(source, gk.Profile(defaults={"max_new_tokens": 6}))
+        for source in ((offloaded, tiny.tokenizer()), (tiny.model(), tiny.tokenizer()))
+    ]
+    ours, whole = (gk.sweep(model, examples[:4], {"temperature": [0.8]}, metric="f1", holdout=0) for model in models)
+    assert ours.outputs.equals(whole.outputs) and ours.work["generate"] == 0
+    assert models[0].generate("Hi") == models[1].generate("Hi")
+
+
+@pytest.mark.parametrize(("shares", "expected"), [((2, 2), {"": 0}), ((0.5, 2), {"": 1}), ((1.1, 1.1), "auto")])
+def test_a_model_that_fits_one_card_is_not_spread(llama, shares, expected, monkeypatch):
+    weights, asked = sum(weight.nbytes for weight in tiny.model().parameters()), {}
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda card: (shares[card] * weights, 0))
+
+    def from_pretrained(*_, **options):
+        asked.update(options)
+        return tiny.model(), {"missing_keys": []}
+
+    monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", from_pretrained)
+    handler.Checkpoint(str(llama), gk.Profile()).load("cuda", torch.float32)
+    assert asked["device_map"] == expected
+
+
+@pytest.mark.parametrize("quantised", [False, True])
+def test_an_adapter_is_merged_unless_the_weights_are_quantised(llama, quantised, tmp_path):
+    import peft
+
+    lora = peft.LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+    adapted = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(llama), lora)
+    adapted.save_pretrained(tmp_path / "adapter")
+    checkpoint = handler.Checkpoint(str(tmp_path / "adapter"), gk.Profile())
+    if quantised:  # only the mark, since no quantiser is among the dependencies
+        checkpoint.config.quantization_config = {"quant_method": "bitsandbytes"}
+    loaded, ids = checkpoint.load("cpu", torch.float32), torch.tensor([[20, 21, 22]])
+    assert hasattr(loaded.model.layers[0].self_attn.q_proj, "lora_A") == quantised
+    assert type(loaded).__name__ == "LlamaForCausalLM" and torch.allclose(
+        loaded(ids).logits, adapted(ids).logits, atol=1e-4
+    )

@@ -61,7 +61,8 @@ def test_what_a_layer_asks_of_the_pool(kind, config):
         ("recurrent_gemma", {}),
         ("hrm_text", {}),
         ("llama4_text", {"floor_scale": 8, "attn_scale": 1.0, "attention_chunk_size": 16}),
-        ("gptj", {"rotary_dim": 4}),
+        ("moshi", {"sliding_window": 8, "head_dim": 8, "ffn_dim": 64}),
+        ("falcon", {"alibi": True}),
     ],
 )
 def test_odd_models_equal_generate_on_the_tree_or_off_it(kind, config):

@@ -1,0 +1,133 @@
+"""The engine's own costs, on tiny models whose forward call is nearly free. It needs no network.
+
+    python benchmarks/engine.py                    # this checkout
+    python benchmarks/engine.py --before FOLDER    # and beside it another checkout, in the same run
+
+docs/performance.md has the method and the figures.
+"""
+
+import argparse
+import contextlib
+import io
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import pandas as pd
+import shapes
+import torch
+from measuring import Case, Meter, machine, metered, timed_sweep
+
+import grugkit as gk
+
+TINY = shapes.Shape("llama", shapes.sizes(2048, 64, 128, 2, 4, 2), 0)
+LENGTH = {"max_new_tokens": [64]}
+MIXED = [
+    {**LENGTH, "num_beams": [1, 2, 4], "repetition_penalty": [1.0, 1.1, 1.2], "no_repeat_ngram_size": [0, 3]},
+    {**LENGTH, "temperature": [0.3, 0.7, 1.0], "top_p": [0.9, 1.0], "repetition_penalty": [1.0, 1.1, 1.2]},
+]
+# The 27B hybrid on an 80 GB card, in bytes.
+FREE, TOKEN, STATE, VOCABULARY = 30e9, 66_000, 155_000_000, 248_320
+
+
+def sampled(count: int) -> list[dict[str, Any]]:
+    return [
+        {
+            **LENGTH,
+            "temperature": [0.5 + step / count for step in range(count // 10)],
+            "top_p": [1 - n / 50 for n in range(10)],
+        }
+    ]
+
+
+def timings() -> dict[str, float]:
+    model = gk.load(shapes.build(TINY, "cpu", torch.float32))
+
+    def best(examples: list[dict[str, str]], space: list[dict[str, Any]]) -> Meter:
+        case, table = Case("", "", "{input}", space), gk.read_examples(examples)
+        return min((timed_sweep(model, model.model, table, case, length)[1] for _ in range(3)), key=lambda m: m.seconds)
+
+    short, long = shapes.examples(8, 20, 60), shapes.examples(1, 5000, 5000)
+    return {
+        "host time, 36 mixed settings on 8 prompts (s)": best(short, MIXED).host,
+        "100 sampled settings (s)": best(short[:2], sampled(100)).seconds,
+        "1,000 sampled settings (s)": best(short[:2], sampled(1000)).seconds,
+        "a 5,000-token prompt alone (s)": best(long, MIXED).seconds,
+        "the same beside seven short ones (s)": best(long + short[:7], MIXED).seconds,
+    }
+
+
+def length(text: str, example: Any) -> int:
+    return len(text)
+
+
+def with_the_27b_figures(stack: contextlib.ExitStack, peak: dict[str, float]) -> None:
+    """Make the scheduler see the large model's memory, and note in `peak` what the batch would then hold."""
+    from grugkit.decoding import engine
+
+    if not hasattr(engine, "survey"):  # the first release, which sizes a batch as if nothing were shared
+        stack.enter_context(mock.patch.object(engine, "free_bytes", lambda _: FREE))
+        stack.enter_context(mock.patch.object(engine, "_row_bytes", lambda _: (TOKEN, STATE + 16 * VOCABULARY)))
+        return
+    from grugkit.decoding import pool, schedule, survey
+
+    row, step = STATE + 6 * STATE // 48 + 10 * VOCABULARY, pool.Pool.step  # as the survey counts: 48 recurrent layers
+    memory = [schedule.Memory(survey.USABLE["cuda"] * FREE, TOKEN, row)]
+
+    def watched(runner: Any, *arguments: Any) -> Any:
+        logits = step(runner, *arguments)
+        held = max(runner.slots.reach, runner.limits.slots) * TOKEN + max(runner.slots.rows, runner.limits.rows) * row
+        peak["27B: most memory held (GB)"] = max(peak.get("27B: most memory held (GB)", 0), held / 1e9)
+        return logits
+
+    stack.enter_context(mock.patch.object(survey.Survey, "memory", lambda _: memory))
+    stack.enter_context(mock.patch.object(pool.Pool, "step", watched))
+
+
+def calls(count: int) -> dict[str, float]:
+    """The default grid, for a tiny hybrid whose outputs have 100 to 1,024 tokens."""
+    shape = shapes.Shape("qwen3_5_text", shapes.sizes(2048, 16, 16, 2, 1, 1, **shapes.hybrid(4, 4, 1, 1)), 0)
+    shape.config["layer_types"] = shape.config["layer_types"][2:]
+    model = gk.load(shapes.build(shape, "cpu", torch.float32), gk.Profile(defaults=gk.PROFILES["grug"].defaults))
+    shapes.end_outputs(model.model, between=(300, 1224))
+    found: dict[str, float] = {}
+    with contextlib.ExitStack() as stack, metered(model.model) as meter:
+        with_the_27b_figures(stack, found)
+        results = gk.sweep(model, shapes.examples(count, 200, 200), metric=length, store=None, progress=False)
+    lengths = results.outputs["new_tokens"]
+    return {
+        "27B: forward calls": meter.calls,
+        **found,
+        "27B: shortest output": lengths.min(),
+        "27B: mean output": lengths.mean(),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("what", nargs="?", choices=("times", "calls"), default="times")
+    parser.add_argument("--before", help="a checkout of grugkit to compare with")
+    parser.add_argument("--rows", type=int, default=70, help="examples for `calls`")
+    parser.add_argument("--here", action="store_true", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.here:
+        with contextlib.redirect_stderr(io.StringIO()):
+            print(json.dumps(timings() if args.what == "times" else calls(args.rows), default=float))
+        return
+    columns = {}
+    for name, folder in {"now": Path(__file__).parents[1], **({"before": args.before} if args.before else {})}.items():
+        command = [sys.executable, __file__, args.what, "--rows", str(args.rows), "--here"]
+        output = subprocess.check_output(command, env={**os.environ, "PYTHONPATH": str(folder)})
+        columns[name] = json.loads(output)
+    table = pd.DataFrame(columns)
+    print(
+        machine(), table.assign(**({"ratio": table["before"] / table["now"]} if args.before else {})).round(2), sep="\n"
+    )
+
+
+if __name__ == "__main__":
+    main()

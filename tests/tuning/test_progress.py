@@ -1,0 +1,68 @@
+"""What the user sees, and what is safe, while a sweep runs."""
+
+import sqlite3
+
+import pytest
+
+import grugkit as gk
+from grugkit.common.progress import Bar
+from grugkit.decoding import batch, pool
+from grugkit.decoding.survey import survey
+from grugkit.tuning import store
+
+SPACE = {"max_new_tokens": [2, 24], "min_new_tokens": [2], "num_beams": [1, 3]}
+
+
+@pytest.fixture
+def frames(model, monkeypatch):
+    """Each time that the bar is told something: its share, its count, its text, and the positions computed so far."""
+    seen, positions, reach = [], [], Bar.reach
+
+    def watched(bar, position):
+        reach(bar, position)
+        seen.append((bar.n / bar.total, bar.finished, str(bar), sum(positions)))
+
+    survey(model.model)
+    model.model.get_input_embeddings().register_forward_pre_hook(lambda _, args: positions.append(args[0].numel()))
+    monkeypatch.setattr(Bar, "reach", watched)
+    monkeypatch.setattr(batch, "PULSE_SECONDS", 0)
+    monkeypatch.setitem(pool.READ_AT_ONCE, "cpu", 64)
+    return seen
+
+
+def sweep(model, count, space=SPACE, **options):
+    examples = [{"input": f"{n} a question of some length " * 2} for n in range(count)]
+    return gk.sweep(model, examples, space, metric=lambda text, _: len(text), holdout=0, **options)
+
+
+def test_the_bar_moves_before_anything_has_finished(model, frames):
+    sweep(model, 8, {"min_new_tokens": [8]}, baseline={"min_new_tokens": 8})
+    early = [(share, positions) for share, finished, _, positions in frames if not finished]
+    reading = {share for share, positions in early if positions < 8 * 55}
+    assert len(reading) > 2 and len({share for share, _ in early}) >= len(reading) + 7
+
+
+@pytest.mark.parametrize("max_rows", [None, 20])
+def test_the_share_done_follows_the_work_from_the_start(model, frames, max_rows):
+    sweep(model, 24, max_rows=max_rows)
+    assert frames[-1][:2] == (1, 24 * 5)
+    for share, _, _, positions in frames:
+        assert 0.7 < share / (positions / frames[-1][3]) < 1.4
+
+
+def test_the_bar_names_the_leader_on_the_way(model, frames):
+    results = sweep(model, 24, {"max_new_tokens": [1, 30], "min_new_tokens": [1]}, max_rows=6)
+    halfway = next(text for share, _, text, _ in frames if share > 0.5)
+    assert "best so far" in halfway and "max_new_tokens 30" in halfway
+    assert f"best so far {results.table['lambda'][0]:.3f}" in frames[-1][2]
+
+
+def test_a_generation_is_stored_while_the_rest_of_its_example_runs(model, monkeypatch):
+    monkeypatch.setattr(store, "LONGEST_WAIT", 0)
+    survey(model.model)
+    counts = []
+    model.model.register_forward_pre_hook(
+        lambda *_: counts.extend(sqlite3.connect("s.db").execute("SELECT count(*) FROM generations").fetchone())
+    )
+    sweep(model, 1, [{"max_new_tokens": [2]}], baseline={"min_new_tokens": 8}, store="s.db")
+    assert counts == [0, 0, 0, 1, 1, 1, 1, 1]
