@@ -42,7 +42,7 @@ def against(
             same = [a == b for pair in fixed for a, b in zip(*pair, strict=True)]
             print(f"  {name}: {seconds[-1]:.1f} s; {sum(same)} of {len(same)} unsampled outputs are equal", flush=True)
     best = min(ours.seconds, timed_sweep(model, model.model, examples, case)[1].seconds)
-    print(f"  {len(settings)} settings: grugkit {best:.1f} s, {min(seconds) / best:.2f}x")
+    print(f"  grugkit {best:.1f} s, {min(seconds) / best:.2f}x")
 
 
 def against_llama_server(model: Any, examples: pd.DataFrame, case: Case) -> None:

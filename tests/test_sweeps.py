@@ -301,7 +301,12 @@ def test_running_out_of_memory_retries_smaller_with_the_same_results(model, exam
 @pytest.mark.parametrize("engine", ["auto", "generate"])
 def test_an_example_that_cannot_fit_is_named_and_the_rest_are_kept(model, examples, engine, monkeypatch):
     monkeypatch.setattr(engine_module, "release_memory", lambda: None)
-    limit_memory(model, lambda ids: ids.shape[1] > 200)
+
+    def check(_, args, keywords):
+        if keywords["position_ids"].max() > 200:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+
+    model.model.register_forward_pre_hook(check, with_kwargs=True)
     with pytest.raises(MemoryError, match="example 'huge'"):
         sweep(model, [*examples[:4], {"id": "huge", "input": "x" * 300, "reference": "y"}], holdout=0, engine=engine)
     assert made(sweep(model, examples[:4], holdout=0)) == 0

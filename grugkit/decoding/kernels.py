@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from . import hardware
 
 # Not cuDNN's, which torch prefers on the H100 and later: it builds a plan for each shape, and nearly every step is new.
-ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH, SDPBackend.OVERRIDEABLE]
+ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 SMALLEST_FOR_ONEDNN = 1 << 16  # weights in a layer
 PACKED_SHARE = 1 / 8  # of the free memory, for a second copy of the weights in the order that oneDNN reads fastest
 

@@ -9,7 +9,8 @@ import numpy as np
 from .rules import Rules
 from .tree import Forest, Tree
 
-YOUNG = 16  # steps for which a tree is taken to need a row for each tip, as its searches have yet to part
+YOUNG = 16  # steps in which a tree's own rows say little, as its searches have yet to part
+MARGIN = 1.2
 WORTH_READING = 1 / 8  # reading takes a forward call, so prompts wait until they add this share to the batch
 MOST_PADDED = 16_384  # prompt tokens in a batch that does not roll
 
@@ -48,6 +49,7 @@ class Schedule:
         self._limits = [self._full_limits(list(devices), max_rows)]  # a smaller one follows each time memory ran out
         self._patience = self._calm = 0  # jobs that must finish, and that have, before the size recovers
         self._crowded = False
+        self._grown = np.zeros(2)  # rows and tips of trees that were no longer young, summed over steps
         self._tip_steps = self._row_steps = self._ended_tips = 0
 
     def _full_limits(self, devices: list[Memory], max_rows: int) -> Limits:
@@ -70,39 +72,47 @@ class Schedule:
         self._tip_steps, self._row_steps = self._tip_steps + len(tips), self._row_steps + len(forest)
         if not self.waiting or (len(forest) and (self._crowded or not self.manner.rolls)):
             return []
-        young = forest.depth_of(tips) < YOUNG
-        weights = np.where(young, 1, 1 / np.bincount(tips)[tips])  # an old row counts once, however many stand on it
-        rows, slots = weights.sum(), slots + weights @ self._to_come(jobs, forest.depth_of(tips))
-        before = rows
+        depths = forest.depth_of(tips)
+        weights = 1 / np.bincount(tips)[tips]  # a row counts once, however many tips stand on it
+        if (grown := depths >= YOUNG).any() and self.manner.rolls:
+            self._grown = self._grown + (weights[grown].sum(), grown.sum())
+        weights = np.where(grown, weights, np.maximum(weights, self._rows_a_tip))
+        before = weights.sum()
+        used = np.array([before, slots + weights @ self._to_come(jobs, depths)])
         entering: list[Tree] = []
-        while self.waiting:
-            tree = self.waiting[0]
-            more_rows, more_slots = self._needs(tree)
-            fitting = int(
-                ((rows + more_rows <= self.limits.rows + 1e-6) & (slots + more_slots <= self.limits.slots)).sum()
-            )
-            if entering and not self._go_together(entering, tree):
+        while self.waiting and (not entering or self._go_together(entering, self.waiting[0])):
+            tree, limits = self.waiting[0], np.array(self.limits) + 1e-6
+            needs = self._needs(tree)
+            fitting = int((used + needs <= limits).all(axis=1).sum())
+            # A tree that is too wide even alone enters in parts, each of at least half the batch.
+            in_parts = (needs[-1] > limits).any() and (used <= limits / 2).all() and (fitting or not used.any())
+            if fitting < len(tree.jobs) and not in_parts:
                 break
-            if fitting < len(tree.jobs):
-                if not rows:  # it is too wide even alone
-                    self.waiting[0] = tree._replace(jobs=tree.jobs[max(fitting, 1) :])
-                    entering.append(tree._replace(jobs=tree.jobs[: max(fitting, 1)]))
-                    if not len(self.waiting[0].jobs):
-                        self.waiting.popleft()
-                break
-            entering.append(self.waiting.popleft())
-            rows, slots = rows + more_rows[-1], slots + more_slots[-1]
-        if self.waiting and rows - before < WORTH_READING * before:
+            self.waiting.popleft()
+            if len(rest := tree.jobs[(fitting := max(fitting, 1)) :]):
+                self.waiting.appendleft(tree._replace(jobs=rest))
+            entering.append(tree._replace(jobs=tree.jobs[:fitting]))
+            used += needs[fitting - 1]
+            if in_parts:
+                return entering
+        if self.waiting and used[0] - before < WORTH_READING * before:
             self.waiting.extendleft(reversed(entering))
             return []
         return entering
 
-    def _needs(self, tree: Tree) -> tuple[np.ndarray, np.ndarray]:
-        """The rows and the slots that a tree would need with its first job, with its first two, and so on."""
-        beams = self.rules.beams[tree.jobs]
+    @property
+    def _rows_a_tip(self) -> float:
+        """What a young tree is expected to come to: a row for each tip, until grown ones have shown how they share."""
+        return min(MARGIN * self._grown[0] / self._grown[1], 1) if self._grown[1] else 1
+
+    def _needs(self, tree: Tree) -> np.ndarray:
+        """[jobs, 2]: the rows and the slots that a tree would need with its first job, its first two, and so on."""
+        rows = self.rules.beams[tree.jobs] * self._rows_a_tip
         if self.manner.rolls:
-            return beams.cumsum(), len(tree.prompt) + (beams * self._to_come(tree.jobs, 0)).cumsum()
-        return beams.cumsum(), (beams * (len(tree.prompt) + self.rules.most[tree.jobs])).cumsum()
+            slots = len(tree.prompt) + (rows * self._to_come(tree.jobs, 0)).cumsum()
+        else:
+            slots = (rows * (len(tree.prompt) + self.rules.most[tree.jobs])).cumsum()
+        return np.column_stack([rows.cumsum(), slots])
 
     def _go_together(self, entering: list[Tree], tree: Tree) -> bool:
         shortest, length = len(entering[0].prompt), len(tree.prompt)

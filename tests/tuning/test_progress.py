@@ -39,7 +39,7 @@ def test_the_bar_moves_before_anything_has_finished(model, frames):
     sweep(model, 8, {"min_new_tokens": [8]}, baseline={"min_new_tokens": 8})
     early = [(share, positions) for share, finished, _, positions in frames if not finished]
     reading = {share for share, positions in early if positions < 8 * 55}
-    assert len(reading) > 2 and len({share for share, _ in early}) >= len(reading) + 7
+    assert len(reading) > 2 and len({share for share, _ in early}) >= len(reading) + 5
 
 
 @pytest.mark.parametrize("max_rows", [None, 20])
