@@ -9,7 +9,7 @@ from .messages import stream
 
 Pulse = Callable[[float], None]  # hears from time to time what share of some work is done
 LAYOUT = (
-    "{desc}: {percentage:3.0f}%|{bar:10}| {finished:,}/{total:,} generations, {elapsed} gone, {remaining} left{postfix}"
+    "{desc}: {percentage:3.0f}%|{bar:10}| {finished:,}/{total:,} in {elapsed}, {remaining} left{postfix}"
 )
 
 

@@ -45,4 +45,4 @@ class Tally:
         if not self.whole or len(self.settings) < 2:
             return ""
         number = (min if self.metrics[0].lower_is_better else max)(self._sums, key=self._sums.__getitem__)
-        return f"best so far {self._sums[number] / self.whole:.3f}: {describe(self.settings[number], self.shown)}"
+        return f"leader: {describe(self.settings[number], self.shown)} ({self._sums[number] / self.whole:.3f})"

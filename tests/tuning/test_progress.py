@@ -53,8 +53,8 @@ def test_the_share_done_follows_the_work_from_the_start(model, frames, max_rows)
 def test_the_bar_names_the_leader_on_the_way(model, frames):
     results = sweep(model, 24, {"max_new_tokens": [1, 30], "min_new_tokens": [1]}, max_rows=6)
     halfway = next(text for share, _, text, _ in frames if share > 0.5)
-    assert "best so far" in halfway and "max_new_tokens 30" in halfway
-    assert f"best so far {results.table['lambda'][0]:.3f}" in frames[-1][2]
+    assert "leader: greedy, min_new_tokens 1, max_new_tokens 30" in halfway
+    assert f"({results.table['lambda'][0]:.3f})" in frames[-1][2]
 
 
 def test_a_generation_is_stored_while_the_rest_of_its_example_runs(model, monkeypatch):
