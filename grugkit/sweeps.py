@@ -7,6 +7,7 @@ from typing import Any
 from .backends.protocol import Options
 from .examples.reading import read_examples
 from .examples.splits import split
+from .metrics import misfits
 from .model import Model
 from .results import Results
 from .space import MAX_SETTINGS, Space
@@ -54,7 +55,8 @@ def sweep(
 
     plan = planning.plan_sweep(model.backend, space, baseline, trials, int(seed), max_settings)
     metrics = planning.checked_metrics(metric)
-    examples = split(read_examples(examples), holdout, group)
+    table, asked = read_examples(examples), model.backend.columns()
+    examples = split(table, holdout, group, asked)
     for each in metrics:
         each.check([example.columns for example in examples])
     bench = Bench(model.backend.for_sweep(options), Store(store), metrics, int(seed), int(samples), progress)
@@ -63,6 +65,7 @@ def sweep(
     with bench.backend.opened():
         run = planning.new_run(bench.backend, plan, metrics, examples, recorded)
         remarks.about_the_plan(run, plan, shortened)
+        remarks.about_the_examples(run, asked, misfits(table, metrics))
         tune(run, bench, plan.search, race)
         remarks.about_memorising(run)
         confirm(run, bench, run.settings[run.best])

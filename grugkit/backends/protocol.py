@@ -86,6 +86,9 @@ class Backend(Protocol):
     def opened(self) -> AbstractContextManager[None]:
         """Holds whatever runs the tasks, such as workers. Keys and the description are final once it is open."""
 
+    def columns(self) -> list[str]:
+        """Those of an example that reach its prompt beside `input`, if it has them."""
+
     def default_space(self, resolver: Resolver) -> list[Grid]: ...
 
     def check_settings(self, settings: Sequence[Setting], axes: Sequence[str]) -> list[str]:

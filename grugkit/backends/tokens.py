@@ -1,8 +1,13 @@
 """What the back ends that hold a transformers model have in common."""
 
+from contextlib import AbstractContextManager
+from datetime import datetime
+from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import torch
+from transformers.utils import chat_template_utils
 
 from ..decoding import hardware
 from ..serving.checkpoint import as_ids
@@ -25,6 +30,16 @@ def rounds(identity: Identity) -> bool:
 
 def reason_to_run_alone(task: Task, identity: Identity) -> str | None:
     return AS_SERVED if task.as_served and rounds(identity) else None
+
+
+def stored_apart(task: Task, identity: Identity, engine: str) -> bool:
+    """Whether no generation from a batch may stand in for this task's."""
+    return rounds(identity) and (task.as_served or engine == "generate")
+
+
+def undated() -> AbstractContextManager[Any]:
+    """Chat templates that print today's date print a fixed one, so that a store key outlasts the day."""
+    return mock.patch.object(chat_template_utils, "datetime", SimpleNamespace(now=lambda: datetime(2000, 1, 1)))
 
 
 def finish_reason(job: Job, tokens: Any, tokenizer: Any) -> str:

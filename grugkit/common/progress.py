@@ -8,9 +8,7 @@ from tqdm import tqdm
 from .messages import stream
 
 Pulse = Callable[[float], None]  # hears from time to time what share of some work is done
-LAYOUT = (
-    "{desc}: {percentage:3.0f}%|{bar:10}| {finished:,}/{total:,} in {elapsed}, {remaining} left{postfix}"
-)
+LAYOUT = "{desc}: {percentage:3.0f}%|{bar:10}| {finished:,}/{total:,} in {elapsed}, {remaining} left{postfix}"
 
 
 def ignore(share: float) -> None:

@@ -6,9 +6,10 @@ from typing import Any
 
 import pandas as pd
 
+from ..common.fingerprints import fingerprint
 from ..common.markup import TextFrame
 from ..common.messages import count
-from ..examples.splits import HOLDOUT, TUNING
+from ..examples.splits import HOLDOUT, TUNING, Example
 from ..metrics import Metric
 from .run import BASELINE, Run
 from .verdict import Parties, Verdict, judge
@@ -77,14 +78,7 @@ def between(run: Run, other: Run, metrics: Sequence[Metric] | None) -> Verdict:
     if held_out:
         ours, theirs = (rows[rows["split"] == HOLDOUT] for rows in (ours, theirs))
     mine = {example.id: example for example in run.examples}
-    # Examples pair by input. Ids only tell apart rows whose inputs are equal.
-    exact = {(example.key, example.id): example.id for example in run.examples}
-    by_input = {example.key: example.id for example in run.examples}
-    theirs = theirs.assign(
-        id=theirs["id"]
-        .map({c.id: exact.get((c.key, c.id), by_input.get(c.key)) for c in other.examples}.get)
-        .astype(object)
-    )
+    theirs = theirs.assign(id=theirs["id"].map(_partners(run, other).get).astype(object))
     theirs = theirs[theirs["id"].isin(set(ours["id"]))].astype({"id": ours["id"].dtype})
     if theirs.empty:
         raise ValueError(
@@ -100,6 +94,17 @@ def between(run: Run, other: Run, metrics: Sequence[Metric] | None) -> Verdict:
     tables = [run.by_unit(rows).droplevel("setting") for rows in (ours[ours["id"].isin(set(theirs["id"]))], theirs)]
     verdict = judge(tables[0], tables[1], run.scales, parties, held_out)
     return verdict.adding(*_batch_remarks((run, run.best), (other, other.best)))
+
+
+def _partners(run: Run, other: Run) -> dict[Any, Any]:
+    """For each id of the other run, the id here of the example that asks the same."""
+
+    def marks(example: Example) -> list[Any]:
+        # Templates that name different columns can give one row two keys. Ids only tell copies apart.
+        return [fingerprint(example.columns), (example.key, example.id), example.key]
+
+    ids = {mark: example.id for example in run.examples for mark in marks(example)}
+    return {e.id: next((ids[mark] for mark in marks(e) if mark in ids), None) for e in other.examples}
 
 
 def side_by_side(run: Run, number: int | None, name: str = "winner") -> pd.DataFrame:

@@ -95,7 +95,8 @@ class Run:
 
     @property
     def unit_name(self) -> str:
-        return "group" if self.options["group"] else "example"
+        copies = len({example.unit for example in self.examples}) < len(self.examples)
+        return "group" if self.options["group"] else "input" if copies else "example"
 
     @property
     def data_fingerprint(self) -> str:

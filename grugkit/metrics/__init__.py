@@ -9,8 +9,10 @@ from typing import Any
 
 import pandas as pd
 
-from ..examples.reading import as_references, read_examples
-from . import from_evaluate, structured, text
+from ..common.messages import warn
+from ..examples.cells import as_references, is_record
+from ..examples.reading import REFERENCE_COLUMNS, read_examples
+from . import calls, from_evaluate, numbers, structured, text
 
 Example = Mapping[str, Any]
 
@@ -24,10 +26,11 @@ BUILT_IN: dict[str, Callable[[str, str], float]] = {
     "exact_match": text.exact_match,
     "exact_match_strict": text.exact_match_strict,
     "f1": text.f1,
-    "number_match": text.number_match,
+    "number_match": numbers.number_match,
     "json_match": structured.json_match,
-    "tool_call_match": structured.tool_call_match,
+    "tool_call_match": calls.tool_call_match,
 }
+STRUCTURED = ("json_match", "tool_call_match")
 
 
 class Metric:
@@ -47,6 +50,7 @@ class Metric:
         options: Mapping[str, Any] | None = None,
     ) -> None:
         source = os.fspath(source) if isinstance(source, os.PathLike) else source
+        self.compares_text = isinstance(source, str) and source not in STRUCTURED or hasattr(source, "compute")
         self._scores: Callable[[str, Example], Iterable[Any]]
         if isinstance(source, str) and source in BUILT_IN:
             self.kind, self.needs_references, own_name, lower = "built-in", True, source, False
@@ -122,6 +126,18 @@ def as_metrics(metrics: Any) -> list[Metric]:
     return result
 
 
+def misfits(table: pd.DataFrame, metrics: Sequence[Metric]) -> list[str]:
+    """A caution if references are dicts, which a metric for text would score with their keys and braces."""
+    names = [metric.name for metric in metrics if metric.compares_text and metric.needs_references]
+    dicts = [text for texts in table["references"] for text in texts if is_record(text)] if names else []
+    if not dicts:
+        return []
+    return [
+        f"The column {table.attrs.get(REFERENCE_COLUMNS, 'references')!r} holds dicts such as {dicts[0]:.60}, which "
+        f"{names[0]} scores as text, keys and all. Put the text in a column of its own, or use json_match."
+    ]
+
+
 def score(predictions: Iterable[str], references: Any, metrics: Any) -> pd.DataFrame:
     """A row per example and a column per metric.
 
@@ -131,14 +147,17 @@ def score(predictions: Iterable[str], references: Any, metrics: Any) -> pd.DataF
         raise TypeError("predictions and references must be lists, with an entry for each example")
     predictions = list(predictions)
     if isinstance(references, pd.DataFrame):
-        examples = read_examples(references).to_dict("records")
+        table = read_examples(references)
     else:
-        given = [None] * len(predictions) if references is None else references
-        examples = [{"id": index, "references": as_references(value)} for index, value in enumerate(given)]
+        given = [as_references(value) for value in ([None] * len(predictions) if references is None else references)]
+        table = pd.DataFrame({"id": range(len(given)), "references": given})
+    examples, metrics = table.to_dict("records"), as_metrics(metrics)
     if len(examples) != len(predictions):
         raise ValueError(f"there are {len(predictions)} predictions and {len(examples)} references; give one for each")
     pairs = list(zip(predictions, examples, strict=True))
     for prediction, example in pairs:
         if not isinstance(prediction, str):
             raise TypeError(f"the prediction for example {example['id']!r} must be text, got {prediction!r:.80}")
-    return pd.DataFrame({metric.name: [metric(*pair) for pair in pairs] for metric in as_metrics(metrics)}, dtype=float)
+    for caution in misfits(table, metrics):
+        warn(caution)
+    return pd.DataFrame({metric.name: [metric(*pair) for pair in pairs] for metric in metrics}, dtype=float)

@@ -5,6 +5,8 @@ from numbers import Real
 from typing import Any
 
 ERROR_RATES = {"wer", "cer", "ter", "character", "charcut_mt", "perplexity", "mse", "mae", "mape", "smape", "toxicity"}
+# A corpus has n-grams of every order. One short text has not, and would score 0 for it.
+FOR_ONE_EXAMPLE = {"sacrebleu": {"use_effective_order": True}}
 
 
 def load(name: str) -> Any:
@@ -18,7 +20,8 @@ def load(name: str) -> Any:
 
 class Evaluated:
     def __init__(self, module: Any, key: str | None, options: Mapping[str, Any]) -> None:
-        self.module, self.key, self.options = module, key, options
+        self.module, self.key = module, key
+        self.options = {**FOR_ONE_EXAMPLE.get(getattr(module, "name", ""), {}), **options}
         features = getattr(module, "features", None) or {"predictions": None, "references": None}
         forms = features if isinstance(features, list) else [features]
         self.needs_references = "references" in forms[0]

@@ -3,11 +3,11 @@
 import functools
 import unicodedata
 from collections import Counter
-from fractions import Fraction
 from typing import Any
 
 import regex
 
+ARTICLES = ("a", "an", "the")
 UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 # A letter of a script without spaces, with its marks; or a run of any other letters, digits and marks.
 WORD = regex.compile(
@@ -25,9 +25,6 @@ PUNCTUATION = regex.compile(
     regex.V1,
 )
 INSIDE_WORD = regex.compile(r"(?<=\p{L})['’](?=\p{L})|(?<=\b\p{L})\.(?=\p{L}\b)|(?<=\d),(?=\d{3}(?!\d))")
-NUMBER = regex.compile(
-    r"(?:(?<![\w)])([-−])\p{Sc}?)?(\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+/[1-9]\d*|\d+(?:\.\d+)?|(?<![\w.])\.\d+)"
-)
 
 
 def composed(text: str) -> str:
@@ -70,14 +67,17 @@ def _one_sentence_a_line(text: str) -> str:
 
 
 def answer_words(text: str) -> list[str]:
-    """A short answer without case, sentence punctuation and articles. Nothing is normalised down to nothing."""
+    """A short answer without case and sentence punctuation. Nothing is normalised down to nothing."""
     text = folded(text).replace("−", "-")
-    words = ANSWER_UNIT.findall(PUNCTUATION.sub(" ", INSIDE_WORD.sub("", text.replace("–", "-")))) or text.split()
-    return [word for word in words[:-1] if word not in ("a", "an", "the")] + words[-1:]  # "vitamin a" keeps its a
+    return ANSWER_UNIT.findall(PUNCTUATION.sub(" ", INSIDE_WORD.sub("", text.replace("–", "-")))) or text.split()
 
 
 def exact_match(prediction: str, reference: str) -> float:
-    return float(answer_words(prediction) == answer_words(reference))
+    predicted, expected = (
+        words[1:] if len(words) > 1 and words[0] in ARTICLES else words
+        for words in map(answer_words, (prediction, reference))
+    )
+    return float(predicted == expected)
 
 
 def exact_match_strict(prediction: str, reference: str) -> float:
@@ -85,21 +85,9 @@ def exact_match_strict(prediction: str, reference: str) -> float:
 
 
 def f1(prediction: str, reference: str) -> float:
-    predicted, expected = Counter(answer_words(prediction)), Counter(answer_words(reference))
+    predicted, expected = (
+        Counter([word for word in words[:-1] if word not in ARTICLES] + words[-1:])  # "vitamin a" keeps its a
+        for words in map(answer_words, (prediction, reference))
+    )
     total = predicted.total() + expected.total()
     return 2 * (predicted & expected).total() / total if total else 1.0
-
-
-def number_match(prediction: str, reference: str) -> float:
-    expected = _last_number(reference)
-    if expected is None:
-        raise ValueError(f"number_match needs a number in the reference, got {reference!r:.80}")
-    return float(_last_number(prediction) == expected)
-
-
-def _last_number(text: str) -> Fraction | None:
-    numbers = NUMBER.findall(text)
-    if not numbers or len(numbers[-1][1]) > 1000:  # a model can loop on digits, past what int() will read
-        return None
-    minus, digits = numbers[-1]
-    return Fraction(digits.replace(",", "")) * (-1 if minus else 1)

@@ -22,7 +22,10 @@ def confirm(run: Run, bench: Bench, setting: Setting) -> None:
     elif todo:
         rows = bench.measure(run.side(split), todo, "Confirming")
     judges = [] if number == BASELINE else [example.key for example in run.side(HOLDOUT)]
-    candidate = fingerprint(bench.backend.fingerprint(), run.description["profile"], setting)
+    # Another draw is another try. The default draw adds nothing, as stores of format 1 know candidates without one.
+    draw = [bench.seed, bench.samples]
+    redrawn = draw != [0, 1] and any(each["do_sample"] for each in pair.values())
+    candidate = fingerprint(bench.backend.fingerprint(), run.description["profile"], setting, *draw * redrawn)
     tried = bench.store.note_judged(judges, candidate)
     run.include(setting)
     run.add(rows)

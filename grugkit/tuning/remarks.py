@@ -3,12 +3,15 @@
 from typing import Any
 
 from ..common.messages import count, say, warn
+from ..evidence.comparing import as_text
 from ..evidence.run import BASELINE, Run
-from ..examples.splits import TUNING
+from ..examples.files.rows import plain_name
+from ..examples.splits import TUNING, dependence
 from ..serving.parameters import BEAMS_ONLY
 from .planning import SweepPlan
 
 LONG_REFERENCE = 80  # characters that a model is unlikely to match by skill
+BACKGROUND = {"context", "contexts", "passage", "document", "instruction", "choices", "options"}  # columns
 RECITED_SHARE = 0.02  # fewer can be luck, such as a reference that nearly copies its input
 
 
@@ -45,6 +48,20 @@ def about_the_plan(run: Run, plan: SweepPlan, shortened: list[Any]) -> None:
     for caution in cautions:
         run.notes.append(caution)
         warn(caution)
+
+
+def about_the_examples(run: Run, asked: list[str], misfits: list[str]) -> None:
+    for caution in (*dependence(run.examples, run.options["group"], asked), *misfits):
+        run.notes.append(caution)
+        warn(caution)
+    rows = [example.columns for example in run.examples]
+    for name in rows[0]:
+        unused = plain_name(name) in BACKGROUND and name not in asked
+        if unused and any(row[name] and str(row[name]) not in as_text(row["input"]) for row in rows):
+            run.notes.append(
+                f"The model never sees the column {name!r}. If it should, name {{{name}}} in the template."
+            )
+            say(run.notes[-1])
 
 
 def about_memorising(run: Run) -> None:

@@ -18,6 +18,7 @@ from ...common.messages import warn
 from ...common.progress import Pulse, ignore
 from ...decoding import hardware
 from ...decoding.engine import Engine
+from ...examples.columns import for_template
 from ...profiles import as_profile
 from ...serving.jobs import Job, main_device
 from ...serving.parameters import OFF, Setting, coerce, spell_out
@@ -25,7 +26,7 @@ from ...serving.profile import Profile, Resolver
 from ...serving.prompts import Prompt
 from ...serving.server import Server
 from ..protocol import Generation, Options, Task
-from ..tokens import finish_reason, own_token_ids, reason_to_run_alone, rounds
+from ..tokens import finish_reason, own_token_ids, reason_to_run_alone, rounds, stored_apart, undated
 from .loading import Loaded, without_loading_noise
 from .ray import Cluster
 
@@ -41,7 +42,8 @@ class LocalBackend:
         self._last_prompt: tuple[Any, dict[float, Prompt]] = (None, {})
         self.identity, self.resolver = loaded.identity, self.server.resolver
         self._jobs: weakref.WeakKeyDictionary[Task, Job] = weakref.WeakKeyDictionary()
-        self._fingerprint = ""
+        self._fingerprint, self._engine = "", "auto"
+        self._dateless: LocalBackend | None = None  # holds the jobs that give the keys, if the prompt has a date
 
     @property
     def model(self) -> Any:
@@ -90,6 +92,9 @@ class LocalBackend:
 
     def for_sweep(self, options: Options) -> "LocalBackend":
         sibling = LocalBackend(self._loaded, self.profile)
+        sibling._engine = options.engine
+        if "strftime_now" in str(self.profile.chat_template or self.tokenizer.chat_template):
+            sibling._dateless = LocalBackend(self._loaded, self.profile)
         if options.workers or options.cluster:
             sibling._runner = Cluster(self._loaded, self.profile, options)
         else:
@@ -103,6 +108,9 @@ class LocalBackend:
                 self.identity, stamp = reported
                 self._loaded = Loaded(self.model, self.tokenizer, self.identity, stamp)
             yield
+
+    def columns(self) -> list[str]:
+        return [*(name for name in self.profile.fields if name != "input"), "tools"]
 
     def default_space(self, resolver: Resolver) -> list[space.Grid]:
         return space.default_space(resolver)
@@ -127,9 +135,12 @@ class LocalBackend:
         return self._fingerprint
 
     def key(self, task: Task) -> str:
-        job, alone = self._job(task), reason_to_run_alone(task, self.identity)
+        with undated() if self._dateless else contextlib.nullcontext():
+            job = (self._dateless or self)._job(task)
         keywords = {name: value for name, value in job.keywords.items() if value is not None and value != OFF.get(name)}
-        return fingerprint(self.fingerprint(), (job.prompt.ids, keywords, job.seed), bool(alone))
+        return fingerprint(
+            self.fingerprint(), (job.prompt.ids, keywords, job.seed), stored_apart(task, self.identity, self._engine)
+        )
 
     def run(self, tasks: Sequence[Task], pulse: Pulse = ignore) -> Iterator[tuple[Task, Generation]]:
         alone = [reason_to_run_alone(task, self.identity) for task in tasks]
@@ -147,7 +158,9 @@ class LocalBackend:
         return self._runner.work.to_dict()
 
     def _given(self, example: Mapping[str, Any]) -> Any:
-        extra = {name: example.get(name) for name in self.profile.fields if name != "input"}
+        fields = self.profile.fields
+        example = for_template(example, fields)
+        extra = {name: example.get(name) for name in fields if name != "input"}
         if missing := [name for name in extra if name not in example]:
             columns = ", ".join(name for name in example if name != "references")
             raise ValueError(

@@ -17,10 +17,11 @@ from ...common.fingerprints import file_digest, fingerprint
 from ...common.messages import say
 from ...common.progress import Pulse, ignore
 from ...decoding import hardware
+from ...examples.columns import for_template
 from ...serving.parameters import SAMPLING_ONLY, Setting
 from ...serving.profile import Profile, Resolver
 from ..protocol import Generation, Identity, Options, Task
-from ..tokens import NO_WORKERS, identity_of, own_token_ids, reason_to_run_alone, rounds
+from ..tokens import NO_WORKERS, identity_of, own_token_ids, reason_to_run_alone, rounds, stored_apart, undated
 from . import deployment, forms, wrapper
 from .probing import ASKED, PROBES, OwnHandler, active
 from .runner import Request, Runner
@@ -42,7 +43,7 @@ def load_handler(folder: str | os.PathLike, form: Any, field: str | None) -> "Ha
 class HandlerBackend:
     def __init__(self, probed: OwnHandler) -> None:
         self._probed, self._runner = probed, Runner(probed, "generate", None)
-        folder = probed.file.parent
+        folder, self._engine = probed.file.parent, "auto"
         unknown = Identity(None, "unknown", "unknown", "unknown")
         self.identity = replace(unknown if probed.model is None else identity_of(probed.model), name=str(folder))
         self.profile = Profile(defaults=probed.defaults)
@@ -81,6 +82,10 @@ class HandlerBackend:
     def close(self) -> None:
         vars(self._probed).clear()  # which every sweep's sibling shares
         hardware.release_memory()
+
+    def columns(self) -> list[str]:
+        names = forms.placeholders([self.probed.form, self.probed.chat_form])
+        return sorted(names - {"input", "messages", "parameters"})
 
     def default_space(self, resolver: Resolver) -> list[space.Grid]:
         """The usual grids, as far as this handler can be made to follow them."""
@@ -173,7 +178,8 @@ class HandlerBackend:
             for file in {*each.glob("*"), *each.glob("[!.]*/*.py")}
             if file.suffix in SOURCE_FILES and file.is_file()
         )
-        calls = [(call.ids, call.values, _weights(call)) for call in probed.first.calls]
+        with undated():
+            calls = [(call.ids, call.values, _weights(call)) for call in probed.probe(probed.first.request).calls]
         return fingerprint(
             [(file.name, file_digest(file)) for file in files],
             calls,
@@ -186,14 +192,15 @@ class HandlerBackend:
         if options.workers or options.cluster:
             raise ValueError(NO_WORKERS)
         sibling = copy.copy(self)
-        sibling._runner = Runner(self.probed, options.engine, options.max_rows)
+        sibling._runner, sibling._engine = Runner(self.probed, options.engine, options.max_rows), options.engine
         return sibling
 
     def opened(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
     def _request(self, task: Task) -> Request:
-        given = {name: value for name, value in task.example.items() if name != "references"}
+        example = for_template(task.example, self.columns())
+        given = {name: value for name, value in example.items() if name != "references"}
         return Request(self.probed.body(given, self._parameters(task.setting)), task.seed)
 
     def check(self, task: Task) -> None:
@@ -210,7 +217,7 @@ class HandlerBackend:
         return self._stamp
 
     def key(self, task: Task) -> str:
-        return fingerprint(self._stamp, self._request(task), bool(reason_to_run_alone(task, self.identity)))
+        return fingerprint(self._stamp, self._request(task), stored_apart(task, self.identity, self._engine))
 
     def run(self, tasks: Sequence[Task], pulse: Pulse = ignore) -> Iterator[tuple[Task, Generation]]:
         alone = [reason_to_run_alone(task, self.identity) for task in tasks]

@@ -1,14 +1,13 @@
 """Reading files as people save them. The content decides how a file is read, never its extension."""
 
 import gzip
-import io
 import os
 import re
 import zlib
 from collections.abc import Collection
 from pathlib import Path
 
-from . import json_rows, sheets
+from . import arrow, json_rows, sheets
 from .encodings import decode
 from .rows import Row
 
@@ -26,7 +25,9 @@ def _unfenced(text: str) -> str:
 
 
 def read_rows(path: Path, names: Collection[str], encoding: str | None = None, sheet: str | None = None) -> list[Row]:
-    """The rows of a JSONL, JSON, CSV, TSV, xlsx or Parquet file. `names` are columns by which to know the header."""
+    """The rows of a file or a saved data set. `names` are columns by which to know the header."""
+    if path.is_dir():
+        return arrow.read_folder(path)
     data = path.read_bytes()
     if data.startswith(b"\x1f\x8b"):
         try:
@@ -35,22 +36,13 @@ def read_rows(path: Path, names: Collection[str], encoding: str | None = None, s
             raise ValueError(f"it is a damaged gzip file ({error})") from None
     if data.startswith(b"PK\x03\x04"):
         return sheets.read_xlsx(data, names, sheet)
-    if data.startswith(b"PAR1"):
-        return _read_parquet(data)
+    if kind := next((kind for start, kind in arrow.MODULES.items() if data.startswith(start)), None):
+        return arrow.read(data, kind)
+    if data.startswith((b"\x80\x04\x95", b"\x80\x05\x95", b"SQLite format", b"\x89HDF", b"<stata_dta>")):
+        raise ValueError("it is a pickle or a database; open it with pandas, and pass the DataFrame")
     if data.startswith(b"\xd0\xcf\x11\xe0"):
         raise ValueError("it is an old .xls or a password-protected workbook; save it as plain .xlsx or CSV")
     text = _unfenced(decode(data, path.name, encoding))
     if re.match(r'(?:\s*(?://|#).*\n)*\s*(\{|\[\s*[\[\]{"]|\[\s*$)', text):
         return json_rows.read(text, names)
     return sheets.read_delimited(text, names)
-
-
-def _read_parquet(data: bytes) -> list[Row]:
-    import pyarrow
-    import pyarrow.parquet
-
-    try:
-        records = pyarrow.parquet.ParquetFile(io.BytesIO(data)).read().to_pylist()
-    except (pyarrow.ArrowException, OSError) as error:
-        raise ValueError(f"it is a damaged Parquet file ({error})") from None
-    return [Row(f"row {number}", record, padded=True) for number, record in enumerate(records, 1)]

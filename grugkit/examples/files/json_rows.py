@@ -32,13 +32,26 @@ def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def read(text: str, names: Collection[str]) -> list[Row]:
     values = list(_values(text))
     if len(values) == 1 and isinstance(values[0][1], dict) and (inner := _unwrap(values[0][1], names)) is not None:
-        return [Row(f"item {number}", record) for number, record in enumerate(inner, 1)]
+        records = [record for item in inner for record in _questions(item) or [item]]
+        return [Row(f"item {number}", record) for number, record in enumerate(records, 1)]
     for line, value in values:
         if not isinstance(value, dict):
             raise ValueError(
                 f'line {line}: a row must be an object such as {{"input": ..., "reference": ...}}, got {value!r:.60}'
             )
-    return [Row(f"line {line}", value) for line, value in values]
+    return [Row(f"line {line}", record) for line, value in values for record in _questions(value) or [value]]
+
+
+def _questions(article: dict[str, Any]) -> list[dict[str, Any]]:
+    """A row for each question, if this is an article of SQuAD's nested layout."""
+    paragraphs = article.get("paragraphs")
+    if not isinstance(paragraphs, list) or not all(isinstance(p, dict) and "qas" in p for p in paragraphs):
+        return []
+    return [
+        {name: value for name, value in (article | paragraph | question).items() if name not in ("paragraphs", "qas")}
+        for paragraph in paragraphs
+        for question in paragraph["qas"]
+    ]
 
 
 def _values(text: str) -> Iterator[tuple[int, Any]]:

@@ -14,6 +14,12 @@ class Unreadable(str):
     """A cell whose text is lost, with the reason. It is an error only in a column that gets used."""
 
 
+class Label(int):
+    """A class's number, with its name."""
+
+    text: str
+
+
 def plain_name(name: Any) -> str:
     """A column's name without case, and without the spaces and marks that people vary."""
     return re.sub(r"[\s_-]+", "_", str(name).strip("\ufeff\u200b\xa0 \t\n:*").casefold())

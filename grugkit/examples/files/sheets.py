@@ -60,12 +60,9 @@ def _likeness(cells: list[str], names: Collection[str]) -> tuple[int, int]:
 
 
 def _header_at(lines: list[Line], names: Collection[str]) -> int:
-    """The first row with a known name, but not a lone title such as "Summary" above a fuller header."""
-    top = [_likeness(cells, names) for _, cells in lines[:HEADER_WITHIN]]
-    known = [index for index, (hits, _) in enumerate(top) if hits]
-    if not known:
-        return next((index for index, (_, width) in enumerate(top) if width > 1), 0)
-    return next((index for index in known if top[index][1] > 1), known[0])
+    """The first of the rows with the most known names, but not a lone title such as "Summary" above a fuller one."""
+    top = [(hits, width > 1) for hits, width in (_likeness(cells, names) for _, cells in lines[:HEADER_WITHIN])]
+    return top.index(max(top))
 
 
 def _rows(lines: list[Line], names: Collection[str], unit: str) -> list[Row]:
