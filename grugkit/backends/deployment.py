@@ -3,16 +3,17 @@
 import json
 from typing import Any
 
+from ..serving.parameters import Setting
 from ..serving.requests import valid_request
 from .local.deployment import ProfileDeployment
 from .own_handler.deployment import WrapperDeployment
 from .protocol import Deployment
 
 
-def deployment_of(description: dict[str, Any], versions: dict[str, str]) -> Deployment:
+def deployment_of(description: dict[str, Any], defaults: Setting, versions: dict[str, str]) -> Deployment:
     if "original" in description:
         return WrapperDeployment(description["original"])
-    return ProfileDeployment(description["model"], versions["transformers"])
+    return ProfileDeployment(description, defaults, versions["transformers"])
 
 
 def sample_request(config: dict[str, Any]) -> dict[str, Any]:

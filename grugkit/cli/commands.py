@@ -3,6 +3,7 @@
 import argparse
 import json
 import sys
+import traceback
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 
 import grugkit as gk
 
+from ..common.files import replacing
 from .parser import STORE_NAME, build_parser
 
 OUTPUTS = ("table.csv", "outputs.csv", "ranking.png", "report.html")
@@ -145,7 +147,8 @@ def _finish(results: "gk.Results", out: Path, **export: Any) -> None:
     print(f"\n{results}\n", flush=True)
     results.save(table)
     results.save(outputs, "outputs")
-    results.plot().savefig(figure, dpi=150)
+    with replacing(figure) as draft:
+        results.plot().savefig(draft, dpi=150)
     results.report(report)
     results.export(out / "endpoint", **export)
     print(f"Wrote {', '.join(OUTPUTS)} and endpoint/ in {out}.")
@@ -189,17 +192,16 @@ def main(argv: Sequence[str] | None = None) -> int:
             return COMMANDS[args.command](args)
     except KeyboardInterrupt:
         return 130
-    except (
-        ValueError,
-        OSError,
-        TypeError,
-        LookupError,
-        ImportError,
-        MemoryError,
-        RuntimeError,
-        FloatingPointError,
-    ) as error:
+    except Exception as error:
         if args.debug:
             raise
-        print(f"grugkit: {error}", file=sys.stderr)
+        text = error if _is_explained(error) else f"{type(error).__name__}: {error}\nRun it with --debug to see where."
+        print(f"grugkit: {text}", file=sys.stderr)
         return 2
+
+
+def _is_explained(error: Exception) -> bool:
+    """Whether grugkit raised it on purpose, with a message written for the user, or it is about the user's files."""
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    ours = Path(frame.filename).is_relative_to(Path(__file__).parents[1])
+    return isinstance(error, OSError) or (ours and (frame.line or "").startswith("raise "))

@@ -9,10 +9,14 @@ from typing import Any
 
 import pandas as pd
 
+from .files import replacing
+from .messages import count, warn
+
 NO_MATH = "tex2jax_ignore mathjax_ignore"
 # No fixed colours, so that tables read in a light and in a dark theme.
 CELL = "text-align:{};vertical-align:top;white-space:pre-wrap;padding:0.3em 0.7em;max-width:none"
 FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
+LONGEST_CELL = 32_767
 NOT_IN_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
 
 
@@ -71,18 +75,28 @@ def write_sheet(frame: pd.DataFrame, path: str | os.PathLike) -> Path:
     path = Path(path)
     if path.suffix.lower() not in (".csv", ".xlsx"):
         raise ValueError(f"the file's name must end in .csv or .xlsx, got {path.name!r}")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    if path.suffix.lower() == ".csv":
-        guarded = frame.map(_without_formula).rename(columns=_without_formula)
-        guarded.to_csv(path, index=False, encoding="utf-8-sig")  # the BOM tells Excel that this is UTF-8
-        return path
+    with replacing(path) as draft:
+        if path.suffix.lower() == ".csv":
+            guarded = frame.map(_without_formula).rename(columns=_without_formula)
+            guarded.to_csv(draft, index=False, encoding="utf-8-sig")  # the BOM tells Excel that this is UTF-8
+        else:
+            _write_workbook(frame, draft)
+    return path
+
+
+def _write_workbook(frame: pd.DataFrame, path: Path) -> None:
+    if long := sum(isinstance(value, str) and len(value) > LONGEST_CELL for value in frame.to_numpy(object).flat):
+        warn(
+            f"{path.name} holds only the first {LONGEST_CELL:,} characters of {count(long, 'text')}, since no Excel "
+            "cell takes more; save as .csv to keep them whole"
+        )
+    frame = frame.map(lambda v: NOT_IN_XML.sub("\ufffd", v[:LONGEST_CELL]) if isinstance(v, str) else v)
     with pd.ExcelWriter(path, engine="openpyxl") as writer:
-        frame.map(lambda v: NOT_IN_XML.sub("\ufffd", v) if isinstance(v, str) else v).to_excel(writer, index=False)
+        frame.to_excel(writer, index=False)
         for cells in writer.book.active.iter_rows():
             for cell in cells:
                 if isinstance(cell.value, str):
                     cell.data_type = "s"
-    return path
 
 
 def _without_formula(value: Any) -> Any:

@@ -7,6 +7,7 @@ from pathlib import Path
 import pandas as pd
 
 from ..common import markup
+from ..common.files import replacing
 from ..evidence import comparing
 from ..evidence.run import BASELINE, Run
 from ..evidence.verdict import Verdict
@@ -51,6 +52,6 @@ def write(run: Run, verdict: Verdict, path: Path, examples: int) -> Path:
     }
     rows = [(name, str(value)) for name, value in facts.items() if value is not None]
     parts += ["<h2>How it was run</h2>", markup.table(pd.DataFrame(rows, columns=["", "value"])), "</html>"]
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text("\n".join(parts), encoding="utf-8", errors="replace")
+    with replacing(path) as draft:
+        draft.write_text("\n".join(parts), encoding="utf-8", errors="replace")
     return path

@@ -84,7 +84,7 @@ class Run:
 
     @property
     def deployment(self) -> Deployment:
-        return deployment_of(self.description, self.versions)
+        return deployment_of(self.description, self.resolver.defaults, self.versions)
 
     def side(self, split: str) -> list[Example]:
         return [example for example in self.examples if example.split == split]

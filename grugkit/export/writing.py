@@ -18,6 +18,17 @@ from . import folders
 from .checking import CHECKS_NAME
 from .live import defaults_for, recorded_pairs
 
+READ_BY_VLLM = {
+    "do_sample",
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "repetition_penalty",
+    "max_new_tokens",
+    "eos_token_id",
+}
+
 
 def export(
     run: Run,
@@ -122,6 +133,12 @@ def _generation_config(run: Run, chosen: Setting) -> dict[str, Any]:
     values = {**run.description["token_ids"], **chosen, **({} if chosen["do_sample"] else {"temperature": 0.0})}
     if stop := run.description["profile"]["stop"]:
         say(f"generation_config.json cannot carry the profile's stop strings, {stop}; send them with each request.")
+    active = {name: value for name, value in chosen.items() if value is not None and value != OFF.get(name)}
+    if unread := [name for name in active if name not in READ_BY_VLLM]:
+        warn(
+            f"vLLM will not apply {', '.join(unread)} from generation_config.json, so it will write other text than "
+            "was measured. transformers and the exported handler do apply them."
+        )
     return {
         name: value
         for name, value in values.items()

@@ -9,6 +9,7 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import huggingface_hub
 import torch
 import transformers
 
@@ -61,7 +62,23 @@ def find_place(name: str, revision: str | None = None) -> Place:
     raise OSError(f"{name} holds no model that can be reached: found none of {', '.join(MODEL_MARKERS)}")
 
 
-def _hub_file(name: str, file: str, revision: str | None) -> Path | None:
+def _has_file(name: str, file: str, revision: str | None) -> bool:
+    """transformers takes a Hub that does not answer for a file that is not there, and then loads another model."""
+    if Path(name).is_dir():
+        return (Path(name) / file).is_file()
+    cached = huggingface_hub.try_to_load_from_cache(name, file, revision=revision)
+    if cached is not None or huggingface_hub.constants.HF_HUB_OFFLINE:
+        return isinstance(cached, str)
+    try:
+        return huggingface_hub.file_exists(name, file, revision=revision, token=hub_token())
+    except Exception as error:  # its kinds differ by version
+        raise OSError(
+            f"the Hub did not say whether {name} has {file}: {error!s:.300}. Try again later, or set HF_HUB_OFFLINE=1 "
+            "to go by the files on this machine."
+        ) from None
+
+
+def _hub_file(name: str, file: str, revision: str | None, make_sure: bool = True) -> Path | None:
     try:
         found = transformers.utils.cached_file(
             name, file, revision=revision, token=hub_token(), _raise_exceptions_for_missing_entries=False
@@ -73,6 +90,8 @@ def _hub_file(name: str, file: str, revision: str | None) -> Path | None:
             f"{name} is gated. Ask for access on its Hub page, then set {TOKEN_VARIABLES[0]} to a token of that "
             "account (on an endpoint: Settings, Environment variables)."
         ) from None
+    if not found and make_sure and _has_file(name, file, revision):
+        raise OSError(f"{name} has {file}, and the Hub did not send it; try again later")
     return Path(found) if found else None
 
 
@@ -87,7 +106,7 @@ def find_weights(own: Place, profile: Profile, revision: str | None = None) -> t
                 "The adapter was trained on %s; the profile's `weights` put it on %s.", trained_on, profile.weights
             )
         return find_place(profile.weights or trained_on, revision), True
-    if profile.weights and not any(transformers.utils.has_file(own.name, file, **own.options) for file in WEIGHT_FILES):
+    if profile.weights and not any(_has_file(own.name, file, own.revision) for file in WEIGHT_FILES):
         return find_place(profile.weights, revision), False
     return own, False
 
@@ -144,6 +163,10 @@ class Checkpoint:
             _config_for_version_4(self.config)
         loader, extra = _tokenizer_for_version_4(words) if IS_VERSION_4 else (transformers.AutoTokenizer, {})
         self.tokenizer = loader.from_pretrained(words.name, **words.options, **self.trust, **extra)
+        if not self.tokenizer.chat_template:  # a model that sees images may keep it with its processor
+            has_processor = self.config.get_text_config() is not self.config and not self.config.is_encoder_decoder
+            if file := _hub_file(words.name, "chat_template.json", words.revision, make_sure=has_processor):
+                self.tokenizer.chat_template = json.loads(file.read_bytes())["chat_template"]
         check_fit(profile, self.config, self.tokenizer)
 
     def skeleton(self) -> Any:

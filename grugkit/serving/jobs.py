@@ -54,7 +54,10 @@ def main_device(model: Any) -> torch.device:
 def run_generate(model: Any, tokenizer: Any, job: Job) -> tuple[int, ...]:
     """The new tokens of one unbatched `generate` call."""
     ids = torch.tensor([job.prompt.ids], device=main_device(model))
-    keywords: Setting = {**job.keywords, "stop_strings": None}
+    # Training often leaves `use_cache: false` in a model's config.
+    keywords: Setting = {"use_cache": True, **job.keywords, "stop_strings": None}
+    if isinstance(watermark := keywords.get("watermarking_config"), dict):
+        keywords["watermarking_config"] = transformers.WatermarkingConfig(**watermark)
     if criteria := stop_criteria(job, tokenizer):
         keywords["stopping_criteria"] = transformers.StoppingCriteriaList([criteria])
     if keywords.get("token_healing"):
@@ -62,3 +65,15 @@ def run_generate(model: Any, tokenizer: Any, job: Job) -> tuple[int, ...]:
     with seeded(job.seed, ids.device), torch.no_grad():
         output = model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **keywords)
     return tuple(output[0, 1 if model.config.is_encoder_decoder else ids.shape[1] :].tolist())
+
+
+def guarded(job: Job) -> Job:
+    """The job, made to stop before it samples from NaN, which on a GPU would break the device for later requests."""
+
+    def check(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        if not (scores / job.keywords["temperature"]).max().isfinite():
+            raise ValueError("the scores overflow, or every token is ruled out, so there is nothing to sample from")
+        return scores
+
+    checks = {"logits_processor": transformers.LogitsProcessorList([check])} if job.keywords["do_sample"] else {}
+    return job._replace(keywords={**job.keywords, **checks})

@@ -89,6 +89,25 @@ PARAMETERS = (
     {name for name in vars(transformers.GenerationConfig()) if not name.startswith("_")}
     - {"transformers_version", *PLUMBING}
 ) | set(OFF)
+OTHER_NUMBERS = {"max_time", "num_beam_groups", "diversity_penalty", "penalty_alpha"}  # kept as they are written
+TOKEN_RULES = {"bad_words_ids", "sequence_bias", "force_words_ids"}
+# What a request may set: all that shapes the text. The rest steers machinery that every request shares.
+IN_REQUESTS = PARAMETERS & {
+    *NUMBERS,
+    *OTHER_NUMBERS,
+    *SWITCHES,
+    *TOKEN_IDS,
+    *TOKEN_RULES,
+    "stop_strings",
+    "forced_bos_token_id",
+    "forced_eos_token_id",
+    "suppress_tokens",
+    "begin_suppress_tokens",
+    "exponential_decay_length_penalty",
+    "dola_layers",
+    "token_healing",
+    "watermarking_config",
+}
 
 
 def coerce(name: str, value: Any) -> Any:
@@ -109,6 +128,7 @@ def coerce(name: str, value: Any) -> Any:
         value = [value] if isinstance(value, str) else value
         if not isinstance(value, list | tuple) or not all(isinstance(text, str) and text for text in value):
             raise ValueError(f"stop_strings must be a list of non-empty strings, got {value!r:.80}")
+        check_text("stop_strings", "".join(value))
     elif isinstance(value, str):
         with contextlib.suppress(ValueError, RecursionError):
             value = json.loads(value)
@@ -116,6 +136,16 @@ def coerce(name: str, value: Any) -> Any:
         return json.loads(json.dumps(value, allow_nan=False))
     except (TypeError, ValueError):
         raise ValueError(f"{name} must be plain data that a JSON config can hold, got {value!r:.80}") from None
+
+
+def check_text(what: str, text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(
+            f"{what} holds a lone surrogate, {text[error.start]!r}: half of a character, which no tokenizer takes. "
+            "Remove it, or cut the text between characters."
+        ) from None
 
 
 def _number(name: str, value: Any) -> float:

@@ -36,6 +36,10 @@ LIMITS = {
     "batch": 256,
     "num_beams": 64,
     "tokens": 16_384,
+    "work": 4_000_000,
+    "stop_chars": 4_096,
+    "token_rules": 100_000,
+    "ngram": 1_024,
 }
 REPLY_VALUES = ("text", "think", "answer", "full_text", "new_tokens", "requested_new_tokens")
 
@@ -134,12 +138,12 @@ class Profile:
         """The names that the template fills in."""
         return list(dict.fromkeys(name for name in FIELD.findall(self.template) if name))
 
-    def check_limit(self, name: str, size: int) -> None:
+    def check_limit(self, name: str, size: int, counted: str = "") -> None:
         limit = self.limits.get(name, LIMITS[name])
         if size > limit:
             raise ValueError(
-                f"{name} is {size:,}, over the limit of {limit:,}; to allow more, set limits={{{name!r}: ...}} "
-                "in the profile"
+                f"{name}{counted and f' ({counted})'} is {size:,}, over the limit of {limit:,}; to allow more, set "
+                f"limits={{{name!r}: ...}} in the profile"
             )
 
 

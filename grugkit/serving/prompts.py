@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from .parameters import check_text
 from .profile import FIELD, Profile
 
 
@@ -32,13 +33,14 @@ class Prompter:
         return prompt
 
     def _parts(self, given: Any) -> tuple[dict[str, str], list[dict], Any]:
+        given = str(given) if type(given) in (int, float) else given
         if isinstance(given, str | list):
             given = {"input" if isinstance(given, str) else "messages": given}
         if not isinstance(given, Mapping):
             raise ValueError(f"an input must be text, a list of messages or a dict, got {given!r:.80}")
         messages = given.get("messages")
-        if messages is not None:
-            if not (messages and isinstance(messages, list) and all(map(_is_message, messages))):
+        if messages not in (None, []):
+            if not (isinstance(messages, list) and all(map(_is_message, messages))):
                 raise ValueError(f'messages must look like [{{"role": "user", "content": "Hi"}}], got {messages!r:.80}')
             if not self.can_chat:
                 raise ValueError("messages need a chat template, and the tokenizer has none; set `chat_template`")
@@ -67,12 +69,25 @@ class Prompter:
             last["content"] = self._fill({**fields, "input": last.get("content") or ""})
         if profile.system is not None and turns[0]["role"] != "system":
             turns.insert(0, {"role": "system", "content": profile.system})
-        text = self.tokenizer.apply_chat_template(
-            turns, tools=tools, chat_template=profile.chat_template, add_generation_prompt=True, tokenize=False
-        )
-        return self._encode(text, add_special_tokens=False)
+        return self._encode(self._chat(turns, tools), add_special_tokens=False)
+
+    def _chat(self, turns: list[dict], tools: Any) -> str:
+        try:
+            return self.tokenizer.apply_chat_template(
+                turns, tools=tools, chat_template=self.profile.chat_template, add_generation_prompt=True, tokenize=False
+            )
+        except Exception as error:  # a template is a program, and raises what it likes
+            others = [turn for turn in turns if turn["role"] != "system"]
+            if not 0 < len(others) < len(turns):
+                raise ValueError(f"the chat template cannot render these messages or tools: {error!s:.300}") from None
+            self._chat(others, tools)
+            raise ValueError(
+                f"the chat template refuses this system turn ({error!s:.300}). Put its text into the user's turn, as "
+                "with profile.replace(system=None, template='Be brief.\\n\\n{input}'), or set `chat_template`."
+            ) from None
 
     def _encode(self, text: str, add_special_tokens: bool) -> Prompt:
+        check_text("the input", text)
         ids = self.tokenizer(text, add_special_tokens=add_special_tokens, verbose=False)["input_ids"]
         doubled = add_special_tokens and ids[:2] == [self.tokenizer.bos_token_id] * 2
         return Prompt(text, tuple(ids[1:] if doubled and text.startswith(self.tokenizer.bos_token) else ids))
@@ -111,12 +126,15 @@ def _is_message(message: Any) -> bool:
     return (
         isinstance(message, dict)
         and isinstance(message.get("role"), str)
-        and (isinstance(message.get("content"), str | list) or bool(message.get("tool_calls")))
+        and isinstance(message.get("content"), str | list | None)
+        and ("content" in message or bool(message.get("tool_calls")))
     )
 
 
 def _as_text_message(message: dict) -> dict:
     parts = message.get("content")
+    if parts is None and not message.get("tool_calls"):
+        parts = []
     if not isinstance(parts, list):
         return message
     if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):

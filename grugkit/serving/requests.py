@@ -4,9 +4,23 @@ import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from .parameters import PARAMETERS, TOKEN_IDS, Setting, _as_number, coerce, log
+from .parameters import (
+    BEAMS_ONLY,
+    IN_REQUESTS,
+    OTHER_NUMBERS,
+    PARAMETERS,
+    SAMPLING_ONLY,
+    TOKEN_IDS,
+    TOKEN_RULES,
+    Setting,
+    _as_number,
+    coerce,
+    log,
+)
 from .profile import LIMITS, Profile
 from .prompts import measure
+
+STOP_NAMES = {"stop": "stop_strings", "stop_sequences": "stop_strings"}  # as Hugging Face's client sends them
 
 
 class Request(NamedTuple):
@@ -25,27 +39,40 @@ def parse_request(data: Any, profile: Profile) -> Request:
     if not isinstance(data, dict):
         raise ValueError(f"a request must be a JSON object such as {valid_request(profile)}")
     inner = data["inputs"] if isinstance(data.get("inputs"), dict) else {}
-    beside = {key: value for source in (data, inner) for key, value in source.items() if value is not None}
+    beside = {key: value for source in (data, inner) for key, value in source.items() if value not in (None, [])}
     inputs, is_batch = _parse_inputs(data.get("inputs"), beside, profile)
     given = {} if data.get("parameters") is None else data["parameters"]
     if not isinstance(given, dict):
         raise ValueError(f'parameters must be an object such as {{"max_new_tokens": 64}}, got {given!r:.80}')
-    raw = {}
-    for source in ({name: beside.get(name) for name in profile.top_level if name != "messages"}, given):
-        for name in sorted(source, key=lambda name: name in profile.aliases):  # an alias beats its target
-            if source[name] is not None:
-                raw[profile.aliases.get(name, name)] = source[name]
+    top = {name: beside.get(name) for name in profile.top_level if name != "messages"}
+    raw = {**_by_target(top, profile, alias_wins=True), **_by_target(given, profile, alias_wins=False)}
     changes = _parse_parameters(raw, profile)
+    _check_sizes(changes, profile)
     asked = _as_number(raw["max_new_tokens"]) if "max_new_tokens" in changes else None
     seed, full_text = changes.pop("seed", None), changes.pop("return_full_text", False)
     return Request(inputs, is_batch, changes, seed, full_text, None if asked is None else int(asked))
 
 
+def _by_target(given: Mapping[str, Any], profile: Profile, alias_wins: bool) -> dict[str, Any]:
+    """The values that are not absent, under the names that `generate` knows."""
+    aliases, values = {**STOP_NAMES, **profile.aliases}, {}
+    for name in sorted(given, key=lambda name: (name in aliases) == alias_wins):
+        value, target = given[name], aliases.get(name, name)
+        if name in STOP_NAMES and target == "stop_strings":
+            value = ([text for text in value if text != ""] if isinstance(value, list) else value) or None
+        # Clients that know the length by another name also send 0 for "no preference".
+        unset = target == "max_new_tokens" and target in profile.aliases.values() and _as_number(value) == 0
+        if value is not None and not unset:
+            values[target] = value
+    return values
+
+
 def _parse_inputs(given: Any, beside: dict[str, Any], profile: Profile) -> tuple[list[Any], bool]:
     aliased = profile.input_alias in beside and (given is None or isinstance(given, dict))
+    is_text = isinstance(given, str) and given != "" and "text" in profile.accepts
     if aliased:
         given = beside[str(profile.input_alias)]
-    elif "messages" in profile.top_level and "messages" in beside and not _is_chat(given):
+    elif "messages" in profile.top_level and "messages" in beside and not (_is_chat(given) or is_text):
         given = {"messages": beside["messages"], "tools": beside.get("tools")}
     is_list = isinstance(given, list) and not _is_chat(given)
     inputs = given if is_list else [given]
@@ -60,7 +87,7 @@ def _parse_inputs(given: Any, beside: dict[str, Any], profile: Profile) -> tuple
 def _is_chat(given: Any) -> bool:
     if isinstance(given, list):
         return any(isinstance(item, dict) and "role" in item for item in given)
-    return isinstance(given, dict) and given.get("messages") is not None
+    return isinstance(given, dict) and given.get("messages") not in (None, [])
 
 
 def valid_request(profile: Profile) -> str:
@@ -70,16 +97,48 @@ def valid_request(profile: Profile) -> str:
 
 
 def _parse_parameters(raw: Mapping[str, Any], profile: Profile) -> Setting:
-    known = PARAMETERS | {"seed"} | ({"return_full_text"} if "full_text" in profile.reply.values() else set())
+    known = IN_REQUESTS | {"seed"} | ({"return_full_text"} if "full_text" in profile.reply.values() else set())
     changes = {}
     for name, value in raw.items():
         if name not in known or is_locked(name, profile):
-            log.warning("Ignored the %s parameter %.80r.", "locked" if name in known else "unknown", name)
+            kind = "locked" if name in known else "unlisted" if name in PARAMETERS else "unknown"
+            log.warning("Ignored the %s parameter %.80r.", kind, name)
             continue
-        if name in profile.clamps and (number := _as_number(value)) is not None:
+        number = _as_number(value)
+        if name == "seed" and number is not None and number < 0:  # how many clients ask for a random one
+            continue
+        if name in OTHER_NUMBERS and number is None:
+            raise ValueError(f"{name} must be a number, got {value!r:.80}")
+        if name in profile.clamps and number is not None:
             value = clamp(number, *profile.clamps[name])
-        changes[name] = coerce(name, value)
+        try:
+            changes[name] = coerce(name, value)
+        except ValueError as error:
+            if not _cannot_matter(name, raw, profile):
+                raise
+            log.warning("Ignored a parameter that this handler does not use: %s.", error)
     return changes
+
+
+def _cannot_matter(name: str, raw: Mapping[str, Any], profile: Profile) -> bool:
+    """Whether the parameter's kind of decoding is locked out, or has to be asked for and was not."""
+    if name not in SAMPLING_ONLY:
+        return name in BEAMS_ONLY and profile.locked.get("num_beams") == 1
+    if "do_sample" in profile.locked:
+        return not profile.locked["do_sample"]
+    samples = coerce("do_sample", raw.get("do_sample", profile.defaults.get("do_sample", True)))
+    return not (profile.temperature_samples or samples) and _as_number(raw[name]) is not None
+
+
+def _check_sizes(changes: Setting, profile: Profile) -> None:
+    """These cost time and memory whatever the length of the text."""
+    stops = changes.get("stop_strings") or [""]
+    profile.check_limit("stop_chars", len(stops) * max(map(len, stops)), "the number of stop_strings × the longest")
+    for name, value in changes.items():
+        if name in TOKEN_RULES:
+            profile.check_limit("token_rules", measure(value)[0], f"the items in {name}")
+        elif name.endswith("ngram_size"):
+            profile.check_limit("ngram", value, name)
 
 
 def is_locked(name: str, profile: Profile) -> bool:

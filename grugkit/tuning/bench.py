@@ -5,8 +5,6 @@ from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from jinja2 import TemplateError
-
 from ..backends.protocol import Backend, Generation, Task
 from ..common.fingerprints import fingerprint
 from ..common.messages import count, say
@@ -173,5 +171,5 @@ class Bench:
 def _naming(example: Example) -> Iterator[None]:
     try:
         yield
-    except (ValueError, TypeError, TemplateError) as error:
+    except (ValueError, TypeError) as error:
         raise ValueError(f"example {example.id!r}: {error}") from error

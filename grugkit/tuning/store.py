@@ -25,7 +25,7 @@ SCHEMA = (
 
 
 class StoreError(OSError, ValueError):
-    """The store cannot be read or written. What it held before is as it was."""
+    """The store cannot be read or written."""
 
 
 class Store:
@@ -38,7 +38,14 @@ class Store:
         if self.path and not self.path.exists():
             if not create:
                 raise FileNotFoundError(f"there is no store at {path}")
-            self.path.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                self.path.parent.mkdir(parents=True, exist_ok=True)
+                self.path.touch()
+            except OSError as error:
+                raise StoreError(
+                    f"cannot create the store {self.path}: {error.strerror}. Pass store= (--store) a path that you "
+                    "can write to, or store=None to keep nothing.",
+                ) from None
         with self._explained():
             self._db = sqlite3.connect(
                 self.path or ":memory:", timeout=120, isolation_level=None, check_same_thread=False
@@ -72,10 +79,15 @@ class Store:
         try:
             yield
         except (sqlite3.DatabaseError, json.JSONDecodeError) as error:
+            if self.path and not self.path.exists():
+                raise StoreError(
+                    f"the store {self.path} was deleted or moved while in use, and what it held went with it. Run the "
+                    "same call again to start anew, with store= a place that nothing cleans up."
+                ) from None
             if isinstance(error, sqlite3.OperationalError) and error.sqlite_errorcode != sqlite3.SQLITE_ERROR:
                 raise StoreError(
                     f"cannot use the store {self.path}: {error}. What it holds is safe. Check the disk's free space "
-                    "and the file's permissions, then run the same call again to go on."
+                    "and the file's permissions, then run the same call again to go on; or pass another store=."
                 ) from None
             raise StoreError(
                 f"{self.path} is damaged or is not a grugkit store ({error}). It was left untouched; "

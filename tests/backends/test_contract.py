@@ -92,7 +92,7 @@ def test_its_description_is_enough_to_export_what_it_measured(backend, tmp_path)
     task = tasks_for(backend)[1]
     ((_, generation),) = backend.run([task])
     description = json.loads(json.dumps(backend.describe()))
-    deployment = deployment_of(description, {"transformers": "5"})
+    deployment = deployment_of(description, {}, {"transformers": "5"})
     sections, _ = deployment.stage(task.setting, tmp_path, tmp_path)
     profile = {**description["profile"], "defaults": task.setting}
     config = {"format_version": 1, "profile": profile, "model": description["model"], **sections}

@@ -27,6 +27,7 @@ from ...serving.prompts import Prompt
 from ...serving.server import Server
 from ..protocol import Generation, Options, Task
 from ..tokens import finish_reason, own_token_ids, reason_to_run_alone, rounds, stored_apart, undated
+from .deployment import quantiser_of
 from .loading import Loaded, without_loading_noise
 from .ray import Cluster
 
@@ -198,7 +199,8 @@ class LocalBackend:
 
     def describe(self) -> dict[str, Any]:
         token_ids = {**own_token_ids(self.model), **self.server.token_ids}
-        return {"model": asdict(self.identity), "profile": self.profile.to_dict(), "token_ids": token_ids}
+        described = {"model": asdict(self.identity), "profile": self.profile.to_dict(), "token_ids": token_ids}
+        return {**described, "quantiser": quantiser_of(self.model.config)}
 
     def save(self, folder: Path) -> None:
         with without_loading_noise():

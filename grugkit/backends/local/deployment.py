@@ -8,31 +8,75 @@ from ...serving.parameters import Setting
 from .joining import handler_source
 
 PINNED_TRANSFORMERS = "4.51.3"  # by huggingface-inference-toolkit 0.5.6
+# The packages that each `quant_method` imports. The pinned transformers knows these methods and no others.
+QUANTISERS = {
+    "aqlm": ["aqlm"],
+    "awq": ["autoawq"],
+    "bitnet": [],
+    "bitsandbytes": ["bitsandbytes"],
+    "compressed-tensors": ["compressed-tensors"],
+    "eetq": ["eetq"],
+    "fbgemm_fp8": ["fbgemm-gpu"],
+    "fp8": [],
+    "gptq": ["optimum", "gptqmodel"],
+    "higgs": ["flute-kernel", "fast-hadamard-transform"],
+    "hqq": ["hqq"],
+    "quanto": ["optimum-quanto"],
+    "quark": ["amd-quark"],
+    "spqr": ["spqr-quant"],
+    "torchao": ["torchao"],
+    "vptq": ["vptq"],
+}
 
 
-def runs_on_pinned(architecture: str) -> bool:
-    return architecture in Path(__file__).with_name("endpoint_architectures.txt").read_text().split()
+def known_to_pinned(kind: str) -> set[str]:
+    """The "architectures" or the "parameters" that the pinned transformers has."""
+    return set(Path(__file__).with_name(f"endpoint_{kind}.txt").read_text().split())
+
+
+def quantiser_of(config: Any) -> str | None:
+    found = getattr(config, "quantization_config", None)
+    values = found if isinstance(found, dict) or not found else found.to_dict()
+    method = values and values.get("quant_method", "bitsandbytes")  # its early files name no method
+    return getattr(method, "value", method) or None
 
 
 class ProfileDeployment:
     defaults_from = "the profile"
 
-    def __init__(self, identity: dict[str, Any], transformers: str) -> None:
-        self.identity, self.transformers = identity, transformers
+    def __init__(self, description: dict[str, Any], defaults: Setting, transformers: str) -> None:
+        self.identity, self.profile = description["model"], description["profile"]
+        self.quantiser, self.defaults, self.transformers = description.get("quantiser"), defaults, transformers
 
     def knows(self, setting: Setting) -> bool:
         return True
 
     def stage(self, setting: Setting, staged: Path, folder: Path) -> tuple[dict[str, Any], dict[str, str]]:
-        identity = self.identity
         (staged / "handler.py").write_text(handler_source(), encoding="utf-8")
-        needs = [f"transformers>={PINNED_TRANSFORMERS}", "accelerate", *["peft"] * identity["adapter"]]
-        if not runs_on_pinned(identity["architecture"]) and not identity["trust_remote_code"]:
-            needs[0] = f"transformers>={self.transformers}"
+        reasons = self._unlike_pinned(setting)
+        needs = [f"transformers>={self.transformers if reasons else PINNED_TRANSFORMERS}", "accelerate"]
+        needs += [*["peft"] * self.identity["adapter"], *QUANTISERS.get(self.quantiser or "", [])]
+        if reasons:
             warn(
-                f"The endpoint's transformers {PINNED_TRANSFORMERS} does not know {identity['architecture']} models, "
-                f"so requirements.txt asks for {needs[0]}. Inference toolkit 0.5.6 does not start under "
-                "transformers 5: deploy on an image that does, and run `grugkit check` there."
+                f"The endpoint's transformers {PINNED_TRANSFORMERS} {' and '.join(reasons)}, so requirements.txt asks "
+                f"for {needs[0]}. Inference toolkit 0.5.6 does not start under transformers 5: deploy on an image "
+                "that does, and run `grugkit check` there."
             )
         (staged / "requirements.txt").write_text("\n".join(needs) + "\n")
         return {}, {}
+
+    def _unlike_pinned(self, setting: Setting) -> list[str]:
+        """Why the pinned transformers would not start, or would write other text than was measured."""
+        architecture, reasons = self.identity["architecture"], []
+        if architecture not in known_to_pinned("architectures") and not self.identity["trust_remote_code"]:
+            reasons.append(f"does not know {architecture} models")
+        if self.quantiser and self.quantiser not in QUANTISERS:
+            reasons.append(f"cannot load {self.quantiser} weights (add that quantiser's packages yourself)")
+        named = {*self.defaults, *setting, *self.profile["aliases"].values()}  # the config holds dormant ones too
+        if lacking := sorted(named - known_to_pinned("parameters")):
+            reasons.append(f"has no {', '.join(lacking)}")
+        if architecture == "gemma2" and self.profile["attention"] != "eager":
+            reasons.append("applies Gemma 2's soft cap to attention (tune with attention='eager' to run alike on both)")
+        if setting["do_sample"] and setting["num_beams"] > 1:
+            reasons.append("samples beams differently")
+        return reasons
