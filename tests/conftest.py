@@ -9,6 +9,7 @@ import tiny
 import torch
 
 import grugkit as gk
+from grugkit.backends.local.deployment import PINNED_TRANSFORMERS
 
 ROOT = Path(__file__).parent.parent
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -66,3 +67,15 @@ def serve_elsewhere(jobs, python_path=None):
     )
     assert done.returncode == 0, done.stderr[-3000:]
     return json.loads(done.stdout.splitlines()[-1])
+
+
+@pytest.fixture(scope="session")
+def pinned_transformers():
+    """transformers as the endpoint has it, in a folder to put first on the path."""
+    folder = ROOT / ".venv-endpoint"
+    if not (folder / "transformers").is_dir():
+        packages = [f"transformers=={PINNED_TRANSFORMERS}", "tokenizers==0.21.*", "huggingface_hub<1"]
+        subprocess.run(
+            [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", folder, *packages], check=True
+        )
+    return folder

@@ -3,8 +3,6 @@
 import contextlib
 import json
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -16,7 +14,6 @@ from conftest import ROOT, serve_elsewhere
 
 import grugkit as gk
 from grugkit import handler
-from grugkit.backends.local.deployment import PINNED_TRANSFORMERS
 from grugkit.backends.own_handler import endpoint
 from grugkit.handler import Server
 
@@ -241,18 +238,6 @@ def test_a_temperature_still_samples_after_a_greedy_export(name, exports):
     assert (
         tuned(request) == same(request) != tuned({**request, "parameters": {**request["parameters"], "temperature": 0}})
     )
-
-
-@pytest.fixture(scope="session")
-def pinned_transformers():
-    """transformers as the endpoint has it, in a folder to put first on the path."""
-    folder = ROOT / ".venv-endpoint"
-    if not (folder / "transformers").is_dir():
-        packages = [f"transformers=={PINNED_TRANSFORMERS}", "tokenizers==0.21.*", "huggingface_hub<1"]
-        subprocess.run(
-            [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", folder, *packages], check=True
-        )
-    return folder
 
 
 @pytest.mark.hub

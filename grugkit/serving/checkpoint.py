@@ -72,6 +72,8 @@ def _has_file(name: str, file: str, revision: str | None) -> bool:
     try:
         return huggingface_hub.file_exists(name, file, revision=revision, token=hub_token())
     except Exception as error:  # its kinds differ by version
+        if getattr(getattr(error, "response", None), "status_code", None) == 404:  # a mirror's, without the Hub's code
+            return False
         raise OSError(
             f"the Hub did not say whether {name} has {file}: {error!s:.300}. Try again later, or set HF_HUB_OFFLINE=1 "
             "to go by the files on this machine."

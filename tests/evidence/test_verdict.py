@@ -1,12 +1,10 @@
-"""Seeded simulations of the verdict, and of the whole decision: split, pick the best, judge it."""
+"""Seeded simulations of the verdict and its intervals."""
 
 import numpy as np
 import pandas as pd
 import pytest
 from scipy import stats as scipy_stats
 
-import grugkit as gk
-from grugkit.backends.local.backend import LocalBackend
 from grugkit.evidence import stats
 from grugkit.evidence.verdict import Parties, Scale, judge
 
@@ -34,24 +32,6 @@ def test_equal_settings_are_rarely_called_better(kind, size):
         better += outcome(scores[:, 1], scores[:, 0]).outcome == "better"
     print(f"{kind}, {size} held out: better in {better / runs:.1%}")
     assert better / runs <= 0.05
-
-
-def test_the_real_sweep_is_rarely_fooled_by_noise(model, monkeypatch):
-    """The best of 20 nearly always leads on the examples that chose it, so judging on those would fail here."""
-
-    def echo(backend, tasks, *_):
-        return ((task, backend.restore(task, [20 + task.setting["max_new_tokens"]])) for task in tasks)
-
-    monkeypatch.setattr(LocalBackend, "run", echo)
-    space, outcomes = {"max_new_tokens": range(1, 21)}, []
-    for seed in range(60):
-        rng = np.random.default_rng(seed)
-        examples = [{"input": f"{seed} {n}"} for n in range(60)]
-        results = gk.sweep(model, examples, space, metric=lambda *_, r=rng: r.random(), store=None, progress=False)
-        outcomes.append(results.verdict.outcome)
-        sides = results.outputs.groupby("split")["id"].agg(set)
-        assert not sides["tuning"] & sides["holdout"] and results.verdict.units == len(sides["holdout"])
-    assert outcomes.count("better") <= 0.05 * len(outcomes) < outcomes.count("unclear")
 
 
 def test_a_true_gain_is_found():

@@ -169,7 +169,7 @@ def test_damaged_files_give_a_table_or_a_value_error():
         ("a,b\n1,2\n", "pass input= with one of: a, b"),
         ("prompt,question,answer\n1,2,3\n", "'prompt' or 'question'"),
         ("input,answer,summary\n1,2,3\n", "'answer' or 'summary'"),
-        ("instruction,input,output\n1,2,3\n", "'instruction' or 'input'"),
+        ("prompt,question,output\n1,2,3\n", "'prompt' or 'question'"),
         ('input,reference\n"a\nb",c\nd,e,f\n', "line 4 has 3 cells"),
         ('input,reference\na,b\n"c,d\ne,f\n', "line 3: a quote"),
         ("input,reference\na,b\n,c\n", "line 3: input is empty"),

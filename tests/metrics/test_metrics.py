@@ -74,6 +74,7 @@ def test_values_worked_out_by_hand(prediction, reference, metric, value):
     assert one(prediction, reference, metric) == pytest.approx(value)
 
 
+@pytest.mark.filterwarnings("ignore:The column")
 @pytest.mark.parametrize("metric", [name for name in BUILT_IN if "stock" not in name])
 def test_composed_and_decomposed_letters_are_equal(metric):
     text = '{"name": "café", "arguments": {"thé": 2}}'

@@ -118,7 +118,7 @@ def nested(depth):
         ({"inputs": "x", "parameters": {"forced_eos_token_id": 10**6}}, "token ids from 0 to 263"),
         ({"inputs": None}, "as in"),
         ({"inputs": []}, "as in"),
-        ({"inputs": 7}, "must be text"),
+        ({"inputs": True}, "must be text"),
         ({"inputs": [{"role": "user"}]}, "messages must look like"),
         ({"inputs": "x", "parameters": {"num_beams": 10**6}}, "num_beams is 1,000,000, over the limit of 64"),
         ({"inputs": ["x"] * 257}, "batch is 257"),

@@ -36,9 +36,11 @@ def known_to_pinned(kind: str) -> set[str]:
 
 def quantiser_of(config: Any) -> str | None:
     found = getattr(config, "quantization_config", None)
-    values = found if isinstance(found, dict) or not found else found.to_dict()
-    method = values and values.get("quant_method", "bitsandbytes")  # its early files name no method
-    return getattr(method, "value", method) or None
+    if not found:
+        return None
+    values = found if isinstance(found, dict) else found.to_dict()
+    method = values.get("quant_method", "bitsandbytes")  # its early files name no method
+    return getattr(method, "value", method)
 
 
 class ProfileDeployment:

@@ -1,0 +1,74 @@
+"""What an export asks of the place where it is served."""
+
+import json
+import subprocess
+import sys
+import warnings
+
+import pytest
+import tiny
+import transformers
+from conftest import serve_elsewhere
+
+import grugkit as gk
+from grugkit.backends.local.deployment import known_to_pinned
+
+
+def export(folder, setting=None, generation_config=False, **profile):
+    """The export's folder, and its warnings as one text."""
+    model = gk.load(folder, gk.Profile(**profile), device="cpu")
+    results = gk.sweep(model, [{"input": "Hi"}], [], metric=tiny.letters, holdout=0)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        out = results.export("out", setting=setting, generation_config=generation_config)
+    return out, " ".join(str(warning.message) for warning in caught)
+
+
+@pytest.mark.parametrize(
+    ("kind", "setting", "profile", "reason"),
+    [
+        ("llama", {"num_beams": 2}, {}, None),
+        ("llama", {"temperature": 0.5, "top_h": 0.4}, {}, "has no top_h"),
+        ("llama", None, {"defaults": {"top_h": 0.4}}, "has no top_h"),
+        ("llama", {"do_sample": True, "num_beams": 2}, {}, "samples beams differently"),
+        ("gemma2", None, {}, "soft cap"),
+        ("gemma2", None, {"attention": "eager"}, None),
+    ],
+)
+def test_what_the_pinned_transformers_cannot_serve_raises_the_version(kind, setting, profile, reason, tmp_path):
+    out, warned = export(tiny.save(tmp_path / "m", kind), setting, **profile)
+    version = transformers.__version__ if reason else "4.51.3"
+    assert (out / "requirements.txt").read_text().split() == [f"transformers>={version}", "accelerate"]
+    assert reason in warned if reason else not warned
+
+
+@pytest.mark.hub
+def test_gemma_2_with_eager_attention_serves_alike_on_both(pinned_transformers, tmp_path):
+    folder = tiny.save(tmp_path / "m", "gemma2", attn_logit_softcapping=0.5)
+    out, _ = export(folder, attention="eager")
+    new, old = (serve_elsewhere({out: [{"inputs": "Hi"}]}, path)["replies"] for path in (None, pinned_transformers))
+    assert new == old and new[0][0][0]["generated_text"]
+
+
+@pytest.mark.hub
+def test_the_list_of_pinned_parameters_is_true(pinned_transformers):
+    code = "import transformers; print(*(n for n in vars(transformers.GenerationConfig()) if n[0] != '_'))"
+    names = subprocess.check_output([sys.executable, "-c", code], cwd=pinned_transformers, text=True)
+    assert set(names.split()) == known_to_pinned("parameters")
+
+
+@pytest.mark.parametrize(
+    ("method", "packages"), [("bitsandbytes", ["bitsandbytes"]), ("gptq", ["optimum", "gptqmodel"])]
+)
+def test_a_quantised_model_asks_for_its_packages(model, method, packages):
+    model.model.config.quantization_config = {"quant_method": method}
+    gk.sweep(model, [{"input": "Hi"}], [], metric=tiny.letters, holdout=0, store="s.db")
+    assert (gk.Results.open("s.db").export("out") / "requirements.txt").read_text().split()[2:] == packages
+
+
+@pytest.mark.parametrize(
+    "setting", [{"num_beams": 2}, {"no_repeat_ngram_size": 3}, {"min_new_tokens": 4}, {"repetition_penalty": 1.2}]
+)
+def test_what_vllm_does_not_read_is_warned_of(llama, setting):
+    out, warned = export(llama, setting, generation_config=True)
+    assert json.loads((out / "generation_config.json").read_text()).items() >= setting.items()
+    assert not warned if "repetition_penalty" in setting else f"vLLM will not apply {[*setting][0]} from" in warned

@@ -1,0 +1,106 @@
+"""Tool calls and numbers, in the forms that models write them."""
+
+import json
+import re
+
+import datasets
+import evaluate
+import pytest
+import sacrebleu
+import tiny
+
+import grugkit as gk
+
+FORMS = {
+    "json": '{"name": "add", "arguments": {"n": N, "unit": "big cm"}}',
+    "llama": '<function=add>{"n": N, "unit": "big cm"}</function>',
+    "qwen": "<function=add>\n<parameter=n>\nN\n</parameter>\n<parameter=unit>\nbig cm\n</parameter>\n</function>",
+    "python": "[add(n=N, unit='big cm')]",
+    "mistral": '[TOOL_CALLS]add[ARGS]{"n":N,"unit":"big cm"}',
+    "gemma": '<|tool_call>call:add{n:N,unit:<|"|>big cm<|"|>}<tool_call|>',
+    "harmony": '<|channel|>commentary to=functions.add<|message|>{"n":N,"unit":"big cm"}<|call|>',
+}
+SPECIAL = re.compile(r'\[TOOL_CALLS\]|\[ARGS\]|<\|tool_call>|<tool_call\|>|<\|(?:"|channel|message|call)\|>')
+
+
+def one(prediction, reference, metric="tool_call_match"):
+    return gk.score([prediction], [reference], metric).iloc[0, 0]
+
+
+@pytest.mark.parametrize("written", FORMS)
+@pytest.mark.parametrize("wanted", FORMS)
+def test_a_call_matches_the_same_call_in_any_form_and_no_other(written, wanted):
+    reference = FORMS[wanted].replace("N", "1")
+    for form in (FORMS[written], SPECIAL.sub("", FORMS[written])):  # a reply drops special tokens
+        right = form.replace("N", "1")
+        wrong = [form.replace("N", "9"), right.replace("add", "sub"), right.replace("big", "bog"), "I cannot help."]
+        assert [one(text, reference) for text in (right, *wrong)] == [1, 0, 0, 0, 0]
+        assert one(right, "No tool fits.") == 0
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_call_that_is_cut_off_matches_nothing_and_is_no_reference(form):
+    whole = FORMS[form].replace("N", "1")
+    cut = whole[: whole.index("big")]
+    assert (one(cut, whole), one(cut, "No tool fits."), one("I cannot help.", "No tool fits.")) == (0, 0, 1)
+    with pytest.raises(ValueError, match="looks like a call"):
+        one(cut, cut)
+
+
+@pytest.mark.parametrize(
+    ("prediction", "reference", "metric", "value"),
+    [
+        (r"\boxed{7{,}200}", "7200", "number_match", 1),
+        (r"\boxed{18} eggs in 2 days", "18", "number_match", 1),
+        (r"\boxed{18} eggs in 2 days", "2", "number_match", 0),
+        (r"\boxed{\frac{1}{4}}", r"\frac{3}{4}", "number_match", 0),
+        (r"\boxed{\dfrac34}", "0.75", "number_match", 1),
+        (r"\boxed{-\frac{1}{2}}", "0.5", "number_match", 0),
+        (r"\boxed{\$1\,250}", "1250", "number_match", 1),
+        (r"\boxed{x = 5 \text{ cm}^2}", "5", "number_match", 1),
+        (r"\boxed{\sqrt{2}}", "2", "number_match", 0),
+        (r"\boxed{(1, 2)}", "2", "number_match", 0),
+        ("2^3", "3", "number_match", 0),
+        ("1 1/2 cups", "1.5", "number_match", 1),
+        ("1e-3", "0.001", "number_match", 1),
+        ("cat in hat", "cat in the hat", "exact_match", 0),
+        ("cat in the hat", "The cat in the hat", "exact_match", 1),
+    ],
+)
+def test_values_worked_out_by_hand(prediction, reference, metric, value):
+    assert one(prediction, reference, metric) == pytest.approx(value)
+
+
+@pytest.mark.parametrize(
+    ("reference", "metric"),
+    [(r"\sqrt{2}", "number_match"), ("3:45", "number_match"), ("[add(n=", "tool_call_match"), ("{a", "json_match")],
+)
+def test_an_unreadable_reference_is_refused_before_the_model_runs(model, reference, metric):
+    model.model.register_forward_pre_hook(lambda *_: pytest.fail("the model ran"))
+    examples = [{"id": "good", "input": "a", "reference": "[1]"}, {"id": "bad", "input": "b", "reference": reference}]
+    with pytest.raises(ValueError, match="'bad'"):
+        gk.sweep(model, examples, [], metric=metric, holdout=0)
+
+
+def test_a_dict_under_a_text_metric_is_warned_of(model, recwarn):
+    examples = [{"input": "a", "target": json.dumps({"en": "cat"})}]
+    for metric, warned in (("json_match", False), (tiny.letters, False), ("rougeL", True)):
+        gk.sweep(model, examples, [], metric=metric, holdout=0)
+        assert any("target" in str(warning.message) for warning in recwarn) == warned
+
+
+def test_sacrebleu_gives_a_short_right_text_full_marks():
+    class Sacrebleu(evaluate.Metric):
+        """Takes the options of the Hub's metric, which tests cannot fetch."""
+
+        def _info(self):
+            text = datasets.Value("string")
+            features = datasets.Features({"predictions": text, "references": datasets.Sequence(text)})
+            return evaluate.MetricInfo(description="", citation="", features=features)
+
+        def _compute(self, predictions, references, use_effective_order=False):
+            found = sacrebleu.corpus_bleu(predictions, references, use_effective_order=use_effective_order)
+            return {"score": found.score}
+
+    text, plain = "three right words", gk.Metric(Sacrebleu(), options={"use_effective_order": False})
+    assert (one(text, text, Sacrebleu()), one(text, text, plain)) == (pytest.approx(100), 0)
