@@ -54,7 +54,7 @@ def test_a_folder_that_cannot_be_written_names_the_way_on(model, examples, monke
 
 
 def test_text_that_no_excel_cell_holds_is_warned_of(model):
-    results = sweep(model, [{"input": "a", "reference": "b" * 40_000}], store=None)
+    results = sweep(model, [{"id": "b" * 40_000, "input": "a"}], store=None)
     with pytest.warns(UserWarning, match="only the first 32,767 characters.*save as .csv"):
         results.save("o.xlsx", "outputs")
     assert "b" * 40_000 in pd.read_csv(results.save("o.csv", "outputs")).to_csv()

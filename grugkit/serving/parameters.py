@@ -128,14 +128,15 @@ def coerce(name: str, value: Any) -> Any:
         value = [value] if isinstance(value, str) else value
         if not isinstance(value, list | tuple) or not all(isinstance(text, str) and text for text in value):
             raise ValueError(f"stop_strings must be a list of non-empty strings, got {value!r:.80}")
-        check_text("stop_strings", "".join(value))
     elif isinstance(value, str):
         with contextlib.suppress(ValueError, RecursionError):
             value = json.loads(value)
     try:
-        return json.loads(json.dumps(value, allow_nan=False))
+        text = json.dumps(value, allow_nan=False, ensure_ascii=False)
     except (TypeError, ValueError):
         raise ValueError(f"{name} must be plain data that a JSON config can hold, got {value!r:.80}") from None
+    check_text(name, text)
+    return json.loads(text)
 
 
 def check_text(what: str, text: str) -> None:

@@ -79,10 +79,10 @@ class Prompter:
         except Exception as error:  # a template is a program, and raises what it likes
             others = [turn for turn in turns if turn["role"] != "system"]
             if not 0 < len(others) < len(turns):
-                raise ValueError(f"the chat template cannot render these messages or tools: {error!s:.300}") from None
+                raise ValueError(f"the chat template cannot render these messages or tools: {error!r:.300}") from None
             self._chat(others, tools)
             raise ValueError(
-                f"the chat template refuses this system turn ({error!s:.300}). Put its text into the user's turn, as "
+                f"the chat template refuses this system turn ({error!r:.300}). Put its text into the user's turn, as "
                 "with profile.replace(system=None, template='Be brief.\\n\\n{input}'), or set `chat_template`."
             ) from None
 

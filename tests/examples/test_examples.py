@@ -107,7 +107,7 @@ def test_files_as_people_save_them(form):
 )
 def test_a_code_page_is_found_and_reported(encoding, text):
     data = delimited([(text, "x")]).encode(encoding)
-    with pytest.warns(UserWarning, match=r"read as cp\d+, which is a guess"):
+    with pytest.warns(UserWarning, match=r"read as [\w-]+\d, which is a guess"):
         assert pairs(read(data)) == [(text, "x")]
     with warnings.catch_warnings(action="error"):
         assert pairs(read(data, encoding=encoding)) == [(text, "x")]

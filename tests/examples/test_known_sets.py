@@ -107,7 +107,7 @@ def test_both_of_alpacas_texts_reach_the_prompt_once(model, options):
         ("{instruction} | {input}", "Translate. | chat, noir"),
     ]:
         served = model.with_profile(gk.Profile(template=template, defaults={"max_new_tokens": 8}))
-        results = gk.sweep(served, examples, [], holdout=0)
+        results = gk.sweep(served, examples, [], metric=tiny.letters, holdout=0)
         assert results.outputs["output"].tolist() == [model.generate(prompt)]
 
 

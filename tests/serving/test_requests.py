@@ -62,14 +62,14 @@ def test_options_of_the_machinery_are_ignored_in_a_request_and_kept_in_a_profile
         {"sequence_bias": [[[30], 9.0]]},
         {"suppress_tokens": list(range(20, 90))},
         {"bad_words_ids": [[n] for n in range(20, 90)]},
-        {"forced_eos_token_id": 30},
-        {"exponential_decay_length_penalty": [1, 9.0]},
+        {"forced_eos_token_id": 30, "max_new_tokens": 2},
+        {"exponential_decay_length_penalty": [0, 99.0]},
         {"guidance_scale": 4},
     ],
 )
 def test_rare_parameters_that_shape_the_text_are_honoured(parameters, llama):
     serve = server(chat=False)
-    expected = tiny.text_of(llama, "<bos>Hi", max_new_tokens=6, **parameters)
+    expected = tiny.text_of(llama, "<bos>Hi", **{"max_new_tokens": 6, **parameters})
     assert (
         serve({"inputs": "Hi", "parameters": parameters}) == [{"generated_text": expected}] != serve({"inputs": "Hi"})
     )

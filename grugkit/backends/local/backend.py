@@ -50,7 +50,7 @@ class LocalBackend:
     def model(self) -> Any:
         """The transformers model."""
         if self._loaded.model is None:
-            raise RuntimeError(f"{self.identity.label} is closed; load it again")
+            raise RuntimeError(f"{self._loaded.identity.label} is closed; load it again")
         return self._loaded.model
 
     @property
