@@ -1,7 +1,7 @@
 """How time and memory grow with the number of examples.
 
 python benchmarks/scale.py sweep --data FOLDER   # 20 and 200 examples, each in a fresh process
-python benchmarks/scale.py tables                              # 10,000 and 100,000 rows, with no model
+python benchmarks/scale.py tables                # 10,000 and 100,000 rows, with no model
 """
 
 import argparse

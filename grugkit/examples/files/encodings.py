@@ -14,7 +14,7 @@ def decode(data: bytes, name: str, encoding: str | None = None) -> str:
     guessed = not encoding
     if not encoding:
         found = chardet.detect(data, max_bytes=len(data) + 1, prefer_superset=True, exclude_encodings=LIKE_ASCII)
-        encoding = found["encoding"] or "utf-8"
+        encoding = found["encoding"] or "utf-8"  # it has no answer for ASCII with colour codes
     try:
         text = data.decode(encoding)
     except LookupError:
