@@ -50,8 +50,10 @@ def as_input(value: Any, column: str) -> str | list[dict[str, Any]]:
 
 def as_several(value: Any, column: str) -> Any:
     """A cell that holds a written-out list of references, or SQuAD's answers, as that list."""
+    written = isinstance(value, str)
+    if written and not re.match(r"[\[{]{1,2}['\"]", value):
+        return value
     name = plain_name(column)
-    written = isinstance(value, str) and re.match(r"[\[{]{1,2}['\"]", value)
     parsed = literal(value) if written else plain(value) if isinstance(value, dict) else value
     if isinstance(parsed, dict) and isinstance(parsed.get("text"), list) and name.startswith("answer"):
         return parsed["text"]

@@ -14,6 +14,7 @@ from .files import Row, arrow, read_rows
 from .files.rows import Unreadable, plain_name
 
 REFERENCE_COLUMNS = "reference_columns"  # in a table's attrs: what the user called them
+ALL_TEXT = json.JSONEncoder(ensure_ascii=False, default=str, skipkeys=True).encode
 
 
 def bundled_sets() -> dict[str, Path]:
@@ -86,7 +87,7 @@ def _table(rows: list[Row], input: str | None, reference: list[str]) -> pd.DataF
     for index, row in enumerate(rows):
         try:
             record = _example(row, index, found)
-            json.dumps(list(record.values()), ensure_ascii=False, default=str, skipkeys=True).encode()
+            ALL_TEXT(list(record.values())).encode()
             if str(record["id"]) in places:
                 raise ValueError(f"the id {record['id']!r} is used already, in {places[str(record['id'])]}")
         except UnicodeEncodeError as error:

@@ -27,10 +27,7 @@ def decode(data: bytes, name: str, encoding: str | None = None) -> str:
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise ValueError(f"line {line} holds a NUL byte, so it is damaged, or is no text, xlsx or Parquet file")
-    if (
-        guessed
-        and not encoding.lower().startswith("utf")
-        and (sample := re.search(r"\w{0,12}[^\0-\x7f]\w{0,12}", text))
-    ):
+    sure = not guessed or encoding.lower().startswith("utf") or text.isascii()
+    if not sure and (sample := re.search(r"\w{0,12}[^\0-\x7f]\w{0,12}", text)):
         warn(f"{name} was read as {encoding}, which is a guess. If {sample[0]!r} looks wrong, name its encoding=.")
     return re.sub(r"\r\r?\n|\r", "\n", text.replace("\n\ufeff", "\n").lstrip("\ufeff").rstrip("\x1a"))

@@ -1,5 +1,6 @@
 """What every reader returns."""
 
+import functools
 import re
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ class Label(int):
     text: str
 
 
+@functools.lru_cache(maxsize=1024, typed=True)
 def plain_name(name: Any) -> str:
     """A column's name without case, and without the spaces and marks that people vary."""
     return re.sub(r"[\s_-]+", "_", str(name).strip("\ufeff\u200b\xa0 \t\n:*").casefold())
