@@ -40,6 +40,8 @@ class Schedule:
         self, prompts: Sequence[tuple[int, ...]], rules: Rules, devices: Iterable[Memory], max_rows: int, manner: Manner
     ) -> None:
         self.rules, self.manner = rules, manner
+        # Rows to a slot: a search's beams have all but their last few tokens in common.
+        self._sharing = rules.beams if manner.rolls else np.ones_like(rules.beams)
         jobs: dict[tuple[int, ...], list[int]] = {}
         for job, prompt in enumerate(prompts):
             jobs.setdefault(prompt, []).append(job)
@@ -58,7 +60,7 @@ class Schedule:
         tips, written = int(rules.beams.sum()), int(rules.beams @ rules.most)
         if not self.manner.rolls:
             read = sum(len(tree.prompt) * int(rules.beams[tree.jobs].sum()) for tree in self.waiting)
-        each = (read + written / 2) / tips
+        each = (read + rules.beams @ (rules.most / self._sharing) / 2) / tips
         rows = max(int(min(max_rows, tips, *(d.free / max(d.row + d.slot * each, 1) for d in devices))), 1)
         slots = [(device.free - rows * device.row) / device.slot for device in devices if device.slot]
         return Limits(rows, max(int(min([*slots, read + written if self.manner.rolls else 2**62])), 1))
@@ -127,7 +129,7 @@ class Schedule:
 
     def _to_come(self, jobs: np.ndarray, depths: np.ndarray | int) -> np.ndarray:
         """The slots to keep free for a row: half of what it will write, since others leave while it grows."""
-        return np.ceil(self._left(jobs, depths) / 2)
+        return np.ceil(self._left(jobs, depths) / 2 / self._sharing[jobs])
 
     def positions_left(self, jobs: np.ndarray, depths: np.ndarray) -> float:
         """About how many tokens are still to be computed, for tips at these depths and for all that waits."""
