@@ -50,6 +50,7 @@ def test_the_readmes_example():
     names = {}
     exec((ROOT / "README.md").read_text().split("```python\n")[1].split("```")[0], names)
     assert names["results"].verdict.outcome == "better" and Path("my-endpoint/handler.py").is_file()
+    assert str(names["results"].verdict).split()[:9] == (ROOT / "README.md").read_text().split("```text")[1].split()[:9]
 
 
 def test_the_library_stays_easy_to_see_into():
