@@ -44,6 +44,9 @@ class HandlerBackend:
     def __init__(self, probed: OwnHandler) -> None:
         self._probed, self._runner = probed, Runner(probed, "generate", None)
         folder, self._engine = probed.file.parent, "auto"
+        self._columns = sorted(
+            forms.placeholders([probed.form, probed.chat_form]) - {"input", "messages", "parameters"}
+        )
         unknown = Identity(None, "unknown", "unknown", "unknown")
         self.identity = replace(unknown if probed.model is None else identity_of(probed.model), name=str(folder))
         self.profile = Profile(defaults=probed.defaults)
@@ -84,8 +87,7 @@ class HandlerBackend:
         hardware.release_memory()
 
     def columns(self) -> list[str]:
-        names = forms.placeholders([self.probed.form, self.probed.chat_form])
-        return sorted(names - {"input", "messages", "parameters"})
+        return self._columns
 
     def default_space(self, resolver: Resolver) -> list[space.Grid]:
         """The usual grids, as far as this handler can be made to follow them."""
@@ -199,7 +201,7 @@ class HandlerBackend:
         return contextlib.nullcontext()
 
     def _request(self, task: Task) -> Request:
-        example = for_template(task.example, self.columns())
+        example = for_template(task.example, self._columns)
         given = {name: value for name, value in example.items() if name != "references"}
         return Request(self.probed.body(given, self._parameters(task.setting)), task.seed)
 

@@ -57,7 +57,7 @@ def labelled(rows: list[Row], features: Mapping[str, Any]) -> list[Row]:
         return label
 
     for column, feature in features.items():
-        names = getattr(getattr(feature, "feature", feature), "names", None)
-        for row in rows if names else ():
-            row.values[column] = named(row.values[column], names or [])
+        if names := getattr(getattr(feature, "feature", feature), "names", None):
+            for row in rows:
+                row.values[column] = named(row.values[column], names)
     return rows
