@@ -19,6 +19,8 @@ _HOMES = {
     "Metric": "metrics",
     "sweep": "sweeps",
     "Results": "results",
+    "compare": "comparisons",
+    "runs": "comparisons",
 }
 __all__ = [
     "PROFILES",
@@ -28,15 +30,18 @@ __all__ = [
     "Range",
     "Results",
     "audit",
+    "compare",
     "load",
     "load_handler",
     "read_examples",
+    "runs",
     "score",
     "sweep",
 ]
 
 if TYPE_CHECKING:
     from .backends.own_handler.auditing import audit
+    from .comparisons import compare, runs
     from .examples.reading import read_examples
     from .metrics import Metric, score
     from .model import Model, load, load_handler

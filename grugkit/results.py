@@ -9,7 +9,7 @@ import pandas as pd
 from .backends.protocol import Backend
 from .common.markup import write_sheet
 from .display import views
-from .evidence import choosing, comparing
+from .evidence import across, choosing, comparing, pairs
 from .evidence.choosing import Choice
 from .evidence.run import BASELINE, Run
 from .evidence.verdict import Verdict
@@ -62,7 +62,7 @@ class Results:
     @property
     def origins(self) -> dict[str, str]:
         """Where each of the baseline's values came from."""
-        return {name: self._run.resolver.origins[name] for name in self.baseline}
+        return self._run.origins
 
     @property
     def verdict(self) -> Verdict:
@@ -85,11 +85,14 @@ class Results:
             confirm(self._run, self._live("confirming another setting"), chosen)
         return comparing.verdict_on(self._run, self._run.include(chosen))
 
-    def against(self, other: "Results") -> Verdict:
-        """This run's best setting against the other's, paired on the examples that both held out."""
+    def against(self, other: "Results", margin: float = 0.0) -> Verdict:
+        """This run's best setting against the other's, paired on the examples that both held out.
+
+        `margin` is the loss that `no_worse` accepts, in the metric's units.
+        """
         if not isinstance(other, Results):
             raise TypeError(f"against takes the Results of another sweep, got a {type(other).__name__}")
-        return comparing.between(self._run, other._run, self._bench.metrics if self._bench else None)
+        return across.between(self._run, other._run, self._bench.scorer if self._bench else None, margin)
 
     def cheapest(self, margin: float) -> Setting:
         """The setting of lowest `cost` whose tuning score is within `margin` of the best, in the metric's units."""
@@ -105,7 +108,7 @@ class Results:
     def compare(self, setting: Choice | None = None, n: int | None = None) -> pd.DataFrame:
         """Tuning outputs of the baseline and the winner (or `setting`) side by side, biggest gains and losses first."""
         number = self._run.best if setting is None else self._run.number_of(self.setting(setting))
-        return comparing.side_by_side(self._run, number, "winner" if setting is None else "chosen").iloc[:n]
+        return pairs.side_by_side(self._run, number, "winner" if setting is None else "chosen").iloc[:n]
 
     def plot(
         self, kind: str = "ranking", *, metric: str | None = None, x: str | None = None, y: str | None = None
@@ -141,8 +144,9 @@ class Results:
         `checks` saves that many of your inputs with their replies, for `grugkit check`. `overwrite` allows replacing
         files that grugkit did not write.
         """
-        chosen = None if setting is None else self.setting(setting)
-        return writing.export(self._run, self._backend, Path(folder), chosen, generation_config, checks, overwrite)
+        decision = writing.Decision.of(self._run, None if setting is None else self.setting(setting))
+        options = generation_config, checks, overwrite
+        return writing.export(self._run, self._backend, Path(folder), decision.setting, decision, *options)
 
     def setting(self, choice: Choice) -> Setting:
         """The complete setting for a row of `table`, its number, or some parameters laid over the baseline."""

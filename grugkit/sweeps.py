@@ -4,9 +4,10 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from .backends.prompts import template_fields
 from .backends.protocol import Options
 from .examples.reading import read_examples
-from .examples.splits import split
+from .examples.worked import filled
 from .metrics import misfits
 from .model import Model
 from .results import Results
@@ -41,6 +42,8 @@ def sweep(
     max_settings: int = MAX_SETTINGS,
     progress: bool = True,
     as_served: bool = False,
+    require: Mapping[str, Any] | None = None,
+    verdict: str = "holdout",
 ) -> Results:
     """Rank the space's settings on the tuning examples, and judge the best against the baseline on the held-out ones.
 
@@ -50,22 +53,24 @@ def sweep(
         raise TypeError(f"model must come from gk.load or gk.load_handler, got a {type(model).__name__}")
     options = Options(engine, max_rows, workers, cluster, gpus_per_worker)
     planning.check_options(options, seed, samples=samples, trials=trials, max_settings=max_settings)
-    recorded = {"holdout": holdout, "group": group, "seed": int(seed), "samples": int(samples), "name": name}
-    recorded["as_served"] = bool(as_served)
+    recorded: dict[str, Any] = {"holdout": holdout, "group": group, "seed": int(seed), "samples": int(samples)}
+    recorded |= {"name": name, "as_served": bool(as_served), **({"require": require} if require else {})}
+    recorded |= {"holdout": 0, "verdict": verdict} if verdict == "simultaneous" else {}
+    planning.check_method(verdict, race, trials)
 
     plan = planning.plan_sweep(model.backend, space, baseline, trials, int(seed), max_settings)
-    metrics = planning.checked_metrics(metric)
-    table, asked = read_examples(examples), model.backend.columns()
-    examples = split(table, holdout, group, asked)
+    metrics = planning.checked_metrics(metric, plan, require)
+    table, asked = read_examples(examples), [*model.backend.columns(), *template_fields(plan.widest.settings)]
+    worked, examples = planning.divide(table, plan, asked, recorded)
     for each in metrics:
         each.check([example.columns for example in examples])
     bench = Bench(model.backend.for_sweep(options), Store(store), metrics, int(seed), int(samples), progress)
-    shortened = bench.rehearse(examples, plan.widest.settings)
+    shortened = bench.rehearse(examples, [filled(setting, worked) for setting in plan.widest.settings])
 
     with bench.backend.opened():
-        run = planning.new_run(bench.backend, plan, metrics, examples, recorded)
+        run = planning.new_run(bench.backend, plan, metrics, (worked, examples), recorded)
         remarks.about_the_plan(run, plan, shortened)
-        remarks.about_the_examples(run, asked, misfits(table, metrics))
+        remarks.about_the_examples(run, asked, misfits(table, metrics), len(table))
         tune(run, bench, plan.search, race)
         remarks.about_memorising(run)
         confirm(run, bench, run.settings[run.best])

@@ -125,8 +125,8 @@ class Backend(Protocol):
 
     # For an export
 
-    def request(self, example: Mapping[str, Any], seed: int | None) -> dict[str, Any]:
-        """The body that a client would send."""
+    def request(self, task: Task) -> dict[str, Any]:
+        """The body that a client would send to an export of the task's setting."""
 
     def serving(self, defaults: Setting) -> Callable[[dict[str, Any]], Any]:
         """What an export with these defaults would do with a request."""

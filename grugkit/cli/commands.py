@@ -3,6 +3,7 @@
 import argparse
 import json
 import sys
+import textwrap
 import traceback
 import warnings
 from collections.abc import Sequence
@@ -37,10 +38,14 @@ def sweep(args: argparse.Namespace) -> int:
     from ..metrics import as_metrics
     from ..profiles import as_profile
     from ..space import MAX_SETTINGS, check_values, grids
-    from .spacefiles import parse_setting, parse_space
+    from .spacefiles import parse_bounds, parse_setting, parse_space
 
     # All that can be checked without the model comes first.
     space = [grid for text in args.space for grid in parse_space(text)] if args.space else None
+    if args.baseline_only and space:
+        raise ValueError("--baseline-only tries no other setting, so it cannot go with --space")
+    space = [{}] if args.baseline_only else space
+    require = parse_bounds(args.require or ())
     baseline = parse_setting(args.baseline) if args.baseline else None
     max_settings = args.max_settings or MAX_SETTINGS
     check_values(
@@ -66,6 +71,8 @@ def sweep(args: argparse.Namespace) -> int:
         "gpus_per_worker",
         "max_rows",
         "as_served",
+        "verdict",
+        "name",
     )
     with _load(args) as model:
         results = gk.sweep(
@@ -74,6 +81,7 @@ def sweep(args: argparse.Namespace) -> int:
             space,
             metric=metrics,
             baseline=baseline,
+            require=require,
             store=args.store or out / STORE_NAME,
             max_settings=max_settings,
             **{name: getattr(args, name) for name in names},
@@ -181,7 +189,42 @@ def check(args: argparse.Namespace) -> int:
     return 0 if passed == len(checks) else 1
 
 
-COMMANDS = {"demo": demo, "sweep": sweep, "audit": audit, "check": check}
+def runs(args: argparse.Namespace) -> int:
+    table = gk.runs(_store_at(args.path or args.store))
+    table = table.assign(finished=[f"{when:%Y-%m-%d %H:%M} UTC" for when in table["finished"]]).fillna({"name": ""})
+    print(table.round(3).to_string(index=False) if len(table) else "The store holds no finished run.")
+    return 0
+
+
+def compare(args: argparse.Namespace) -> int:
+    from ..evidence.across import gate
+
+    verdict = gate(_open(args.old, args.store)._run, _open(args.new, args.store)._run, args.margin)
+    word = "No worse" if verdict.no_worse else "Worse" if verdict.worse else "Not shown to be no worse"
+    print(textwrap.fill(f"{word}: {verdict.sentence.partition(': ')[2]}", 120))
+    return 0 if verdict.no_worse else 1
+
+
+def _store_at(place: str | None) -> Path:
+    from ..tuning.store import DEFAULT_PATH
+
+    path = Path(place or DEFAULT_PATH).expanduser()
+    return path / STORE_NAME if path.is_dir() else path
+
+
+def _open(which: str, store: str | None) -> "gk.Results":
+    """With --store, a name is a run's even if a folder has it too."""
+    if _store_at(which).is_file() and not (store and which in set(gk.runs(_store_at(store))["name"])):
+        return gk.Results.open(_store_at(which))
+    if not _store_at(store).is_file():
+        raise FileNotFoundError(
+            f"{which} is neither a store nor a sweep's folder, and there is no store at {_store_at(store)} to hold a "
+            "run of that name; see --store"
+        )
+    return gk.Results.open(_store_at(store), int(which) if which.isdecimal() else which)
+
+
+COMMANDS = {"demo": demo, "sweep": sweep, "audit": audit, "check": check, "runs": runs, "compare": compare}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -30,6 +30,10 @@ def build_parser() -> argparse.ArgumentParser:
         metavar="GRID",
         help="'num_beams=1,2,4 repetition_penalty=1.0,1.2', or a JSON, YAML or TOML file; repeat it to add grids",
     )
+    add("--baseline-only", action="store_true", help="try no other setting, as for `grugkit compare`")
+    add("--require", action="append", metavar="BOUND", help="the winner must meet it: 'cut_off<=0.05'; repeat for more")
+    add("--verdict", choices=("holdout", "simultaneous"), default="holdout", help="the latter suits a small set")
+    add("--name", help="of this run in its store")
     add("--metric", action="append", help="repeat it to add more; the first ranks (default: rougeL)")
     add("--baseline", metavar="SETTING", help="what is served today: 'temperature=0.7 max_new_tokens=64'")
     add("--profile", help="a built-in's name or a handler config")
@@ -81,6 +85,16 @@ def build_parser() -> argparse.ArgumentParser:
     command("check", "Load an export as the endpoint does, and replay the requests that it saved.").add_argument(
         "folder"
     )
+
+    add = command("runs", "List the finished sweeps in a store.").add_argument
+    add("path", nargs="?", metavar="STORE", help="a store, or a sweep's --out folder (default: .grugkit/store.sqlite)")
+    add("--store", help="the same")
+
+    add = command("compare", "Fail unless what NEW would export is shown to be no worse than OLD's.").add_argument
+    add("old", metavar="OLD", help="a sweep's --out folder or a store, for its latest run; or a run's number or name")
+    add("new", metavar="NEW", help="likewise")
+    add("--margin", type=float, default=0.0, help="the loss to accept, in the units of OLD's first metric (default: 0)")
+    add("--store", help="in which to look up a number or a name (default: .grugkit/store.sqlite)")
     return parser
 
 

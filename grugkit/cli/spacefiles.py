@@ -3,18 +3,22 @@
 import contextlib
 import re
 import tomllib
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import json5
 import yaml
 
+from ..evidence import bounds
 from ..examples.files import read_text
 from ..examples.files.json_rows import unique_keys
-from ..space import Range
+from ..space import PROMPT_AXES, Range
 
 RANGE = re.compile(r"(-?[\d.]*\d)\s*\.\.\s*(-?[\d.]*\d)")
 AXIS = re.compile(r"(?:^|[\s,;]+)([A-Za-z_][\w-]*)\s*=\s*")
+BOUND = re.compile(r"([^\W\d][\w-]*)\s*(?=[<>≤≥=])")
+QUOTED = re.compile(r""""(?:\\.|[^"\\])*"|(?<!\w)'(?:\\.|[^'\\])*'""")
 
 
 def parse_space(text: str) -> list[dict[str, Any]]:
@@ -34,7 +38,9 @@ def parse_space(text: str) -> list[dict[str, Any]]:
         grids = data if isinstance(data, list) else [data]
         if not grids or not all(isinstance(grid, dict) and grid for grid in grids):
             raise ValueError("it must hold parameters with their values, or a list of such grids")
-        return [unique_keys([(_name(name), _axis(values)) for name, values in grid.items()]) for grid in grids]
+        return [
+            unique_keys([(_name(name), _axis(_name(name), values)) for name, values in grid.items()]) for grid in grids
+        ]
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{where}: {error}") from None
 
@@ -43,7 +49,7 @@ def parse_setting(text: str) -> dict[str, Any]:
     """One value for each parameter, in any form that a space may take."""
     grids = parse_space(text)
     setting = {
-        name: v[0] if isinstance(v, list) and len(v) == 1 and name != "stop_strings" else v
+        name: v[0] if isinstance(v, list) and len(v) == 1 and not _is_a_list_itself(name, v[0]) else v
         for name, v in grids[0].items()
     }
     if len(grids) > 1:
@@ -55,7 +61,26 @@ def _name(name: Any) -> str:
     return str(name).strip().lower().replace("-", "_")
 
 
-def _axis(values: Any) -> Any:
+def _is_a_list_itself(name: str, first: Any) -> bool:
+    return name == "stop_strings" or (name == "shots" and isinstance(first, dict))
+
+
+def parse_bounds(texts: Iterable[str]) -> dict[str, list[str]]:
+    """Texts such as "cut_off<=0.05 new_tokens<30", as `require=` takes them."""
+    require: dict[str, list[str]] = {}
+    for text in texts:
+        before, *parts = BOUND.split(text)
+        if before.strip() or not parts:
+            raise ValueError(f"--require takes bounds such as 'cut_off<=0.05', in quotes, got {text!r}")
+        for column, bound in zip(parts[::2], parts[1::2], strict=True):
+            require.setdefault(column, []).append(bound.strip(" ,;"))
+    bounds.parse(require)
+    return require
+
+
+def _axis(name: str, values: Any) -> Any:
+    if name in PROMPT_AXES:
+        return values
     if isinstance(values, str) and (match := RANGE.fullmatch(values.strip())):
         return Range(float(match[1]), float(match[2]))
     if isinstance(values, dict) and {"low", "high"} <= values.keys() <= {"low", "high", "log"}:
@@ -64,13 +89,25 @@ def _axis(values: Any) -> Any:
 
 
 def _axes(text: str) -> dict[str, Any]:
-    _, *parts = AXIS.split(text.strip())
-    return unique_keys([(name, _values(values)) for name, values in zip(parts[::2], parts[1::2], strict=True)])
+    """A name and an equals sign begin an axis, except inside quotes."""
+    text = text.strip()
+    heads = list(AXIS.finditer(QUOTED.sub(lambda match: '"' * len(match[0]), text)))
+    ends = [*(head.start() for head in heads[1:]), len(text)]
+    return unique_keys([(h[1], _values(_name(h[1]), text[h.end() : end])) for h, end in zip(heads, ends, strict=True)])
 
 
-def _values(text: str) -> Any:
-    if text.startswith("["):
+def _values(name: str, text: str) -> Any:
+    if text.startswith("[") or (text.startswith("{") and name == "chat_options"):
         return _document(text)
+    if name in ("template", "system"):
+        if text.startswith(("'", '"')) or re.match(r"\{\s*[\"']?\w+[\"']?\s*:", text):
+            values = json5.loads(f"[{text}]")
+            return values[0] if isinstance(values[0], dict) else values
+        if "," in text:
+            raise ValueError(
+                f'a comma may be part of a {name}, so put each in quotes: {name}="one {{input}}","another"'
+            )
+        text = text.replace(r"\n", "\n")
     words = [word.strip() for word in text.split(",") if word.strip()]
     return text if RANGE.fullmatch(text) else [None if word.lower() in ("none", "null") else word for word in words]
 
@@ -92,7 +129,8 @@ _Yaml.add_implicit_resolver("tag:yaml.org,2002:null", re.compile("None$"), ["N"]
 
 def _document(text: str) -> Any:
     """The content decides the format. JSON5 covers JSON with comments, single quotes and trailing commas."""
-    if re.search(r"^\s*(\[\[?\w+\]\]?\s*$|[\w-]+\s*=)", text, re.M) and not re.fullmatch(r"\[\w+\]", text):
+    first = next((line for line in text.splitlines() if line.strip() and not line.lstrip().startswith("#")), "")
+    if re.match(r"\s*(\[\[?[\w.]+\]\]?\s*(#.*)?$|[\w.-]+\s*=)", first) and not re.fullmatch(r"\[[\w.]+\]", text):
         return tomllib.loads(text)
     with contextlib.suppress(ValueError):
         return json5.loads(text, allow_duplicate_keys=False)

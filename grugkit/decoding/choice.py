@@ -14,7 +14,7 @@ from torch import Tensor
 from .noise import Noise
 from .parcel import Parcel
 from .rules import Pairs, Rules
-from .tree import Forest
+from .tree import NO_TOKEN, Forest
 
 TIES = 8  # top_k keeps every token that ties with the k-th, so a shortlist holds a few more
 LONGEST_SHORTLIST = 256
@@ -75,6 +75,9 @@ class Panel:
         self.penalty = add(rules.penalty[jobs, None]) if (rules.penalty[jobs] != 1).any() else None
         edits = [_columns(watched, places, find(forest, jobs, rows)) for find in (rules.banned, rules.forced)]
         self.banned, self.forced = (None if edit is None else add(edit) for edit in edits)
+        self.written = add(_counts(watched, forest.written[distinct])) if rules.counts[jobs].any() else None
+        if self.written:
+            self.presence, self.frequency = add(rules.presence[jobs, None]), add(rules.frequency[jobs, None])
         self.count = choice.shape[1]  # of the best unwatched tokens
         if way != RANKS:
             top_k = np.where(rules.top_k[jobs] > 0, np.minimum(rules.top_k[jobs], rules.vocabulary), rules.vocabulary)
@@ -102,6 +105,9 @@ class Panel:
         if self.forced:
             tips, columns = self.forced(device)
             scores.index_fill_(0, tips, -torch.inf).view(-1).index_fill_(0, tips * scores.shape[1] + columns, 0)
+        if self.written:
+            counts = self.written(device).index_select(0, places)
+            scores[:, : watched.shape[1]] -= self.frequency(device) * counts + self.presence(device) * counts.sign()
         if self.way == RANKS:
             scores, best = scores.topk(min(self.count, scores.shape[1]))
             return torch.stack([tokens[places[:, None], best].float(), scores])
@@ -132,6 +138,14 @@ def _columns(watched: np.ndarray, places: np.ndarray, pairs: Pairs) -> np.ndarra
         return None
     keys = (np.arange(len(watched))[:, None] << 32 | watched).ravel()
     return np.array([tips, keys.searchsorted(places[tips] << 32 | 2 * tokens) % watched.shape[1]])
+
+
+def _counts(watched: np.ndarray, written: np.ndarray) -> np.ndarray:
+    """How often each row has written each token that it watches, in the column where that token first stands."""
+    counts, present = np.zeros(watched.shape, np.float32), written != NO_TOKEN
+    if (pairs := _columns(watched, np.arange(len(watched)), (present.nonzero()[0], written[present]))) is not None:
+        np.add.at(counts, tuple(pairs), 1)
+    return counts
 
 
 def _candidates(logits: Tensor, watched: Tensor, count: int, normalised: bool) -> tuple[Tensor, Tensor]:

@@ -9,12 +9,13 @@ import transformers
 
 from ..serving.checkpoint import as_ids
 from ..serving.jobs import Job, main_device
-from ..serving.parameters import LIBRARY, OFF, PLUMBING
+from ..serving.parameters import LIBRARY, OFF, PENALTIES, PLUMBING
 from .noise import noise_matches_multinomial
 from .runner import cache_keyword
 
 HANDLED = {
     *LIBRARY,
+    *PENALTIES,
     *("min_p", "stop_strings", "suppress_tokens", "forced_bos_token_id", "forced_eos_token_id"),
     *("eos_token_id", "pad_token_id", "bos_token_id", "use_cache"),
 }

@@ -32,6 +32,8 @@ class Rules:
         self.beams, self.samples = numbers("num_beams", 1, int), numbers("do_sample", False, bool)
         self.most, self.fewest = numbers("max_new_tokens", 0, int), numbers("min_new_tokens", 0, int)
         self.penalty, self.ngram = numbers("repetition_penalty", 1), numbers("no_repeat_ngram_size", 0, int)
+        self.presence, self.frequency = numbers("presence_penalty", 0), numbers("frequency_penalty", 0)
+        self.counts = (self.presence != 0) | (self.frequency != 0)  # whether a job counts its new tokens
         self.temperature, self.top_k = numbers("temperature", 1), numbers("top_k", 0, int)
         self.top_p, self.min_p = numbers("top_p", 1), numbers("min_p", 0)
         self.length_penalty = numbers("length_penalty", 1)
@@ -62,7 +64,7 @@ class Rules:
         Each is written as twice its id, plus 1 if it is not from the row's own text.
         """
         parts = [np.broadcast_to(2 * self.special + 1, (len(rows), len(self.special)))]
-        if (self.penalty[jobs] != 1).any() or self.ngram[jobs].any():
+        if (self.penalty[jobs] != 1).any() or self.ngram[jobs].any() or self.counts[jobs].any():
             trees = forest.tree_of[rows]
             seen = np.hstack([forest.distinct[trees, : forest.variety[trees].max()], forest.written[rows]])
             parts.append(np.where((seen == NO_TOKEN) | (seen >= self.vocabulary), 1, 2 * seen))

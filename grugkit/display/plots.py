@@ -15,6 +15,7 @@ from ..evidence.run import BASELINE, Run
 from ..evidence.verdict import Scale
 from ..examples.splits import TUNING
 from ..serving.profile import suggestion
+from ..space import PROMPT_AXES
 
 WINNER, BASE, OTHER, FAINT = "#0072B2", "#D55E00", "#6B7280", "#C4C9D1"
 MOST_RANKED = 24
@@ -80,6 +81,7 @@ def ranking(run: Run, scale: Scale) -> Plot:
     labels = []
     for row in table.itertuples():
         remark = _role(run, row.setting)[1] or (f"dropped after {row.examples}" if row.examples < most else "")
+        remark = remark or "breaks a bound" * (not getattr(row, "meets", True))
         labels.append(textwrap.fill(run.label(row.setting) + (f" ({remark})" if remark else ""), 76))
     lines = max(label.count("\n") for label in labels) + 1
     title = (
@@ -112,10 +114,11 @@ def axes_of(run: Run) -> list[str]:
 def _levels(run: Run, name: str) -> tuple[list[str], list[str]]:
     """Each table row's value of a parameter as a label, and the labels in order. Searched ranges are binned."""
     values: list[Any] = [run.settings[number].get(name) for number in run.table["setting"]]
+    values = [run.labels.short(name, value) for value in values] if name in PROMPT_AXES else values
     distinct: dict[str, Any] = {repr(value): value for value in values if value is not None}
     numeric = all(isinstance(value, int | float) for value in distinct.values())
     ordered = sorted(distinct.values(), key=None if numeric else str)
-    labels = {repr(value): textwrap.shorten(str(value), 24, placeholder="…") for value in ordered}
+    labels = {repr(value): textwrap.fill(str(value), 14) for value in ordered}
     if numeric and len(ordered) > 8:
         parts = [[ordered[index] for index in part] for part in np.array_split(range(len(ordered)), 4)]
         labels = {

@@ -8,7 +8,7 @@ import pandas as pd
 
 from ..common import markup
 from ..common.files import replacing
-from ..evidence import comparing
+from ..evidence.pairs import side_by_side
 from ..evidence.run import BASELINE, Run
 from ..evidence.verdict import Verdict
 from . import plots, views
@@ -37,7 +37,7 @@ def write(run: Run, verdict: Verdict, path: Path, examples: int) -> Path:
         image = base64.b64encode(plots.draw(run, kind).png()).decode()
         parts.append(f'<img alt="{kind} figure" src="data:image/png;base64,{image}">')
     if examples and run.best != BASELINE:
-        pairs = comparing.side_by_side(run, run.best)
+        pairs = side_by_side(run, run.best)
         losses = pairs[pairs["gain"] < 0].head(examples // 2)  # a clear winner's gains would crowd them out
         others = pairs.drop(losses.index).head(examples - len(losses))
         parts += ["<h2>The biggest gains and losses</h2>", markup.table(pairs.loc[[*others.index, *losses.index]])]
@@ -45,7 +45,13 @@ def write(run: Run, verdict: Verdict, path: Path, examples: int) -> Path:
     facts = {
         "model": run.model_label,
         **{name: model[name] for name in ("revision", "dtype", "device")},
-        **{name: profile[name] for name in ("template", "system")},
+        **{name: profile[name] for name in ("template", "system") if name not in run.settings[BASELINE]},
+        **{
+            f"{axis} {name}": value
+            for axis, named in run.names.items()
+            if axis != "shots"
+            for name, value in named.items()
+        },
         "examples": f"{len(run.examples):,}, fingerprint {run.data_fingerprint}",
         **run.options,
         **run.versions,

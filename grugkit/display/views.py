@@ -34,11 +34,13 @@ def ranking(run: Run, most: int | None) -> pd.DataFrame:
         columns[scale.label] = [layout.format(*values) for values in parts.itertuples(index=False)]
     columns["new tokens"] = table["new_tokens"].round(1)
     columns |= {name.replace("_", " "): table[name].map("{:.0%}".format) for name in SHARES if name in table}
+    columns |= {"meets the bounds": table["meets"].map({True: "yes", False: "no"})} if run.bounds else {}
     return pd.DataFrame(columns | ({"examples": table["examples"]} if raced else {}))
 
 
 def notes(run: Run) -> list[str]:
-    work = run.work
+    if not (work := run.work):  # several runs as one
+        return run.notes
     plain = ", ".join(f"{reason}: {number:,}" for reason, number in work["reasons"].items())
     made = f"Generations: {work['tree']:,} on the decode tree, {work['generate']:,} through plain generate"
     return [*run.notes, made + (f" ({plain})" if plain else "") + f", {work['reused']:,} reused from the store."]
@@ -46,8 +48,8 @@ def notes(run: Run) -> list[str]:
 
 def origins(run: Run) -> str:
     by_origin: dict[str, list[str]] = {}
-    for name, value in run.settings[0].items():
-        by_origin.setdefault(run.resolver.origins[name], []).append(f"{name}={value}")
+    for name, origin in run.origins.items():
+        by_origin.setdefault(origin, []).append(f"{name}={run.labels.short(name, run.settings[0][name])}")
     sources = {
         "profile": run.deployment.defaults_from,
         "locked": "the profile's locks",

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from ..serving.parameters import PARAMETERS, Setting
-from ..space import resolve
+from ..space import PROMPT_AXES, resolve
 from .run import Run
 
 Choice: TypeAlias = Mapping[str, Any] | pd.Series | int
@@ -22,7 +22,10 @@ def setting(run: Run, choice: Choice) -> Setting:
             raise ValueError(f"there is no setting number {choice}; they run from 0 to {len(known) - 1}")
         return dict(known[int(choice)])
     if isinstance(choice, pd.Series):
-        choice = choice[choice.index.isin(PARAMETERS)].dropna().to_dict()
+        choice = choice[choice.index.isin([*PARAMETERS, *PROMPT_AXES])].dropna().to_dict()
+    for axis, named in run.names.items():
+        if isinstance(choice, Mapping) and isinstance(choice.get(axis), str):
+            choice = {**choice, axis: named.get(choice[axis], choice[axis])}
     return resolve(choice, run.resolver)
 
 
@@ -32,4 +35,5 @@ def cheapest(run: Run, margin: float) -> Setting:
     table, scale = run.table, run.scales[0]
     scores = scale.sign * table[scale.name]
     near = table[(scores >= scores.iloc[0] - margin - 1e-12) & (table["examples"] == table["examples"].max())]
+    near = near[near["meets"] == near["meets"].iloc[0]] if run.bounds else near
     return dict(run.settings[near.loc[near["cost"].idxmin(), "setting"]])

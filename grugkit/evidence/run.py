@@ -11,15 +11,18 @@ from ..backends.deployment import deployment_of
 from ..backends.protocol import Deployment, Identity
 from ..common.fingerprints import fingerprint
 from ..common.markup import TextFrame
-from ..examples.splits import TUNING, Example
+from ..common.messages import count
+from ..examples.splits import HOLDOUT, TUNING, Example
+from ..examples.worked import filled
 from ..serving.parameters import NUMBERS, Setting
 from ..serving.profile import Profile, Resolver
-from ..space import describe, varying
-from . import stats
+from ..space import RUN, Labels, Names, own_value, prompt_of
+from . import bounds, stats
 from .verdict import Scale
 
 BASELINE = 0  # its number among the settings
 SHARES = ("cut_off", "think_cut_off")
+AS_THEY_ARE = ("description", "settings", "options", "versions", "notes", "work", "names", "worked", "switched")
 
 
 @dataclass
@@ -29,22 +32,22 @@ class Run:
     scales: list[Scale]
     examples: list[Example]
     settings: list[Setting]
-    options: dict[str, Any]  # holdout, group, seed, samples, name, as_served
+    options: dict[str, Any]  # holdout, group, seed, samples, name, as_served, and any verdict and require
     versions: dict[str, str]
     rows: list[dict[str, Any]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     work: dict[str, Any] = field(default_factory=dict)
     tried_before: dict[int, int] = field(default_factory=dict)  # for each setting that the held-out side has judged
     replays: dict[int, list[bool]] = field(default_factory=dict)  # if held out in 16-bit batches: which agreed
+    names: Names = field(default_factory=dict)  # of the prompt axes' values
+    worked: list[dict[str, Any]] = field(default_factory=list)  # the examples for which a number of shots stands
+    switched: bool = False  # whether these examples have given a verdict by the other method
     number: int | None = None  # in its store
 
     def to_record(self) -> dict[str, Any]:
         resolver = self.resolver
         return {
-            **{
-                name: getattr(self, name)
-                for name in ("description", "settings", "options", "versions", "notes", "work")
-            },
+            **{name: getattr(self, name) for name in AS_THEY_ARE},
             "resolver": {"configured": resolver.configured, "seq2seq": resolver.seq2seq, "baseline": resolver.baseline},
             "scales": [scale._asdict() for scale in self.scales],
             "cases": [{"example": e.columns, "key": e.key, "unit": e.unit, "split": e.split} for e in self.examples],
@@ -56,7 +59,7 @@ class Run:
     @classmethod
     def from_record(cls, number: int, record: dict[str, Any]) -> "Run":
         return cls(
-            **{name: record[name] for name in ("description", "settings", "options", "versions", "notes", "work")},
+            **{name: record[name] for name in AS_THEY_ARE if name in record},
             resolver=Resolver(Profile.from_dict(record["description"]["profile"]), **record["resolver"]),
             scales=[Scale(**scale) for scale in record["scales"]],
             examples=[Example(e["example"], e["key"], e["unit"], e["split"]) for e in record["cases"]],
@@ -70,7 +73,7 @@ class Run:
 
     def add(self, rows: list[dict[str, Any]]) -> None:
         self.rows += rows
-        for derived in ("frame", "table", "shown"):
+        for derived in ("frame", "table", "labels", "critical"):
             vars(self).pop(derived, None)
 
     def number_of(self, setting: Setting) -> int | None:
@@ -86,12 +89,35 @@ class Run:
     def deployment(self) -> Deployment:
         return deployment_of(self.description, self.resolver.defaults, self.versions)
 
+    def filled(self, setting: Setting) -> Setting:
+        return filled(setting, self.worked)
+
+    @property
+    def origins(self) -> dict[str, str]:
+        """Where each of the baseline's values came from."""
+        baseline, known = self.settings[BASELINE], self.resolver.origins
+        own = [axis for axis, value in prompt_of(baseline).items() if value == own_value(axis, self.resolver.profile)]
+        return {name: "profile" if name in own else known[name] for name in baseline if name != RUN}
+
+    @property
+    def simultaneous(self) -> bool:
+        return self.options.get("verdict") == "simultaneous"
+
+    @property
+    def judging_side(self) -> str:
+        return HOLDOUT if self.options["holdout"] else TUNING
+
+    @property
+    def bounds(self) -> list[bounds.Bound]:
+        return bounds.parse(self.options.get("require"))
+
     def side(self, split: str) -> list[Example]:
         return [example for example in self.examples if example.split == split]
 
     @property
     def model_label(self) -> str:
-        return Identity(**self.description["model"]).label
+        runs = dict.fromkeys(setting[RUN] for setting in self.settings if RUN in setting)
+        return count(len(runs), "run") if runs else Identity(**self.description["model"]).label
 
     @property
     def unit_name(self) -> str:
@@ -105,11 +131,15 @@ class Run:
         )[:16]
 
     @functools.cached_property
+    def labels(self) -> Labels:
+        return Labels(self.settings, self.names)
+
+    @property
     def shown(self) -> list[str]:
-        return varying(self.settings)
+        return self.labels.shown
 
     def label(self, number: int) -> str:
-        return describe(self.settings[number], self.shown)
+        return self.labels(self.settings[number])
 
     @functools.cached_property
     def frame(self) -> pd.DataFrame:
@@ -118,7 +148,7 @@ class Run:
 
     def parameters(self, numbers: Iterable[int]) -> pd.DataFrame:
         """A column per parameter, empty where it is inactive."""
-        frame = pd.DataFrame(self.settings)
+        frame = pd.DataFrame([{n: self.labels.cell(n, value) for n, value in s.items()} for s in self.settings])
         whole = [name for name in frame if name in NUMBERS and NUMBERS[name].kind is int and frame[name].hasnans]
         frame = frame.astype(dict.fromkeys(whole, "Int64"))
         return frame.loc[list(numbers)].reset_index(drop=True)
@@ -143,8 +173,22 @@ class Run:
         return self.by_unit(self.generations(split, number)).droplevel("setting")
 
     @functools.cached_property
+    def critical(self) -> float:
+        """For simultaneous intervals: how many standard errors the luckiest setting may be from the baseline."""
+        scores = self.by_unit(self.generations(TUNING))[self.scales[0].name].unstack("setting")
+        return stats.luckiest(scores.sub(scores[BASELINE], axis=0))
+
+    @functools.cached_property
     def table(self) -> pd.DataFrame:
-        rows = self.generations(TUNING)
+        return self.summary(TUNING)
+
+    def line(self, number: int, split: str = TUNING) -> dict[str, Any]:
+        table = self.table if split == TUNING else self.summary(split)
+        return table[table["setting"] == number].iloc[0].to_dict()
+
+    def summary(self, split: str) -> pd.DataFrame:
+        """A line per setting that ran on this side, best first."""
+        rows, required = self.generations(split), self.bounds
         seen, means = rows.groupby("setting")["id"].nunique().to_dict(), self.by_unit(rows)
         columns, lines = {name: means[name].to_numpy() for name in means}, []
         for number, places in means.groupby("setting").indices.items():
@@ -156,11 +200,14 @@ class Run:
             line |= {name: units[name].mean() for name in ("new_tokens", *SHARES) if name in units}
             cost = line["new_tokens"] * self.settings[number]["num_beams"]
             lines.append(line | {"cost": cost, "examples": seen[number], "baseline": number == BASELINE})
+            if required:
+                lines[-1]["meets"] = not bounds.breaches(required, self.settings[number] | lines[-1])
         first = self.scales[0]
         # Settings that a race dropped saw other examples, so they rank below all that finished.
         lines.sort(
             key=lambda line: (
                 -line["examples"],
+                not line.get("meets"),
                 -round(first.sign * line[first.name], 12),
                 line["cost"],
                 line["setting"],

@@ -2,12 +2,14 @@
 
 import functools
 import math
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy import stats
 
 Interval = tuple[float, float]
+FLIPS = 2000
 
 
 @functools.cache
@@ -31,28 +33,68 @@ def mean_interval(scores: ArrayLike, bounded: bool = False) -> Interval:
     return (max(mean - reach, 0.0), min(mean + reach, 1.0)) if bounded else (mean - reach, mean + reach)
 
 
-def paired_interval(differences: ArrayLike, scale: float = 1.0) -> Interval:
+def paired_interval(differences: ArrayLike, scale: float = 1.0, critical: float | None = None) -> Interval:
     """Student's interval for a mean difference, after adding one win and one loss of the largest size seen.
 
     Two settings often differ on a few examples only. The plain interval then takes "no loss was seen" for "there are
     no losses". The added pair counts in full when all examples tie, which for 0/1 scores is Bonett and Price's
-    adjustment, and half when none do. `scale` is the size of a win when there was no difference at all.
+    adjustment, and half when none do. `scale` is the size of a win when there was no difference at all. `critical`
+    replaces Student's multiple of the standard error.
     """
     values = np.asarray(differences, dtype=float)
     if len(values) < 2:
         return -math.inf, math.inf
-    largest, added = float(np.abs(values).max()) or scale, 1 + float((values == 0).mean())
-    size = len(values) + added
-    centre = float(values.sum()) / size
-    variance = (float(((values - centre) ** 2).sum()) + added * (largest**2 + centre**2)) / (size - 1)
-    reach = _student(len(values)) * math.sqrt(variance / size)
+    centre, error = map(float, _guarded(values, values.sum(), scale))
+    reach = (critical or _student(len(values))) * error
     return centre - reach, centre + reach
 
 
-def units_to_settle(differences: ArrayLike) -> int:
+def _guarded(values: np.ndarray, total: ArrayLike, scale: float = 1.0, times: float = 1) -> tuple[Any, Any]:
+    """The mean and its standard error with the added pair, for each column of `values` taken `times` over.
+
+    `total` is the column's sum, which is all that changes when signs are flipped.
+    """
+    largest, added = np.abs(values).max(axis=0), 1 + (values == 0).mean(axis=0)
+    size = times * len(values) + added
+    centre = times * np.asarray(total) / size
+    squares = times * (values**2).sum(axis=0) + added * np.where(largest > 0, largest, scale) ** 2
+    return centre, np.sqrt((squares - size * centre**2) / (size - 1) / size)
+
+
+def luckiest(differences: ArrayLike) -> float:
+    """The multiple of the standard error that the luckiest of several settings stays within, 95 times in 100.
+
+    `differences` is [units, settings], each against the baseline. Flipping the signs of whole units keeps the likeness
+    between settings, so near copies cost almost nothing. It is done as they are, which is the exact test of no gain
+    anywhere, and less their means, which keeps the intervals wide enough where the gains are real.
+    """
+    values = np.asarray(differences, dtype=float)
+    if len(values) < 2:
+        return math.inf
+    rng, limits = np.random.default_rng(0), [_student(len(values))]
+    for table in (values, values - values.mean(axis=0)):
+        signs = (rng.integers(0, 2, (FLIPS // 10, len(values))) * 2.0 - 1 for _ in range(10))
+        centres, errors = _guarded(table, np.vstack([part @ table for part in signs]))
+        limits.append(np.quantile(np.abs(centres / errors).max(axis=1), 0.95, method="higher") + 1e-9)
+    return float(max(limits))
+
+
+def units_to_settle(differences: ArrayLike, critical: float | None = None) -> int:
     """About how many units would show a true gain of the size seen, four times out of five."""
     values = np.asarray(differences, dtype=float)
-    needed = (stats.norm.ppf([0.975, 0.8]).sum() * values.std(ddof=1) / values.mean()) ** 2
-    needed = max(needed, 1.5 * len(values))
-    step = 10 ** max(int(math.log10(needed)) - 1, 0)
-    return int(math.ceil(needed / step) * step)
+    needed = (((critical or stats.norm.ppf(0.975)) + stats.norm.ppf(0.8)) * values.std(ddof=1) / values.mean()) ** 2
+    return _rounded_up(max(needed, 1.5 * len(values)))
+
+
+def units_for_margin(differences: ArrayLike, margin: float, scale: float = 1.0) -> int | None:
+    """Likewise for showing that a loss is smaller than `margin`. None if the loss that was seen is not."""
+    values, multiple = np.asarray(differences, dtype=float), stats.norm.ppf([0.975, 0.8]).sum()
+    times = np.geomspace(1.5, 1e7, 1000)
+    centres, errors = _guarded(values, values.sum(), scale, times)  # type: ignore[arg-type]
+    enough = times[centres - multiple * errors > -margin]
+    return _rounded_up(enough[0] * len(values)) if len(enough) and values.mean() > -margin else None
+
+
+def _rounded_up(number: float) -> int:
+    step = 10 ** max(int(math.log10(number)) - 1, 0)
+    return int(math.ceil(number / step) * step)

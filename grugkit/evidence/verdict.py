@@ -47,6 +47,11 @@ class Verdict:
     changes: dict[str, float] = field(default_factory=dict)  # candidate less baseline: other metrics, new_tokens
     needed: int | None = None  # about how many held-out units would settle an unclear outcome
     tried_before: int = 0  # other candidates that these held-out rows have judged
+    worse: bool = False  # the interval lies below 0
+    no_worse: bool = False  # it lies above minus the margin, or the outputs are the same
+    margin: float = 0.0
+    meets: bool | None = None  # whether the candidate meets the sweep's bounds on the examples that judged it
+    required: bool = False  # the candidate is exported whatever the outcome, since the baseline breaks a bound
 
     def __str__(self) -> str:
         return self.sentence
@@ -80,10 +85,23 @@ class Parties(NamedTuple):
     unit: str = "example"
     if_better: str = ""
     if_unclear: str = ""
+    if_keep: str = "Stay with the baseline."
+
+
+class Trial(NamedTuple):
+    """On what terms the two sides meet."""
+
+    side: str | None = "held-out"  # what its examples are called. None if they chose the candidate, uncorrected.
+    critical: float | None = None  # for a simultaneous interval
+    margin: float = 0.0
+    identical: bool = False  # whether the two gave the same outputs throughout
+
+
+HELD_OUT = Trial()
 
 
 def judge(
-    candidate: pd.DataFrame, baseline: pd.DataFrame, scales: Sequence[Scale], parties: Parties, held_out: bool = True
+    candidate: pd.DataFrame, baseline: pd.DataFrame, scales: Sequence[Scale], parties: Parties, trial: Trial = HELD_OUT
 ) -> Verdict:
     """Compare two tables with a row per unit and a column per metric, and `new_tokens`. The first scale decides."""
     scale = scales[0]
@@ -97,15 +115,16 @@ def judge(
     differences = scale.sign * (ours - theirs)
     gain = float(differences.mean()) if abs(differences.mean()) > NOISE else 0.0
     size = 1.0 if scale.kind == "built-in" else float(abs(theirs).max()) or 1.0
-    interval, units, needed = stats.paired_interval(differences, size), len(differences), None
+    interval, units, needed = stats.paired_interval(differences, size, trial.critical), len(differences), None
 
-    side = f"{'held-out' if held_out else 'tuning'} {parties.unit}"
+    side = f"{'tuning' if trial.side is None else trial.side} {parties.unit}".strip()
     facts = (
         f"on {count(units, side)}, {parties.candidate} scored {ours.mean():.3f} {scale.label} against "
         f"{theirs.mean():.3f} for {parties.baseline}, a gain of {gain:+.3f}"
     )
-    facts += f" (95% interval {interval[0]:+.3f} to {interval[1]:+.3f})." if held_out and units > 1 else "."
-    if not held_out:
+    if trial.identical:
+        outcome, interval, advice = "keep", (0.0, 0.0), "The outputs are the same on every shared example."
+    elif trial.side is None:
         outcome, advice = "unconfirmed", "Nothing was held out, so part of any gain is luck."
         interval = (math.nan, math.nan)
     elif units < FEWEST_UNITS:
@@ -114,15 +133,30 @@ def judge(
     elif interval[0] > 0:
         outcome, advice = "better", parties.if_better
     elif gain > 0:
-        outcome, needed = "unclear", stats.units_to_settle(differences)
+        outcome, needed = "unclear", stats.units_to_settle(differences, trial.critical)
         advice = f"That could be luck; about {count(needed, side)} would settle it. {parties.if_unclear}"
     else:
-        outcome, advice = "keep", f"Stay with {parties.baseline}."
+        outcome, advice = "keep", "That is worse, beyond luck. " * (interval[1] < 0) + parties.if_keep
+    if math.isfinite(interval[0]) and not trial.identical:
+        facts += f" (95% {'simultaneous ' * bool(trial.critical)}interval {interval[0]:+.3f} to {interval[1]:+.3f})"
+
+    enough = units >= FEWEST_UNITS
+    worse, no_worse = enough and interval[1] < 0, trial.identical or (enough and interval[0] > -trial.margin)
+    if trial.margin and no_worse:
+        advice = (
+            f"{advice * (outcome == 'better' or trial.identical)} It is no worse, within a margin of {trial.margin:g}."
+        )
+    elif trial.margin and trial.side is not None:
+        needed = stats.units_for_margin(differences, trial.margin, size)
+        needed = needed and max(needed, FEWEST_UNITS)
+        advice = f"{advice * worse} It is not shown to be within a margin of {trial.margin:g}: " + (
+            f"about {count(needed, side)} would do." if needed else "the loss that was seen is larger."
+        )
 
     others = [other.name for other in scales[1:]]
     changes = {name: float((candidate[name] - baseline[name]).mean()) for name in [*others, "new_tokens"]}
     listed = [f"{name} {changes[name]:+.3f}" for name in others] + [f"new tokens {changes['new_tokens']:+.1f}"]
-    sentence = " ".join(f"{outcome.capitalize()}: {facts} Also changed: {', '.join(listed)}. {advice}".split())
-    return Verdict(
-        outcome, sentence, scale.name, gain, interval, units, float(ours.mean()), float(theirs.mean()), changes, needed
-    )
+    sentence = " ".join(f"{outcome.capitalize()}: {facts}. Also changed: {', '.join(listed)}. {advice}".split())
+    scores = float(ours.mean()), float(theirs.mean())
+    verdict = Verdict(outcome, sentence, scale.name, gain, interval, units, *scores, changes, needed)
+    return replace(verdict, worse=bool(worse), no_worse=bool(no_worse), margin=trial.margin)

@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from ..backends.protocol import Backend
+from ..backends.protocol import Backend, Task
 from ..evidence.run import Run
 from ..examples.splits import TUNING
 from ..serving.parameters import Setting, overlay
@@ -15,24 +15,25 @@ from ..serving.parameters import Setting, overlay
 
 def defaults_for(run: Run, setting: Setting) -> Setting:
     """`setting` over the old defaults. The dormant ones stay, for a client that asks for another way of decoding."""
-    return overlay(run.resolver.defaults, setting)
+    return run.filled(overlay(run.resolver.defaults, setting))
 
 
-def _requests(run: Run, backend: Backend, most: int, seed: int | None) -> list[dict[str, Any]]:
-    return [backend.request(example.columns, seed) for example in run.side(TUNING)[:most]]
+def _requests(run: Run, backend: Backend, defaults: Setting, most: int, seed: int | None) -> list[dict[str, Any]]:
+    return [backend.request(Task(example.columns, defaults, seed)) for example in run.side(TUNING)[:most]]
 
 
 def latency(run: Run, backend: Backend, settings: Mapping[str, Setting], requests: int) -> pd.DataFrame:
     if requests < 1:
         raise ValueError(f"requests must be at least 1, got {requests!r}")
-    handlers = {name: backend.serving(defaults_for(run, setting)) for name, setting in settings.items()}
-    bodies = _requests(run, backend, requests, seed=0)
+    defaults = {name: defaults_for(run, setting) for name, setting in settings.items()}
+    handlers = {name: backend.serving(each) for name, each in defaults.items()}
+    bodies = {name: _requests(run, backend, each, requests, seed=0) for name, each in defaults.items()}
     times = []
-    for body in [bodies[0], *bodies]:  # the first pass warms up; taking turns spreads any drift over both
+    for index in [0, *range(len(bodies["baseline"]))]:  # the first warms up; taking turns spreads any drift over both
         seconds = {}
         for name, handler in handlers.items():
             start = time.perf_counter()
-            handler(copy.deepcopy(body))  # a reply is text, so the device has finished
+            handler(copy.deepcopy(bodies[name][index]))  # a reply is text, so the device has finished
             seconds[name] = time.perf_counter() - start
         times.append(seconds)
     frame = pd.DataFrame(times[1:])
@@ -48,5 +49,5 @@ def latency(run: Run, backend: Backend, settings: Mapping[str, Setting], request
 
 def recorded_pairs(run: Run, backend: Backend, defaults: Setting, most: int) -> list[dict[str, Any]]:
     handler = backend.serving(defaults)
-    bodies = _requests(run, backend, most, seed=0 if defaults["do_sample"] else None)
+    bodies = _requests(run, backend, defaults, most, seed=0 if defaults["do_sample"] else None)
     return [{"request": body, "reply": handler(copy.deepcopy(body))} for body in bodies]

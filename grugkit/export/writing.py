@@ -3,17 +3,19 @@
 import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from ..backends.prompts import prompted
 from ..backends.protocol import Backend
 from ..common.fingerprints import file_digest
-from ..common.messages import say, warn
+from ..common.messages import count, say, warn
 from ..evidence import comparing
 from ..evidence.run import BASELINE, Run
 from ..serving.checkpoint import holds_model
 from ..serving.parameters import LIBRARY, OFF, Setting
-from ..serving.profile import CONFIG_NAME, FORMAT_VERSION, read_config
-from ..space import describe
+from ..serving.profile import CONFIG_NAME, FORMAT_VERSION, Profile, read_config
+from ..serving.requests import valid_request
+from ..space import decoding_of, prompt_of
 from . import folders
 from .checking import CHECKS_NAME
 from .live import defaults_for, recorded_pairs
@@ -30,28 +32,41 @@ READ_BY_VLLM = {
 }
 
 
+class Decision(NamedTuple):
+    """Why a setting is exported. Where runs were compared, `run` is all of them as one."""
+
+    run: Run
+    setting: Setting
+    by_user: bool
+
+    @classmethod
+    def of(cls, run: Run, setting: Setting | None) -> "Decision":
+        return cls(run, setting or run.settings[comparing.supported(run)], setting is not None)
+
+
 def export(
     run: Run,
     live: Callable[[str], Backend],
     folder: Path,
-    setting: Setting | None,
+    chosen: Setting,
+    decision: Decision,
     generation_config: bool,
     checks: int,
     overwrite: bool,
 ) -> Path:
-    """Write `setting`, or else the one that the verdict supports. `live(purpose)` gives the model, if it is needed."""
-    chosen, by_user = setting or run.settings[comparing.supported(run)], setting is not None
+    """Write one of the run's settings. `live(purpose)` gives the model, if it is needed."""
     if not run.deployment.knows(chosen):
         live("exporting a setting that the sweep did not try").check_settings([chosen], [])
     nameless = run.description["model"]["name"] is None  # nothing else holds these weights
     backend = live("saving checks, or a model that was in memory,") if checks or nameless else None
     folder = folder.expanduser()
     defaults = defaults_for(run, chosen)
+    profile = prompted(run.resolver.profile, defaults) if prompt_of(defaults) else run.resolver.profile
     config = {
         "format_version": FORMAT_VERSION,
-        "profile": {**run.description["profile"], "defaults": defaults},
+        "profile": {**profile.to_dict(), "defaults": decoding_of(defaults)},
         "model": run.description["model"],
-        "evidence": _evidence(run, chosen, by_user),
+        "evidence": _evidence(*decision),
     }
     written = _written_before(folder, overwrite)
     with folders.staging(folder) as staged:
@@ -59,7 +74,7 @@ def export(
         if backend and nameless:
             backend.save(staged)
         if generation_config:
-            _write_json(staged / "generation_config.json", _generation_config(run, chosen))
+            _write_json(staged / "generation_config.json", _generation_config(run, decoding_of(chosen)))
         if backend and checks:
             _write_json(staged / CHECKS_NAME, recorded_pairs(run, backend, defaults, checks))
         digests = {name: file_digest(staged / name) for name in folders.files_in(staged)}
@@ -83,7 +98,9 @@ def export(
             )
         _write_json(staged / CONFIG_NAME, {**config, **sections, "files": dict(sorted((kept | digests).items()))})
         folders.move_in(staged, folder, last=CONFIG_NAME, remove=stale)
-    _tell(run, folder, chosen, config["evidence"]["exported"], by_user)
+    _tell_why(decision, config["evidence"]["exported"], folder)
+    _tell_of_the_prompt(profile, run.resolver.profile, generation_config)
+    _tell_of_the_weights(run, folder)
     return folder
 
 
@@ -110,18 +127,23 @@ def _evidence(run: Run, chosen: Setting, by_user: bool) -> dict[str, Any]:
     judged = number if by_user and number in run.tried_before and number != BASELINE else run.best
     names = [scale.name for scale in run.scales]
     scores = run.table.set_index("setting")[names]
+
+    def public(setting: Setting) -> Setting:
+        """Worked examples stand only in the profile, and only when they are served."""
+        return {n: len(value) if n == "shots" and isinstance(value, list) else value for n, value in setting.items()}
+
     return {
         "exported": "baseline" if number == BASELINE else "winner" if number == run.best else "other",
         "chosen_by": "user override" if by_user else "verdict",
-        "setting": chosen,
-        "baseline": run.settings[BASELINE],
+        "setting": public(chosen),
+        "baseline": public(run.settings[BASELINE]),
         "metric": run.scales[0]._asdict(),
         "tuning_scores": {
             name: scores.loc[n].to_dict()
             for name, n in (("baseline", BASELINE), ("winner", run.best), ("exported", number))
             if n in scores.index
         },
-        "verdict": {"on": run.settings[judged], **comparing.verdict_on(run, judged).to_dict()},
+        "verdict": {"on": public(run.settings[judged]), **comparing.verdict_on(run, judged).to_dict()},
         "data": {"fingerprint": run.data_fingerprint, "examples": len(run.examples)},
         "sweep": {"settings": len(run.table), **run.options},
         "versions": run.versions,
@@ -137,7 +159,7 @@ def _generation_config(run: Run, chosen: Setting) -> dict[str, Any]:
     if unread := [name for name in active if name not in READ_BY_VLLM]:
         warn(
             f"vLLM will not apply {', '.join(unread)} from generation_config.json, so it will write other text than "
-            "was measured. transformers and the exported handler do apply them."
+            "was measured. The exported handler does apply them."
         )
     return {
         name: value
@@ -146,12 +168,29 @@ def _generation_config(run: Run, chosen: Setting) -> dict[str, Any]:
     }
 
 
-def _tell(run: Run, folder: Path, chosen: Setting, which: str, by_user: bool) -> None:
-    outcome = comparing.verdict_on(run, run.best).outcome
-    why = "as you chose" if by_user else f"as the verdict is {outcome!r}"
-    say(f"Exported the {'setting' if which == 'other' else which} ({describe(chosen, run.shown)}) to {folder}, {why}.")
-    if outcome == "unclear" and not by_user:
+def _tell_why(decision: Decision, which: str, folder: Path) -> None:
+    run, chosen, by_user = decision
+    verdict = comparing.verdict_on(run, run.best)
+    why = "as the baseline breaks a bound" if verdict.required else f"as the verdict is {verdict.outcome!r}"
+    what = f"the {'setting' if which == 'other' else which} ({run.labels(chosen)})"
+    say(f"Exported {what} to {folder}, {'as you chose' if by_user else why}.")
+    if verdict.outcome == "unclear" and not (by_user or verdict.required):
         say("To export the winner anyway, pass setting=results.best (--export best).")
+
+
+def _tell_of_the_prompt(profile: Profile, before: Profile, generation_config: bool) -> None:
+    if profile.shots:
+        say(
+            f"{CONFIG_NAME} holds {count(len(profile.shots), 'worked example')} of yours, which whoever reads the "
+            "folder can see, and which the model may repeat."
+        )
+    if set(profile.fields) != set(before.fields):
+        warn(f"The exported template needs other fields, so clients must now send {valid_request(profile)}")
+    if generation_config and profile.replace(defaults=before.defaults) != before:
+        warn("generation_config.json cannot carry the tuned prompt; only the exported handler applies it.")
+
+
+def _tell_of_the_weights(run: Run, folder: Path) -> None:
     identity = run.description["model"]
     if identity["name"] is None or Path(identity["name"]) == folder.resolve():
         return

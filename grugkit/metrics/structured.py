@@ -56,3 +56,12 @@ def json_match(prediction: str, reference: str) -> float:
     if predicted is UNREAD:
         predicted = next((v for v in _embedded(composed(prediction)) if type(v) is type(expected)), UNREAD)
     return float(same(predicted, expected))
+
+
+def valid_json(prediction: str) -> float:
+    """As a client's parser would see it, so a code fence or NaN makes it invalid."""
+    try:
+        json.loads(prediction, parse_constant=int)  # which raises for each such constant
+    except (ValueError, RecursionError):
+        return 0.0
+    return 1.0

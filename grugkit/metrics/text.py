@@ -1,4 +1,4 @@
-"""Metrics that compare a prediction with one reference as text, in any script."""
+"""Metrics that read a prediction as text, in any script."""
 
 import functools
 import unicodedata
@@ -91,3 +91,25 @@ def f1(prediction: str, reference: str) -> float:
     )
     total = predicted.total() + expected.total()
     return 2 * (predicted & expected).total() / total if total else 1.0
+
+
+def _grams(text: str, size: int) -> list[tuple[str, ...]]:
+    words = WORD.findall(folded(text))
+    return list(zip(*(words[start:] for start in range(size)), strict=False))
+
+
+def repetition(prediction: str) -> float:
+    grams = _grams(prediction, 4)
+    return 1 - len(set(grams)) / len(grams) if grams else 0.0
+
+
+def distinct(samples: list[str]) -> float:
+    """A text of one word or none counts as one pair."""
+    pairs = [pair for text in samples for pair in _grams(text, 2) or _grams(text, 1) or [()]]
+    return len(set(pairs)) / len(pairs)
+
+
+def from_sacrebleu(name: str, prediction: str, references: list[str], **options: Any) -> float:
+    import sacrebleu
+
+    return getattr(sacrebleu, name)(composed(prediction), [*map(composed, references)], **options).score

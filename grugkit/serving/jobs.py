@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 
-from .parameters import Setting, log
+from .parameters import PENALTIES, Setting, log
 from .prompts import Prompt
 
 
@@ -51,11 +51,28 @@ def main_device(model: Any) -> torch.device:
     return torch.device(model._hf_hook.execution_device or 0) if offloaded else model.device
 
 
+def penalised(keywords: Setting, start: int) -> Setting:
+    """Keywords that `generate` takes: a processor stands for the penalties on the tokens from `start` on."""
+    keywords = dict(keywords)
+    presence, frequency = (keywords.pop(name, None) or 0.0 for name in PENALTIES)
+
+    def penalise(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        new = ids[:, start:]
+        counts = torch.zeros_like(scores).scatter_add_(1, new, torch.ones_like(new, dtype=scores.dtype))
+        return scores - (frequency * counts + presence * counts.sign())
+
+    if presence or frequency:
+        others = keywords.get("logits_processor") or ()
+        keywords["logits_processor"] = transformers.LogitsProcessorList([penalise, *others])
+    return keywords
+
+
 def run_generate(model: Any, tokenizer: Any, job: Job) -> tuple[int, ...]:
     """The new tokens of one unbatched `generate` call."""
     ids = torch.tensor([job.prompt.ids], device=main_device(model))
+    start = 1 if model.config.is_encoder_decoder else ids.shape[1]
     # Training often leaves `use_cache: false` in a model's config.
-    keywords: Setting = {"use_cache": True, **job.keywords, "stop_strings": None}
+    keywords = penalised({"use_cache": True, **job.keywords, "stop_strings": None}, start)
     if isinstance(watermark := keywords.get("watermarking_config"), dict):
         keywords["watermarking_config"] = transformers.WatermarkingConfig(**watermark)
     if criteria := stop_criteria(job, tokenizer):
@@ -64,7 +81,7 @@ def run_generate(model: Any, tokenizer: Any, job: Job) -> tuple[int, ...]:
         keywords["tokenizer"] = tokenizer
     with seeded(job.seed, ids.device), torch.no_grad():
         output = model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **keywords)
-    return tuple(output[0, 1 if model.config.is_encoder_decoder else ids.shape[1] :].tolist())
+    return tuple(output[0, start:].tolist())
 
 
 def guarded(job: Job) -> Job:

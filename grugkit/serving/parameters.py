@@ -31,6 +31,8 @@ NUMBERS = {
     "epsilon_cutoff": Bounds(float, 0, 1),
     "eta_cutoff": Bounds(float, 0, 1),
     "repetition_penalty": Bounds(float, POSITIVE),
+    "presence_penalty": Bounds(float),
+    "frequency_penalty": Bounds(float),
     "encoder_repetition_penalty": Bounds(float, POSITIVE),
     "no_repeat_ngram_size": Bounds(int, 0),
     "encoder_no_repeat_ngram_size": Bounds(int, 0),
@@ -59,10 +61,12 @@ LIBRARY: Setting = {
     "min_new_tokens": 0,
     "max_new_tokens": 20,
 }
+PENALTIES = ("presence_penalty", "frequency_penalty")  # transformers has neither, so `jobs.penalised` applies them
 # The value that switches a parameter off, where that is not None.
 OFF: Setting = {
     **LIBRARY,
     "top_k": 0,
+    **dict.fromkeys(PENALTIES, 0.0),
     "min_p": 0.0,
     "typical_p": 1.0,
     "epsilon_cutoff": 0.0,
@@ -210,7 +214,7 @@ def configured_parameters(generation_config: Any) -> Setting:
     values = generation_config.to_diff_dict()
     if values.get("cache_implementation") != "quantized":  # any other cache gives the same tokens
         values.pop("cache_implementation", None)
-    names = PARAMETERS - TOKEN_IDS - {"use_cache"}
+    names = PARAMETERS - TOKEN_IDS - {"use_cache", *PENALTIES}  # some files hold those for other servers
     try:
         return {name: coerce(name, value) for name, value in values.items() if name in names and value is not None}
     except ValueError as error:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import inspect
 import json
 import os
 import re
@@ -9,6 +10,8 @@ import types
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
+
+import transformers
 
 from .parameters import LIBRARY, NUMBERS, OFF, PARAMETERS, SAME_LENGTH, Setting, coerce, is_active, overlay, spell_out
 
@@ -42,6 +45,9 @@ LIMITS = {
     "ngram": 1_024,
 }
 REPLY_VALUES = ("text", "think", "answer", "full_text", "new_tokens", "requested_new_tokens")
+# Arguments of `apply_chat_template` itself, which a chat template never sees as options.
+NOT_CHAT_OPTIONS = {"messages", *inspect.signature(transformers.PreTrainedTokenizerBase.apply_chat_template).parameters}
+NOT_CHAT_OPTIONS -= {"documents"}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -51,8 +57,10 @@ class Profile:
     # The prompt
     template: str = "{input}"
     system: str | None = None
+    shots: Sequence[Mapping[str, Any]] = ()  # worked examples: the template's fields and a "reference"
     chat: bool | None = None  # None: if there is a chat template
     chat_template: str | None = None  # Jinja, in place of the tokenizer's
+    chat_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # variables for the chat template
     add_special_tokens: bool = True  # to text that no chat template rendered
     strip_input: bool = False
     max_input_tokens: int | None = None  # None: the context less the new tokens
@@ -113,6 +121,10 @@ class Profile:
             raise ValueError(f"template must say where the input goes, as in 'Summarize: {{input}}': {self.template!r}")
         if {"reference", "references"} & set(self.fields):
             raise ValueError("template names the reference, which would show the model its answer; remove it")
+        if taken := sorted(NOT_CHAT_OPTIONS & self.chat_options.keys()):
+            raise ValueError(f"chat_options holds variables for the chat template, and cannot set {taken[0]!r}")
+        object.__setattr__(self, "chat_options", Frozen(coerce("chat_options", self.chat_options)))
+        object.__setattr__(self, "shots", tuple(_checked_shot(shot, self.fields) for shot in self.shots))
 
     def __hash__(self) -> int:
         return hash(json.dumps(self.to_dict(), sort_keys=True))
@@ -126,7 +138,9 @@ class Profile:
         return Profile.from_dict({**vars(self), **changes})
 
     def to_dict(self) -> dict[str, Any]:
-        return json.loads(json.dumps(vars(self)))
+        """Without worked examples and chat options, it is a profile that every release reads and hashes alike."""
+        kept = {name: value for name, value in vars(self).items() if value or name not in ("shots", "chat_options")}
+        return json.loads(json.dumps(kept))
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> "Profile":
@@ -153,12 +167,28 @@ def _checked_field(field: dataclasses.Field, value: Any) -> Any:
     kinds = tuple(getattr(kind, "__origin__", kind) for kind in options)
     if isinstance(value, str) and str not in kinds and Sequence in kinds:
         value = [value]
+    if field.name == "shots" and hasattr(value, "to_dict"):  # a table of examples
+        value = value.to_dict("records")
     if not isinstance(value, kinds):
         wanted = " or ".join(kind.__name__ for kind in kinds)
         raise ValueError(f"the profile's {field.name} must be {wanted.replace('NoneType', 'None')}, got {value!r:.80}")
     if isinstance(value, Mapping):
         return Frozen({key: tuple(item) if isinstance(item, list) else item for key, item in value.items()})
     return tuple(value) if isinstance(value, list) else value
+
+
+def _checked_shot(shot: Any, fields: list[str]) -> Frozen:
+    """A worked example, with its answer as one text under "reference"."""
+    form = f"a worked example is a dict of {', '.join(fields)} and reference"
+    if not isinstance(shot, Mapping):
+        raise ValueError(f"shots must be a list of examples; {form}, got {shot!r:.80}")
+    shot = coerce("shots", shot)
+    answer = next((shot.pop(name) for name in ("reference", "references", "output") if name in shot), None)
+    answer = answer[0] if isinstance(answer, list) and answer else answer
+    shot["reference"] = str(answer) if type(answer) in (str, int, float) else None
+    if missing := [name for name in (*fields, "reference") if shot.get(name) is None]:
+        raise ValueError(f"{form}, and one of the shots has no {missing[0]}: {shot!r:.80}")
+    return Frozen(shot)
 
 
 def _choose_from(where: str, names: Any, known: Any, what: str | None = None) -> None:

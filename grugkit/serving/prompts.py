@@ -2,11 +2,13 @@
 
 import bisect
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .parameters import check_text
 from .profile import FIELD, Profile
+
+Shot = tuple[dict[str, str], list[dict], str]  # a worked example's fields, its messages and its answer
 
 
 class Prompt(NamedTuple):
@@ -21,11 +23,15 @@ class Prompter:
     def __init__(self, tokenizer: Any, profile: Profile) -> None:
         self.tokenizer, self.profile = tokenizer, profile
         self.can_chat = bool(profile.chat_template or tokenizer.chat_template)
+        self.shots = [(*self._parts(_as_input(shot))[:2], shot["reference"]) for shot in profile.shots]
 
     def __call__(self, given: Any, budget: float) -> Prompt:
         fields, messages, tools = self._parts(given)
         self.profile.check_limit("input_chars", measure([*fields.values(), *(m.get("content") for m in messages)])[0])
-        prompt = self._render(fields, messages, tools)
+        for kept in range(len(self.shots), -1, -1):  # worked examples are the first to go
+            prompt = self._render(fields, messages, tools, self.shots[:kept])._replace(shortened=kept < len(self.shots))
+            if len(prompt.ids) <= budget:
+                break
         if len(prompt.ids) > budget:
             prompt = self._shorten(fields, messages, tools, budget)._replace(shortened=True)
         if not prompt.ids:
@@ -57,25 +63,38 @@ class Prompter:
     def _fill(self, fields: Mapping[str, str]) -> str:
         return FIELD.sub(lambda match: fields[match[1]] if match[1] else match[0][0], self.profile.template)
 
-    def _render(self, fields: dict[str, str], messages: list[dict], tools: Any) -> Prompt:
+    def _render(self, fields: dict[str, str], messages: list[dict], tools: Any, shots: Sequence[Shot] = ()) -> Prompt:
         profile = self.profile
-        if not messages and not (self.can_chat if profile.chat is None else profile.chat):
-            text = "\n\n".join(filter(None, (profile.system, self._fill(fields))))
+        talks = messages or any(turns for _, turns, _ in shots)
+        if not talks and not (self.can_chat if profile.chat is None else profile.chat):
+            worked = [self._answered(own, answer) for own, _, answer in shots]
+            text = "\n\n".join(filter(None, (profile.system, *worked, self._fill(fields))))
             return self._encode(text, profile.add_special_tokens)
-        turns = [dict(message) for message in messages]
-        if not turns:
-            turns = [{"role": "user", "content": self._fill(fields)}]
-        elif last := next((turn for turn in reversed(turns) if turn["role"] == "user"), None):
-            last["content"] = self._fill({**fields, "input": last.get("content") or ""})
+        turns, worked_turns = self._turns(fields, messages), []
+        for own, conversation, answer in shots:
+            worked_turns += [turn for turn in self._turns(own, conversation) if turn["role"] != "system"]
+            worked_turns.append({"role": "assistant", "content": answer})
         if profile.system is not None and turns[0]["role"] != "system":
             turns.insert(0, {"role": "system", "content": profile.system})
+        first = next((index for index, turn in enumerate(turns) if turn["role"] != "system"), len(turns))
+        turns[first:first] = worked_turns
         return self._encode(self._chat(turns, tools), add_special_tokens=False)
 
+    def _answered(self, fields: dict[str, str], answer: str) -> str:
+        """An answer follows a cue such as "Summary:" after a space, and a bare input on a new line."""
+        text = self._fill(fields)
+        return text + ("" if text[-1:].isspace() else " " if self.profile.template.endswith(":") else "\n") + answer
+
+    def _turns(self, fields: dict[str, str], messages: list[dict]) -> list[dict]:
+        turns = [dict(message) for message in messages]
+        if last := next((turn for turn in reversed(turns) if turn["role"] == "user"), None):
+            last["content"] = self._fill({**fields, "input": last.get("content") or ""})
+        return turns or [{"role": "user", "content": self._fill(fields)}]
+
     def _chat(self, turns: list[dict], tools: Any) -> str:
+        options = {"chat_template": self.profile.chat_template, "tools": tools, **self.profile.chat_options}
         try:
-            return self.tokenizer.apply_chat_template(
-                turns, tools=tools, chat_template=self.profile.chat_template, add_generation_prompt=True, tokenize=False
-            )
+            return self.tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False, **options)
         except Exception as error:  # a template is a program, and raises what it likes
             others = [turn for turn in turns if turn["role"] != "system"]
             if not 0 < len(others) < len(turns):
@@ -120,6 +139,10 @@ class Prompter:
         if len(text) <= chars or self.profile.shorten == "end":
             return text[:chars]
         return text[: chars // 2] + text[len(text) - (chars + 1) // 2 :]
+
+
+def _as_input(shot: Mapping[str, Any]) -> dict[str, Any]:
+    return {**shot, "messages": shot["input"] if isinstance(shot.get("input"), list) else None}
 
 
 def _is_message(message: Any) -> bool:

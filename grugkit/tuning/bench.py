@@ -9,13 +9,15 @@ from ..backends.protocol import Backend, Generation, Task
 from ..common.fingerprints import fingerprint
 from ..common.messages import count, say
 from ..common.progress import Bar
+from ..evidence.run import Run
 from ..examples.splits import Example
 from ..metrics import Metric
 from ..serving.parameters import Setting
+from ..space import Labels, prompt_of
+from .scoring import Row, Scorer
 from .store import Store
 from .tally import Tally
 
-Row = dict[str, Any]
 Done = tuple[Task, Generation]
 REPLAYS = 2  # for each side of a verdict
 WINDOW = 16_384  # tasks in hand at a time, so that memory does not grow with the examples
@@ -25,14 +27,15 @@ class Bench:
     def __init__(
         self, backend: Backend, store: Store, metrics: Sequence[Metric], seed: int, samples: int, progress: bool
     ) -> None:
-        self.backend, self.store, self.metrics = backend, store, metrics
+        self.backend, self.store, self.scorer = backend, store, Scorer(metrics, store, samples)
         self.seed, self.samples, self.progress = seed, samples, progress
         self.made: set[str] = set()  # so that this sweep's own generations do not count as reused
-        self.reused = 0
+        self.reused: set[str] = set()
 
     def rehearse(self, examples: Sequence[Example], settings: Sequence[Setting]) -> list[Any]:
         """Fail now on whatever would fail later. Returns the ids of the inputs that get shortened."""
-        longest = max(settings, key=lambda setting: setting.get("max_new_tokens", 0))
+        by_length = sorted(settings, key=lambda setting: setting.get("max_new_tokens", 0))
+        longest = {repr(prompt_of(setting)): setting for setting in by_length}.values()  # under each prompt
         for setting in settings:
             with _naming(examples[0]):
                 self.backend.shortens(task := self._task(examples[0], setting))
@@ -40,33 +43,34 @@ class Bench:
         shortened = []
         for example in examples:
             with _naming(example):
-                shortened += [example.id] * self.backend.shortens(self._task(example, longest))
+                shortened += [example.id] * max(self.backend.shortens(self._task(example, each)) for each in longest)
         return shortened
 
-    def measure(self, examples: Sequence[Example], settings: Mapping[int, Setting], label: str) -> list[Row]:
-        """A row for each generation."""
-        return self._measure(examples, settings, label, lambda task: task)
+    def measure(self, run: Run, examples: Sequence[Example], settings: Mapping[int, Setting], label: str) -> list[Row]:
+        """A row for each generation. Under a simultaneous verdict, these are the rows that judge."""
+        as_served = run.simultaneous and run.options["as_served"]
+        return self._measure(run, examples, settings, label, lambda task, _: replace(task, as_served=as_served))
 
     def hold_out(
-        self, examples: Sequence[Example], settings: Mapping[int, Setting], as_served: bool
+        self, run: Run, examples: Sequence[Example], settings: Mapping[int, Setting]
     ) -> tuple[list[Row], dict[int, list[bool]]]:
         """The rows for a verdict, and for each setting that ran in batches whether a few replays agreed."""
         batched: dict[tuple[Any, int | None, int], Task] = {}
 
-        def chosen(task: Task) -> Task:
+        def chosen(task: Task, number: int) -> Task:
             served = replace(task, as_served=True)
-            if as_served or not self.backend.batches(task):
+            if run.options["as_served"] or not self.backend.batches(task):
                 return served
             keys = [self.backend.key(task), self.backend.key(served)]
             if list(self.store.generations(keys)) == keys[1:]:
                 return served
-            batched[task.example["id"], task.seed, id(task.setting)] = served
+            batched[task.example["id"], task.seed, number] = served
             return task
 
-        rows = self._measure(examples, settings, "Confirming", chosen)
+        rows = self._measure(run, examples, settings, "Confirming", chosen)
         replays: dict[Task, Row] = {}
-        for number, setting in settings.items():
-            pairs = ((batched.get((r["id"], r["seed"], id(setting))), r) for r in rows if r["setting"] == number)
+        for number in settings:
+            pairs = ((batched.get((r["id"], r["seed"], number)), r) for r in rows if r["setting"] == number)
             replays |= dict([(task, row) for task, row in pairs if task][:REPLAYS])
         agreed: dict[int, list[bool]] = {row["setting"]: [] for row in replays.values()}
         with Bar("Replaying", len(replays), self.progress) as bar, self._interruptible():
@@ -75,20 +79,27 @@ class Bench:
         return rows, agreed
 
     def _measure(
-        self, examples: Sequence[Example], settings: Mapping[int, Setting], label: str, adapt: Callable[[Task], Task]
+        self,
+        run: Run,
+        examples: Sequence[Example],
+        settings: Mapping[int, Setting],
+        label: str,
+        adapt: Callable[[Task, int], Task],
     ) -> list[Row]:
-        draws = [(n, s, sample) for n, s in settings.items() for sample in range(self.samples if s["do_sample"] else 1)]
+        filled = {number: run.filled(setting) for number, setting in settings.items()}
+        draws = [(n, s, sample) for n, s in filled.items() for sample in range(self.samples if s["do_sample"] else 1)]
         by_length = sorted(examples, key=lambda example: len(str(example.columns["input"])))
         rows: dict[Any, list[Row]] = {example.id: [] for example in examples}
         too_big: list[Any] = []
-        size, tally = max(WINDOW // len(draws), 1), Tally(self.metrics, settings, [number for number, _, _ in draws])
+        size, labels = max(WINDOW // len(draws), 1), Labels(list(settings.values()), run.names)
+        tally = Tally(self.scorer, settings, [number for number, _, _ in draws], labels)
         with Bar(label, len(examples) * len(draws), self.progress) as bar, self._interruptible():
             for start in range(0, len(examples), size):
                 places, keys = {}, {}
                 for example in by_length[start : start + size]:
                     with _naming(example):
                         for number, setting, sample in draws:
-                            task = adapt(self._task(example, setting, sample))
+                            task = adapt(self._task(example, setting, sample), number)
                             places[task], keys[task] = (example, number), self.backend.key(task)
                 found = self._scored(self._fetch(keys, bar), places, tally, bar)
                 too_big += [task.example["id"] for task in places if task not in found]
@@ -111,23 +122,26 @@ class Bench:
         self, coming: Generator[Done, None, None], places: Mapping[Task, tuple[Example, int]], tally: Tally, bar: Bar
     ) -> dict[Task, Row]:
         """If a metric fails, the rest is still generated and stored, so that the mended sweep need not wait."""
-        rows, whole = {}, tally.whole
-        unscored: list[Done] = []
+        rows, failure = {}, None
         with contextlib.closing(coming):
             for task, generation in coming:
-                with contextlib.suppress(ValueError):
-                    if not unscored:
-                        rows[task] = tally.row(*places[task], task, generation)
-                if task not in rows:
-                    unscored.append((task, generation))
-                if whole != (whole := tally.whole):
+                rows[task] = tally.row(*places[task], task, generation)
+                if tally.due and not failure:
+                    try:
+                        tally.score()
+                    except ValueError as error:
+                        failure = error
                     bar.set_postfix_str(tally.leader(), refresh=False)
-        return rows | {task: tally.row(*places[task], task, generation) for task, generation in unscored}
+        if failure:
+            raise failure
+        tally.score()
+        bar.set_postfix_str(tally.leader(), refresh=False)
+        return rows
 
     def _fetch(self, keys: Mapping[Task, str], bar: Bar) -> Generator[Done, None, None]:
         """Each task with its generation: the stored ones, and then new ones, which are stored as they finish."""
         records = self.store.generations(set(keys.values()))
-        self.reused += len(records.keys() - self.made)
+        self.reused |= records.keys() - self.made
         waiting: dict[str, list[Task]] = {}
         for task, key in keys.items():
             if key in records:

@@ -1,34 +1,50 @@
 """Putting one setting and the baseline to the held-out examples."""
 
+from ..backends.protocol import Task
 from ..common.fingerprints import fingerprint
 from ..evidence.run import BASELINE, Run
 from ..examples.splits import HOLDOUT, TUNING
 from ..serving.parameters import Setting
-from .bench import Bench, Row
+from .bench import REPLAYS, Bench
+from .scoring import Row
 
 
 def confirm(run: Run, bench: Bench, setting: Setting) -> None:
     """Measure what the verdict on `setting` needs, and store the run. If measuring fails, the run is as it was."""
     bench.backend.check_settings([run.settings[BASELINE], setting], [])
     known = run.number_of(setting)
-    number = len(run.settings) if known is None else known
-    split = HOLDOUT if run.options["holdout"] else TUNING
+    number, split = len(run.settings) if known is None else known, run.judging_side
     pair = {BASELINE: run.settings[BASELINE], number: setting}
     todo = {n: each for n, each in pair.items() if run.generations(split, n).empty}
     rows: list[Row] = []
     replays: dict[int, list[bool]] = {}
     if todo and split == HOLDOUT:
-        rows, replays = bench.hold_out(run.side(split), todo, run.options["as_served"])
+        rows, replays = bench.hold_out(run, run.side(split), todo)
     elif todo:
-        rows = bench.measure(run.side(split), todo, "Confirming")
-    judges = [] if number == BASELINE else [example.key for example in run.side(HOLDOUT)]
-    # Another draw is another try. The default draw adds nothing, as stores of format 1 know candidates without one.
-    draw = [bench.seed, bench.samples]
-    redrawn = draw != [0, 1] and any(each["do_sample"] for each in pair.values())
-    candidate = fingerprint(bench.backend.fingerprint(), run.description["profile"], setting, *draw * redrawn)
-    tried = bench.store.note_judged(judges, candidate)
+        rows = bench.measure(run, run.side(split), todo, "Confirming")
+    if run.simultaneous and bench.backend.batches(Task(run.examples[0].columns, run.filled(setting), 0)):
+        replays = bench.hold_out(run, run.side(TUNING)[:REPLAYS], pair)[1]
+    tried = _note_the_try(run, bench, number, setting)
     run.include(setting)
     run.add(rows)
     run.replays |= replays
-    run.tried_before[number], run.work = tried, {**bench.backend.work(), "reused": bench.reused}
+    run.tried_before[number], run.work = tried, {**bench.backend.work(), "reused": len(bench.reused)}
     run.number = bench.store.save_run(run.to_record(), run.options["name"], run.number)
+
+
+def _note_the_try(run: Run, bench: Bench, number: int, setting: Setting) -> int:
+    """How many other candidates the judging examples have seen. A simultaneous verdict tries its settings as one."""
+    if run.simultaneous and run.tried_before:
+        return max(run.tried_before.values())
+    judges = [example.key for example in run.side(TUNING if run.simultaneous else HOLDOUT)]
+    tried = run.settings if run.simultaneous else [setting]
+    # Another draw is another try. The default draw adds nothing, as stores of format 1 know candidates without one.
+    draw = [bench.seed, bench.samples]
+    redrawn = draw != [0, 1] and any(each["do_sample"] for each in (run.settings[BASELINE], *tried))
+    what = sorted(fingerprint(run.filled(each)) for each in tried) if run.simultaneous else run.filled(setting)
+    candidate = fingerprint(bench.backend.fingerprint(), run.description["profile"], what, *draw * redrawn)
+    others = bench.store.note_judged(judges if run.simultaneous or number != BASELINE else [], candidate)
+    if len(run.table) > 1:  # also a verdict for the baseline uses up the choice of a method
+        method = run.options.get("verdict", "holdout")
+        run.switched = bool(bench.store.note_judged([f"method {key}" for key in judges], method))
+    return max(others, run.switched)

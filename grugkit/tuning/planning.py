@@ -5,17 +5,23 @@ from importlib.metadata import version
 from numbers import Integral
 from typing import Any, NamedTuple
 
+import pandas as pd
+
 from .. import __version__, space
 from ..backends.protocol import ENGINES, Backend, Options
-from ..evidence.run import SHARES, Run
+from ..evidence import bounds
+from ..evidence.run import BASELINE, SHARES, Run
 from ..evidence.verdict import Scale
-from ..examples.splits import Example
+from ..examples import worked
+from ..examples.splits import Example, split
 from ..metrics import Metric, as_metrics
-from ..serving.parameters import PARAMETERS
-from ..serving.profile import Resolver
+from ..serving.parameters import NUMBERS, PARAMETERS
+from ..serving.profile import Resolver, suggestion
 from .search import Search, corners, has_range
 
 COLUMNS = {"id", "split", "setting", "seed", "output", "finish_reason", "new_tokens", "cost", "examples", "baseline"}
+Divided = tuple[list[dict[str, Any]], list[Example]]  # the worked examples that were drawn, and the rest
+METHODS = ("holdout", "simultaneous")
 
 
 class SweepPlan(NamedTuple):
@@ -24,6 +30,7 @@ class SweepPlan(NamedTuple):
     widest: space.Plan  # all grids, with each range as its two ends
     search: Search | None
     cautions: list[str]  # the back end's
+    names: space.Names
 
 
 def check_options(options: Options, seed: Any, **counts: Any) -> None:
@@ -45,9 +52,9 @@ def plan_sweep(
     seed: int,
     max_settings: int,
 ) -> SweepPlan:
-    own = backend.resolver
-    resolver = Resolver(own.profile, own.configured, own.seq2seq, space.spelt_out(space.checked(baseline or {}, own)))
+    resolver = space.with_baseline(backend.resolver, baseline or {})
     grids = space.grids(backend.default_space(resolver) if given is None else given, max_settings)
+    resolver = space.with_baseline(backend.resolver, baseline or {}, grids)
     ranged = [grid for grid in grids if has_range(grid)]
     if bool(ranged) != bool(trials) or (trials or 0) > max_settings:
         raise ValueError(
@@ -57,22 +64,50 @@ def plan_sweep(
     widest = space.plan([corners(grid, resolver) for grid in grids], resolver) if ranged else listed
     search = Search(ranged, resolver, trials, seed) if trials else None
     cautions = backend.check_settings(widest.settings, [name for grid in grids for name in grid])
-    return SweepPlan(resolver, listed, widest, search, cautions)
+    return SweepPlan(resolver, listed, widest, search, cautions, space.names_in(grids, listed.settings[BASELINE]))
 
 
-def checked_metrics(metric: Any) -> list[Metric]:
-    metrics = as_metrics(metric)
-    if taken := [m.name for m in metrics if m.name in COLUMNS | PARAMETERS | set(SHARES)]:
+def check_method(verdict: str, race: bool, trials: int | None) -> None:
+    if verdict not in METHODS:
+        raise ValueError(f"verdict must be 'holdout' or 'simultaneous', got {verdict!r}{suggestion(verdict, METHODS)}")
+    if verdict == "simultaneous" and (race or trials):
+        raise ValueError(
+            "verdict='simultaneous' needs a fixed list of settings that all run on every example, so it cannot go "
+            f"with {'race=True' if race else 'ranges'}; drop one of the two"
+        )
+
+
+def checked_metrics(metric: Any, plan: SweepPlan, require: Mapping[str, Any] | None) -> list[Metric]:
+    """With the bounds, which may name them."""
+    metrics, settings = as_metrics(metric), plan.widest.settings
+    columns = {*COLUMNS, *PARAMETERS, *SHARES, *space.prompt_of(settings[BASELINE]), *["meets"] * bool(require)}
+    if taken := [m.name for m in metrics if m.name in columns]:
         raise ValueError(
             f"a metric cannot be called {taken[0]!r}, as a column is; rename it with gk.Metric(metric, name=...)"
         )
+    measured = [*(m.name + end for m in metrics for end in ("", "_low", "_high")), "new_tokens", "cost", "examples"]
+    shares = SHARES if plan.resolver.profile.think_tags else SHARES[:1]
+    numeric = dict.fromkeys(name for setting in settings for name in setting if name in NUMBERS)
+    bounds.check(bounds.parse(require), [*measured, *shares, *numeric])
     return metrics
 
 
+def divide(table: pd.DataFrame, plan: SweepPlan, asked: list[str], options: Mapping[str, Any]) -> Divided:
+    """The examples on their sides, less any that a prompt of the sweep shows as a worked example."""
+    examples = split(table, options["holdout"], options["group"], asked)
+    shots = [setting.get("shots", list(plan.resolver.profile.shots)) for setting in plan.widest.settings]
+    given = {repr(shot): shot for each in shots if isinstance(each, list) for shot in each}
+    examples = worked.without(examples, given.values(), asked)
+    most = max((each for each in shots if isinstance(each, int)), default=0)
+    return worked.draw(examples, most, options["seed"])
+
+
 def new_run(
-    backend: Backend, plan: SweepPlan, metrics: Sequence[Metric], examples: list[Example], options: dict[str, Any]
+    backend: Backend, plan: SweepPlan, metrics: Sequence[Metric], divided: Divided, options: dict[str, Any]
 ) -> Run:
     scales = [Scale(metric.name, metric.lower_is_better, metric.kind) for metric in metrics]
-    settings = [dict(setting) for setting in plan.listed.settings]
+    settings, (shots, examples) = [dict(setting) for setting in plan.listed.settings], divided
     versions = {"grugkit": __version__, "transformers": version("transformers"), "torch": version("torch")}
-    return Run(backend.describe(), plan.resolver, scales, examples, settings, options, versions)
+    run = Run(backend.describe(), plan.resolver, scales, examples, settings, options, versions)
+    run.names, run.worked = plan.names, shots
+    return run

@@ -6,12 +6,15 @@ import pandas as pd
 
 from ..common.fingerprints import unit_interval
 from ..common.messages import count
+from ..evidence import bounds
 from ..evidence.run import BASELINE, Run
 from ..examples.splits import TUNING, Example
 from ..serving.parameters import Setting
 from . import racing
 from .bench import Bench
 from .search import Search
+
+OUT_OF_BOUNDS = 1e9  # a search goes by rank, so this puts a setting that breaks a bound below all that do not
 
 
 def tune(run: Run, bench: Bench, search: Search | None, race: bool) -> None:
@@ -25,7 +28,7 @@ def _measure(run: Run, bench: Bench, numbers: list[int], race: bool, label: str)
     """In a race, the settings are paced by the baseline or the best so far."""
     examples = run.side(TUNING)
     if not race:
-        run.add(bench.measure(examples, {number: run.settings[number] for number in numbers}, label))
+        run.add(bench.measure(run, examples, {number: run.settings[number] for number in numbers}, label))
         return
     members: dict[str, list[Example]] = {}
     for example in sorted(examples, key=lambda example: unit_interval("race", run.options["seed"], example.key)):
@@ -35,7 +38,7 @@ def _measure(run: Run, bench: Bench, numbers: list[int], race: bool, label: str)
     def measure(units: Sequence[str], alive: list[int]) -> pd.DataFrame:
         chosen = [example for unit in units for example in members[unit]]
         if todo := {number: run.settings[number] for number in alive if number in numbers}:
-            run.add(bench.measure(chosen, todo, f"{label}, {count(len(todo), 'setting')} in the race"))
+            run.add(bench.measure(run, chosen, todo, f"{label}, {count(len(todo), 'setting')} in the race"))
         rows = run.frame[run.frame["id"].isin([example.id for example in chosen])]
         return first.sign * run.by_unit(rows)[first.name].unstack("setting")
 
@@ -50,4 +53,7 @@ def _measure_wave(run: Run, bench: Bench, wave: list[Setting], race: bool) -> li
         _measure(run, bench, new, race, "Searching")
     first = run.scales[0]
     scores = first.sign * run.by_unit(run.generations(TUNING))[first.name].unstack("setting")
-    return [float((scores[number] - scores[BASELINE]).mean()) for number in numbers]
+    table = run.table.set_index("setting", drop=False)
+    penalties = OUT_OF_BOUNDS * (~table["meets"] + bounds.shortfall(run.bounds, table)) if run.bounds else None
+    gains = [float((scores[number] - scores[BASELINE]).mean()) for number in numbers]
+    return gains if penalties is None else [gain - penalties[n] for n, gain in zip(numbers, gains, strict=True)]

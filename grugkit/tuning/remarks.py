@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..common.messages import count, say, warn
-from ..evidence.comparing import as_text
+from ..evidence.pairs import as_text
 from ..evidence.run import BASELINE, Run
 from ..examples.files.rows import plain_name
 from ..examples.splits import TUNING, dependence
@@ -18,9 +18,10 @@ RECITED_SHARE = 0.02  # fewer can be luck, such as a reference that nearly copie
 def about_the_plan(run: Run, plan: SweepPlan, shortened: list[Any]) -> None:
     merged, widest, trials = plan.listed.merged, plan.widest, plan.search.trials if plan.search else 0
     tuning, searched = len(run.side(TUNING)), f" and {count(trials, 'trial')}" if trials else ""
+    sides = f"{count(tuning, 'tuning example')}; {len(run.examples) - tuning:,} held out"
     say(
         f"{count(len(run.settings), 'setting')}, the baseline included,{searched} on "
-        f"{count(tuning, 'tuning example')}; {len(run.examples) - tuning:,} held out."
+        f"{count(tuning, 'example') if run.simultaneous else sides}."
     )
     if merged:
         run.notes.append(f"{count(merged, 'setting')} merged with an equal one once inactive parameters were dropped.")
@@ -50,8 +51,23 @@ def about_the_plan(run: Run, plan: SweepPlan, shortened: list[Any]) -> None:
         warn(caution)
 
 
-def about_the_examples(run: Run, asked: list[str], misfits: list[str]) -> None:
-    for caution in (*dependence(run.examples, run.options["group"], asked), *misfits):
+def about_the_examples(run: Run, asked: list[str], misfits: list[str], given: int) -> None:
+    if unscored := given - len(run.examples):
+        run.notes.append(
+            f"{count(unscored, 'example')} of {given:,} will not be scored: the worked examples, with any copies or "
+            "others of their groups."
+        )
+        say(run.notes[-1])
+    cautions = [*dependence(run.examples, run.options["group"], asked), *misfits]
+    inputs = [example.columns["input"] for example in run.examples]
+    own = sum(isinstance(given, list) and given[0]["role"] == "system" for given in inputs)
+    if own and "system" in run.shown:
+        cautions.append(
+            f"The system axis has no effect on {count(own, 'conversation')} with a system turn of their own."
+        )
+    if any(scale.name == "distinct" for scale in run.scales) and run.options["samples"] == 1:
+        cautions.append("distinct compares an example's samples, and each has only one; pass samples=4 or so.")
+    for caution in cautions:
         run.notes.append(caution)
         warn(caution)
     rows = [example.columns for example in run.examples]

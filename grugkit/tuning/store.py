@@ -104,7 +104,7 @@ class Store:
             finally:
                 self._db.rollback()
 
-    def _select(self, query: str, values: Iterable[str]) -> Iterator[tuple[Any, ...]]:
+    def _select(self, query: str, values: Iterable[str]) -> Iterator[Any]:
         """Run a query whose `{}` takes a list, a part of the list at a time."""
         rest = iter(values)
         while part := list(itertools.islice(rest, 500)):
@@ -142,6 +142,17 @@ class Store:
             if unsaved:
                 self.add_generations(unsaved)
 
+    def scores(self, keys: Iterable[str]) -> dict[str, float]:
+        with self._explained():
+            held = self._value("SELECT count(*) FROM sqlite_master WHERE name = 'scores'")
+            return dict(self._select("SELECT * FROM scores WHERE key IN ({})", keys)) if held else {}
+
+    def add_scores(self, values: Mapping[str, float]) -> None:
+        """The table comes with the first score. A release that does not know it passes over it."""
+        with self._writing():
+            self._db.execute("CREATE TABLE IF NOT EXISTS scores (key TEXT PRIMARY KEY, value REAL) WITHOUT ROWID")
+            self._db.executemany("INSERT OR IGNORE INTO scores VALUES (?, ?)", values.items())
+
     def note_judged(self, examples: list[str], candidate: str) -> int:
         """Record that these held-out examples judged a candidate, and return how many others they have judged."""
         with self._writing():
@@ -158,10 +169,15 @@ class Store:
             cursor = self._db.execute("INSERT OR REPLACE INTO runs VALUES (?, ?, datetime('now'), ?)", values)
         return int(cursor.lastrowid or 0)
 
+    def runs(self) -> list[tuple[int, str | None, str]]:
+        """Each run's number, its name and when it finished, the latest first."""
+        with self._explained():
+            return self._db.execute("SELECT number, name, finished FROM runs ORDER BY number DESC").fetchall()
+
     def run(self, which: int | str | None) -> tuple[int, dict[str, Any]]:
         """The latest run with this number or name, or the latest of all."""
         with self._explained():
-            runs = self._db.execute("SELECT number, name, finished FROM runs ORDER BY number DESC").fetchall()
+            runs = self.runs()
             number = next((number for number, name, _ in runs if which is None or which in (number, name)), None)
             if number is None:
                 listed = "; ".join(f"{n}{f' {name!r}' if name else ''} ({when} UTC)" for n, name, when in runs[:20])

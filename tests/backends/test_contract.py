@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import tiny
@@ -97,5 +98,5 @@ def test_its_description_is_enough_to_export_what_it_measured(backend, tmp_path)
     profile = {**description["profile"], "defaults": task.setting}
     config = {"format_version": 1, "profile": profile, "model": description["model"], **sections}
     (tmp_path / "handler_config.json").write_text(json.dumps(config))
-    reply = Endpoint(tmp_path / "handler.py")(backend.request(task.example, None))
+    reply = Endpoint(tmp_path / "handler.py")(backend.request(replace(task, seed=None)))
     assert deployment.knows(task.setting) and reply == [{"generated_text": generation.text}]

@@ -25,6 +25,7 @@ from ...serving.parameters import OFF, Setting, coerce, spell_out
 from ...serving.profile import Profile, Resolver
 from ...serving.prompts import Prompt
 from ...serving.server import Server
+from ..prompts import prompted
 from ..protocol import Generation, Options, Task
 from ..tokens import finish_reason, own_token_ids, reason_to_run_alone, rounds, stored_apart, undated
 from .deployment import quantiser_of
@@ -43,6 +44,7 @@ class LocalBackend:
         self._last_prompt: tuple[Any, dict[float, Prompt]] = (None, {})
         self.identity, self.resolver = loaded.identity, self.server.resolver
         self._jobs: weakref.WeakKeyDictionary[Task, Job] = weakref.WeakKeyDictionary()
+        self._variants: dict[str, LocalBackend] = {}  # for each prompt that a setting has named
         self._fingerprint, self._engine = "", "auto"
         self._dateless: LocalBackend | None = None  # holds the jobs that give the keys, if the prompt has a date
 
@@ -69,7 +71,10 @@ class LocalBackend:
         return self.server
 
     def generate(self, input: Any, seed: int | None, parameters: Mapping[str, Any]) -> str:
-        changes = space.checked({name: value for name, value in parameters.items() if value is not None}, self.resolver)
+        given = {name: value for name, value in parameters.items() if value is not None or name == "system"}
+        changes = space.checked(given, self.resolver)
+        if prompt := space.prompt_of(changes):
+            return self._variant(prompt).generate(input, seed, space.decoding_of(changes))
         setting = self.resolver.setting(spell_out(changes, self.profile.temperature_samples))
         if idle := [name for name, value in changes.items() if not space.has_effect(name, value, setting)]:
             warn(f"{', '.join(idle)} had no effect: {space.describe(setting, ())} decoding does not use it")
@@ -117,7 +122,14 @@ class LocalBackend:
         return space.default_space(resolver)
 
     def check_settings(self, settings: Sequence[Setting], axes: Sequence[str]) -> list[str]:
-        return []  # the handler honours whatever the profile has not locked
+        """The handler honours whatever the profile has not locked. A chat template may not."""
+        source = str(self.profile.chat_template or self.tokenizer.chat_template)
+        options = {name for setting in settings for name in self._variant(setting, shots=0).profile.chat_options}
+        return [
+            f"No chat template reads {name!r} here, so that entry of chat_options has no effect."
+            for name in sorted(options)
+            if name not in source
+        ]
 
     def check(self, task: Task) -> None:
         self._runner.obstacle(self._job(task))
@@ -179,8 +191,17 @@ class LocalBackend:
 
     def _job(self, task: Task) -> Job:
         if task not in self._jobs:
-            self._jobs[task] = self._job_for(self._given(task.example), task.setting, task.seed)
+            own = self._variant(task.setting)
+            self._jobs[task] = own._job_for(own._given(task.example), space.decoding_of(task.setting), task.seed)
         return self._jobs[task]
+
+    def _variant(self, setting: Setting, **changes: Any) -> "LocalBackend":
+        """This model under the setting's prompt."""
+        if not (prompt := space.prompt_of(setting | changes)):
+            return self
+        if (name := repr(prompt)) not in self._variants:
+            self._variants[name] = LocalBackend(self._loaded, prompted(self.profile, prompt))
+        return self._variants[name]
 
     def _job_for(self, given: Any, setting: Setting, seed: int | None) -> Job:
         server = self.server
@@ -192,10 +213,12 @@ class LocalBackend:
         return server.job(prompts[budget], setting, seed)
 
     def serving(self, defaults: Setting) -> Server:
-        return Server(self._with_weights().model, self.tokenizer, self.profile.replace(defaults=defaults))
+        profile = self._variant(defaults).profile.replace(defaults=space.decoding_of(defaults))
+        return Server(self._with_weights().model, self.tokenizer, profile)
 
-    def request(self, example: Mapping[str, Any], seed: int | None) -> dict[str, Any]:
-        return {"inputs": self._given(example), **({} if seed is None else {"parameters": {"seed": seed}})}
+    def request(self, task: Task) -> dict[str, Any]:
+        given = self._variant(task.setting)._given(task.example)
+        return {"inputs": given, **({} if task.seed is None else {"parameters": {"seed": task.seed}})}
 
     def describe(self) -> dict[str, Any]:
         token_ids = {**own_token_ids(self.model), **self.server.token_ids}

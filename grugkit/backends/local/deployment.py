@@ -4,7 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from ...common.messages import warn
-from ...serving.parameters import Setting
+from ...serving.parameters import PENALTIES, Setting
+from ...space import PROMPT_AXES
 from .joining import handler_source
 
 PINNED_TRANSFORMERS = "4.51.3"  # by huggingface-inference-toolkit 0.5.6
@@ -75,7 +76,7 @@ class ProfileDeployment:
         if self.quantiser and self.quantiser not in QUANTISERS:
             reasons.append(f"cannot load {self.quantiser} weights (add that quantiser's packages yourself)")
         named = {*self.defaults, *setting, *self.profile["aliases"].values()}  # the config holds dormant ones too
-        if lacking := sorted(named - known_to_pinned("parameters")):
+        if lacking := sorted(named - known_to_pinned("parameters") - {*PENALTIES, *PROMPT_AXES}):
             reasons.append(f"has no {', '.join(lacking)}")
         if architecture == "gemma2" and self.profile["attention"] != "eager":
             reasons.append("applies Gemma 2's soft cap to attention (tune with attention='eager' to run alike on both)")

@@ -106,6 +106,12 @@ class HandlerBackend:
         return grids
 
     def _refuse_ignored(self, names: Any) -> None:
+        names = list(names)
+        if prompts := [name for name in names if name in space.PROMPT_AXES]:
+            raise ValueError(
+                f"this model's prompts come from its handler.py, so {prompts[0]} cannot vary; to tune the prompt, "
+                "describe the handler as a gk.Profile and use gk.load"
+            )
         if ignored := [name for name in names if name in self.probed.ignored]:
             raise ValueError(
                 f"the handler ignores {', '.join(ignored)} in a request, so every value would give the same outputs. "
@@ -115,6 +121,7 @@ class HandlerBackend:
 
     def check_settings(self, settings: Sequence[Setting], axes: Sequence[str]) -> list[str]:
         probed = self.probed
+        self._refuse_ignored(name for setting in settings for name in space.prompt_of(setting))
         self._refuse_ignored(
             name for name in dict.fromkeys(axes) if name in space.varying(settings) and name != "do_sample"
         )
@@ -232,8 +239,8 @@ class HandlerBackend:
     def work(self) -> dict[str, Any]:
         return self._runner.work.to_dict()
 
-    def request(self, example: Mapping[str, Any], seed: int | None) -> dict[str, Any]:
-        return self._request(Task(example, self.resolver.setting({}))).body
+    def request(self, task: Task) -> dict[str, Any]:
+        return self._request(Task(task.example, self.resolver.setting({}))).body
 
     def save(self, folder: Path) -> None:
         raise ValueError("a handler of your own loads its weights itself, so grugkit cannot save them")

@@ -12,11 +12,12 @@ import transformers
 
 from ...serving.checkpoint import as_ids
 from ...serving.jobs import Job, main_device
-from ...serving.parameters import LIBRARY, OFF, PARAMETERS, PLUMBING, SAME_LENGTH, TOKEN_IDS, Setting, coerce
+from ...serving.parameters import LIBRARY, OFF, PARAMETERS, PENALTIES, PLUMBING, SAME_LENGTH, TOKEN_IDS, Setting, coerce
 from ...serving.prompts import Prompt
 
 GENERATE = transformers.GenerationMixin.generate
 SIGNATURE = inspect.signature(GENERATE)
+KNOWN = {*PARAMETERS, *PLUMBING} - {*PENALTIES}
 NO_EFFECT = {"input_ids", "inputs", "attention_mask", "generation_config", "tokenizer", "max_length", "min_length"}
 
 
@@ -42,7 +43,7 @@ class Call:
             **self.passed,
             **self.keywords,
         }
-        self.values = {name: value for name, value in merged.items() if name in PARAMETERS or name in PLUMBING}
+        self.values = {name: value for name, value in merged.items() if name in KNOWN}
 
     def effective(self) -> Setting:
         """Every parameter as `generate` takes it, dormant ones included."""

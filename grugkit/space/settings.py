@@ -1,4 +1,4 @@
-"""From a space, as the user writes it, to distinct complete settings."""
+"""Checking a space, and spelling it out as distinct complete settings."""
 
 import itertools
 import json
@@ -7,9 +7,10 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from .serving.parameters import OFF, PARAMETERS, Setting, coerce, is_active, spell_out
-from .serving.profile import Profile, Resolver, suggestion
-from .serving.requests import clamp, is_locked
+from ..serving.parameters import PARAMETERS, Setting, coerce, is_active, spell_out
+from ..serving.profile import Profile, Resolver, suggestion
+from ..serving.requests import clamp, is_locked
+from .prompts import PROMPT_AXES, as_axis, checked_value, decoding_of, own_value, prompt_of
 
 MAX_SETTINGS = 10_000
 Grid = dict[str, Any]  # a list of values, or a Range, for each parameter
@@ -35,8 +36,11 @@ def checked(values: Mapping[str, Any], resolver: Resolver) -> Setting:
         name = profile.aliases.get(name, name)
         if name in INSTEAD:
             raise ValueError(f"{name} is no part of a setting; pass {INSTEAD[name]} to sweep")
+        if name in PROMPT_AXES:
+            changes[name] = checked_value(name, value)
+            continue
         if name not in PARAMETERS:
-            hint = suggestion(name, PARAMETERS)
+            hint = suggestion(name, [*PARAMETERS, *PROMPT_AXES])
             raise ValueError(f"{name!r} is not a generation parameter that a handler config can hold{hint}")
         changes[name] = value = coerce(name, value)
         if name in profile.clamps and clamp(value, *profile.clamps[name]) != value:
@@ -69,7 +73,21 @@ def check_values(space: Sequence[Grid], profile: Profile) -> None:
 
 def resolve(values: Mapping[str, Any], resolver: Resolver) -> Setting:
     """The complete setting for one point of a space."""
-    return resolver.setting(spelt_out(checked(values, resolver)))
+    return _complete(checked(values, resolver), resolver)
+
+
+def _complete(point: Setting, resolver: Resolver) -> Setting:
+    """Its prompt axes are those of the baseline, and any other in which the point departs from the profile."""
+    named = prompt_of(resolver.baseline)
+    asked = {n: v for n, v in prompt_of(point).items() if n in named or v != own_value(n, resolver.profile)}
+    return {**prompt_of(named | asked), **decoding_of(resolver.setting(spelt_out(decoding_of(point))))}
+
+
+def with_baseline(own: Resolver, baseline: Mapping[str, Any], space: Sequence[Grid] = ()) -> Resolver:
+    """The resolver for a sweep of this space, whose baseline holds each prompt axis that the space names."""
+    given = spelt_out(checked(baseline, own))
+    unsaid = [name for name in PROMPT_AXES if name not in given and any(name in grid for grid in space)]
+    return Resolver(own.profile, own.configured, own.seq2seq, {n: own_value(n, own.profile) for n in unsaid} | given)
 
 
 def key(setting: Setting) -> str:
@@ -94,6 +112,7 @@ def grids(space: Space, max_settings: int = MAX_SETTINGS) -> list[Grid]:
 def _axis(name: str, values: Any) -> Any:
     if isinstance(values, Range):
         return values
+    values = as_axis(name, values) if name in PROMPT_AXES else values
     if isinstance(values, str | Mapping) or not isinstance(values, Iterable):
         return [values]
     if not isinstance(values, Collection):
@@ -116,10 +135,10 @@ def plan(space: Sequence[Grid], resolver: Resolver) -> Plan:
     for grid in space:
         for values in itertools.product(*grid.values()):
             point = checked(dict(zip(grid, values, strict=True)), resolver)
-            settings.append(resolver.setting(spelt_out(point)))
+            settings.append(_complete(point, resolver))
             active |= {name for name, value in point.items() if has_effect(name, value, settings[-1])}
     named = dict.fromkeys(resolver.profile.aliases.get(name, name) for grid in space for name in grid)
-    distinct = {key(setting): setting for setting in [resolver.setting({}), *settings]}
+    distinct = {key(setting): setting for setting in [_complete({}, resolver), *settings]}
     merged = len(settings) - len(set(map(key, settings)))
     return Plan(tuple(distinct.values()), merged, tuple(name for name in named if name not in active))
 
@@ -145,22 +164,3 @@ def default_space(resolver: Resolver) -> list[Grid]:
             {"do_sample": [True], **axis("temperature", 0.3, 0.7, 1.0), **axis("repetition_penalty", 1.0, 1.1)}
         )
     return space
-
-
-def varying(settings: Sequence[Setting]) -> list[str]:
-    """The parameters that take more than one value where they are active."""
-    names = dict.fromkeys(name for setting in settings for name in setting)
-
-    def values(name: str) -> set[str]:
-        return {repr(s.get(name, OFF.get(name))) for s in settings if is_active(name, s)}
-
-    return [name for name in names if len(values(name)) > 1]
-
-
-def describe(setting: Setting, shown: Collection[str]) -> str:
-    """A short label: the way of decoding, and the values of the parameters in `shown`."""
-    beams = f"{setting['num_beams']} beams" if setting["num_beams"] > 1 else ""
-    sampling = f"temperature {setting['temperature']:g}" if setting["do_sample"] else ""
-    rest = [name for name in setting if name in shown and name not in ("do_sample", "num_beams", "temperature")]
-    parts = [*(filter(None, (beams, sampling)) if beams or sampling else ["greedy"])]
-    return ", ".join(parts + [f"{name} {setting[name]}" for name in rest])

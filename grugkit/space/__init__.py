@@ -1,0 +1,47 @@
+"""From a space, as the user writes it, to distinct complete settings and their labels."""
+
+from .labels import RUN, Labels, describe, varying
+from .prompts import PROMPT_AXES, Names, decoding_of, names_in, own_value, prompt_of
+from .settings import (
+    MAX_SETTINGS,
+    Grid,
+    Plan,
+    Range,
+    Space,
+    check_values,
+    checked,
+    default_space,
+    grids,
+    has_effect,
+    key,
+    plan,
+    resolve,
+    with_baseline,
+)
+
+__all__ = [
+    "MAX_SETTINGS",
+    "PROMPT_AXES",
+    "RUN",
+    "Grid",
+    "Labels",
+    "Names",
+    "Plan",
+    "Range",
+    "Space",
+    "check_values",
+    "checked",
+    "decoding_of",
+    "default_space",
+    "describe",
+    "grids",
+    "has_effect",
+    "key",
+    "names_in",
+    "own_value",
+    "plan",
+    "prompt_of",
+    "resolve",
+    "varying",
+    "with_baseline",
+]

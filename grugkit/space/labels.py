@@ -1,0 +1,74 @@
+"""What a setting is called in a table, a figure or a sentence."""
+
+import json
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from ..common.messages import count
+from ..serving.parameters import OFF, Setting, is_active
+from .prompts import PROMPT_AXES, Names
+
+RUN = "run"  # the axis that tells several runs apart, when they are compared as one
+LONGEST = 40  # characters of a text that has no name
+
+
+def varying(settings: Sequence[Setting]) -> list[str]:
+    """The parameters that take more than one value where they are active."""
+    names = dict.fromkeys(name for setting in settings for name in setting)
+
+    def values(name: str) -> set[str]:
+        return {repr(s.get(name, OFF.get(name))) for s in settings if is_active(name, s)}
+
+    return [name for name in names if len(values(name)) > 1]
+
+
+def describe(setting: Setting, shown: Collection[str]) -> str:
+    """A short label: the way of decoding, and the values of the parameters in `shown`."""
+    beams = f"{setting['num_beams']} beams" if setting["num_beams"] > 1 else ""
+    sampling = f"temperature {setting['temperature']:g}" if setting["do_sample"] else ""
+    said = ("do_sample", "num_beams", "temperature", RUN, *PROMPT_AXES)
+    parts = [*(filter(None, (beams, sampling)) if beams or sampling else ["greedy"])]
+    return ", ".join(
+        parts + [f"{name} {value}" for name, value in setting.items() if name in shown and name not in said]
+    )
+
+
+class Labels:
+    """Labels that tell these settings apart."""
+
+    def __init__(self, settings: Sequence[Setting], names: Names) -> None:
+        self.shown, self.names = varying(settings), names
+        self._values = {
+            axis: list({repr(s[axis]): s[axis] for s in settings if axis in s}.values()) for axis in PROMPT_AXES
+        }
+
+    def __call__(self, setting: Setting) -> str:
+        parts = [self._phrase(axis, setting[axis]) for axis in PROMPT_AXES if axis in setting and axis in self.shown]
+        return (f"{setting[RUN]}: " if RUN in setting else "") + ", ".join([*parts, describe(setting, self.shown)])
+
+    def _name(self, axis: str, value: Any) -> str | None:
+        return next((name for name, named in self.names.get(axis, {}).items() if named == value), None)
+
+    def _number(self, axis: str, value: Any) -> str:
+        return f"#{[*self._values[axis], value].index(value) + 1}"
+
+    def cell(self, axis: str, value: Any) -> Any:
+        """For a table: the user's name for the value, else the value as one number or text."""
+        if axis not in PROMPT_AXES or (name := self._name(axis, value)) is None and not isinstance(value, list | dict):
+            return value
+        if name is None and isinstance(value, list):
+            return f"{self._number(axis, value)} ({count(len(value), 'example')})"
+        return json.dumps(value, ensure_ascii=False) if name is None else name
+
+    def short(self, axis: str, value: Any) -> str:
+        """For a label. Long texts often open alike, so a shortened one gets a number."""
+        text = str(self.cell(axis, value))
+        if axis not in PROMPT_AXES or self._name(axis, value) is not None:
+            return text
+        text = repr(text) if isinstance(value, str) else text
+        return text if len(text) <= LONGEST else f"{self._number(axis, value)} {text[: LONGEST - 5]}…"
+
+    def _phrase(self, axis: str, value: Any) -> str:
+        if axis == "shots" and isinstance(value, int) and self._name(axis, value) is None:
+            return count(value, "shot")
+        return f"{axis} {self.short(axis, value)}"
