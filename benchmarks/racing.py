@@ -1,6 +1,6 @@
-"""How much racing saves, and what it costs in quality, replayed over many orderings of one full sweep.
+"""How much racing saves, and what it costs in quality: once for real, and replayed over many orderings.
 
-python benchmarks/racing.py --data FOLDER
+python benchmarks/racing.py prompts reference --data FOLDER
 """
 
 import argparse
@@ -9,13 +9,18 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from measuring import CASES, add_data_option, examples_for, now
+from measuring import CASES, SUMMARIZE, add_data_option, examples_for, now
 
 import grugkit as gk
 from grugkit.tuning.racing import race
 
+PROMPTS = ["Summarize: {input}", SUMMARIZE, "{input}\n\nTL;DR:", "{input}\n\nWhat does this paper propose?"]
+SHARED = {"template": PROMPTS, "max_new_tokens": [48]}
+GRIDS = [{"num_beams": [1, 2, 4], "repetition_penalty": [1.0, 1.2]}, {"temperature": [0.3, 0.7, 1.0]}]
+RACES = {"prompts": CASES["t5"]._replace(space=[SHARED | grid for grid in GRIDS]), "reference": CASES["t5"]}
 
-def replay(scores: pd.DataFrame, order: list[str]) -> tuple[float, float]:
+
+def replay(scores: pd.DataFrame, costs: dict[int, float], order: list[str]) -> tuple[float, float]:
     """The share of generations that a race uses, and how far its pick scores below the full sweep's."""
     used = []
 
@@ -24,36 +29,40 @@ def replay(scores: pd.DataFrame, order: list[str]) -> tuple[float, float]:
         return scores.loc[units, alive]
 
     means = scores.mean()
-    finishers = race(order, list(scores.columns), 0, measure)
+    finishers = race(order, costs, 0, measure)
     return sum(used) / scores.size, means.max() - means[finishers].max()
+
+
+def side_by_side(name: str, data: str, rows: int) -> None:
+    case, runs, seconds = RACES[name], {}, {}
+    model, examples = gk.load(case.model, gk.Profile(template=case.template)), examples_for(case, data, rows)
+    options = {"metric": "rougeL", "baseline": case.baseline, "holdout": 0, "progress": False}
+    gk.sweep(model, examples[:2], case.space, store=None, **options)
+    for way in ("full", "raced"):
+        with tempfile.TemporaryDirectory() as folder:
+            start = now()
+            runs[way] = gk.sweep(model, examples, case.space, race=way == "raced", store=Path(folder, "s"), **options)
+            seconds[way] = now() - start
+        made, best = len(runs[way].outputs), 100 * runs[way].table["rougeL"][0]
+        print(f"{name}, {way}: {seconds[way]:.0f} s, {made:,} generations, best {best:.2f} ROUGE-L")
+    print(f"racing took {seconds['raced'] / seconds['full']:.0%} of the time")
+    scores, rng = runs["full"].outputs.pivot(index="id", columns="setting", values="rougeL"), np.random.default_rng(0)
+    costs = {number: runs["full"].setting(number)["num_beams"] for number in scores}
+    shares, losses = np.array([replay(scores, costs, list(rng.permutation(scores.index))) for _ in range(100)]).T
+    print(
+        f"100 orderings: {shares.mean():.0%} of the generations; the pick is {100 * losses.mean():.2f} points behind "
+        f"on average, {100 * losses.max():.2f} at most, and within 0.5 in {(losses <= 0.005).sum()}"
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("races", nargs="+", choices=RACES)
     add_data_option(parser)
     parser.add_argument("--rows", type=int, default=200)
-    parser.add_argument("--store", help="keep the full sweep here; with a used store, the times mean nothing")
     args = parser.parse_args()
-    case, examples = CASES["t5"], examples_for(CASES["t5"], args.data, args.rows)
-    model, runs, seconds = gk.load(case.model, gk.Profile(template=case.template)), {}, {}
-    options = {"metric": "rougeL", "baseline": case.baseline, "holdout": 0, "progress": False}
-    with tempfile.TemporaryDirectory() as folder:
-        for name, store in (("full", args.store or Path(folder, "full")), ("raced", Path(folder, "raced"))):
-            start = now()
-            runs[name] = gk.sweep(model, examples, case.space, race=name == "raced", store=store, **options)
-            seconds[name] = now() - start
-            best = runs[name].table["rougeL"][0]
-            print(
-                f"{name}: {seconds[name]:.0f} s, {len(runs[name].outputs):,} generations, best {100 * best:.2f} ROUGE-L"
-            )
-    print(f"racing took {seconds['raced'] / seconds['full']:.0%} of the time")
-    scores, rng = runs["full"].outputs.pivot(index="id", columns="setting", values="rougeL"), np.random.default_rng(0)
-    shares, losses = np.array([replay(scores, list(rng.permutation(scores.index))) for _ in range(100)]).T
-    print(
-        f"100 orderings of {scores.shape[1]} settings: {shares.mean():.1%} of the generations (at most "
-        f"{shares.max():.1%})"
-    )
-    print(f"the pick is {100 * losses.mean():.3f} ROUGE-L points behind on average (at most {100 * losses.max():.2f})")
+    for name in args.races:
+        side_by_side(name, args.data, args.rows)
 
 
 if __name__ == "__main__":

@@ -1,36 +1,58 @@
-"""Racing: measure in rounds, and stop measuring settings that are clearly behind."""
+"""Racing: measure in rounds, and go on with as few settings as are likely to hold one that is about the best."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import numpy as np
 import pandas as pd
 
 FIRST_ROUND = 16
 GROWTH = 1.5
-BEHIND = 1.5  # standard errors of the paired difference from the leader
+ENDINGS = 1000
+CAUTION = 2.0  # times the noise that was seen, since early leads are mostly luck
+UNSEEN = 0.5  # standard deviations: a difference of each setting's own, so that two which tied so far may yet part
+TOLERANCE = 0.1  # the expected loss that a round accepts, in standard errors of a full sweep's score
 
 
 def race(
     units: Sequence[str],
-    settings: Sequence[int],
+    costs: Mapping[int, float],
     keep: int,
     measure: Callable[[Sequence[str], list[int]], pd.DataFrame],
+    barred: Callable[[], Collection[int]] = tuple,
 ) -> list[int]:
-    """The settings that last, `keep` always among them.
+    """The settings of `costs` that last, `keep` always among them.
 
     `measure(units, settings)` returns their scores, higher being better, with a row per unit and a column per setting.
+    A `barred` setting cannot win as things stand, so nothing is dropped in its favour.
     """
-    alive, scores, seen = list(settings), pd.DataFrame(), 0
+    alive, scores, seen = list(costs), pd.DataFrame(), 0
     while seen < len(units):
         upto = max(FIRST_ROUND, int(seen * GROWTH))
         scores = pd.concat([scores, measure(units[seen:upto], alive)])[alive]
         seen = upto
         if seen < len(units):
-            behind = _clearly_behind(scores.to_numpy())
-            alive = [number for number, out in zip(alive, behind, strict=True) if number == keep or not out]
+            prices, may_win = np.array([costs[number] for number in alive]), ~np.isin(alive, list(barred()))
+            lasting = _contenders(scores.to_numpy(), len(units), prices, may_win, alive.index(keep))
+            alive = [number for number, lasts in zip(alive, lasting, strict=True) if lasts]
     return alive
 
 
-def _clearly_behind(scores: np.ndarray) -> np.ndarray:
-    gaps = scores[:, [scores.mean(axis=0).argmax()]] - scores
-    return gaps.mean(axis=0) > BEHIND * gaps.std(axis=0, ddof=1) / np.sqrt(len(gaps))
+def _contenders(scores: np.ndarray, total: int, costs: np.ndarray, may_win: np.ndarray, keep: int) -> np.ndarray:
+    """Take the leader, and then whichever adds most to the expected best score for its cost, until little is lost.
+
+    Near copies rise and fall together in the imagined endings, so one of them stands for all.
+    """
+    seen, spread, means = len(scores), scores.std(), scores.mean(axis=0)
+    if not spread or not may_win.any():
+        return np.ones(len(means), bool)
+    rng, tolerance = np.random.default_rng(0), TOLERANCE * spread / np.sqrt(total)
+    noise = rng.standard_normal((ENDINGS, seen)) @ (scores - means)
+    noise += UNSEEN * spread * rng.standard_normal(noise.shape)
+    endings = means + CAUTION * noise * np.sqrt((1 / seen - 1 / total) / seen)  # [endings, settings]
+    lasting = np.isin(np.arange(len(means)), [keep, np.where(may_win, means, -np.inf).argmax()])
+    while True:
+        best = endings[:, lasting & may_win].max(axis=1)
+        gains = np.maximum(endings - best[:, None], 0)
+        if gains[:, may_win].max(axis=1).mean() <= tolerance:
+            return lasting | (~may_win & (gains.mean(axis=0) > tolerance))
+        lasting[(may_win * gains.mean(axis=0) / costs).argmax()] = True

@@ -37,12 +37,21 @@ def _measure(run: Run, bench: Bench, numbers: list[int], race: bool, label: str)
 
     def measure(units: Sequence[str], alive: list[int]) -> pd.DataFrame:
         chosen = [example for unit in units for example in members[unit]]
-        if todo := {number: run.settings[number] for number in alive if number in numbers}:
+        done = {row["setting"] for row in run.rows if row["id"] == chosen[0].id}
+        if todo := {number: run.settings[number] for number in alive if number not in done}:
             run.add(bench.measure(run, chosen, todo, f"{label}, {count(len(todo), 'setting')} in the race"))
         rows = run.frame[run.frame["id"].isin([example.id for example in chosen])]
         return first.sign * run.by_unit(rows)[first.name].unstack("setting")
 
-    racing.race(list(members), list(dict.fromkeys([pacer, *numbers])), pacer, measure)
+    def barred() -> list[int]:
+        return run.table.loc[~run.table["meets"], "setting"].tolist() if run.bounds else []
+
+    costs = {number: run.settings[number]["num_beams"] for number in (pacer, *numbers)}
+    while True:  # a leader may break a bound late, and then those that were dropped for it get their turn
+        before = len(run.rows)
+        racing.race(list(members), costs, pacer, measure, barred)
+        if not run.bounds or len(run.rows) == before:
+            return
 
 
 def _measure_wave(run: Run, bench: Bench, wave: list[Setting], race: bool) -> list[float]:

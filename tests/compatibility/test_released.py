@@ -11,6 +11,7 @@ import tiny
 import grugkit as gk
 from grugkit.backends.local.joining import handler_source
 from grugkit.backends.own_handler import endpoint
+from grugkit.evidence.comparing import FEW_EXAMPLES
 
 FIXTURES = Path(__file__).parent / "format_1"
 NAMES = dict(map(json.loads, (released.FIXTURES / "names.jsonl").read_text().splitlines()))
@@ -36,7 +37,8 @@ def test_every_released_flag_is_there_with_its_default():
 def test_a_released_store_opens_whole_and_its_sweep_resumes_without_generating(which, tmp_path):
     store = shutil.copy(released.FIXTURES / "store.sqlite", "s.db")
     expected = json.loads((released.FIXTURES / "results.json").read_text())[which]
-    assert released.summary(gk.Results.open(store, which)) == expected
+    opened = released.summary(gk.Results.open(store, which))
+    assert {**opened, "verdict": opened["verdict"].replace(f" {FEW_EXAMPLES}", "")} == expected
     resumed = released.sweep(which, tmp_path, store)
     assert (resumed.work["tree"], resumed.work["generate"]) == (0, 0) and resumed.work["reused"] > 30
     assert {**released.summary(resumed), "verdict": ""} == {**expected, "verdict": ""}

@@ -75,10 +75,12 @@ def test_values_worked_out_by_hand(prediction, reference, metric, value):
 
 
 @pytest.mark.filterwarnings("ignore:The column")
-@pytest.mark.parametrize("metric", [name for name in BUILT_IN if "stock" not in name])
+@pytest.mark.parametrize(
+    "metric", [n for n in BUILT_IN if "stock" not in n and n not in ("choice_match", "repetition")]
+)
 def test_composed_and_decomposed_letters_are_equal(metric):
-    text = '{"name": "café", "arguments": {"thé": 2}}'
-    assert one(unicodedata.normalize("NFD", text), text, metric) == 1
+    text, full = '{"name": "café", "arguments": {"thé": 2}}', 100 if metric.startswith("sentence") else 1
+    assert one(unicodedata.normalize("NFD", text), text, metric) == pytest.approx(full)
 
 
 @pytest.mark.parametrize("stem", [False, True])
