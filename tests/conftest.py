@@ -9,6 +9,7 @@ import tiny
 import torch
 
 import grugkit as gk
+from grugkit.backends.local.backend import LocalBackend
 from grugkit.backends.local.deployment import PINNED_TRANSFORMERS
 
 ROOT = Path(__file__).parent.parent
@@ -79,3 +80,14 @@ def pinned_transformers():
             [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", folder, *packages], check=True
         )
     return folder
+
+
+@pytest.fixture
+def echo(monkeypatch):
+    """Each length writes its own text at once, so that hundreds of sweeps take seconds: the nth letter, n times."""
+
+    def run(backend, tasks, *_):
+        lengths = [task.setting["max_new_tokens"] for task in tasks]
+        return ((task, backend.restore(task, [71 + n] * n)) for task, n in zip(tasks, lengths, strict=True))
+
+    monkeypatch.setattr(LocalBackend, "run", run)

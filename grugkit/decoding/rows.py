@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_outputs import BaseModelOutput
 
@@ -15,11 +16,14 @@ from .kernels import Kernels
 from .parcel import Parcel
 from .runner import Layout, Runner, Unsuited
 from .schedule import Manner
+from .slots import alike
 from .states import holders
 from .tree import NO_TOKEN, Level, padded
 
 # Encoder-decoders whose cross-attention can read one copy of the encoder's keys and values. Each is tested.
 SHARED_ENCODER = {"t5", "bart"}
+ENCODED_AT_ONCE = {"cuda": (2048, 1 << 16), "cpu": (48, 1024)}  # tokens: the padding worth a call of its own, the most
+STILL_READ = 0.75  # of the encoder's keys. Each step reads them all, so below this share the finished ones are dropped.
 
 
 class Rows(Runner):
@@ -79,11 +83,18 @@ class Seq2SeqRows(Rows):
         self.start: int = (as_ids(config.decoder_start_token_id) + as_ids(config.bos_token_id))[0]
 
     def read(self, prompts: Sequence[tuple[int, ...]], last: tuple[int, ...]) -> Iterator[Tensor | None]:
-        ids, self.mask = self._padded(prompts, left=False)
-        with self.kernels.chosen():
-            encoded = self.model.get_encoder()(input_ids=ids, attention_mask=self.mask).last_hidden_state
-        self.encoded, self.prompt_of = encoded.to(self.device), np.arange(len(prompts))
-        yield self._decode(ids.new_full((len(ids),), self.start), self.encoded, self.mask)
+        """Prompts of like length are encoded together, since padding costs the encoder as much as text does."""
+        lengths = np.array([len(prompt) for prompt in prompts])
+        parts: dict[int, Tensor] = {}
+        for group in alike(lengths, *ENCODED_AT_ONCE.get(self.device.type, ENCODED_AT_ONCE["cpu"])):
+            ids, mask = self._padded([prompts[index] for index in group], left=False)
+            with self.kernels.chosen():
+                encoded = self.model.get_encoder()(input_ids=ids, attention_mask=mask).last_hidden_state
+            parts |= dict(zip(group.tolist(), encoded.to(self.device), strict=True))
+        self.encoded = pad_sequence([parts.pop(index) for index in range(len(prompts))], batch_first=True)
+        self.mask = torch.from_numpy(np.arange(lengths.max()) < lengths[:, None]).to(self.device, torch.long)
+        self.lengths, self.prompt_of = lengths, np.arange(len(prompts))
+        yield self._decode(self.mask.new_full((len(prompts),), self.start), self.encoded, self.mask)
 
     def step(self, level: Level, parcel: Parcel) -> Tensor | None:
         self.prompt_of = self.prompt_of[level.parents] if len(level.tokens) else level.parents
@@ -110,11 +121,20 @@ class SharedEncoder(Seq2SeqRows):
         self.attention = Rerouting(model)
 
     def _step(self, level: Level, parcel: Parcel) -> Tensor:
-        widths = np.bincount(self.prompt_of, minlength=len(self.mask))
+        alive, places = np.unique(self.prompt_of, return_inverse=True)
+        longest = int(self.lengths[alive].max())
+        shrinks = len(alive) * longest < STILL_READ * self.mask.numel()
+        if shrinks:
+            self.prompt_of, self.lengths, kept = places, self.lengths[alive], parcel.add(alive)
+        widths = np.bincount(self.prompt_of, minlength=len(self.lengths))
         who, belongs = seated(widths, widths.cumsum() - widths)
         self.who, self.seats = parcel.add(who.clip(min=0)), parcel.add(np.flatnonzero(belongs))
         parents, tokens = parcel.add(level[:2])(self.device)
         self.cache.self_attention_cache.reorder_cache(parents)
+        if shrinks:
+            self.encoded, self.mask = (part[kept(self.device), :longest] for part in (self.encoded, self.mask))
+            for layer in self.cache.cross_attention_cache.layers:
+                layer.keys, layer.values = (part[kept(part.device), :, :longest] for part in (layer.keys, layer.values))
         with self.attention.to(self._attend):
             return self._decode(tokens, self.encoded, None)
 

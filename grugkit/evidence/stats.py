@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from scipy import stats
 
 Interval = tuple[float, float]
-FLIPS = 2000
+DRAWS = 2000
 
 
 @functools.cache
@@ -44,39 +44,39 @@ def paired_interval(differences: ArrayLike, scale: float = 1.0, critical: float 
     values = np.asarray(differences, dtype=float)
     if len(values) < 2:
         return -math.inf, math.inf
-    centre, error = map(float, _guarded(values, values.sum(), scale))
+    centre, error = map(float, _guarded(values, values.sum(), (values**2).sum(), len(values), scale))
     reach = (critical or _student(len(values))) * error
     return centre - reach, centre + reach
 
 
-def _guarded(values: np.ndarray, total: ArrayLike, scale: float = 1.0, times: float = 1) -> tuple[Any, Any]:
-    """The mean and its standard error with the added pair, for each column of `values` taken `times` over.
-
-    `total` is the column's sum, which is all that changes when signs are flipped.
-    """
-    largest, added = np.abs(values).max(axis=0), 1 + (values == 0).mean(axis=0)
-    size = times * len(values) + added
-    centre = times * np.asarray(total) / size
-    squares = times * (values**2).sum(axis=0) + added * np.where(largest > 0, largest, scale) ** 2
-    return centre, np.sqrt((squares - size * centre**2) / (size - 1) / size)
+def _guarded(
+    values: np.ndarray, total: Any, squares: Any, count: Any, scale: float = 1.0, largest: Any = None
+) -> tuple[Any, Any]:
+    """The mean and its standard error with the added pair, for `count` numbers like each column of `values`."""
+    largest, added = np.abs(values).max(axis=0) if largest is None else largest, 1 + (values == 0).mean(axis=0)
+    size, squares = count + added, squares + added * np.where(largest > 0, largest, scale) ** 2
+    return total / size, np.sqrt((squares - total**2 / size) / (size - 1) / size)
 
 
 def luckiest(differences: ArrayLike) -> float:
     """The multiple of the standard error that the luckiest of several settings stays within, 95 times in 100.
 
-    `differences` is [units, settings], each against the baseline. Flipping the signs of whole units keeps the likeness
-    between settings, so near copies cost almost nothing. It is done as they are, which is the exact test of no gain
-    anywhere, and less their means, which keeps the intervals wide enough where the gains are real.
+    `differences` is [units, settings], each against the baseline. Drawing for whole units keeps the likeness between
+    settings, so near copies cost almost nothing. Flipping signs is exact where wins and losses are alike. Many small
+    wins with a rare large loss would fool it, so the multiple is at least what resampling shows of such false gains.
     """
     values = np.asarray(differences, dtype=float)
-    if len(values) < 2:
+    if (size := len(values)) < 2:
         return math.inf
-    rng, limits = np.random.default_rng(0), [_student(len(values))]
-    for table in (values, values - values.mean(axis=0)):
-        signs = (rng.integers(0, 2, (FLIPS // 10, len(values))) * 2.0 - 1 for _ in range(10))
-        centres, errors = _guarded(table, np.vstack([part @ table for part in signs]))
-        limits.append(np.quantile(np.abs(centres / errors).max(axis=1), 0.95, method="higher") + 1e-9)
-    return float(max(limits))
+    rng, centred, flipped, resampled = np.random.default_rng(0), values - values.mean(axis=0), [], []
+    top = np.argsort(-np.abs(values), axis=0)[:12]  # a resample all but surely holds one of these
+    for _ in range(DRAWS // 200):
+        signs, counts = rng.choice([-1.0, 1.0], (200, size)), rng.multinomial(size, [1 / size] * size, 200) * 1.0
+        flipped.append(np.divide(*_guarded(values, signs @ values, (values**2).sum(axis=0), size)))
+        seen = ((counts[:, top] > 0) * np.take_along_axis(np.abs(values), top, axis=0)).max(axis=1)
+        resampled.append(np.divide(*_guarded(values, counts @ centred, counts @ centred**2, size, largest=seen)))
+    either_way = np.quantile(np.abs(np.vstack(flipped)).max(axis=1), 0.95, method="higher") + 1e-9
+    return float(max(_student(size), either_way, np.quantile(np.vstack(resampled).max(axis=1), 0.975)))
 
 
 def units_to_settle(differences: ArrayLike, critical: float | None = None) -> int:
@@ -90,7 +90,7 @@ def units_for_margin(differences: ArrayLike, margin: float, scale: float = 1.0) 
     """Likewise for showing that a loss is smaller than `margin`. None if the loss that was seen is not."""
     values, multiple = np.asarray(differences, dtype=float), stats.norm.ppf([0.975, 0.8]).sum()
     times = np.geomspace(1.5, 1e7, 1000)
-    centres, errors = _guarded(values, values.sum(), scale, times)  # type: ignore[arg-type]
+    centres, errors = _guarded(values, times * values.sum(), times * (values**2).sum(), times * len(values), scale)
     enough = times[centres - multiple * errors > -margin]
     return _rounded_up(enough[0] * len(values)) if len(enough) and values.mean() > -margin else None
 

@@ -28,6 +28,9 @@ def race(
     alive, scores, seen = list(costs), pd.DataFrame(), 0
     while seen < len(units):
         upto = max(FIRST_ROUND, int(seen * GROWTH))
+        upto = (
+            len(units) if seen and len(units) - upto < (upto - seen) / 2 else upto
+        )  # too few for a round of their own
         scores = pd.concat([scores, measure(units[seen:upto], alive)])[alive]
         seen = upto
         if seen < len(units):
@@ -49,7 +52,7 @@ def _contenders(scores: np.ndarray, total: int, costs: np.ndarray, may_win: np.n
     noise = rng.standard_normal((ENDINGS, seen)) @ (scores - means)
     noise += UNSEEN * spread * rng.standard_normal(noise.shape)
     endings = means + CAUTION * noise * np.sqrt((1 / seen - 1 / total) / seen)  # [endings, settings]
-    lasting = np.isin(np.arange(len(means)), [keep, np.where(may_win, means, -np.inf).argmax()])
+    lasting = np.isin(np.arange(len(means)), [keep, int(np.where(may_win, means, -np.inf).argmax())])
     while True:
         best = endings[:, lasting & may_win].max(axis=1)
         gains = np.maximum(endings - best[:, None], 0)

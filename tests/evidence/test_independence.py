@@ -7,19 +7,8 @@ import pytest
 import tiny
 
 import grugkit as gk
-from grugkit.backends.local.backend import LocalBackend
 
 QUIET = {"store": None, "progress": False}
-
-
-@pytest.fixture
-def echo(monkeypatch):
-    """Each length writes its own text at once, so that hundreds of sweeps take seconds."""
-
-    def run(backend, tasks, *_):
-        return ((task, backend.restore(task, [20 + task.setting["max_new_tokens"]])) for task in tasks)
-
-    monkeypatch.setattr(LocalBackend, "run", run)
 
 
 # Rows as (input, user), the column that the noise follows, and `group=`.
