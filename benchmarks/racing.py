@@ -1,4 +1,4 @@
-"""How much racing saves, and what it costs in quality: once for real, and replayed over many orderings.
+"""How much racing saves, and what it settings in quality: once for real, and replayed over many orderings.
 
 python benchmarks/racing.py prompts reference --data FOLDER
 """
@@ -20,7 +20,7 @@ GRIDS = [{"num_beams": [1, 2, 4], "repetition_penalty": [1.0, 1.2]}, {"temperatu
 RACES = {"prompts": CASES["t5"]._replace(space=[SHARED | grid for grid in GRIDS]), "reference": CASES["t5"]}
 
 
-def replay(scores: pd.DataFrame, costs: dict[int, float], order: list[str]) -> tuple[float, float]:
+def replay(scores: pd.DataFrame, settings: dict[int, dict], order: list[str]) -> tuple[float, float]:
     """The share of generations that a race uses, and how far its pick scores below the full sweep's."""
     used = []
 
@@ -29,7 +29,7 @@ def replay(scores: pd.DataFrame, costs: dict[int, float], order: list[str]) -> t
         return scores.loc[units, alive]
 
     means = scores.mean()
-    finishers = race(order, costs, 0, measure)
+    finishers = race(order, settings, 0, measure)
     return sum(used) / scores.size, means.max() - means[finishers].max()
 
 
@@ -47,8 +47,8 @@ def side_by_side(name: str, data: str, rows: int) -> None:
         print(f"{name}, {way}: {seconds[way]:.0f} s, {made:,} generations, best {best:.2f} ROUGE-L")
     print(f"racing took {seconds['raced'] / seconds['full']:.0%} of the time")
     scores, rng = runs["full"].outputs.pivot(index="id", columns="setting", values="rougeL"), np.random.default_rng(0)
-    costs = {number: runs["full"].setting(number)["num_beams"] for number in scores}
-    shares, losses = np.array([replay(scores, costs, list(rng.permutation(scores.index))) for _ in range(100)]).T
+    settings = {number: runs["full"].setting(number) for number in scores}
+    shares, losses = np.array([replay(scores, settings, list(rng.permutation(scores.index))) for _ in range(100)]).T
     print(
         f"100 orderings: {shares.mean():.0%} of the generations; the pick is {100 * losses.mean():.2f} points behind "
         f"on average, {100 * losses.max():.2f} at most, and within 0.5 in {(losses <= 0.005).sum()}"

@@ -9,8 +9,11 @@ from .backends.local import loading
 from .backends.local.backend import LocalBackend
 from .backends.own_handler import backend as own_handler
 from .backends.protocol import Backend
+from .display.exploration import Exploration
 from .profiles import as_profile
 from .serving.profile import Profile
+from .space import Space
+from .tuning import exploring
 
 SHOWN = ("identity", "profile", "resolver", "model", "tokenizer", "server", "handler")
 
@@ -24,6 +27,10 @@ class Model:
     def generate(self, input: Any, *, seed: int | None = None, **parameters: Any) -> str:
         """The text that the handler gives for one input and these request parameters, less any reasoning."""
         return self.backend.generate(input, seed, parameters)
+
+    def explore(self, input: Any, space: Space | None = None, *, seed: int = 0) -> Exploration:
+        """One input under the baseline and every setting of the space, decoded together."""
+        return Exploration(*exploring.explore(self.backend, input, space, seed))
 
     def prompt(self, input: Any) -> str:
         """The rendered prompt, shortened as it would be at the default length."""

@@ -1,6 +1,7 @@
 """What a sweep returns."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +22,8 @@ from .tuning.store import DEFAULT_PATH, Store
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+    from .display.browser import Browser
 
 
 class Results:
@@ -105,18 +108,43 @@ class Results:
             self._run, self._backend("measuring latency"), {"baseline": self.baseline, **rival}, requests
         )
 
-    def compare(self, setting: Choice | None = None, n: int | None = None) -> pd.DataFrame:
-        """Tuning outputs of the baseline and the winner (or `setting`) side by side, biggest gains and losses first."""
-        number = self._run.best if setting is None else self._run.number_of(self.setting(setting))
-        return pairs.side_by_side(self._run, number, "winner" if setting is None else "chosen").iloc[:n]
+    def compare(
+        self, setting: Choice | None = None, n: int | None = None, *, columns: str | Sequence[str] = ()
+    ) -> pd.DataFrame:
+        """Tuning outputs of the baseline and the winner (or `setting`) side by side, biggest gains and losses first.
+
+        `columns` adds those of your examples.
+        """
+        name, columns = "winner" if setting is None else "chosen", [columns] if isinstance(columns, str) else columns
+        return pairs.side_by_side(self._run, self._number(setting), name, n, columns)
+
+    def browse(self, setting: Choice | None = None) -> "Browser":
+        """A notebook widget for reading two settings' outputs: at first the baseline's and the winner's."""
+        from .display.browser import Browser
+
+        runner_up = self._run.table["setting"].iloc[:2].iloc[-1]
+        number = runner_up if setting is None and self._run.best == BASELINE else self._number(setting)
+        return Browser(self._run, BASELINE, int(number))
+
+    def slices(self, by: str, *, setting: Choice | None = None, side: str | None = None) -> pd.DataFrame:
+        """The winner's gain for each value of a column, or by "input_length". Held-out, unless `side="tuning"`."""
+        return pairs.slices(self._run, by, self._number(setting), side)
 
     def plot(
-        self, kind: str = "ranking", *, metric: str | None = None, x: str | None = None, y: str | None = None
+        self,
+        kind: str = "ranking",
+        *,
+        metric: str | None = None,
+        x: str | None = None,
+        y: str | None = None,
+        setting: Choice | None = None,
+        side: str | None = None,
     ) -> "Figure":
-        """A figure: "ranking", "effects", "heatmap" (of the parameters `x` and `y`) or "cost"."""
+        """A figure: "ranking", "verdict", "effects", "heatmap" (of `x` and `y`), "slices" (by `x`) or "cost"."""
         from .display import plots
 
-        return plots.draw(self._run, kind, metric, x, y)
+        number = None if setting is None else self._number(setting)
+        return plots.draw(self._run, kind, metric, x=x, y=y, setting=number, side=side)
 
     def save(self, path: str | os.PathLike, what: str = "table") -> Path:
         """Write the "table" or the "outputs" as .csv or .xlsx, safe to open in a spreadsheet."""
@@ -151,6 +179,12 @@ class Results:
     def setting(self, choice: Choice) -> Setting:
         """The complete setting for a row of `table`, its number, or some parameters laid over the baseline."""
         return choosing.setting(self._run, choice)
+
+    def _number(self, choice: Choice | None) -> int:
+        number = self._run.best if choice is None else self._run.number_of(self.setting(choice))
+        if number is None:
+            raise ValueError("that setting did not run on the tuning examples; pick a row of results.table")
+        return number
 
     def _live(self, purpose: str) -> Bench:
         if self._bench is None:

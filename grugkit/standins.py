@@ -2,14 +2,17 @@
 
 from typing import Any, NamedTuple
 
+from .backends.local import loading
+from .backends.local.backend import LocalBackend
 from .common import markup
-from .common.messages import say
+from .common.messages import in_notebook, say
 from .decoding import hardware
 from .model import Model, load
 from .profiles import PROFILES
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-CHATML_WITH_TOOLS = (  # SmolLM2's own template leaves tools out
+GRANITE = "ibm-granite/granite-4.0-350m"
+CHATML_WITH_TOOLS = (  # a `chat_template` for trying tools on SmolLM2, whose own leaves them out
     "<|im_start|>system\nYou are a helpful assistant."
     "{% if tools %} Answer with one call as JSON, like "
     '{"name": "tool_name", "arguments": {"key": "value"} }. The tools:\n'
@@ -27,8 +30,8 @@ class StandIn(NamedTuple):
 
 
 STAND_INS = {
-    "grug": StandIn(60, SMOL, 128, {"loader": None, "chat_template": CHATML_WITH_TOOLS}),
-    "drivethru": StandIn(13, SMOL, 40, {"loader": None, "chat_template": None}),
+    "grug": StandIn(60, GRANITE, 128, {"loader": None}),
+    "drivethru": StandIn(13, GRANITE, 40, {"loader": None, "chat_template": None}),
     "atmic": StandIn(10, SMOL, 48, {"eos_token_id": None, "pad_token_id": None, "stop": "<|"}),
     "mongolian": StandIn(2, "distilbert/distilgpt2", 48, {}),
     "safety": StandIn(19, SMOL, 48, {"weights": None}),
@@ -49,13 +52,16 @@ def load_or_stand_in(name: str, model: str | None = None) -> Model:
         f"{stand_in.max_new_tokens} new tokens. Its scores say nothing about the real model: do not deploy its export."
     )
     defaults = {**profile.defaults, "max_new_tokens": stand_in.max_new_tokens}
-    return load(stand_in.model, profile.replace(defaults=defaults, **stand_in.changes))
+    profile = profile.replace(defaults=defaults, **stand_in.changes)
+    loaded = loading.load(stand_in.model, profile, None, None, None, False)
+    loaded.stands_in = True
+    return Model(LocalBackend(loaded, profile))
 
 
 def _announce(text: str) -> None:
-    from IPython import display, get_ipython
+    from IPython import display
 
-    if get_ipython() is None:
+    if not in_notebook():
         say(f"STAND-IN MODEL. {text}")
         return
     style = "border:2px solid #D55E00;background:#D55E0022;padding:0.4em 1em;font-size:115%"

@@ -15,8 +15,8 @@ from nbclient import NotebookClient
 
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 SMALL = """
-SIZE = 5
-MODELS = {"t5": "google/flan-t5-small", "gpt2": "distilbert/distilgpt2"}
+SIZE = 6
+OTHER = "distilbert/distilgpt2"
 from grugkit.standins import STAND_INS
 STAND_INS.update({name: stand_in._replace(max_new_tokens=8) for name, stand_in in STAND_INS.items()})
 """
@@ -42,6 +42,9 @@ def test_a_committed_notebook_is_small_and_holds_a_clean_run(file):
     assert not [
         out for cell in cells for out in cell["outputs"] if out["output_type"] == "error" or out.get("name") == "stderr"
     ]
+    assert "widget-view" not in file.read_text()  # which would show as an error where no kernel runs
+    assert not re.search("every setting (scored 0|gave the same)|Warning", file.read_text())
+    assert "Stand-in model" not in file.read_text() or "Export it" not in file.read_text()
     assert file.stat().st_size < 500_000 and not re.search(r'["\s]/(home|root|tmp|work|Users)/', file.read_text())
 
 

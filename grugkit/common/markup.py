@@ -20,9 +20,19 @@ LONGEST_CELL = 32_767
 NOT_IN_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
 
 
+class Html(str):
+    """Markup that grugkit built from escaped parts."""
+
+
 def escape(text: Any) -> str:
     """MathJax looks for delimiters within one text node, so each gets an element of its own."""
+    if isinstance(text, Html):
+        return text
     return re.sub(r"[$\\]", r"<span>\g<0></span>", html.escape(str(text)))
+
+
+def styled(text: str, style: str) -> str:
+    return f'<span style="{style}">{escape(text)}</span>' if text else ""
 
 
 def paragraph(text: str, lead: str = "") -> str:
@@ -37,7 +47,7 @@ def table(frame: pd.DataFrame, most: int | None = None, index: bool = False) -> 
     styles = [_style(column) for _, column in shown.items()]
 
     def row(tag: str, texts: Iterable[str]) -> str:
-        cells = (f'<{tag} style="{style}">{text}</{tag}>' for style, text in zip(styles, texts, strict=True))
+        cells = (f'<{tag} dir="auto" style="{style}">{text}</{tag}>' for style, text in zip(styles, texts, strict=True))
         return f"<tr>{''.join(cells)}</tr>"
 
     names = row("th", (escape(name).replace("_", "_<wbr>") for name in shown.columns))
@@ -50,7 +60,9 @@ def table(frame: pd.DataFrame, most: int | None = None, index: bool = False) -> 
 def _style(column: pd.Series) -> str:
     if pd.api.types.is_numeric_dtype(column):
         return CELL.format("right")
-    return CELL.format("left") + ";min-width:8em" * any(len(str(value)) > 40 for value in column)
+    return CELL.format("start") + ";min-width:8em;overflow-wrap:anywhere" * any(
+        len(str(value)) > 40 for value in column
+    )
 
 
 def _cell(value: Any) -> Any:

@@ -10,9 +10,12 @@ from typing import Any, TextIO
 from tqdm import tqdm
 
 
+def in_notebook() -> bool:
+    return "IPython" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel")
+
+
 def stream() -> TextIO:
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    return sys.stdout if hasattr(shell, "kernel") else sys.stderr  # a notebook paints stderr red
+    return sys.stdout if in_notebook() else sys.stderr  # a notebook paints stderr red
 
 
 def say(text: str) -> None:

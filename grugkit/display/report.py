@@ -8,6 +8,7 @@ import pandas as pd
 
 from ..common import markup
 from ..common.files import replacing
+from ..evidence.effects import Grid
 from ..evidence.pairs import side_by_side
 from ..evidence.run import BASELINE, Run
 from ..evidence.verdict import Verdict
@@ -25,8 +26,9 @@ img {display: block; max-width: 100%; margin: 2em 0}
 
 def write(run: Run, verdict: Verdict, path: Path, examples: int) -> Path:
     title = html.escape(f"Generation settings for {run.model_label}")
-    varied = len(plots.axes_of(run))
-    kinds = ["ranking", *["effects"] * (varied > 0), *["heatmap"] * (varied > 1), "cost"]
+    varied = len(Grid(run, run.scales[0]).axes)
+    judged = run.best != BASELINE and bool(run.side(run.judging_side))
+    kinds = [*["verdict"] * judged, "ranking", *["effects"] * (varied > 0), *["heatmap"] * (varied > 1), "cost"]
     parts = [
         HEAD,
         f"<title>{title}</title><h1>{title}</h1>",
@@ -37,10 +39,7 @@ def write(run: Run, verdict: Verdict, path: Path, examples: int) -> Path:
         image = base64.b64encode(plots.draw(run, kind).png()).decode()
         parts.append(f'<img alt="{kind} figure" src="data:image/png;base64,{image}">')
     if examples and run.best != BASELINE:
-        pairs = side_by_side(run, run.best)
-        losses = pairs[pairs["gain"] < 0].head(examples // 2)  # a clear winner's gains would crowd them out
-        others = pairs.drop(losses.index).head(examples - len(losses))
-        parts += ["<h2>The biggest gains and losses</h2>", markup.table(pairs.loc[[*others.index, *losses.index]])]
+        parts += ["<h2>The biggest gains and losses</h2>", markup.table(side_by_side(run, run.best, most=examples))]
     model, profile = run.description["model"], run.description["profile"]
     facts = {
         "model": run.model_label,

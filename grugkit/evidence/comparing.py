@@ -8,6 +8,7 @@ from . import bounds
 from .run import BASELINE, Run
 from .verdict import Parties, Trial, Verdict, judge
 
+STAND_IN = "This holds for the stand-in only; sweep the real model before you change its handler."
 FEW_EXAMPLES = 'For the next sweep on so few examples, verdict="simultaneous" finds real gains more often.'
 
 
@@ -18,7 +19,7 @@ def verdict_on(run: Run, number: int) -> Verdict:
     advice = ["Export it." if is_best else f"Export it with export(folder, {argument}).", anyway]
     name = f"{'the winner' if is_best else 'the chosen setting'} ({run.label(number)})"
     baseline = f"the baseline of {run.settings[BASELINE][RUN]}" if RUN in run.settings[BASELINE] else "the baseline"
-    parties = Parties(name, baseline, run.unit_name, *([""] * 3 if required else advice))
+    parties = Parties(name, baseline, run.unit_name, *([""] * 3 if required or run.stand_in else advice))
     trial = Trial("", run.critical) if run.simultaneous else Trial("held-out" if run.options["holdout"] else None)
     verdict = judge(run.units(split, number), run.units(split, BASELINE), run.scales, parties, trial)
     if is_best and not required and (reason := _none_meets(run) or run.stalemate()):
@@ -28,7 +29,8 @@ def verdict_on(run: Run, number: int) -> Verdict:
     else:
         verdict = replace(verdict, tried_before=run.tried_before.get(number, 0))
         verdict = _with_bounds(run, number, verdict, required).adding(*_method_remarks(run, verdict))
-    return verdict.adding(*_cut_off_remarks(run, number), *batch_remarks((run, number), (run, BASELINE)))
+    verdict = verdict.adding(*_cut_off_remarks(run, number), *batch_remarks((run, number), (run, BASELINE)))
+    return verdict.adding(*[STAND_IN] * run.stand_in)
 
 
 def supported(run: Run) -> int:

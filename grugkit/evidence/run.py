@@ -14,7 +14,7 @@ from ..common.markup import TextFrame
 from ..common.messages import count
 from ..examples.splits import HOLDOUT, TUNING, Example
 from ..examples.worked import filled
-from ..serving.parameters import NUMBERS, Setting
+from ..serving.parameters import Setting
 from ..serving.profile import Profile, Resolver
 from ..space import RUN, Labels, Names, own_value, prompt_of
 from . import bounds, stats
@@ -100,6 +100,10 @@ class Run:
         return {name: "profile" if name in own else known[name] for name in baseline if name != RUN}
 
     @property
+    def stand_in(self) -> bool:
+        return self.description.get("stand_in", False)
+
+    @property
     def simultaneous(self) -> bool:
         return self.options.get("verdict") == "simultaneous"
 
@@ -147,11 +151,7 @@ class Run:
         return frame.assign(seed=frame["seed"].astype("Int64"))
 
     def parameters(self, numbers: Iterable[int]) -> pd.DataFrame:
-        """A column per parameter, empty where it is inactive."""
-        frame = pd.DataFrame([{n: self.labels.cell(n, value) for n, value in s.items()} for s in self.settings])
-        whole = [name for name in frame if name in NUMBERS and NUMBERS[name].kind is int and frame[name].hasnans]
-        frame = frame.astype(dict.fromkeys(whole, "Int64"))
-        return frame.loc[list(numbers)].reset_index(drop=True)
+        return self.labels.table(self.settings).loc[list(numbers)].reset_index(drop=True)
 
     def outputs(self) -> pd.DataFrame:
         rows = self.frame

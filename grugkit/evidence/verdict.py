@@ -26,6 +26,10 @@ class Scale(NamedTuple):
     def sign(self) -> int:
         return -1 if self.lower_is_better else 1
 
+    def size(self, scores: Any) -> float:
+        """How large a win could be, where none was seen."""
+        return 1.0 if self.kind == "built-in" else float(abs(scores).max()) or 1.0
+
     @property
     def label(self) -> str:
         remarks = ["mean of examples"] * (self.kind == "evaluate") + ["lower is better"] * self.lower_is_better
@@ -114,7 +118,7 @@ def judge(
     ours, theirs = candidate[scale.name].to_numpy(), baseline[scale.name].to_numpy()
     differences = scale.sign * (ours - theirs)
     gain = float(differences.mean()) if abs(differences.mean()) > NOISE else 0.0
-    size = 1.0 if scale.kind == "built-in" else float(abs(theirs).max()) or 1.0
+    size = scale.size(theirs)
     interval, units, needed = stats.paired_interval(differences, size, trial.critical), len(differences), None
 
     side = f"{'tuning' if trial.side is None else trial.side} {parties.unit}".strip()

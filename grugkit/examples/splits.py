@@ -12,6 +12,7 @@ from ..common.fingerprints import fingerprint, unit_interval
 from ..common.messages import count
 
 TUNING, HOLDOUT = "tuning", "holdout"
+SIDE_NAMES = {TUNING: "tuning", HOLDOUT: "held-out"}
 
 
 @dataclass(frozen=True)

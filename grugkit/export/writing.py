@@ -174,7 +174,9 @@ def _tell_why(decision: Decision, which: str, folder: Path) -> None:
     why = "as the baseline breaks a bound" if verdict.required else f"as the verdict is {verdict.outcome!r}"
     what = f"the {'setting' if which == 'other' else which} ({run.labels(chosen)})"
     say(f"Exported {what} to {folder}, {'as you chose' if by_user else why}.")
-    if verdict.outcome == "unclear" and not (by_user or verdict.required):
+    if run.stand_in:
+        say("It serves the stand-in, so do not deploy it.")
+    elif verdict.outcome == "unclear" and not (by_user or verdict.required):
         say("To export the winner anyway, pass setting=results.best (--export best).")
 
 

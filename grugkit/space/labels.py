@@ -4,8 +4,10 @@ import json
 from collections.abc import Collection, Sequence
 from typing import Any
 
+import pandas as pd
+
 from ..common.messages import count
-from ..serving.parameters import OFF, Setting, is_active
+from ..serving.parameters import NUMBERS, OFF, Setting, is_active
 from .prompts import PROMPT_AXES, Names
 
 RUN = "run"  # the axis that tells several runs apart, when they are compared as one
@@ -59,6 +61,12 @@ class Labels:
         if name is None and isinstance(value, list):
             return f"{self._number(axis, value)} ({count(len(value), 'example')})"
         return json.dumps(value, ensure_ascii=False) if name is None else name
+
+    def table(self, settings: Sequence[Setting]) -> pd.DataFrame:
+        """A column per parameter, empty where it is inactive."""
+        frame = pd.DataFrame([{name: self.cell(name, value) for name, value in each.items()} for each in settings])
+        whole = [name for name in frame if name in NUMBERS and NUMBERS[name].kind is int and frame[name].hasnans]
+        return frame.astype(dict.fromkeys(whole, "Int64"))
 
     def short(self, axis: str, value: Any) -> str:
         """For a label. Long texts often open alike, so a shortened one gets a number."""

@@ -46,10 +46,10 @@ def _measure(run: Run, bench: Bench, numbers: list[int], race: bool, label: str)
     def barred() -> list[int]:
         return run.table.loc[~run.table["meets"], "setting"].tolist() if run.bounds else []
 
-    costs = {number: run.settings[number]["num_beams"] for number in (pacer, *numbers)}
+    runners = {number: run.settings[number] for number in (pacer, *numbers)}
     while True:  # a leader may break a bound late, and then those that were dropped for it get their turn
         before = len(run.rows)
-        racing.race(list(members), costs, pacer, measure, barred)
+        racing.race(list(members), runners, pacer, measure, barred)
         if not run.bounds or len(run.rows) == before:
             return
 

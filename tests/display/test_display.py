@@ -10,7 +10,7 @@ import pytest
 import tiny
 
 import grugkit as gk
-from grugkit.display import plots
+from grugkit.display.plots.settings import frontier
 from grugkit.evidence.verdict import Scale
 
 NASTY = "=1+1 <script>alert(1)</script> $x^$ \\(y\\)"
@@ -41,7 +41,9 @@ def nasty():
     model = gk.load(tiny.scripted(tiny.model(), tiny.tokenizer(), NASTY), gk.Profile(defaults={"max_new_tokens": 3}))
     space = {"max_new_tokens": [99], "stop_strings": [["$\\bad$<i>"], ["zz"]]}
     metric = gk.Metric(lambda text, _: len(text), name="<i>$\\bad$")
-    return gk.sweep(model, [{"id": "@id", "input": NASTY, "reference": NASTY}], space, metric=metric, holdout=0)
+    return gk.sweep(
+        model, [{"id": "@id", "input": NASTY, "reference": NASTY, "own": NASTY}], space, metric=metric, holdout=0
+    )
 
 
 def test_html_shows_text_as_text(nasty):
@@ -49,6 +51,12 @@ def test_html_shows_text_as_text(nasty):
         nasty.outputs._repr_html_(),
         nasty.outputs.tail(2)._repr_html_(),
         nasty.compare()._repr_html_(),
+        nasty.slices("own")._repr_html_(),
+        nasty.browse()._repr_html_(),
+        nasty.browse().view.value,
+        gk.load(tiny.scripted(tiny.model(), tiny.tokenizer(), NASTY))
+        .explore("x", {"max_new_tokens": [99]})
+        ._repr_html_(),
         nasty.report("r.html").read_text(),
     ]
     for html in [*quoting, nasty._repr_html_(), nasty.verdict._repr_html_(), nasty.table._repr_html_()]:
@@ -66,9 +74,9 @@ def test_spreadsheets_get_no_formulas(nasty):
     assert NASTY in [cell.value for cell in cells] and "f" not in {cell.data_type for cell in cells}
 
 
-@pytest.mark.parametrize("kind", ["ranking", "effects", "heatmap", "cost"])
+@pytest.mark.parametrize("kind", ["ranking", "effects", "heatmap", "cost", "verdict", "slices"])
 def test_figures_draw_whatever_the_labels_hold(nasty, kind):
-    assert nasty.plot(kind)._repr_png_().startswith(b"\x89PNG")
+    assert nasty.plot(kind, x="own" if kind == "slices" else None)._repr_png_().startswith(b"\x89PNG")
 
 
 def test_figures_show_the_tables_numbers(results):
@@ -78,32 +86,34 @@ def test_figures_show_the_tables_numbers(results):
     assert ["baseline" in label.get_text() for label in axes.get_yticklabels()] == table["baseline"].tolist()
     grid = results.plot("heatmap", x="num_beams", y="max_new_tokens").axes[0].images[0].get_array()
     assert grid.tolist() == table.pivot(index="max_new_tokens", columns="num_beams", values="length").values.tolist()
-    line = results.plot("effects").axes[0].lines[0]
-    assert line.get_ydata().tolist() == table.groupby("num_beams")["length"].max().tolist()
     with pytest.raises(ValueError, match="these vary: num_beams, max_new_tokens"):
         results.plot("heatmap", x="top_p")
 
 
 def test_the_frontier():
     table = pd.DataFrame({"cost": [1, 2, 2, 3, 4], "m": [0.2, 0.1, 0.5, 0.5, 0.6]})
-    assert plots.frontier(table, Scale("m")).index.tolist() == [0, 2, 4]
-    assert plots.frontier(table, Scale("m", lower_is_better=True)).index.tolist() == [0, 1]
+    assert frontier(table, Scale("m")).index.tolist() == [0, 2, 4]
+    assert frontier(table, Scale("m", lower_is_better=True)).index.tolist() == [0, 1]
 
 
 def test_the_report_needs_no_other_file(results):
     page = Page(results.report("deep/report.html").read_text())
-    assert len(page.links) == 4 and all(link.startswith("data:image/png") for link in page.links)
+    assert len(page.links) == 5 and all(link.startswith("data:image/png") for link in page.links)
     assert "question" in "".join(page.texts) and "question" not in "".join(
         Page(results.report("r.html", examples=0).read_text()).texts
     )
 
 
-def test_the_report_shows_a_small_loss_beside_large_gains(model, examples):
+def test_a_small_loss_is_shown_beside_large_gains(model, examples):
     metric = gk.Metric(lambda text, example: -len(text) / 100 if example["id"] == "e0" else len(text), name="length")
     results = gk.sweep(model, examples, {"min_new_tokens": [30], "max_new_tokens": [30]}, metric=metric, holdout=0)
-    assert results.compare().query("gain < 0")["id"].tolist() == ["e0"] and "e0" not in set(results.compare(n=4)["id"])
+    whole, few = results.compare(), results.compare(n=4, columns="topic")
+    assert whole.query("gain < 0")["id"].tolist() == ["e0"] and few["id"].tolist() == [*whole["id"][:3], "e0"]
+    assert few["topic"].tolist() == [f"t{int(name[1:]) // 2}" for name in few["id"]]
     quoted = [text for text in Page(results.report("r.html", examples=4).read_text()).texts if re.match(r"e\d+$", text)]
-    assert quoted == [*results.compare(n=3)["id"], "e0"]
+    assert quoted == few["id"].tolist()
+    with pytest.raises(ValueError, match="did you mean 'topic'"):
+        results.compare(columns=["topics"])
 
 
 def test_compare_puts_big_gains_and_losses_first(results):

@@ -223,7 +223,7 @@ class LocalBackend:
     def describe(self) -> dict[str, Any]:
         token_ids = {**own_token_ids(self.model), **self.server.token_ids}
         described = {"model": asdict(self.identity), "profile": self.profile.to_dict(), "token_ids": token_ids}
-        return {**described, "quantiser": quantiser_of(self.model.config)}
+        return {**described, "quantiser": quantiser_of(self.model.config), "stand_in": self._loaded.stands_in}
 
     def save(self, folder: Path) -> None:
         with without_loading_noise():

@@ -33,6 +33,7 @@ class Loaded:
     identity: Identity
     stamp: str | None  # changes whenever the files do; None if nothing vouches for the weights
     servers: dict[str, Server] = field(default_factory=dict)
+    stands_in: bool = False  # for a profile's real model, which does not fit here
 
 
 def load(

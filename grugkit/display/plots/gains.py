@@ -1,0 +1,78 @@
+"""Figures of one setting's paired gains over the baseline."""
+
+import textwrap
+from dataclasses import replace
+
+import numpy as np
+
+from ...common.messages import count
+from ...evidence import comparing, pairs
+from ...evidence.run import BASELINE, Run
+from ...evidence.verdict import Scale
+from ...examples.splits import SIDE_NAMES
+from .canvas import BASE, FAINT, OTHER, WINNER, Plot, new_figure, text, tidy
+
+MOST_SLICES = 30
+
+
+def verdict(run: Run, scale: Scale, setting: int | None) -> Plot:
+    number, side = run.best if setting is None else setting, run.judging_side
+    if scale != run.scales[0]:
+        raise ValueError(f"the verdict goes by {run.scales[0].name}, so plot('verdict') takes no other metric")
+    pairs.check_ran(run, number, side)
+    gains = scale.sign * (run.units(side, number) - run.units(side, BASELINE))[scale.name].dropna().to_numpy()
+    found = comparing.verdict_on(run, number)
+    rival = (
+        "the baseline won, so nothing differs" if number == BASELINE else f"{run.label(number)} against the baseline"
+    )
+    title = textwrap.fill(f"{found.sentence.partition(':')[0]}: {rival}", 90)
+    figure = new_figure(run, title, 8, 4.4, count(len(gains), f"{SIDE_NAMES[side]} {run.unit_name}"))
+    top, bottom = figure.subplots(2, sharex=True, height_ratios=[4, 1])
+    reach = float(np.abs(gains).max()) or 1.0
+    kinds = {"lost": gains[gains < 0], "tied": gains[gains == 0], "gained": gains[gains > 0]}
+    labels = [f"{len(values):,} {name}" for name, values in kinds.items()]
+    edges = np.linspace(-1.04 * reach, 1.04 * reach, 26)
+    top.hist(list(kinds.values()), edges, stacked=True, color=[BASE, FAINT, WINNER], label=labels, rwidth=0.9)
+    top.yaxis.get_major_locator().set_params(integer=True)
+    top.set_ylabel(f"{run.unit_name}s")
+    top.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=3, frameon=False, fontsize=9, borderaxespad=0)
+    low, high = found.interval
+    said = f"mean gain {found.gain:+.3f}"
+    if np.isfinite(low):
+        bottom.hlines(0, low, high, color="black", linewidth=2)
+        said += f", 95% {'simultaneous ' * run.simultaneous}interval {low:+.3f} to {high:+.3f}"
+    bottom.scatter([found.gain], [0], color="black", zorder=3)
+    bottom.axvline(0, color=OTHER, linestyle=":", linewidth=1)
+    bottom.set_title(said, fontsize=9)
+    bottom.set(xlabel=text(f"gain in {scale.name}"), yticks=[])
+    bottom.spines[["top", "left", "right"]].set_visible(False)
+    tidy(top, "y")
+    return figure
+
+
+def slices(run: Run, scale: Scale, by: str | None, setting: int | None, side: str | None) -> Plot:
+    if by is None:
+        raise ValueError("plot('slices') needs x=, which is a column of the examples or 'input_length'")
+    number = run.best if setting is None else setting
+    whole = pairs.slices(replace(run, scales=[scale]), by, number, side)
+    table, side = whole.nlargest(MOST_SLICES, "examples").sort_index(), whole["side"][0]
+    source = count(whole["examples"].sum(), f"{SIDE_NAMES[side]} example")
+    source += ", which flatter the winner" * (side == "tuning")
+    source += f"; the {len(table)} largest of {len(whole)} slices" * (len(table) < len(whole))
+    title = textwrap.fill(f"Where {run.label(number)} gains on the baseline", 90)
+    figure = new_figure(run, title, 8, 1.7 + 0.36 * len(table), source)
+    axes, places = figure.subplots(), range(len(table))
+    ends = table[["gain_low", "gain_high"]].replace([np.inf, -np.inf], np.nan)
+    colours = [WINNER if low > 0 else BASE if high < 0 else OTHER for low, high in ends.to_numpy()]
+    axes.axvline(0, color=OTHER, linestyle=":", linewidth=1)
+    axes.hlines(places, ends["gain_low"], ends["gain_high"], colors=colours, linewidth=1.5)
+    axes.scatter(table["gain"], places, c=colours, zorder=3)
+    names = [" ".join(str(value).split()) for value in table.iloc[:, 0]]
+    labels = [
+        f"{name[:40]}{'…' * (len(name) > 40)} (n = {n:,})" for name, n in zip(names, table["examples"], strict=True)
+    ]
+    axes.set_yticks(places, map(text, labels), fontsize=9)
+    axes.set(xlabel=text(f"gain in {scale.name}, mean and 95% interval"), ylim=(len(table) - 0.4, -0.6))
+    axes.set_ylabel(text("characters" if by == "input_length" else by))
+    tidy(axes, "x")
+    return figure
