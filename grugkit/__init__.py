@@ -9,6 +9,7 @@ __version__ = "0.1.0"
 _HOMES = {
     "load": "model",
     "load_handler": "model",
+    "connect": "model",
     "audit": "backends.own_handler.auditing",
     "Range": "space",
     "Model": "model",
@@ -31,6 +32,7 @@ __all__ = [
     "Results",
     "audit",
     "compare",
+    "connect",
     "load",
     "load_handler",
     "read_examples",
@@ -44,7 +46,7 @@ if TYPE_CHECKING:
     from .comparisons import compare, runs
     from .examples.reading import read_examples
     from .metrics import Metric, score
-    from .model import Model, load, load_handler
+    from .model import Model, connect, load, load_handler
     from .profiles import PROFILES, Profile
     from .results import Results
     from .space import Range

@@ -61,6 +61,7 @@ class Comparison:
         generation_config: bool = False,
         checks: int = 0,
         overwrite: bool = False,
+        target: str | None = None,
     ) -> Path:
         """As `Results.export`, for the model and the setting that the verdict supports, or else a row of `table`."""
         if isinstance(setting, Mapping) and setting not in self._run.settings:
@@ -68,7 +69,7 @@ class Comparison:
         chosen = setting if setting is None or isinstance(setting, Mapping) else choosing.setting(self._run, setting)
         decision = writing.Decision.of(self._run, None if chosen is None else dict(chosen))
         name, number = self._origins[self._run.settings.index(decision.setting)]
-        own, options = self._results[name], (generation_config, checks, overwrite)
+        own, options = self._results[name], (generation_config, checks, overwrite, target)
         return writing.export(own._run, own._backend, Path(folder), own.setting(number), decision, *options)
 
     def __repr__(self) -> str:

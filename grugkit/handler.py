@@ -41,6 +41,7 @@ from .serving.parameters import (
     overlay,
     spell_out,
 )
+from .serving.penalties import PENALTIES, penalised
 from .serving.profile import (
     CONFIG_NAME,
     FIELD,

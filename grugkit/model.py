@@ -57,7 +57,8 @@ class Model:
         self.close()
 
     def __repr__(self) -> str:
-        return f"<Model {self.identity.label}, {self.identity.dtype} on {self.identity.device}>"
+        label, device = self.identity.label, self.identity.device
+        return f"<Model {label}>" if device in label.split() else f"<Model {label}, {self.identity.dtype} on {device}>"
 
 
 def load(
@@ -86,3 +87,24 @@ def load_handler(folder: str | os.PathLike, *, form: Any = None, field: str | No
     of its reply that holds the text. Both are detected where they are usual.
     """
     return Model(own_handler.load_handler(folder, form, field))
+
+
+def connect(
+    url: str,
+    *,
+    kind: str,
+    model: str | None = None,
+    profile: Profile | str | os.PathLike | None = None,
+    field: str | None = None,
+    token: str | None = None,
+    concurrency: int = 4,
+    timeout: float = 120.0,
+    retries: int = 6,
+) -> Model:
+    """A model behind HTTP. `kind` is "handler" (an Inference Endpoint), "vllm", "llama.cpp" or "openai".
+
+    docs/servers.md describes each option. The token goes to this URL alone, and is never written down.
+    """
+    from .backends.remote import backend as remote
+
+    return Model(remote.connect(url, kind, model, profile, field, token, concurrency, timeout, retries))

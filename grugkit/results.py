@@ -17,13 +17,14 @@ from .evidence.verdict import Verdict
 from .export import live, writing
 from .serving.parameters import Setting
 from .tuning.bench import Bench
-from .tuning.confirming import confirm
+from .tuning.confirming import confirm, confirm_on
 from .tuning.store import DEFAULT_PATH, Store
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
     from .display.browser import Browser
+    from .model import Model
 
 
 class Results:
@@ -81,10 +82,17 @@ class Results:
         """Counts of generations made by the `tree`, made by plain `generate` (with `reasons`), and `reused`."""
         return dict(self._run.work)
 
-    def confirm(self, setting: Choice) -> Verdict:
-        """The held-out verdict on a setting that you picked. It need not have been in the space."""
+    def confirm(self, setting: Choice, *, on: "Model | None" = None) -> Verdict:
+        """The held-out verdict on a setting that you picked. It need not have been in the space.
+
+        With `on`, it and the baseline run on that model, such as the real server, and that verdict then stands.
+        """
         chosen = self.setting(setting)
-        if self._run.number_of(chosen) not in self._run.tried_before:
+        if on is not None:
+            if not hasattr(on, "backend"):
+                raise TypeError(f"on= takes a model from gk.connect, got a {type(on).__name__}")
+            confirm_on(self._run, self._live("confirming on a server"), on.backend, chosen)
+        elif self._run.number_of(chosen) not in self._run.tried_before:
             confirm(self._run, self._live("confirming another setting"), chosen)
         return comparing.verdict_on(self._run, self._run.include(chosen))
 
@@ -166,14 +174,17 @@ class Results:
         generation_config: bool = False,
         checks: int = 0,
         overwrite: bool = False,
+        target: str | None = None,
     ) -> Path:
         """Write a handler whose defaults are the setting that the verdict supports, or else `setting`.
 
         `checks` saves that many of your inputs with their replies, for `grugkit check`. `overwrite` allows replacing
         files that grugkit did not write.
+
+        `target` is the sweep's, unless you name "handler", "vllm", "llama.cpp" or "ollama".
         """
         decision = writing.Decision.of(self._run, None if setting is None else self.setting(setting))
-        options = generation_config, checks, overwrite
+        options = generation_config, checks, overwrite, target
         return writing.export(self._run, self._backend, Path(folder), decision.setting, decision, *options)
 
     def setting(self, choice: Choice) -> Setting:

@@ -44,21 +44,23 @@ def sweep(
     as_served: bool = False,
     require: Mapping[str, Any] | None = None,
     verdict: str = "holdout",
+    target: str = "handler",
 ) -> Results:
     """Rank the space's settings on the tuning examples, and judge the best against the baseline on the held-out ones.
 
     docs/api.md describes each option.
     """
     if not isinstance(model, Model):
-        raise TypeError(f"model must come from gk.load or gk.load_handler, got a {type(model).__name__}")
+        raise TypeError(f"model must come from gk.load, gk.load_handler or gk.connect, got a {type(model).__name__}")
     options = Options(engine, max_rows, workers, cluster, gpus_per_worker)
     planning.check_options(options, seed, samples=samples, trials=trials, max_settings=max_settings)
     recorded: dict[str, Any] = {"holdout": holdout, "group": group, "seed": int(seed), "samples": int(samples)}
     recorded |= {"name": name, "as_served": bool(as_served), **({"require": require} if require else {})}
     recorded |= {"holdout": 0, "verdict": verdict} if verdict == "simultaneous" else {}
+    recorded |= {} if target == "handler" else {"target": target}
     planning.check_method(verdict, race, trials)
 
-    plan = planning.plan_sweep(model.backend, space, baseline, trials, int(seed), max_settings)
+    plan = planning.plan_sweep(model.backend, space, baseline, trials, int(seed), max_settings, target)
     metrics = planning.checked_metrics(metric, plan, require)
     table, asked = read_examples(examples), [*model.backend.columns(), *template_fields(plan.widest.settings)]
     worked, examples = planning.divide(table, plan, asked, recorded)

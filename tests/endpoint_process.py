@@ -1,10 +1,15 @@
-"""Acts as the inference toolkit does: reads {folder: requests} on stdin, and prints each folder's replies."""
+"""Acts as the inference toolkit does: reads {folder: requests} on stdin, and prints each folder's replies.
+
+With {"requests": ..., "seeds": ...} in their place, each is seeded in turn; without seeds, two run at once.
+"""
 
 import importlib.util
+import itertools
 import json
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import torch
 import transformers
 
 sys.modules["grugkit"] = None  # importing it now raises
@@ -14,6 +19,13 @@ for folder, requests in json.load(sys.stdin).items():
     spec = importlib.util.spec_from_file_location("handler", f"{folder}/handler.py")
     module = sys.modules["handler"] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
-    with ThreadPoolExecutor(1) as worker:
-        replies.append(list(worker.map(module.EndpointHandler(folder), requests)))
+    handler, job = module.EndpointHandler(folder), requests if isinstance(requests, dict) else {"requests": requests}
+
+    def answer(request, seed, handler=handler):
+        if seed is not None:
+            torch.manual_seed(seed)
+        return handler(request)
+
+    with ThreadPoolExecutor(2 if job.get("seeds") == [] else 1) as workers:
+        replies.append(list(workers.map(answer, job["requests"], job.get("seeds") or itertools.repeat(None))))
 print(json.dumps({"transformers": transformers.__version__, "replies": replies}))

@@ -8,12 +8,33 @@ from ..serving.requests import valid_request
 from .local.deployment import ProfileDeployment
 from .own_handler.deployment import WrapperDeployment
 from .protocol import Deployment
+from .remote.deployment import ServerDeployment
+from .remote.servers import HANDLER, TARGETS, check_choice
 
 
-def deployment_of(description: dict[str, Any], defaults: Setting, versions: dict[str, str]) -> Deployment:
+def deployment_of(
+    description: dict[str, Any], defaults: Setting, versions: dict[str, str], target: str | None = None
+) -> Deployment:
+    """With no `target`, for whatever served the run."""
+    own = description.get("server", HANDLER)
+    if target is not None:
+        check_target(description, target)
+    if (target or own) != HANDLER or "server" in description:
+        return ServerDeployment(description, target or own)
     if "original" in description:
         return WrapperDeployment(description["original"])
     return ProfileDeployment(description, defaults, versions["transformers"])
+
+
+def check_target(description: dict[str, Any], target: str) -> None:
+    check_choice("target", target, TARGETS)
+    if target != HANDLER and ("original" in description or description.get("server") == HANDLER):
+        raise ValueError(
+            f"this model's prompts come from its handler.py, which {target} does not run; describe them as a "
+            "gk.Profile, and sweep with gk.load"
+        )
+    if target == HANDLER and description.get("server", HANDLER) != HANDLER:
+        raise ValueError("a run on a server knows no weights for a handler to load; sweep them with gk.load")
 
 
 def sample_request(config: dict[str, Any]) -> dict[str, Any]:

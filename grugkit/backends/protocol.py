@@ -1,6 +1,6 @@
 """The seam between a sweep and whatever writes text. Tasks go in and generations come out; no token ids cross it."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,7 +20,7 @@ class Identity:
 
     name: str | None  # a Hub id or a folder; None for a model that was already in memory
     dtype: str
-    device: str
+    device: str  # or a server's URL
     architecture: str
     revision: str | None = None
     weights_revision: str | None = None
@@ -30,6 +30,8 @@ class Identity:
 
     @property
     def label(self) -> str:
+        if "://" in self.device:
+            return self.device if self.name == self.device else f"{self.name} at {self.device}"
         if self.name is None:
             return f"{self.architecture} in memory"
         return self.name if self.revision else Path(self.name).name
@@ -67,6 +69,7 @@ class Backend(Protocol):
     identity: Identity
     profile: Profile
     resolver: Resolver
+    builds_prompts: bool  # by its profile, so that another profile gives other prompts
 
     # For the user, through `Model`
 
@@ -91,8 +94,13 @@ class Backend(Protocol):
 
     def default_space(self, resolver: Resolver) -> list[Grid]: ...
 
-    def check_settings(self, settings: Sequence[Setting], axes: Sequence[str]) -> list[str]:
-        """Refuse settings that would not be applied. Returns what else the user should know."""
+    def check_settings(
+        self, settings: Sequence[Setting], axes: Sequence[str], stated: Collection[str] = ()
+    ) -> list[str]:
+        """Refuse settings that would not be applied. Returns what else the user should know.
+
+        `axes` are the names in the space, and `stated` those in the user's baseline.
+        """
 
     def check(self, task: Task) -> None:
         """Refuse a task that the sweep's options rule out."""

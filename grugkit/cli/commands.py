@@ -1,7 +1,6 @@
 """What each command does. Imports wait until they are needed, so that `--help` is quick."""
 
 import argparse
-import json
 import sys
 import textwrap
 import traceback
@@ -13,6 +12,7 @@ from typing import Any
 import grugkit as gk
 
 from ..common.files import replacing
+from . import models
 from .parser import STORE_NAME, build_parser
 
 OUTPUTS = ("table.csv", "outputs.csv", "ranking.png", "report.html")
@@ -73,8 +73,14 @@ def sweep(args: argparse.Namespace) -> int:
         "as_served",
         "verdict",
         "name",
+        "target",
     )
-    with _load(args) as model:
+    remote = bool(args.confirm_on) or models.is_url(args.model)
+    for_server = args.target != "handler" or models.is_url(args.model)
+    if for_server and (args.checks or args.generation_config) or args.kind and not remote:
+        raise ValueError("--checks and --generation-config go with a handler.py, and --kind with a server's URL")
+    server = models.connect(args.confirm_on, args) if args.confirm_on else None
+    with models.load(args) as model:
         results = gk.sweep(
             model,
             examples.iloc[: args.limit],
@@ -86,6 +92,8 @@ def sweep(args: argparse.Namespace) -> int:
             max_settings=max_settings,
             **{name: getattr(args, name) for name in names},
         )
+        if server:
+            results.confirm(results.best, on=server)
         setting = None if args.export == "verdict" else getattr(results, args.export)
         _finish(
             results,
@@ -96,43 +104,6 @@ def sweep(args: argparse.Namespace) -> int:
             overwrite=args.overwrite,
         )
     return 0
-
-
-def _load(args: argparse.Namespace) -> "gk.Model":
-    from ..backends.own_handler.deployment import has_own_handler
-    from ..profiles import as_profile
-    from ..serving.checkpoint import holds_model
-    from ..serving.profile import CONFIG_NAME, read_config
-
-    folder = Path(args.model).expanduser()
-    if not (args.profile or args.ignore_handler) and has_own_handler(folder):
-        names = ("template", "system", "device", "dtype", "revision", "trust_remote_code")
-        if given := [name for name in names if getattr(args, name)]:
-            raise ValueError(
-                f"{args.model} has a handler.py, which decides --{given[0].replace('_', '-')} itself; "
-                "pass --ignore-handler to use the model without it"
-            )
-        print(f"Running the handler.py in {args.model}.", file=sys.stderr)
-        return gk.load_handler(folder, form=_form(args), field=args.field)
-    if args.form or args.field:
-        raise ValueError("--form and --field describe your own handler.py, and no such handler is being swept")
-    name, revision, profile = args.model, args.revision, as_profile(args.profile)
-    if (folder / CONFIG_NAME).is_file() and not (args.profile or args.ignore_handler):  # an export: tune it again
-        config = read_config(folder)
-        profile = config["profile"]
-        if not holds_model(folder) and config["model"].get("name"):
-            name, revision = config["model"]["name"], revision or config["model"].get("revision")
-    texts = {name: getattr(args, name).replace(r"\n", "\n") for name in ("template", "system") if getattr(args, name)}
-    device = args.device or ("meta" if args.workers or args.cluster else None)
-    options = {"dtype": args.dtype, "revision": revision, "trust_remote_code": args.trust_remote_code}
-    return gk.load(name, profile.replace(**texts), device=device, **options)
-
-
-def _form(args: argparse.Namespace) -> Any:
-    try:
-        return json.loads(args.form) if args.form else None
-    except ValueError as error:
-        raise ValueError(f"--form is not valid JSON: {error}") from None
 
 
 def _claim(out: Path, overwrite: bool) -> None:
@@ -163,7 +134,7 @@ def _finish(results: "gk.Results", out: Path, **export: Any) -> None:
 
 
 def audit(args: argparse.Namespace) -> int:
-    report = gk.audit(args.folder, form=_form(args), field=args.field)
+    report = gk.audit(args.folder, form=models.form_of(args), field=args.field)
     print(report)
     return 1 if report.findings else 0
 

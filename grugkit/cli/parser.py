@@ -21,7 +21,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("--limit", type=_positive, metavar="N", help="use only the first N examples")
 
     add = command("sweep", "Sweep a model on your examples, and export the handler.").add_argument
-    add("model", help="a Hub id, a model's folder, or a folder with your own handler.py")
+    add("model", help="a Hub id, a model's folder, a folder with your own handler.py, or a server's URL")
     add("data", help="a JSONL, JSON, CSV, TSV, xlsx or Parquet file, or a bundled set's name")
     add("--out", required=True, help="the folder for the table, figure, report and the export, endpoint/")
     add(
@@ -71,6 +71,16 @@ def build_parser() -> argparse.ArgumentParser:
         default="verdict",
         help="the setting to export (default: as the verdict says)",
     )
+    add("--target", choices=("handler", "vllm", "llama.cpp", "ollama"), default="handler", help="what will serve it")
+    add("--confirm-on", metavar="URL", help="take the verdict on this server")
+    add(
+        "--kind",
+        choices=("handler", "vllm", "llama.cpp", "openai"),
+        help="of the server; its token is in GRUGKIT_TOKEN",
+    )
+    add("--served-model", metavar="NAME", help="which of the server's models")
+    add("--concurrency", type=_positive, default=4, help="requests to the server at once (default: %(default)s)")
+    add("--timeout", type=float, default=120.0, help="seconds to wait for a reply (default: %(default)s)")
     add("--generation-config", action="store_true", help="also export generation_config.json")
     add("--checks", type=_positive, default=0, metavar="N", help="save N inputs and replies for `grugkit check`")
     add("--overwrite", action="store_true", help="replace files that grugkit did not write")

@@ -9,7 +9,8 @@ import transformers
 
 from ..serving.checkpoint import as_ids
 from ..serving.jobs import Job, main_device
-from ..serving.parameters import LIBRARY, OFF, PENALTIES, PLUMBING
+from ..serving.parameters import LIBRARY, OFF, PLUMBING
+from ..serving.penalties import PENALTIES
 from .noise import noise_matches_multinomial
 from .runner import cache_keyword
 

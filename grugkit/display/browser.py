@@ -12,6 +12,7 @@ from ..common import markup
 from ..common.messages import count
 from ..evidence import pairs
 from ..evidence.run import BASELINE, Run
+from ..examples.cells import transcript
 from ..examples.splits import SIDE_NAMES, TUNING
 from .wording import marked
 
@@ -58,7 +59,7 @@ class Browser(widgets.VBox):
         return self._run.label(number) + f" ({roles})" * bool(roles)
 
     def _texts(self, examples: Any) -> pd.Series:
-        text = pairs.as_text if self.column.value == "input" else str
+        text = transcript if self.column.value == "input" else str
         return pd.Series([text(example.columns[self.column.value]) for example in examples], dtype=object)
 
     def _choose_column(self, _: Any) -> None:
@@ -94,7 +95,7 @@ class Browser(widgets.VBox):
 
     def _card(self, row: pd.Series, lead: str) -> str:
         example, metric = row["example"].columns, self._run.scales[0].name
-        lines = [("input", pairs.as_text(example["input"]))]
+        lines = [("input", transcript(example["input"]))]
         lines += [(name, example[name]) for name in pairs.own_columns(self._run) if self._adds(example, name)]
         lines += [("reference", text) for text in example["references"]]
         for n, text in enumerate(marked(row["output_0"], row["output_1"])):

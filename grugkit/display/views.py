@@ -43,6 +43,8 @@ def notes(run: Run) -> list[str]:
         return run.notes
     plain = ", ".join(f"{reason}: {number:,}" for reason, number in work["reasons"].items())
     made = f"Generations: {work['tree']:,} on the decode tree, {work['generate']:,} through plain generate"
+    if "server" in work:
+        made = f"Generations: {work['generate']:,} from {work['server']} ({count(work['retries'], 'repeat')})"
     return [*run.notes, made + (f" ({plain})" if plain else "") + f", {work['reused']:,} reused from the store."]
 
 
@@ -51,7 +53,8 @@ def origins(run: Run) -> str:
     for name, origin in run.origins.items():
         by_origin.setdefault(origin, []).append(f"{name}={run.labels.short(name, run.settings[0][name])}")
     sources = {
-        "profile": run.deployment.defaults_from,
+        "profile": run.deployment().defaults_from,
+        "generation config": "the server's usual values" if "server" in run.description else "generation config",
         "locked": "the profile's locks",
         "baseline": "baseline=",
     }

@@ -127,6 +127,7 @@ def merged(runs: Mapping[str, Run], rescore: Rescore | None) -> tuple[Run, list[
     require = {c: b for c, b in first.options.get("require", {}).items() if c not in dropped}
     whole = replace(first, scales=scales, examples=examples, settings=[], rows=[], notes=[], names={}, number=None)
     whole.options, whole.replays, whole.tried_before = first.options | {"require": require}, {}, {}
+    whole.served = {}
     whole.work, whole.description = {}, first.description | {"stand_in": any(run.stand_in for run in runs.values())}
     axes = dict.fromkeys(axis for run in runs.values() for setting in run.settings for axis in prompt_of(setting))
     origins = []

@@ -21,7 +21,8 @@ def verdict_on(run: Run, number: int) -> Verdict:
     baseline = f"the baseline of {run.settings[BASELINE][RUN]}" if RUN in run.settings[BASELINE] else "the baseline"
     parties = Parties(name, baseline, run.unit_name, *([""] * 3 if required or run.stand_in else advice))
     trial = Trial("", run.critical) if run.simultaneous else Trial("held-out" if run.options["holdout"] else None)
-    verdict = judge(run.units(split, number), run.units(split, BASELINE), run.scales, parties, trial)
+    judged, served = run.judging(number), run.served.get(str(number))
+    verdict = judge(judged.units(split, number), judged.units(split, BASELINE), run.scales, parties, trial)
     if is_best and not required and (reason := _none_meets(run) or run.stalemate()):
         verdict = replace(verdict, outcome="keep", needed=None, sentence=f"Keep: {reason}")
     elif number == BASELINE:
@@ -29,7 +30,8 @@ def verdict_on(run: Run, number: int) -> Verdict:
     else:
         verdict = replace(verdict, tried_before=run.tried_before.get(number, 0))
         verdict = _with_bounds(run, number, verdict, required).adding(*_method_remarks(run, verdict))
-    verdict = verdict.adding(*_cut_off_remarks(run, number), *batch_remarks((run, number), (run, BASELINE)))
+    where = [f"Both ran on {served['on']}."] if served else batch_remarks((run, number), (run, BASELINE))
+    verdict = verdict.adding(*_cut_off_remarks(judged, number), *where)
     return verdict.adding(*[STAND_IN] * run.stand_in)
 
 
@@ -74,7 +76,7 @@ def _with_bounds(run: Run, number: int, verdict: Verdict, required: bool) -> Ver
         verdict = replace(verdict, sentence=sentence, required=True)
     if not run.bounds or not verdict.units:
         return verdict
-    broken = bounds.breaches(run.bounds, run.line(number, run.judging_side))
+    broken = bounds.breaches(run.bounds, run.judging(number).line(number, run.judging_side))
     where = "On the held-out side it" if run.options["holdout"] else "It"
     remark = f"{where} breaks {broken}." if broken else f"{where} meets {' and '.join(map(str, run.bounds))}."
     return replace(verdict, meets=not broken).adding(remark)

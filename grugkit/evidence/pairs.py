@@ -1,12 +1,12 @@
 """Two settings' outputs, example by example."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from ..common.markup import TextFrame
+from ..examples.cells import transcript
 from ..examples.splits import HOLDOUT, SIDE_NAMES, TUNING, Example
 from ..serving.profile import suggestion
 from . import stats
@@ -71,7 +71,7 @@ def side_by_side(
     frame = TextFrame(
         {
             "id": [example["id"] for example in examples],
-            "input": [as_text(example["input"]) for example in examples],
+            "input": [transcript(example["input"]) for example in examples],
             "reference": ["\n".join(example["references"]) for example in examples],
             "baseline": pairs["output_0"],
             name: pairs["output_1"],
@@ -89,7 +89,7 @@ def slices(run: Run, by: str, number: int, side: str | None) -> pd.DataFrame:
     """The setting's paired gain over the baseline within each value of a column, or each quarter by length."""
     side, scale = side or (HOLDOUT if run.side(HOLDOUT) else TUNING), run.scales[0]
     _check_columns([by], [*own_columns(run), INPUT_LENGTH])
-    check_ran(run, number, side)
+    check_ran(run := run.judging(number), number, side)
     ours, theirs = run.generations(side, number), run.generations(side, BASELINE)
     ran = set(ours["id"])
     examples = [example for example in run.side(side) if example.id in ran]
@@ -116,14 +116,8 @@ def _slicing(examples: list[Example], by: str) -> pd.Series:
         if values.dtype.kind != "f" or values.nunique() <= MOST_MEASURES:
             return values
     else:
-        values = pd.Series([len(as_text(example.columns["input"])) for example in examples])
+        values = pd.Series([len(transcript(example.columns["input"])) for example in examples])
     bins = values.rank(method="min").sub(1).mul(BINS).floordiv(values.count())
     ends = values.groupby(bins).agg(["min", "max"])
     names = {place: " to ".join(dict.fromkeys(f"{end:,g}" for end in pair)) for place, *pair in ends.itertuples()}
     return bins.astype("category").cat.rename_categories(names)
-
-
-def as_text(given: Any) -> str:
-    return (
-        given if isinstance(given, str) else "\n".join(f"{turn['role']}: {turn.get('content') or ''}" for turn in given)
-    )

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pandas as pd
@@ -22,7 +22,18 @@ from .verdict import Scale
 
 BASELINE = 0  # its number among the settings
 SHARES = ("cut_off", "think_cut_off")
-AS_THEY_ARE = ("description", "settings", "options", "versions", "notes", "work", "names", "worked", "switched")
+AS_THEY_ARE = (
+    "description",
+    "settings",
+    "options",
+    "versions",
+    "notes",
+    "work",
+    "names",
+    "worked",
+    "switched",
+    "served",
+)
 
 
 @dataclass
@@ -42,6 +53,7 @@ class Run:
     names: Names = field(default_factory=dict)  # of the prompt axes' values
     worked: list[dict[str, Any]] = field(default_factory=list)  # the examples for which a number of shots stands
     switched: bool = False  # whether these examples have given a verdict by the other method
+    served: dict[str, Any] = field(default_factory=dict)  # by setting: where it was confirmed ("on"), and the "rows"
     number: int | None = None  # in its store
 
     def to_record(self) -> dict[str, Any]:
@@ -85,9 +97,16 @@ class Run:
             self.settings.append(dict(setting))
         return self.settings.index(setting)
 
-    @property
-    def deployment(self) -> Deployment:
-        return deployment_of(self.description, self.resolver.defaults, self.versions)
+    def deployment(self, target: str | None = None) -> Deployment:
+        return deployment_of(
+            self.description, self.resolver.defaults, self.versions, target or self.options.get("target")
+        )
+
+    def judging(self, number: int) -> "Run":
+        """The run whose rows judge this setting: this one, unless it was confirmed on a server."""
+        if (served := self.served.get(str(number))) is None:
+            return self
+        return replace(self, rows=[*(row for row in self.rows if row["split"] != self.judging_side), *served["rows"]])
 
     def filled(self, setting: Setting) -> Setting:
         return filled(setting, self.worked)
@@ -154,7 +173,12 @@ class Run:
         return self.labels.table(self.settings).loc[list(numbers)].reset_index(drop=True)
 
     def outputs(self) -> pd.DataFrame:
-        rows = self.frame
+        elsewhere = {
+            (e["on"], r["setting"], r["id"], r["seed"]): {**r, "on": e["on"]}
+            for e in self.served.values()
+            for r in e["rows"]
+        }
+        rows = replace(self, rows=[*self.rows, *elsewhere.values()]).frame if elsewhere else self.frame
         return TextFrame(pd.concat([rows.iloc[:, :3], self.parameters(rows["setting"]), rows.iloc[:, 3:]], axis=1))
 
     def by_unit(self, rows: pd.DataFrame) -> pd.DataFrame:

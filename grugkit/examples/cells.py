@@ -148,3 +148,10 @@ def is_blank(value: Any) -> bool:
     if isinstance(value, str):
         return not value.strip()
     return value is None or value is pd.NA or value is pd.NaT or (isinstance(value, float) and value != value)
+
+
+def transcript(given: Any) -> str:
+    """An input for a person to read."""
+    if isinstance(given, str):
+        return given
+    return "\n".join(f"{turn['role']}: {turn.get('content') or ''}" for turn in given)

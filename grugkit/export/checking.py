@@ -5,14 +5,15 @@ import copy
 import json
 import os
 import tempfile
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 from ..backends.deployment import sample_request
 from ..backends.own_handler.endpoint import Endpoint, handler_file
+from ..backends.own_handler.forms import text_at
 from ..serving.checkpoint import choose_device
 from ..serving.jobs import seeded
 from ..serving.profile import CONFIG_NAME, read_config
@@ -25,10 +26,13 @@ class Check(NamedTuple):
     expected: Any  # None if the export saved no pairs
     got: Any
     error: str | None
+    fields: Sequence[Any] = ()  # where a handler of the user's own has its text; the rest may hold an id or the time
 
     @property
     def passed(self) -> bool:
-        return self.error is None and self.expected in (None, self.got)
+        text = text_at(self.expected, self.fields)
+        same_text = text is not None and text == text_at(self.got, self.fields)
+        return self.error is None and (same_text or self.expected in (None, self.got))
 
 
 def check(folder: str | os.PathLike) -> list[Check]:
@@ -39,20 +43,15 @@ def check(folder: str | os.PathLike) -> list[Check]:
         pairs = [(pair["request"], pair["reply"]) for pair in json.loads(saved.read_bytes())] if saved.exists() else []
     except (ValueError, KeyError, TypeError) as error:
         raise ValueError(f"{saved} is damaged ({error}); export again with checks=") from None
-    results = []
+    config = read_config(file.parent) if file.with_name(CONFIG_NAME).exists() else {}
+    results, fields = [], config.get("original", {}).get("fields", ())
     with tempfile.TemporaryDirectory() as elsewhere, contextlib.chdir(elsewhere), ThreadPoolExecutor(1) as worker:
         endpoint = Endpoint(file)
-        for request, expected in pairs or [(_plain_request(file), None)]:
+        for request, expected in pairs or [(sample_request(config) if config else {"inputs": "Hello"}, None)]:
             try:
                 with seeded(0, torch.device(choose_device())):  # as at export, for a handler that takes no seed
                     reply = json.loads(json.dumps(worker.submit(endpoint, copy.deepcopy(request)).result()))
-                results.append(Check(request, expected, reply, None))
+                results.append(Check(request, expected, reply, None, fields))
             except Exception as error:  # the endpoint would answer 400
                 results.append(Check(request, expected, None, f"{type(error).__name__}: {error}"))
     return results
-
-
-def _plain_request(file: Path) -> dict[str, Any]:
-    if not file.with_name(CONFIG_NAME).exists():
-        return {"inputs": "Hello"}
-    return sample_request(read_config(file.parent))

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 from ..backends.prompts import prompted
 from ..backends.protocol import Backend
+from ..backends.remote.deployment import FILES, ServerDeployment
+from ..backends.remote.servers import SERVERS
 from ..common.fingerprints import file_digest
 from ..common.messages import count, say, warn
 from ..evidence import comparing
@@ -20,16 +22,7 @@ from . import folders
 from .checking import CHECKS_NAME
 from .live import defaults_for, recorded_pairs
 
-READ_BY_VLLM = {
-    "do_sample",
-    "temperature",
-    "top_k",
-    "top_p",
-    "min_p",
-    "repetition_penalty",
-    "max_new_tokens",
-    "eos_token_id",
-}
+READ_BY_VLLM = {"do_sample", "eos_token_id", *(name for name, its in SERVERS["vllm"].names.items() if its.default)}
 
 
 class Decision(NamedTuple):
@@ -53,9 +46,14 @@ def export(
     generation_config: bool,
     checks: int,
     overwrite: bool,
+    target: str | None,
 ) -> Path:
     """Write one of the run's settings. `live(purpose)` gives the model, if it is needed."""
-    if not run.deployment.knows(chosen):
+    deployment = run.deployment(target)
+    for_server = isinstance(deployment, ServerDeployment)
+    if for_server and (checks or generation_config):
+        raise ValueError("checks and generation_config go with a handler.py, and this export is for a server")
+    if not deployment.knows(chosen):
         live("exporting a setting that the sweep did not try").check_settings([chosen], [])
     nameless = run.description["model"]["name"] is None  # nothing else holds these weights
     backend = live("saving checks, or a model that was in memory,") if checks or nameless else None
@@ -70,7 +68,7 @@ def export(
     }
     written = _written_before(folder, overwrite)
     with folders.staging(folder) as staged:
-        sections, replaceable = run.deployment.stage(chosen, staged, folder)
+        sections, replaceable = deployment.stage(run.filled(chosen), staged, folder)
         if backend and nameless:
             backend.save(staged)
         if generation_config:
@@ -89,7 +87,7 @@ def export(
                 f"{folder} already holds {', '.join(theirs)}, which grugkit did not write or which changed since. "
                 "Nothing was written. Export to another folder, or pass overwrite=True (--overwrite)."
             )
-        stale = {CHECKS_NAME} & ours - digests.keys()  # they would fail against the new defaults
+        stale = {CHECKS_NAME, *FILES} & ours - digests.keys()  # they would be at odds with the new defaults
         kept = {name: present[name] for name in ours - stale}
         if "generation_config.json" in kept.keys() - digests.keys() and run.description["model"]["name"]:
             warn(
@@ -100,7 +98,10 @@ def export(
         folders.move_in(staged, folder, last=CONFIG_NAME, remove=stale)
     _tell_why(decision, config["evidence"]["exported"], folder)
     _tell_of_the_prompt(profile, run.resolver.profile, generation_config)
-    _tell_of_the_weights(run, folder)
+    if not for_server:
+        _tell_of_the_weights(run, folder)
+    elif "server" not in run.description and str(run.number_of(chosen)) not in run.served:
+        say("A server may write other text than was measured here; check with results.confirm(setting, on=...).")
     return folder
 
 
@@ -183,7 +184,7 @@ def _tell_why(decision: Decision, which: str, folder: Path) -> None:
 def _tell_of_the_prompt(profile: Profile, before: Profile, generation_config: bool) -> None:
     if profile.shots:
         say(
-            f"{CONFIG_NAME} holds {count(len(profile.shots), 'worked example')} of yours, which whoever reads the "
+            f"The export holds {count(len(profile.shots), 'worked example')} of yours, which whoever reads the "
             "folder can see, and which the model may repeat."
         )
     if set(profile.fields) != set(before.fields):

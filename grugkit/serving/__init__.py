@@ -4,4 +4,4 @@ So they import only the standard library, torch, transformers (4.51 or later) wi
 the modules before them.
 """
 
-MODULES = ("parameters", "profile", "checkpoint", "prompts", "requests", "jobs", "server", "endpoint")
+MODULES = ("penalties", "parameters", "profile", "checkpoint", "prompts", "requests", "jobs", "server", "endpoint")

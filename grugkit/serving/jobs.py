@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 
-from .parameters import PENALTIES, Setting, log
+from .parameters import Setting, log
+from .penalties import penalised
 from .prompts import Prompt
 
 
@@ -49,22 +50,6 @@ def main_device(model: Any) -> torch.device:
     """Where a model takes its inputs. If its first weight is offloaded, `model.device` is "meta"."""
     offloaded = model.device.type == "meta" and hasattr(model, "_hf_hook")
     return torch.device(model._hf_hook.execution_device or 0) if offloaded else model.device
-
-
-def penalised(keywords: Setting, start: int) -> Setting:
-    """Keywords that `generate` takes: a processor stands for the penalties on the tokens from `start` on."""
-    keywords = dict(keywords)
-    presence, frequency = (keywords.pop(name, None) or 0.0 for name in PENALTIES)
-
-    def penalise(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        new = ids[:, start:]
-        counts = torch.zeros_like(scores).scatter_add_(1, new, torch.ones_like(new, dtype=scores.dtype))
-        return scores - (frequency * counts + presence * counts.sign())
-
-    if presence or frequency:
-        others = keywords.get("logits_processor") or ()
-        keywords["logits_processor"] = transformers.LogitsProcessorList([penalise, *others])
-    return keywords
 
 
 def run_generate(model: Any, tokenizer: Any, job: Job) -> tuple[int, ...]:

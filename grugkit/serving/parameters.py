@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import transformers
 
+from .penalties import PENALTIES
+
 log = logging.getLogger("grugkit.handler")
 Setting = dict[str, Any]
 
@@ -61,7 +63,6 @@ LIBRARY: Setting = {
     "min_new_tokens": 0,
     "max_new_tokens": 20,
 }
-PENALTIES = ("presence_penalty", "frequency_penalty")  # transformers has neither, so `jobs.penalised` applies them
 # The value that switches a parameter off, where that is not None.
 OFF: Setting = {
     **LIBRARY,

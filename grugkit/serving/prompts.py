@@ -22,7 +22,7 @@ class Prompter:
 
     def __init__(self, tokenizer: Any, profile: Profile) -> None:
         self.tokenizer, self.profile = tokenizer, profile
-        self.can_chat = bool(profile.chat_template or tokenizer.chat_template)
+        self.can_chat = bool(tokenizer is None or profile.chat_template or tokenizer.chat_template)
         self.shots = [(*self._parts(_as_input(shot))[:2], shot["reference"]) for shot in profile.shots]
 
     def __call__(self, given: Any, budget: float) -> Prompt:
@@ -37,6 +37,11 @@ class Prompter:
         if not prompt.ids:
             raise ValueError("the input is empty, and the prompt adds nothing to it")
         return prompt
+
+    def unrendered(self, given: Any) -> tuple[str | list[dict], Any]:
+        """The text or the turns, and any tools, for a server that holds the tokenizer."""
+        fields, messages, tools = self._parts(given)
+        return self._compose(fields, messages, self.shots), tools
 
     def _parts(self, given: Any) -> tuple[dict[str, str], list[dict], Any]:
         given = str(given) if type(given) in (int, float) else given
@@ -64,12 +69,17 @@ class Prompter:
         return FIELD.sub(lambda match: fields[match[1]] if match[1] else match[0][0], self.profile.template)
 
     def _render(self, fields: dict[str, str], messages: list[dict], tools: Any, shots: Sequence[Shot] = ()) -> Prompt:
+        prompt = self._compose(fields, messages, shots)
+        if isinstance(prompt, str):
+            return self._encode(prompt, self.profile.add_special_tokens)
+        return self._encode(self._chat(prompt, tools), add_special_tokens=False)
+
+    def _compose(self, fields: dict[str, str], messages: list[dict], shots: Sequence[Shot]) -> str | list[dict]:
         profile = self.profile
         talks = messages or any(turns for _, turns, _ in shots)
         if not talks and not (self.can_chat if profile.chat is None else profile.chat):
             worked = [self._answered(own, answer) for own, _, answer in shots]
-            text = "\n\n".join(filter(None, (profile.system, *worked, self._fill(fields))))
-            return self._encode(text, profile.add_special_tokens)
+            return "\n\n".join(filter(None, (profile.system, *worked, self._fill(fields))))
         turns, worked_turns = self._turns(fields, messages), []
         for own, conversation, answer in shots:
             worked_turns += [turn for turn in self._turns(own, conversation) if turn["role"] != "system"]
@@ -78,7 +88,7 @@ class Prompter:
             turns.insert(0, {"role": "system", "content": profile.system})
         first = next((index for index, turn in enumerate(turns) if turn["role"] != "system"), len(turns))
         turns[first:first] = worked_turns
-        return self._encode(self._chat(turns, tools), add_special_tokens=False)
+        return turns
 
     def _answered(self, fields: dict[str, str], answer: str) -> str:
         """An answer follows a cue such as "Summary:" after a space, and a bare input on a new line."""

@@ -1,7 +1,10 @@
 """Putting one setting and the baseline to the held-out examples."""
 
-from ..backends.protocol import Task
+from ..backends.protocol import Backend, Options, Task
+from ..backends.remote.deployment import for_a_server
+from ..backends.remote.servers import HANDLER
 from ..common.fingerprints import fingerprint
+from ..common.messages import warn
 from ..evidence.run import BASELINE, Run
 from ..examples.splits import HOLDOUT, TUNING
 from ..serving.parameters import Setting
@@ -30,6 +33,29 @@ def confirm(run: Run, bench: Bench, setting: Setting) -> None:
     run.replays |= replays
     run.tried_before[number], run.work = tried, {**bench.backend.work(), "reused": len(bench.reused)}
     run.number = bench.store.save_run(run.to_record(), run.options["name"], run.number)
+
+
+def confirm_on(run: Run, own: Bench, backend: Backend, setting: Setting) -> None:
+    """As `confirm`, with both settings measured by another back end, under this run's prompts and metrics."""
+    if backend.builds_prompts and ("original" in run.description or run.description.get("server") == HANDLER):
+        raise ValueError("this run's prompts come from its handler.py, so confirm it on a deployment of that handler")
+    if backend.builds_prompts:
+        loading = {name: getattr(backend.profile, name) for name in ("weights", "loader", "attention")}
+        backend = backend.with_profile(for_a_server(run.description).replace(**loading))
+    number = len(run.settings) if (known := run.number_of(setting)) is None else known
+    pair = {BASELINE: run.settings[BASELINE], number: setting}
+    for caution in backend.check_settings([*pair.values()], [], [name for each in pair.values() for name in each]):
+        warn(caution)
+    bench = Bench(backend.for_sweep(Options()), own.store, own.scorer.metrics, own.seed, own.samples, own.progress)
+    with bench.backend.opened():
+        rows = bench.measure(run, run.side(run.judging_side), pair, "Confirming")
+    if run.simultaneous and known is None:  # the interval must allow for it
+        confirm(run, own, setting)
+    tried = _note_the_try(run, bench, number, setting)
+    run.include(setting)
+    run.add([])
+    run.tried_before[number], run.served[str(number)] = tried, {"on": bench.backend.identity.label, "rows": rows}
+    run.number = own.store.save_run(run.to_record(), run.options["name"], run.number)
 
 
 def _note_the_try(run: Run, bench: Bench, number: int, setting: Setting) -> int:

@@ -1,10 +1,10 @@
 """One input under every setting of a space, with no metric and no store."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import pandas as pd
 
+from ..backends.prompts import as_example
 from ..backends.protocol import Backend, Options, Task
 from ..common.markup import TextFrame
 from ..common.messages import warn
@@ -20,9 +20,7 @@ def explore(backend: Backend, given: Any, space: Space | None, seed: int) -> tup
     plan, seed = plan_sweep(backend, space, None, None, 0, MAX_SETTINGS), coerce("seed", seed)
     for caution in plan.cautions:
         warn(caution)
-    example = dict(given) if isinstance(given, Mapping) else {"input": given}
-    example["input"] = example.pop("messages", None) or example.get("input", example.get("text", ""))
-    example["input"] = example["input"] if isinstance(example["input"], list) else str(example["input"])
+    example = as_example(given)
     settings, backend = plan.listed.settings, backend.for_sweep(Options())
     tasks = [Task(example, setting, seed if setting["do_sample"] else None) for setting in settings]
     with backend.opened():

@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from .. import __version__, space
+from ..backends.deployment import check_target
 from ..backends.protocol import ENGINES, Backend, Options
+from ..backends.remote import servers
 from ..evidence import bounds
 from ..evidence.run import BASELINE, SHARES, Run
 from ..evidence.verdict import Scale
@@ -51,9 +53,13 @@ def plan_sweep(
     trials: int | None,
     seed: int,
     max_settings: int,
+    target: str = servers.HANDLER,
 ) -> SweepPlan:
     resolver = space.with_baseline(backend.resolver, baseline or {})
-    grids = space.grids(backend.default_space(resolver) if given is None else given, max_settings)
+    if target != servers.HANDLER:
+        check_target(backend.describe(), target)
+    given = servers.servable(target, backend.default_space(resolver)) if given is None else given
+    grids = space.grids(given, max_settings)
     resolver = space.with_baseline(backend.resolver, baseline or {}, grids)
     ranged = [grid for grid in grids if has_range(grid)]
     if bool(ranged) != bool(trials) or (trials or 0) > max_settings:
@@ -63,8 +69,19 @@ def plan_sweep(
     listed = space.plan([grid for grid in grids if not has_range(grid)], resolver)
     widest = space.plan([corners(grid, resolver) for grid in grids], resolver) if ranged else listed
     search = Search(ranged, resolver, trials, seed) if trials else None
-    cautions = backend.check_settings(widest.settings, [name for grid in grids for name in grid])
-    return SweepPlan(resolver, listed, widest, search, cautions, space.names_in(grids, listed.settings[BASELINE]))
+    cautions = servers.check(target, widest.settings, resolver.profile)
+    cautions += [f"This is an encoder-decoder, which {target} is unlikely to load."] * (
+        resolver.seq2seq and target != servers.HANDLER
+    )
+    cautions += backend.check_settings(widest.settings, [name for grid in grids for name in grid], resolver.baseline)
+    return SweepPlan(
+        resolver,
+        listed,
+        widest,
+        search,
+        list(dict.fromkeys(cautions)),
+        space.names_in(grids, listed.settings[BASELINE]),
+    )
 
 
 def check_method(verdict: str, race: bool, trials: int | None) -> None:

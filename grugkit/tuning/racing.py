@@ -14,7 +14,7 @@ ENDINGS = 1000
 CAUTION = 2.0  # times the noise that was seen, since early leads are mostly luck
 UNSEEN = 0.5  # standard deviations: a difference of each setting's own, so that two which tied so far may yet part
 READING = 4  # beams that cost as much as one more prompt
-TOLERANCE = 0.125  # the expected loss that a round accepts, in standard errors of a full sweep's score
+TOLERANCE = 0.1  # the expected loss that a round accepts, in standard errors of a full sweep's score
 
 
 def race(

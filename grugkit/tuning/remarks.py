@@ -3,8 +3,8 @@
 from typing import Any
 
 from ..common.messages import count, say, warn
-from ..evidence.pairs import as_text
-from ..evidence.run import BASELINE, Run
+from ..evidence.run import Run
+from ..examples.cells import transcript
 from ..examples.files.rows import plain_name
 from ..examples.splits import TUNING, dependence
 from ..serving.parameters import BEAMS_ONLY
@@ -31,7 +31,7 @@ def about_the_plan(run: Run, plan: SweepPlan, shortened: list[Any]) -> None:
         + ("num_beams above 1." if name in BEAMS_ONLY else "sampling (do_sample=True, or a temperature).")
         for name in widest.inactive
     ]
-    if "max_new_tokens" in run.settings[BASELINE] and run.resolver.origins["max_new_tokens"] == "transformers":
+    if run.origins.get("max_new_tokens") == "transformers" and "server" not in run.description:
         cautions.append(
             "The baseline's max_new_tokens=20 is only transformers' fallback. If your handler serves another length, "
             "put it in the profile's defaults or in baseline=."
@@ -73,7 +73,7 @@ def about_the_examples(run: Run, asked: list[str], misfits: list[str], given: in
     rows = [example.columns for example in run.examples]
     for name in rows[0]:
         unused = plain_name(name) in BACKGROUND and name not in asked
-        if unused and any(row[name] and str(row[name]) not in as_text(row["input"]) for row in rows):
+        if unused and any(row[name] and str(row[name]) not in transcript(row["input"]) for row in rows):
             run.notes.append(
                 f"The model never sees the column {name!r}. If it should, name {{{name}}} in the template."
             )

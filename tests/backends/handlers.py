@@ -136,6 +136,79 @@ class EndpointHandler(Base):
             text = self.run(self.chat("Again: " + data["inputs"]), **parameters)
         return [{"generated_text": text}]
 """,
+    "kept_reference": """
+class EndpointHandler(Base):
+    def __init__(self, path=""):
+        super().__init__(path)
+        self.ask = self.model.generate
+
+    def __call__(self, data):
+        inputs = self.chat(data["inputs"])
+        output = self.ask(**inputs, max_new_tokens=typed(data).get("max_new_tokens", 8), num_beams=2)
+        return [{"generated_text": self.tokenizer.decode(output[0, inputs["input_ids"].shape[1]:])}]
+""",
+    "bare_pipeline": """
+class EndpointHandler:
+    def __init__(self, path=""):
+        self.pipe = pipeline("text-generation", model=path, device="cpu")
+
+    def __call__(self, data):
+        return self.pipe(data["inputs"], return_full_text=False)
+""",
+    "config_in_pipeline": """
+class EndpointHandler(Base):
+    def __init__(self, path=""):
+        super().__init__(path)
+        self.pipe = pipeline("text-generation", model=self.model, tokenizer=self.tokenizer, device="cpu")
+
+    def __call__(self, data):
+        config = GenerationConfig(max_length=1024, max_new_tokens=8, do_sample=True, temperature=0.1, top_k=40)
+        return self.pipe(data.pop("inputs", data), generation_config=config, return_full_text=False)
+""",
+    "models_config": """
+class EndpointHandler(Base):
+    def __init__(self, path=""):
+        super().__init__(path)
+        self.model.generation_config.max_new_tokens = 8
+        self.model.generation_config.no_repeat_ngram_size = 2
+
+    def __call__(self, data):
+        return [{"generated_text": self.run(self.chat(data["inputs"]))}]
+""",
+    "by_input": """
+class EndpointHandler(Base):
+    def __call__(self, data):
+        most = 3 if data.get("brief") else len(data["inputs"]) // 2
+        beams = 4 if data.get("careful") else 1
+        return [{"generated_text": self.run(self.chat(data["inputs"]), max_new_tokens=most, num_beams=beams)}]
+""",
+    "two_shapes": """
+import time, uuid
+
+class EndpointHandler(Base):
+    def __call__(self, data):
+        if "messages" not in data:
+            return [{"generated_text": self.run(self.chat(data["inputs"] + ""), max_new_tokens=8)}]
+        message = {"role": "assistant", "content": self.run(self.chat(data["messages"]), max_new_tokens=8)}
+        return {"id": uuid.uuid4().hex, "created": time.time(), "choices": [{"message": message}]}
+""",
+    "careless": """
+class EndpointHandler(Base):
+    def __call__(self, data):
+        seed = (data.get("parameters") or {}).get("seed", 0)
+        if "messages" in data:
+            inputs = self.chat(data["messages"][-1:], add_special_tokens=True, truncation=True, max_length=64)
+        else:
+            inputs = self.chat(data["inputs"])
+        parameters = {"max_new_tokens": 8, "eos_token_id": self.tokenizer.eos_token_id, **typed(data)}
+        return [{"generated_text": self.run(inputs, **parameters)}]
+""",
+    "endless": """
+class EndpointHandler(Base):
+    def __call__(self, data):
+        parameters = {"max_new_tokens": 8, "eos_token_id": None, **typed(data)}
+        return [{"generated_text": self.run(self.chat(data["inputs"]), **parameters)}]
+""",
     "own_loop": """
 class EndpointHandler(Base):
     def __call__(self, data):

@@ -1,16 +1,20 @@
 """What a sweep may expect of every back end, with transformers alone as the oracle."""
 
+import contextlib
 import json
 import shutil
 from dataclasses import replace
 
+import httpx2
 import pytest
 import tiny
 from handlers import HANDLERS, HEAD
+from mock_server import serving
 
 import grugkit as gk
 from grugkit.backends.deployment import deployment_of
 from grugkit.backends.own_handler.endpoint import Endpoint
+from grugkit.backends.own_handler.forms import leaves
 from grugkit.backends.protocol import Backend, Options, Task
 from grugkit.space import resolve
 
@@ -19,6 +23,8 @@ KINDS = {
     "generate": Options("generate"),
     "ray": Options(workers=1),
     "own handler": Options(max_rows=4),
+    "vllm": Options(),
+    "handler": Options(),
 }
 DEFAULTS = {"max_new_tokens": 8, "repetition_penalty": 1.1}
 POINTS = [{}, {"num_beams": 3}, {"temperature": 1.2}, {"max_new_tokens": 3}]
@@ -31,15 +37,23 @@ def backend(request, llama, tmp_path_factory):
         (folder / "handler.py").write_text(HEAD + HANDLERS["clean"])
         model = gk.load_handler(folder)
     else:
-        profile = gk.Profile(defaults=DEFAULTS, strip_output=True)
+        profile = gk.Profile(defaults={**DEFAULTS, "do_sample": False}, strip_output=True)
         model = gk.load(llama, profile, device="meta" if request.param == "ray" else "cpu")
-    backend = model.backend.for_sweep(KINDS[request.param])
-    with backend.opened():
+    with contextlib.ExitStack() as stack:
+        if request.param in ("vllm", "handler"):
+            model = gk.connect(stack.enter_context(serving(model.server)).url, kind=request.param, profile=profile)
+        backend = model.backend.for_sweep(KINDS[request.param])
+        stack.enter_context(backend.opened())
         yield backend
 
 
+def kind_of(backend):
+    return backend.describe().get("server")
+
+
 def tasks_for(backend, inputs=("Hi", "Why is it so?")):
-    settings = [resolve(point, backend.resolver) for point in POINTS]
+    points = [POINTS[0], {"repetition_penalty": 1.6}, *POINTS[2:]] if kind_of(backend) == "vllm" else POINTS
+    settings = [resolve(point, backend.resolver) for point in points]
     assert backend.check_settings(settings, []) == []
     examples = [{"id": text, "input": text, "references": []} for text in inputs]
     return [Task(example, s, 7 if s["do_sample"] else None) for example in examples for s in settings]
@@ -60,7 +74,9 @@ def test_each_task_comes_back_once_with_what_generate_writes(backend):
         ids = words(f"<|user|>{task.example['input']}<|end|><|assistant|>")["input_ids"]
         tokens = tiny.generate(oracle, ids, task.seed, **task.setting)
         reason = "eos" if tokens[-1] in (tiny.EOS, tiny.END) else "length"
-        assert generation[:3] == (words.decode(tokens, skip_special_tokens=True).strip(), reason, len(tokens))
+        text = words.decode(tokens, skip_special_tokens=True).strip()
+        ending = ("unknown", len(text.split())) if kind_of(backend) == "handler" else (reason, len(tokens))
+        assert generation[:3] == (text, *ending)
     assert sum(backend.work()[way] - before[way] for way in ("tree", "generate")) == len(tasks)
 
 
@@ -95,6 +111,11 @@ def test_its_description_is_enough_to_export_what_it_measured(backend, tmp_path)
     description = json.loads(json.dumps(backend.describe()))
     deployment = deployment_of(description, {}, {"transformers": "5"})
     sections, _ = deployment.stage(task.setting, tmp_path, tmp_path)
+    if kind_of(backend):
+        request = json.loads((tmp_path / "request.json").read_text().replace("{input}", "Hi"))
+        reply = httpx2.post(backend.identity.device + request["path"], json=request["body"], trust_env=False).json()
+        assert generation.text == [text for _, text in leaves(reply) if text != "assistant"][0].strip()
+        return
     profile = {**description["profile"], "defaults": task.setting}
     config = {"format_version": 1, "profile": profile, "model": description["model"], **sections}
     (tmp_path / "handler_config.json").write_text(json.dumps(config))

@@ -16,13 +16,27 @@ from grugkit import cli
 from grugkit.backends.own_handler import endpoint
 
 CRASHES = {"crash_on_null", "crash_on_string"}
+# No request reaches their settings.
+WRITTEN_IN = [
+    "fixed",
+    "kept_reference",
+    "bare_pipeline",
+    "config_in_pipeline",
+    "models_config",
+    "by_input",
+    "two_shapes",
+]
 PLANTED = {
     **dict.fromkeys(HANDLERS, set()),
     "literals": {"doubled_bos", "lost_tail", *CRASHES},
     "dict": {"echoed_prompt", "discarded_defaults", "false_as_true", *CRASHES},
     "config": {"inactive_temperature", "leaking_parameters"},
-    "pipeline": {"echoed_prompt"},
-    "fixed": {"ignores_parameters"},
+    "pipeline": {"echoed_prompt", "version_dependent_defaults"},
+    **dict.fromkeys(WRITTEN_IN, {"ignores_parameters"}),
+    "kept_reference": set(),
+    "bare_pipeline": {"ignores_parameters", "version_dependent_defaults"},
+    "careless": {"doubled_bos", "lost_tail", "dropped_turns", "ignored_seed", "runs_past_the_end"},
+    "endless": {"no_eos"},
 }
 USUAL = [{"num_beams": [1, 3], "repetition_penalty": [1.6]}, {"temperature": [1.2], "max_new_tokens": [5]}]
 SPACES = {
@@ -96,7 +110,7 @@ def test_defaults_wherever_they_sit_and_ignored_parameters():
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("name", [name for name in HANDLERS if name != "fixed"])
+@pytest.mark.parametrize("name", [name for name in HANDLERS if name not in WRITTEN_IN])
 def test_a_sweep_equals_calling_the_handler_and_the_export_serves_the_winner(name, examples):
     folder, inputs = write(name), {example["id"]: example["input"] for example in examples}
     results = sweep(gk.load_handler(folder), examples, SPACES.get(name, USUAL))
@@ -150,17 +164,16 @@ def test_an_export_in_place_can_be_moved_and_tuned_again(examples, tmp_path):
 @pytest.mark.parametrize("name", [None, "mongolian", "safety"])
 def test_grugkits_own_handler_gets_no_findings(name, llama, examples):
     results = sweep(gk.load(llama, name), examples, [], baseline={"max_new_tokens": 4})
-    assert gk.audit(results.export("out")).findings == []
+    kinds = [finding.kind for finding in gk.audit(results.export("out")).findings]
+    assert kinds == ["runs_past_the_end"] * (name == "safety")  # it stops at the tokenizer's EOS, and not this model's
 
 
 @pytest.mark.parametrize(
     ("name", "space", "message"),
     [
-        ("fixed", {"repetition_penalty": [1.0, 1.3]}, "ignores repetition_penalty"),
-        ("fixed", None, "nothing to sweep"),
-        ("clean", {"no_repeat_ngram_size": [2]}, "ignores no_repeat_ngram_size"),
-        ("clean", {"typical_p": [0.5], "temperature": [1]}, "ignores or overrides typical_p"),
-        ("literals", {"num_beams": [1, 2]}, "ignores num_beams"),
+        ("own_loop", None, "nothing to sweep"),
+        ("clean", {"system": ["a"]}, "prompts come from its handler.py"),
+        ("clean", {"bad_words_ids": [[-1]]}, "the handler fails under"),
         ("own_loop", {"temperature": [0.5, 1]}, "ignores temperature"),
     ],
 )

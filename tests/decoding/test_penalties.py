@@ -8,7 +8,8 @@ import torch
 from oracle import TEXTS, make_jobs, random_changes, run, tiny_server
 
 import grugkit as gk
-from grugkit.serving.jobs import penalised, run_generate
+from grugkit.serving.jobs import run_generate
+from grugkit.serving.penalties import penalised
 
 
 def test_both_penalties_by_hand():

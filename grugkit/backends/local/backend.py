@@ -5,7 +5,7 @@ import copy
 import os
 import uuid
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -18,14 +18,13 @@ from ...common.messages import warn
 from ...common.progress import Pulse, ignore
 from ...decoding import hardware
 from ...decoding.engine import Engine
-from ...examples.columns import for_template
 from ...profiles import as_profile
 from ...serving.jobs import Job, main_device
 from ...serving.parameters import OFF, Setting, coerce, spell_out
 from ...serving.profile import Profile, Resolver
 from ...serving.prompts import Prompt
 from ...serving.server import Server
-from ..prompts import prompted
+from ..prompts import given_for, prompted
 from ..protocol import Generation, Options, Task
 from ..tokens import finish_reason, own_token_ids, reason_to_run_alone, rounds, stored_apart, undated
 from .deployment import quantiser_of
@@ -36,6 +35,7 @@ LOADING_FIELDS = ("weights", "loader", "attention")
 
 
 class LocalBackend:
+    builds_prompts = True
     _runner: Engine | Cluster  # only a sweep's sibling has one
 
     def __init__(self, loaded: Loaded, profile: Profile) -> None:
@@ -121,7 +121,9 @@ class LocalBackend:
     def default_space(self, resolver: Resolver) -> list[space.Grid]:
         return space.default_space(resolver)
 
-    def check_settings(self, settings: Sequence[Setting], axes: Sequence[str]) -> list[str]:
+    def check_settings(
+        self, settings: Sequence[Setting], axes: Sequence[str], stated: Collection[str] = ()
+    ) -> list[str]:
         """The handler honours whatever the profile has not locked. A chat template may not."""
         source = str(self.profile.chat_template or self.tokenizer.chat_template)
         options = {name for setting in settings for name in self._variant(setting, shots=0).profile.chat_options}
@@ -171,23 +173,10 @@ class LocalBackend:
         return self._runner.work.to_dict()
 
     def _given(self, example: Mapping[str, Any]) -> Any:
-        fields = self.profile.fields
-        example = for_template(example, fields)
-        extra = {name: example.get(name) for name in fields if name != "input"}
-        if missing := [name for name in extra if name not in example]:
-            columns = ", ".join(name for name in example if name != "references")
-            raise ValueError(
-                f"the template names {{{missing[0]}}}, and the examples have only these columns: {columns}"
-            )
-        text, tools = example["input"], example.get("tools")
-        if isinstance(text, str) and not tools and "text" in self.profile.accepts:
-            return {"input": text, **extra} if extra else text
-        if "messages" not in self.profile.accepts:
-            raise ValueError("the profile's handler takes text, and this example holds messages or tools")
-        if tools and "tools" not in str(self.profile.chat_template or self.tokenizer.chat_template):
+        given = given_for(example, self.profile)
+        if example.get("tools") and "tools" not in str(self.profile.chat_template or self.tokenizer.chat_template):
             warn("the chat template leaves tools out, so the model never sees them; set `chat_template` in the profile")
-        messages = [{"role": "user", "content": text}] if isinstance(text, str) else text
-        return {"messages": messages, **({"tools": tools} if tools else {}), **extra}
+        return given
 
     def _job(self, task: Task) -> Job:
         if task not in self._jobs:
@@ -222,7 +211,12 @@ class LocalBackend:
 
     def describe(self) -> dict[str, Any]:
         token_ids = {**own_token_ids(self.model), **self.server.token_ids}
-        described = {"model": asdict(self.identity), "profile": self.profile.to_dict(), "token_ids": token_ids}
+        described: dict[str, Any] = {
+            "model": asdict(self.identity),
+            "profile": self.profile.to_dict(),
+            "token_ids": token_ids,
+        }
+        described["chats"] = self.server.prompter.can_chat
         return {**described, "quantiser": quantiser_of(self.model.config), "stand_in": self._loaded.stands_in}
 
     def save(self, folder: Path) -> None:

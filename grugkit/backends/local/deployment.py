@@ -1,10 +1,12 @@
 """The export of a model under a profile: grugkit's own handler, and what it needs installed."""
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from ...common.messages import warn
-from ...serving.parameters import PENALTIES, Setting
+from ...serving.parameters import Setting
+from ...serving.penalties import PENALTIES
 from ...space import PROMPT_AXES
 from .joining import handler_source
 
@@ -33,6 +35,13 @@ QUANTISERS = {
 def known_to_pinned(kind: str) -> set[str]:
     """The "architectures" or the "parameters" that the pinned transformers has."""
     return set(Path(__file__).with_name(f"endpoint_{kind}.txt").read_text().split())
+
+
+def unlike_pinned(setting: Setting, dormant: Collection[str] = ()) -> list[str]:
+    """What the pinned transformers makes otherwise of this setting, or of other parameters that a config names."""
+    lacking = sorted({*setting, *dormant} - known_to_pinned("parameters") - {*PENALTIES, *PROMPT_AXES})
+    beams = setting["do_sample"] and setting["num_beams"] > 1
+    return [f"has no {', '.join(lacking)}"] * bool(lacking) + ["samples beams differently"] * beams
 
 
 def quantiser_of(config: Any) -> str | None:
@@ -75,11 +84,6 @@ class ProfileDeployment:
             reasons.append(f"does not know {architecture} models")
         if self.quantiser and self.quantiser not in QUANTISERS:
             reasons.append(f"cannot load {self.quantiser} weights (add that quantiser's packages yourself)")
-        named = {*self.defaults, *setting, *self.profile["aliases"].values()}  # the config holds dormant ones too
-        if lacking := sorted(named - known_to_pinned("parameters") - {*PENALTIES, *PROMPT_AXES}):
-            reasons.append(f"has no {', '.join(lacking)}")
         if architecture == "gemma2" and self.profile["attention"] != "eager":
             reasons.append("applies Gemma 2's soft cap to attention (tune with attention='eager' to run alike on both)")
-        if setting["do_sample"] and setting["num_beams"] > 1:
-            reasons.append("samples beams differently")
-        return reasons
+        return reasons + unlike_pinned(setting, {*self.defaults, *self.profile["aliases"].values()})

@@ -14,9 +14,13 @@ transformers (4.51 or later), and peft for adapters.
 
 
 def handler_source() -> str:
+    return joined(OPENING, [Path(serving.__file__).with_name(f"{name}.py") for name in serving.MODULES])
+
+
+def joined(opening: str, files: list[Path]) -> str:
     imports, parts = set(), []
-    for name in serving.MODULES:
-        text = Path(serving.__file__).with_name(f"{name}.py").read_text(encoding="utf-8")
+    for file in files:
+        text, name = file.read_text(encoding="utf-8"), file.stem
         module = ast.parse(text)
         heads = [node for node in module.body if isinstance(node, ast.Import | ast.ImportFrom)]
         for node in heads:
@@ -26,5 +30,5 @@ def handler_source() -> str:
         body = "\n".join(text.split("\n")[heads[-1].end_lineno :]).strip()
         parts.append(f"# {f' {name}':->100}\n# {ast.get_docstring(module)}\n\n{body}\n")
     return "\n".join(
-        [OPENING, *sorted(imports, key=lambda line: (line.startswith("from"), line)), "\n", "\n\n".join(parts)]
+        [opening, *sorted(imports, key=lambda line: (line.startswith("from"), line)), "\n", "\n\n".join(parts)]
     )

@@ -5,7 +5,9 @@ tap        watching, and answering, the handler's calls of `generate`
 state      putting back whatever a request changed
 forms      request bodies and reply fields
 probing    learning the handler's forms, defaults and parameters
-auditing   its faults
+obstacles  why it may not run here
+auditing   its faults, which `findings` looks for
+wiring     how each setting is brought about
 runner     its requests on the decode tree
 backend    all of that as a back end
 deployment its export, behind `wrapper`

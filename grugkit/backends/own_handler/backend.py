@@ -4,7 +4,7 @@ import contextlib
 import copy
 import os
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -22,8 +22,8 @@ from ...serving.parameters import SAMPLING_ONLY, Setting
 from ...serving.profile import Profile, Resolver
 from ..protocol import Generation, Identity, Options, Task
 from ..tokens import NO_WORKERS, identity_of, own_token_ids, reason_to_run_alone, rounds, stored_apart, undated
-from . import deployment, forms, wrapper
-from .probing import ASKED, PROBES, OwnHandler, active
+from . import deployment, forms, wiring, wrapper
+from .probing import ASKED, PROBES, OwnHandler
 from .runner import Request, Runner
 from .tap import Call
 
@@ -41,6 +41,8 @@ def load_handler(folder: str | os.PathLike, form: Any, field: str | None) -> "Ha
 
 
 class HandlerBackend:
+    builds_prompts = False
+
     def __init__(self, probed: OwnHandler) -> None:
         self._probed, self._runner = probed, Runner(probed, "generate", None)
         folder, self._engine = probed.file.parent, "auto"
@@ -52,6 +54,7 @@ class HandlerBackend:
         self.profile = Profile(defaults=probed.defaults)
         self.resolver = Resolver(self.profile, {}, bool(probed.model and probed.model.config.is_encoder_decoder))
         self._requests: dict[str, Setting] = {}  # for each setting, the request parameters that bring it about
+        self._facts, self._overlaid = wiring.facts(probed), set[str]()  # the settings that no request can
         self._original = self._describe_original(folder)
         self._stamp = self._take_stamp(folder)
 
@@ -68,8 +71,14 @@ class HandlerBackend:
 
     def generate(self, input: Any, seed: int | None, parameters: Mapping[str, Any]) -> str:
         self._refuse_ignored(parameters)
-        named = {self.probed.wire_names.get(name, name): value for name, value in parameters.items()}
-        return self._runner.call(Request(self.probed.body(input, named), seed), seed)["output"]
+        probed = self.probed
+        if probed.opaque or parameters.keys() <= probed.wire_names.keys():
+            named = {probed.wire_names.get(name, name): value for name, value in parameters.items()}
+            request = Request(probed.body(input, named), seed, {})
+        else:
+            setting = space.resolve(parameters, self.resolver)
+            request = Request(probed.body(input, self._parameters(setting)), seed, wiring.laid(setting, self._facts))
+        return self._runner.call(request, seed)["output"]
 
     def prompt(self, input: Any) -> str:
         exchange = self.probed.probe(self.probed.body(input), really=False)
@@ -90,18 +99,15 @@ class HandlerBackend:
         return self._columns
 
     def default_space(self, resolver: Resolver) -> list[space.Grid]:
-        """The usual grids, as far as this handler can be made to follow them."""
-        grids = []
-        for grid in space.default_space(resolver):
-            grid = {
-                name: values for name, values in grid.items() if name == "do_sample" or name in self.probed.wire_names
-            }
-            if all(isinstance(self._wire(s), dict) for s in space.plan([grid], resolver).settings):
-                grids.append(grid)
+        """Without a call of `generate` to lay values over, only as far as the handler reads them."""
+        grids, honoured = space.default_space(resolver), self.probed.wire_names
+        if self.probed.opaque:
+            grids = [{n: values for n, values in grid.items() if n == "do_sample" or n in honoured} for grid in grids]
+            grids = [grid for grid in grids if grid["do_sample"] == [False] or "temperature" in honoured]
         if len(space.plan(grids, resolver).settings) < 2:
             raise ValueError(
-                f"the handler ignores the usual parameters ({', '.join(self.probed.ignored)}), so there is nothing "
-                "to sweep; make it pass `parameters` on to generate"
+                f"the handler ignores the usual parameters ({', '.join(self.probed.ignored)}) and makes no call of "
+                "generate, so there is nothing to sweep; make it pass `parameters` on"
             )
         return grids
 
@@ -112,21 +118,22 @@ class HandlerBackend:
                 f"this model's prompts come from its handler.py, so {prompts[0]} cannot vary; to tune the prompt, "
                 "describe the handler as a gk.Profile and use gk.load"
             )
-        if ignored := [name for name in names if name in self.probed.ignored]:
+        if ignored := [name for name in names if self.probed.opaque and name in self.probed.ignored]:
             raise ValueError(
                 f"the handler ignores {', '.join(ignored)} in a request, so every value would give the same outputs. "
                 f"It honours {', '.join(self.probed.wire_names) or 'no parameter'}. "
-                "Make it pass the parameter on to generate, or leave it out."
+                "It makes no call of generate to lay a value over; make it pass the parameter on, or leave it out."
             )
 
-    def check_settings(self, settings: Sequence[Setting], axes: Sequence[str]) -> list[str]:
+    def check_settings(
+        self, settings: Sequence[Setting], axes: Sequence[str], stated: Collection[str] = ()
+    ) -> list[str]:
         probed = self.probed
         self._refuse_ignored(name for setting in settings for name in space.prompt_of(setting))
+        varied = space.varying(settings)
         self._refuse_ignored(
-            name for name in dict.fromkeys(axes) if name in space.varying(settings) and name != "do_sample"
+            n for n in dict.fromkeys(axes) if n in varied and (n != "do_sample" or not probed.wire_names)
         )
-        if not probed.wire_names:
-            self._refuse_ignored(dict.fromkeys(axes))
         for setting in settings:
             self._parameters(setting)
         if probed.opaque:
@@ -135,45 +142,33 @@ class HandlerBackend:
                 "applies a setting. Baseline values that it does not show are assumed to be transformers'; state them "
                 "with baseline=."
             ]
+        cautions = [
+            f"The handler works out {name} from each input. Settings with {name}={value}, which is what a short input "
+            "gets, leave that to it; any other value is fixed."
+            for name, value in self._facts["by_input"].items()
+        ]
+        stated = {*stated, *["temperature"] * ("do_sample" in stated)}
+        if unstated := [name for name in probed.unstated() if name not in stated]:
+            cautions.append(
+                f"Which baseline is served? The handler leaves {', '.join(unstated)} to its pipeline, which is greedy "
+                "with 20 new tokens under transformers 4.51.3, as on Inference Endpoints, and samples at 0.7 with 256 "
+                "under 5. This sweep takes the latter. If the former is served, pass "
+                "baseline={'temperature': 0, 'max_new_tokens': 20}."
+            )
         echoes = ASKED in forms.follow(probed.first.reply, probed.field)
-        return ["The handler's reply repeats the prompt, and the scores count that text; see gk.audit."] * echoes
+        return (
+            cautions
+            + ["The handler's reply repeats the prompt, and the scores count that text; see gk.audit."] * echoes
+        )
 
     def _parameters(self, setting: Setting) -> Setting:
-        key = space.key(setting)
-        if key not in self._requests:
-            found = self._wire(setting)
-            if isinstance(found, str):
-                raise ValueError(found)
-            self._requests[key] = found
+        if (key := space.key(setting)) not in self._requests:
+            parameters = wiring.by_request(self.probed, setting, self.resolver.setting({}))
+            if parameters is None:
+                wiring.check_overlay(self.probed, setting, self._facts)
+                self._overlaid.add(key)
+            self._requests[key] = parameters or {}
         return self._requests[key]
-
-    def _wire(self, setting: Setting) -> Setting | str:
-        """Request parameters under which exactly `setting` reaches `generate`, or why there are none."""
-        probed, own = self.probed, self.resolver.setting({})
-        if active(setting) == active(own):
-            return {}
-        whole = {probed.wire_names.get(n, n): value for n, value in setting.items() if n not in probed.ignored}
-        by_temperature = (
-            {**whole, "temperature": 0.0} if not setting["do_sample"] and "temperature" in probed.wire_names else whole
-        )
-        if probed.opaque:
-            return whole if "do_sample" in probed.wire_names else by_temperature
-        changed = {probed.wire_names.get(n, n): value for n, value in setting.items() if value != own.get(n)}
-        seen = []
-        for parameters in (whole, by_temperature, changed):
-            seen.append(probed.reaching(parameters))
-            if seen[-1] is not None and active(seen[-1]) == active(setting):
-                return parameters
-        got = next(filter(None, seen), None)
-        if got is None:
-            return f"the handler fails on {whole}: {probed.probe(probed.body(parameters=whole)).failure}"
-        names = [n for n in {**setting, **got} if active(got).get(n) != active(setting).get(n)]
-        name = next((n for n in ("do_sample", "num_beams") if n in names), names[0])
-        return (
-            f"the handler ignores or overrides {name}: for {space.describe(setting, [name])}, generate must get "
-            f"{name}={setting.get(name)}, and it gets {got.get(name)}. Change the handler, or name {name}: "
-            f"[{got.get(name)}] in the space."
-        )
 
     def _take_stamp(self, folder: Path) -> str:
         """A handler may load anything, so this goes by its files, its weights and what it sends to `generate`."""
@@ -207,10 +202,14 @@ class HandlerBackend:
     def opened(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
+    def _given(self, task: Task) -> dict[str, Any]:
+        return {
+            name: value for name, value in for_template(task.example, self._columns).items() if name != "references"
+        }
+
     def _request(self, task: Task) -> Request:
-        example = for_template(task.example, self._columns)
-        given = {name: value for name, value in example.items() if name != "references"}
-        return Request(self.probed.body(given, self._parameters(task.setting)), task.seed)
+        body = self.probed.body(self._given(task), self._parameters(task.setting))
+        return Request(body, task.seed, wiring.laid(task.setting, self._facts))
 
     def check(self, task: Task) -> None:
         self._runner.plan(self._request(task))
@@ -226,7 +225,8 @@ class HandlerBackend:
         return self._stamp
 
     def key(self, task: Task) -> str:
-        return fingerprint(self._stamp, self._request(task), stored_apart(task, self.identity, self._engine))
+        request = self._request(task)[: 3 if space.key(task.setting) in self._overlaid else 2]
+        return fingerprint(self._stamp, request, stored_apart(task, self.identity, self._engine))
 
     def run(self, tasks: Sequence[Task], pulse: Pulse = ignore) -> Iterator[tuple[Task, Generation]]:
         alone = [reason_to_run_alone(task, self.identity) for task in tasks]
@@ -240,7 +240,7 @@ class HandlerBackend:
         return self._runner.work.to_dict()
 
     def request(self, task: Task) -> dict[str, Any]:
-        return self._request(Task(task.example, self.resolver.setting({}))).body
+        return self.probed.body(self._given(task))
 
     def save(self, folder: Path) -> None:
         raise ValueError("a handler of your own loads its weights itself, so grugkit cannot save them")
@@ -251,7 +251,8 @@ class HandlerBackend:
         section = deployment.section(self._original, setting)
 
         def serve(body: dict[str, Any]) -> Any:
-            exchange = self.probed.send(wrapper.complete(body, section), Call.run, seed=0)
+            request, overlay = wrapper.prepare(body, section)
+            exchange = self.probed.send(request, Call.run, seed=0, overlay=overlay)
             if exchange.error:
                 raise exchange.error
             return exchange.reply
@@ -276,6 +277,9 @@ class HandlerBackend:
             "sample_request": probed.body(),
             "earlier_parameters": earlier.get("parameters", {}),
             "requests": self._requests,
+            "fields": probed.fields,
+            "facts": self._facts
+            | {name: earlier[name] for name in ("names", "written") if name in earlier and self._facts},
         }
 
     def describe(self) -> dict[str, Any]:

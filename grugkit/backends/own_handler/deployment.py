@@ -5,12 +5,21 @@ from pathlib import Path
 from typing import Any
 
 from ...common.fingerprints import file_digest
+from ...common.messages import warn
+from ...serving import penalties
 from ...serving.parameters import Setting
 from ...serving.profile import CONFIG_NAME, read_config
 from ...space import key
-from . import wrapper
+from ..local.deployment import PINNED_TRANSFORMERS, unlike_pinned
+from ..local.joining import joined
+from . import wiring, wrapper
 
 ORIGINAL_NAME = "original_handler.py"
+OPENING = '''"""Serve the handler that lies beside this file, with the tuned defaults of `handler_config.json`.
+
+Whatever a request could set before, it still can. The original handler is unchanged, and does all the rest.
+"""
+'''
 
 
 def earlier_export(folder: Path) -> dict[str, Any] | None:
@@ -36,6 +45,8 @@ def section(original: dict[str, Any], setting: Setting) -> dict[str, Any]:
         "parameters": parameters,
         "samples": setting["do_sample"],
         **{name: original[name] for name in kept},
+        "fields": original.get("fields", []),
+        **wiring.laid(setting, original.get("facts", {})),
     }
 
 
@@ -57,9 +68,11 @@ class WrapperDeployment:
         if file is None:
             raise ValueError(f"{source} has changed or moved since the sweep; load it and sweep again")
         shutil.copyfile(file, staged / ORIGINAL_NAME)
-        shutil.copyfile(wrapper.__file__, staged / "handler.py")
+        (staged / "handler.py").write_text(joined(OPENING, [Path(penalties.__file__), Path(wrapper.__file__)]), "utf-8")
         requirements = source.with_name("requirements.txt")
         if requirements.is_file() and source.parent != folder.resolve():
             shutil.copyfile(requirements, staged / requirements.name)
+        for reason in unlike_pinned(setting):
+            warn(f"The endpoint's transformers {PINNED_TRANSFORMERS} {reason}; serve this export under transformers 5.")
         in_place = {"folder": None} if Path(original["folder"]) == folder.resolve() else {}
         return {"original": section(original, setting) | in_place}, {"handler.py": original["digest"]}

@@ -5,7 +5,7 @@ other column by name, and "{parameters}" where the parameters go.
 """
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 Route = tuple[str | int, ...]
@@ -89,12 +89,22 @@ def spell(route: Route) -> str:
     return "reply" + "".join(f"[{step!r}]" for step in route)
 
 
+def routes_called(reply: Any, name: str | None) -> list[Route]:
+    return [route for route, _ in leaves(reply) if name in (".".join(map(str, route)), *route[-1:])]
+
+
+def text_at(reply: Any, routes: Iterable[Sequence[str | int]]) -> str | None:
+    """The text at the first of these routes that the reply has."""
+    texts = dict(leaves(reply))
+    return next((texts[tuple(route)] for route in routes if tuple(route) in texts), None)
+
+
 def find_field(reply: Any, written: str | None, asked: str, name: str | None) -> Route:
     """Where a reply holds the generated text. `written` is what the model was made to write, if that is known."""
     texts = dict(leaves(reply))
     routes = list(texts)
     if name is not None:
-        routes = [route for route in routes if name == ".".join(map(str, route)) or (route and name == route[-1])]
+        routes = routes_called(reply, name)
     else:
         routes = [route for route in routes if written and written.casefold() in texts[route].casefold()] or routes
         routes = [route for route in routes if asked not in texts[route]] or routes

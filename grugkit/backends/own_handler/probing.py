@@ -7,6 +7,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 import transformers
@@ -14,9 +15,9 @@ import transformers
 from ...serving.jobs import main_device, seeded
 from ...serving.parameters import OFF, PARAMETERS, Setting, is_active
 from ..local.loading import without_loading_noise
-from . import endpoint, forms, state
-from .tap import Call, tapped
-from .wrapper import with_parameters
+from . import endpoint, forms, obstacles, state
+from .tap import Call, listening, tapped
+from .wrapper import Overlay, with_parameters
 
 ASKED, WRITTEN = "Why do zebras have stripes", "seven purple kettles"
 # Two values each, in case one is the default; and what else must be set for the parameter to matter.
@@ -96,8 +97,8 @@ class OwnHandler:
                 f'form must be a request body with a placeholder, such as {{"inputs": {{"text": "{{input}}"}}}}, got '
                 f"{form!r:.80}"
             )
-        with without_loading_noise():
-            self.endpoint = endpoint.Endpoint(self.file)
+        self._stated: set[str] = set()
+        self.endpoint = self._load()
         self.snapshot = state.Snapshot(self.endpoint.handler)
         held = state.contents(self.endpoint.handler)
         self.tokenizer: Any = next(
@@ -105,21 +106,67 @@ class OwnHandler:
         )
         self.model: Any = next((item for item in held if isinstance(item, transformers.GenerationMixin)), None)
         self.main, self.home = -1, forms.HOMES[0]  # which call of several takes the parameters, and where they go
-        self.form, self.chat_form, self.first = self._find_forms(form)
+        self.form, self.chat_form, self.first, talked = self._find_forms(form)
         self.opaque = not self.first.calls
         self.field = forms.find_field(self.first.reply, None if self.opaque else WRITTEN, ASKED, field)
+        self.fields = [self.field]  # and another, if conversations are answered in another shape
+        if talked and self.field not in dict(forms.leaves(talked.reply)):
+            named = field if forms.routes_called(talked.reply, field) else None
+            self.fields.append(forms.find_field(talked.reply, None if self.opaque else WRITTEN, ASKED, named))
         self.wire_names: dict[str, str] = {}  # for each parameter that the handler honours, its name in a request
         self.defaults: Setting = {}
         self._find_parameters()
         self.ignored = [name for name in PROBES if name not in self.wire_names]
 
+    def _load(self) -> endpoint.Endpoint:
+        try:
+            with without_loading_noise(), listening(), self._noting("__init__"):
+                return endpoint.Endpoint(self.file)
+        except Exception as error:
+            if cause := obstacles.explained(str(error)):
+                raise ValueError(
+                    f"{self.file} cannot load ({type(error).__name__}: {error!s:.70}...). {cause}"
+                ) from error
+            raise
+
+    def _noting(self, method: str) -> contextlib.AbstractContextManager[Any]:
+        """Note which parameters a pipeline is told in this method, or finds in its model's generation config."""
+
+        def noted(pipeline: Any, *args: Any, **options: Any) -> Any:
+            model = options.get("model", args[0] if args else None) if method == "__init__" else None
+            configs = (getattr(model, "generation_config", None), options.get("generation_config"))
+            told = [options, *(vars(config) for config in configs if config is not None)]
+            self._stated |= {name for values in told for name, value in values.items() if value is not None}
+            return plain(pipeline, *args, **options)
+
+        plain = getattr(transformers.Pipeline, method)
+        return mock.patch.object(transformers.Pipeline, method, noted)
+
+    def unstated(self) -> list[str]:
+        """What the handler leaves to a pipeline's own defaults, which differ between transformers 4 and 5."""
+        if self.opaque or not self.first.calls[self.main].from_pipeline:
+            return []
+        with self._noting("__call__"):
+            self.probe(self.first.request, really=False)
+        theirs = {
+            "max_new_tokens": 256,
+            "do_sample": True,
+            **({"temperature": 0.7} if self.defaults["do_sample"] else {}),
+        }
+        return [name for name, value in theirs.items() if name not in self._stated and self.defaults.get(name) == value]
+
     def send(
-        self, request: Any, respond: Callable[[Call], Any], seed: int | None = 0, restore: bool = True
+        self,
+        request: Any,
+        respond: Callable[[Call], Any],
+        seed: int | None = 0,
+        restore: bool = True,
+        overlay: Overlay | None = None,
     ) -> Exchange:
         """One request, with `respond` in the place of `generate`."""
         device = main_device(self.model) if self.model is not None else torch.device("cpu")
         restoring = self.snapshot.restoring() if restore else contextlib.nullcontext()
-        with restoring, tapped(respond) as calls, seeded(seed, device):
+        with restoring, tapped(respond, overlay) as calls, seeded(seed, device):
             try:
                 return Exchange(request, self.endpoint(copy.deepcopy(request)), calls, None)
             except Exception as error:
@@ -131,7 +178,9 @@ class OwnHandler:
             self.tokenizer = transformers.AutoTokenizer.from_pretrained(call.model.name_or_path)
         return call.answer(self.tokenizer.encode(f" {WRITTEN}", add_special_tokens=False))
 
-    def probe(self, request: Any, really: bool = True, restore: bool = True) -> Exchange:
+    def probe(
+        self, request: Any, really: bool = True, restore: bool = True, overlay: Overlay | None = None
+    ) -> Exchange:
         """`really` lets the model take one step first, so that `generate` can refuse what it was given."""
 
         def respond(call: Call) -> Any:
@@ -143,7 +192,7 @@ class OwnHandler:
             return pretended
 
         with quietly():
-            return self.send(request, respond, restore=restore)
+            return self.send(request, respond, restore=restore, overlay=overlay)
 
     def body(self, given: Any = ASKED, parameters: Any = None, form: Any = None) -> Any:
         values = forms.values_of(given)
@@ -163,7 +212,7 @@ class OwnHandler:
     def text_of(self, call: Call) -> str:
         return self.tokenizer.decode(call.ids)
 
-    def _find_forms(self, named: Any) -> tuple[Any, Any, Exchange]:
+    def _find_forms(self, named: Any) -> tuple[Any, Any, Exchange, Exchange | None]:
         """The first form for text, and the first for a conversation, whose input reaches the prompt as it is."""
         failures = []
 
@@ -188,11 +237,13 @@ class OwnHandler:
             elif chat and text and not text[1].calls:
                 text = None
         if not (found := text or chat):
+            if cause := obstacles.explained(" ".join(failures)):
+                raise ValueError(f"the handler cannot answer here: {failures[0]}. {cause}")
             raise ValueError(
                 f"the handler answered no {'request of that form' if named else 'usual request'}: {failures[0]}. "
                 'Describe its request with form=, such as {"inputs": {"text": "{input}"}}.'
             )
-        return found[0], chat and chat[0], found[1]
+        return found[0], chat and chat[0], found[1], chat and chat[1]
 
     def _find_parameters(self) -> None:
         """Try each place for the parameters, and each of several calls, until the handler honours some."""
@@ -229,17 +280,21 @@ class OwnHandler:
         """Whether what reaches `generate` follows the request."""
         return all((self.reaching({**extra, wire: value}) or {}).get(name) == value for value in values)
 
+    def looks_up(self) -> dict[str, Any]:
+        """The names that the handler looks for among a request's parameters, with the defaults that it gives."""
+        spy, body = Spy(), with_parameters(self.body(), self.home, {})
+        if self.home:
+            forms.follow(body, self.home[:-1])[self.home[-1]] = spy
+        with quietly(), self.snapshot.restoring(), tapped(self.pretend), contextlib.suppress(Exception):
+            self.endpoint(body)
+        return spy.asked
+
     def _learn_blind(self) -> None:
         """With no `generate` to watch, go by the names that the handler looks up, and by whether its reply changes."""
-        spy = Spy()
-        with quietly(), self.snapshot.restoring(), contextlib.suppress(Exception):
-            body = with_parameters(self.body(), self.home, {})
-            if self.home:
-                forms.follow(body, self.home[:-1])[self.home[-1]] = spy
-            self.endpoint(body)
-        self.defaults = {name: value for name, value in spy.asked.items() if name in PARAMETERS and value is not None}
+        asked = self.looks_up()
+        self.defaults = {name: value for name, value in asked.items() if name in PARAMETERS and value is not None}
         for name, (values, needs) in PROBES.items():
-            if name in spy.asked or self._replies_differ([{**needs, name: value} for value in values]):
+            if name in asked or self._replies_differ([{**needs, name: value} for value in values]):
                 self.wire_names[name] = name
 
     def _replies_differ(self, requests: list[Setting]) -> bool:

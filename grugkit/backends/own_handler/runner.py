@@ -11,6 +11,7 @@ from ..tokens import finish_reason
 from . import forms
 from .probing import Exchange, OwnHandler, quietly
 from .tap import Call
+from .wrapper import Overlay
 
 
 class Request(NamedTuple):
@@ -18,6 +19,10 @@ class Request(NamedTuple):
 
     body: Any
     seed: int | None
+    laid: dict[str, Any]  # over its call of `generate`, as an export's config says it
+
+    def overlay(self) -> Overlay:
+        return Overlay(self.laid, {})
 
 
 class Runner:
@@ -33,7 +38,9 @@ class Runner:
         if self.engine is None:
             return self._plainly("the handler makes no call of generate")
         with quietly():
-            calls = self.probed.send(request.body, self.probed.pretend, request.seed or 0).calls
+            calls = self.probed.send(
+                request.body, self.probed.pretend, request.seed or 0, overlay=request.overlay()
+            ).calls
         if len(calls) != 1 or calls[0].model is not self.probed.model:
             return self._plainly(
                 "the handler calls generate several times"
@@ -74,21 +81,20 @@ class Runner:
 
     def _hand_back(self, request: Request, tokens: Sequence[int]) -> Exchange:
         with quietly():
-            return self.probed.send(request.body, lambda call: call.answer(tokens), request.seed or 0)
+            return self.probed.send(
+                request.body, lambda call: call.answer(tokens), request.seed or 0, overlay=request.overlay()
+            )
 
     def call(self, request: Request, seed: int | None) -> dict[str, Any]:
-        return self.record(self.probed.send(request.body, Call.run, seed))
+        return self.record(self.probed.send(request.body, Call.run, seed, overlay=request.overlay()))
 
     def record(self, exchange: Exchange) -> dict[str, Any]:
         probed = self.probed
         error = exchange.error or next((call.error for call in exchange.calls if call.error), None)
         if error and is_out_of_memory(error):
             raise error
-        try:
-            text = None if exchange.failure else forms.follow(exchange.reply, probed.field)
-        except (LookupError, TypeError):
-            text = None
-        if not isinstance(text, str):
+        text = None if exchange.failure else forms.text_at(exchange.reply, probed.fields)
+        if text is None:
             fault = exchange.failure or f"{forms.spell(probed.field)} is no text in {exchange.reply!r:.200}"
             raise RuntimeError(f"the handler failed on {exchange.request!r:.300}: {fault}") from error
         calls = [call for call in exchange.calls if call.tokens is not None]

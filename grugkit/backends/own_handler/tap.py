@@ -6,14 +6,17 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 import transformers
 
 from ...serving.checkpoint import as_ids
 from ...serving.jobs import Job, main_device
-from ...serving.parameters import LIBRARY, OFF, PARAMETERS, PENALTIES, PLUMBING, SAME_LENGTH, TOKEN_IDS, Setting, coerce
+from ...serving.parameters import LIBRARY, OFF, PARAMETERS, PLUMBING, SAME_LENGTH, TOKEN_IDS, Setting, coerce
+from ...serving.penalties import PENALTIES
 from ...serving.prompts import Prompt
+from . import wrapper
 
 GENERATE = transformers.GenerationMixin.generate
 SIGNATURE = inspect.signature(GENERATE)
@@ -44,6 +47,7 @@ class Call:
             **self.keywords,
         }
         self.values = {name: value for name, value in merged.items() if name in KNOWN}
+        self.values |= {name: keywords[name] for name in PENALTIES if name in keywords}  # a config's are never read
 
     def effective(self) -> Setting:
         """Every parameter as `generate` takes it, dormant ones included."""
@@ -102,7 +106,7 @@ class Call:
             )
             keywords.update(stopping_criteria=stop, streamer=None)
         try:
-            output = GENERATE(self.model, **keywords)
+            output = wrapper.run(GENERATE, self.model, (), keywords)
         except Exception as error:
             self.error = error
             if streamer := self.keywords.get("streamer"):
@@ -159,18 +163,33 @@ def _inside_pipeline() -> bool:
     return frame is not None
 
 
+_listeners: list[Callable[..., Any]] = []
+
+
+def _generate(model: Any, *args: Any, **keywords: Any) -> Any:
+    """It stays the same function, so that a reference which a handler took while it loaded is heard as well."""
+    return _listeners[-1](model, args, keywords) if _listeners else wrapper.run(GENERATE, model, args, keywords)
+
+
+vars(_generate)["takes_any_setting"] = True
+
+
+def listening() -> contextlib.AbstractContextManager[Any]:
+    return mock.patch.object(transformers.GenerationMixin, "generate", _generate)
+
+
 @contextlib.contextmanager
-def tapped(respond: Callable[[Call], Any]) -> Iterator[list[Call]]:
+def tapped(respond: Callable[[Call], Any], overlay: wrapper.Overlay | None = None) -> Iterator[list[Call]]:
     """While this is open, `respond` answers every model's `generate`. Gives the list of calls."""
     calls: list[Call] = []
 
-    def generate(model: Any, *args: Any, **keywords: Any) -> Any:
-        call = Call(model, args, keywords)
-        calls.append(call)
+    def listener(model: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        calls.append(call := Call(model, args, overlay(keywords) if overlay else keywords))
         return respond(call)
 
-    before, transformers.GenerationMixin.generate = transformers.GenerationMixin.generate, generate
+    _listeners.append(listener)
     try:
-        yield calls
+        with listening():
+            yield calls
     finally:
-        transformers.GenerationMixin.generate = before
+        _listeners.pop()

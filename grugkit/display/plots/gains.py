@@ -19,8 +19,8 @@ def verdict(run: Run, scale: Scale, setting: int | None) -> Plot:
     number, side = run.best if setting is None else setting, run.judging_side
     if scale != run.scales[0]:
         raise ValueError(f"the verdict goes by {run.scales[0].name}, so plot('verdict') takes no other metric")
-    pairs.check_ran(run, number, side)
-    gains = scale.sign * (run.units(side, number) - run.units(side, BASELINE))[scale.name].dropna().to_numpy()
+    pairs.check_ran(judged := run.judging(number), number, side)
+    gains = scale.sign * (judged.units(side, number) - judged.units(side, BASELINE))[scale.name].dropna().to_numpy()
     found = comparing.verdict_on(run, number)
     rival = (
         "the baseline won, so nothing differs" if number == BASELINE else f"{run.label(number)} against the baseline"

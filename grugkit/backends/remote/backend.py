@@ -1,0 +1,267 @@
+"""A model that a server holds: an Inference Endpoint, or anything with OpenAI's routes."""
+
+import contextlib
+import copy
+import functools
+import itertools
+import os
+import threading
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from ... import space
+from ...common.fingerprints import fingerprint
+from ...common.messages import say, warn
+from ...common.progress import Pulse, ignore
+from ...examples.cells import transcript
+from ...profiles import as_profile
+from ...serving.parameters import IN_REQUESTS, Setting, coerce
+from ...serving.profile import Profile, Resolver
+from ..prompts import as_example, given_for, prompted
+from ..protocol import Generation, Identity, Options, Task
+from . import bodies, probing, servers
+from .bodies import Post, Record, Unusable
+from .client import Client, ServerError
+from .servers import HANDLER, SERVERS
+
+USUAL_LENGTH = 256  # new tokens, where nobody names a limit
+
+
+def connect(
+    url: str,
+    kind: str,
+    model: str | None,
+    profile: Profile | str | os.PathLike | None,
+    field: str | None,
+    token: str | None,
+    concurrency: int,
+    timeout: float,
+    retries: int,
+) -> "RemoteBackend":
+    servers.check_choice("kind", kind, servers.KINDS)
+    if not (isinstance(concurrency, int) and isinstance(retries, int) and concurrency > 0 and timeout > 0 <= retries):
+        raise ValueError("concurrency and timeout must be above 0, and retries a whole number of 0 or more")
+    if field and kind != HANDLER:
+        raise ValueError("field= says where a handler's reply holds its text, so it needs kind='handler'")
+    profile, client = as_profile(profile), Client(url, token, servers.token_variables(kind), timeout, retries)
+    served = {"id": model or client.url} if kind == HANDLER else _served_model(client, model)
+    backend = RemoteBackend(client, kind, served, profile, field, concurrency)
+    backend.fingerprint()  # its first request shows that the server answers
+    with_token = f", with the token in {client.token_source}" * bool(client.token_source)
+    say(f"Connected to {backend.identity.label}{with_token}.")
+    return backend
+
+
+def _served_model(client: Client, wanted: str | None) -> dict[str, Any]:
+    """Its entry in the server's list, less what changes from one start to the next."""
+
+    def entries(reply: Any) -> dict[str, Any]:
+        try:
+            kept = ("id", "root", "parent", "meta", "max_model_len")
+            return {entry["id"]: {name: entry[name] for name in kept if name in entry} for entry in reply["data"]}
+        except (LookupError, TypeError):
+            raise Unusable from None
+
+    try:
+        listed = client.send("/v1/models", None, entries)
+    except ServerError as error:
+        if error.status not in (404, 405, 501):
+            raise
+        if wanted is None:
+            raise ValueError(
+                f"{client.url} lists no models; check the URL and kind=, or name one with model="
+            ) from None
+        return {"id": wanted}
+    if wanted is None and len(listed) == 1:
+        (wanted,) = listed
+    if wanted not in listed:
+        raise ValueError(f"{client.url} serves {', '.join(map(repr, listed)) or 'nothing'}; name one with model=")
+    return listed[wanted]
+
+
+class RemoteBackend:
+    def __init__(
+        self, client: Client, kind: str, served: dict[str, Any], profile: Profile, field: str | None, concurrency: int
+    ) -> None:
+        self._client, self.kind, self._served, self._field, self._concurrency = client, kind, served, field, concurrency
+        self.identity, self.builds_prompts = Identity(served["id"], "unknown", client.url, kind), kind != HANDLER
+        hidden = {} if kind == HANDLER else {"do_sample": True, "max_new_tokens": USUAL_LENGTH, **SERVERS[kind].hidden}
+        self.profile, self.resolver = profile, Resolver(profile, hidden, seq2seq=False)
+        self._named: set[str] = set()  # what this sweep sets, which for a handler is all that it sends
+        self._probes: dict[str, str] = {}
+        self._fingerprint, self._made, self._retried = "", 0, 0
+
+    def generate(self, input: Any, seed: int | None, parameters: Mapping[str, Any]) -> str:
+        given = {name: value for name, value in parameters.items() if value is not None or name == "system"}
+        setting, named = space.resolve(given, self.resolver), space.checked(given, self.resolver)
+        for note in self._check([setting]):
+            warn(note)
+        task = Task(as_example(input), setting, None if seed is None else coerce("seed", seed))
+        return self.restore(task, self._send(self._post(task, named))).text
+
+    def prompt(self, input: Any) -> str:
+        """The server renders a chat template itself, so these are the turns."""
+        if not self.builds_prompts:
+            raise ValueError("a handler behind a URL does not show its prompt; use gk.load_handler on its folder")
+        body = self._post(Task(as_example(input), self.resolver.setting({}))).body
+        return transcript(body.get("messages") or body["prompt"])
+
+    def with_profile(self, profile: Any) -> "RemoteBackend":
+        other = RemoteBackend(
+            self._client, self.kind, self._served, as_profile(profile), self._field, self._concurrency
+        )
+        other._fingerprint = self._fingerprint
+        return other
+
+    def close(self) -> None:
+        self._client.close()
+
+    def for_sweep(self, options: Options) -> "RemoteBackend":
+        if options != Options():
+            raise ValueError("engine, max_rows and workers are for a model in this process; use connect(concurrency=)")
+        sibling = copy.copy(self)
+        sibling._named, sibling._retried, sibling._fingerprint = set(self._named), self._client.retried, ""
+        return sibling
+
+    def opened(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def columns(self) -> list[str]:
+        return [*(name for name in self.profile.fields if name != "input"), "tools"]
+
+    def default_space(self, resolver: Resolver) -> list[space.Grid]:
+        return servers.servable(self.kind, space.default_space(resolver))
+
+    def _check(self, settings: Sequence[Setting]) -> list[str]:
+        for setting in settings if self.kind == HANDLER else ():
+            if any(value != space.own_value(axis, self.profile) for axis, value in space.prompt_of(setting).items()):
+                raise ValueError("the handler builds its own prompts, so none can be sent; tune them with gk.load")
+            if unsent := [name for name in servers.in_effect(setting) if name not in IN_REQUESTS]:
+                raise ValueError(f"no request to a handler can set {unsent[0]}; leave it out")
+        return servers.check(self.kind, settings, self.profile)
+
+    def check_settings(
+        self, settings: Sequence[Setting], axes: Sequence[str], stated: Collection[str] = ()
+    ) -> list[str]:
+        notes = self._check(settings)
+        swept = ["temperature" if name == "do_sample" else name for name in space.varying(settings)]
+        self._named = {*axes, *stated, *swept} | (set() if axes or stated else self._named)
+        notes += [
+            f"The server seems to ignore {name}: probe requests with extreme values did not show its effect. Settings "
+            "that differ only in it may differ only by chance."
+            for name in dict.fromkeys(swept)
+            if probing.ignores(name, self._probe)
+        ]
+        told = {*self.profile.defaults, *self.profile.locked, *stated}
+        if not (told & {"do_sample", "temperature", "num_beams"} and "max_new_tokens" in told):
+            usual = "It keeps its own values for what this sweep does not name, whatever the tables show"
+            usual = usual if self.kind == HANDLER else f"The baseline assumes its usual ones, and {USUAL_LENGTH} tokens"
+            notes.append(f"A server does not tell its defaults. {usual}; state today's with baseline=.")
+        if self.builds_prompts and self.profile.chat_template:
+            notes.append("The server applies its own chat template, and not the profile's; start it with that one.")
+        return notes
+
+    def _probe(self, values: Setting) -> str:
+        if (key := space.key(values)) not in self._probes:
+            self._probes[key] = self._ask(values)
+        return self._probes[key]
+
+    def _ask(self, values: Setting) -> str:
+        """Past the profile's locks and clamps, and but for a handler without its prompt."""
+        plain = self if self.kind == HANDLER else self.with_profile(Profile(chat=self.profile.chat))
+        setting = space.resolve(values, Resolver(Profile(), {"top_k": 0}, seq2seq=False))
+        example = dict.fromkeys(["input", *plain.profile.fields], probing.PROMPT)
+        return self._send(plain._post(Task(example, setting, 1 if setting["do_sample"] else None), values))["output"]
+
+    def check(self, task: Task) -> None:
+        self._post(task)
+
+    def shortens(self, task: Task) -> bool:
+        self._post(task)
+        return False  # a server refuses an input that is too long
+
+    def batches(self, task: Task) -> bool:
+        return False  # however it batches, that is how it serves
+
+    def fingerprint(self) -> str:
+        """Other weights can hide behind one name, so it holds a short greedy answer, if that is steady."""
+        if not self._fingerprint:
+            if self.builds_prompts:
+                self._served = _served_model(self._client, self._served["id"])
+            answers = {self._ask({**probing.GREEDY, "max_new_tokens": 8}) for _ in range(2)}
+            steady = [*answers] if len(answers) == 1 else []
+            self._fingerprint = fingerprint(self._client.url.removesuffix("/v1"), self.kind, self._served, steady)
+        return self._fingerprint
+
+    def _post(self, task: Task, named: Collection[str] | None = None) -> Post:
+        if self.builds_prompts:
+            profile = prompted(self.profile, task.setting) if space.prompt_of(task.setting) else self.profile
+            given = given_for(task.example, profile)
+            return bodies.for_server(self.kind, self._served["id"], profile, given, task.setting, task.seed)
+        names = {*(self._named if named is None else named), *self.profile.defaults}
+        if names & {"do_sample", "num_beams", "temperature"}:
+            names |= {"do_sample", "num_beams", "temperature"}
+        values = {name: value for name, value in space.decoding_of(task.setting).items() if name in names}
+        values |= {} if task.seed is None else {"seed": task.seed}
+        return Post("", {"inputs": given_for(task.example, self.profile), **({"parameters": values} if values else {})})
+
+    def _send(self, post: Post, stop: threading.Event | None = None) -> Record:
+        from_handler = functools.partial(bodies.from_handler, profile=self.profile, field=self._field)
+        return self._client.send(*post, bodies.from_server if self.builds_prompts else from_handler, stop)
+
+    def key(self, task: Task) -> str:
+        reading = [] if self.builds_prompts else [self._field, self.profile.reply]
+        return fingerprint(self.fingerprint(), self._post(task), *reading)
+
+    def run(self, tasks: Sequence[Task], pulse: Pulse = ignore) -> Iterator[tuple[Task, Generation]]:
+        """After a failure nothing new is sent, and what is under way is still handed over."""
+        pool, stop, waiting = ThreadPoolExecutor(self._concurrency), threading.Event(), iter(tasks)
+        sent: dict[Future[Record], Task] = {}
+        failure, before = None, self._made
+        try:
+            while True:
+                for task in itertools.islice(waiting, 0 if failure else self._concurrency - len(sent)):
+                    sent[pool.submit(self._send, self._post(task), stop)] = task
+                if not sent:
+                    break
+                for future in wait(sent, return_when=FIRST_COMPLETED).done:
+                    task = sent.pop(future)
+                    if error := future.exception():
+                        where = f"example {task.example['id']!r}: " if "id" in task.example else ""
+                        failure = failure or (
+                            ServerError(f"{where}{error}") if isinstance(error, ServerError) else error
+                        )
+                        stop.set()
+                        continue
+                    self._made += 1
+                    yield task, self.restore(task, future.result())
+                    pulse(min((self._made - before) / len(tasks), 1))
+        finally:
+            stop.set()
+            pool.shutdown(wait=False)
+        if failure:
+            raise failure
+
+    def restore(self, task: Task, record: Any) -> Generation:
+        text, think_cut_off = bodies.answer_in(record, self.profile)
+        return Generation(text, record["finish_reason"], record["new_tokens"], record, think_cut_off)
+
+    def work(self) -> dict[str, Any]:
+        retries = self._client.retried - self._retried
+        return {"tree": 0, "generate": self._made, "reasons": {}, "retries": retries, "server": self._client.url}
+
+    def describe(self) -> dict[str, Any]:
+        described = {"model": asdict(self.identity), "profile": self.profile.to_dict(), "token_ids": {}}
+        return described | {"server": self.kind, "named": sorted(self._named)}
+
+    def request(self, task: Task) -> dict[str, Any]:
+        return self._post(task)._asdict()
+
+    def serving(self, defaults: Setting) -> Callable[[dict[str, Any]], Any]:
+        return lambda request: self._send(Post(**request))
+
+    def save(self, folder: Path) -> None:
+        raise ValueError("the weights are on the server, so grugkit cannot save them")

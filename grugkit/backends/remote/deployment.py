@@ -1,0 +1,118 @@
+"""The export for a server: what makes a setting its default, and the request that a client should send."""
+
+import json
+import re
+import shlex
+from pathlib import Path
+from typing import Any
+
+from ...common.messages import say, warn
+from ...serving.parameters import Setting
+from ...serving.profile import Profile
+from ...space import decoding_of
+from ..prompts import given_for, prompted
+from . import bodies, servers
+from .servers import HANDLER, SERVERS
+
+REQUEST, SCRIPT, MODELFILE, TEMPLATE = FILES = ("request.json", "serve.sh", "Modelfile", "chat_template.jinja")
+
+
+class ServerDeployment:
+    defaults_from = "the profile"
+
+    def __init__(self, description: dict[str, Any], kind: str) -> None:
+        self.description, self.kind = description, kind
+        self.profile = for_a_server(description)
+
+    def knows(self, setting: Setting) -> bool:
+        return True
+
+    def stage(self, setting: Setting, staged: Path, folder: Path) -> tuple[dict[str, Any], dict[str, str]]:
+        profile, model = prompted(self.profile, setting), self.description["model"]["name"] or "MODEL"
+        for note in servers.check(self.kind, [setting], profile):
+            say(note)
+        given = given_for({name: f"{{{name}}}" for name in ("input", *profile.fields)}, profile)
+        if self.kind == HANDLER:
+            named = {*self.description["named"], *profile.defaults, *servers.in_effect(setting)}
+            named |= {"do_sample", "num_beams"} if named & {"temperature", "num_beams"} else set()
+            parameters = {name: value for name, value in decoding_of(setting).items() if name in named}
+            post = bodies.Post("/", {"inputs": given, "parameters": parameters})
+        else:
+            post = bodies.for_server(self.kind, model, profile, given, setting, None)
+        files = {REQUEST: _json(post._asdict()), **self._defaults(setting, profile)}
+        for name, text in files.items():
+            (staged / name).write_text(text, encoding="utf-8")
+        if SCRIPT in files:
+            (staged / SCRIPT).chmod(0o755)
+        return {"target": self.kind}, {}
+
+    def _defaults(self, setting: Setting, profile: Profile) -> dict[str, str]:
+        if self.kind not in WRITERS:
+            say(f"grugkit cannot set this server's defaults, so clients must send the values in {REQUEST}.")
+            return {}
+        server, values = SERVERS[self.kind], servers.translated(self.kind, setting, profile.stop)
+        defaults = {
+            str(server.names[name].default): value for name, value in values.items() if server.names[name].default
+        }
+        loose = [name for name in servers.in_effect(values) if not server.names[name].default]
+        loose += ["the prompt"] * bool(
+            profile.template != "{input}" or profile.system or profile.shots or profile.chat_options
+        )
+        if loose:
+            say(f"{server.title} has no default for {' or '.join(loose)}, so clients must send what {REQUEST} holds.")
+        return WRITERS[self.kind](defaults, profile, self.description["token_ids"])
+
+
+def for_a_server(description: dict[str, Any]) -> Profile:
+    """The run's profile. A server cannot know that the tokenizer which was measured had no chat template."""
+    profile = Profile.from_dict(description["profile"])
+    return profile.replace(chat=False) if description.get("chats") is False else profile
+
+
+def _json(data: Any) -> str:
+    return json.dumps(data, indent=2, ensure_ascii=False) + "\n"
+
+
+def _script(command: str, usage: str, flags: list[str], profile: Profile, template_flag: str) -> dict[str, str]:
+    flags = flags + [f'{template_flag} "$here/{TEMPLATE}"'] * bool(profile.chat_template)
+    lines = " \\\n  ".join([f'exec {command} "$@"', *flags])
+    here = 'here=$(dirname "$0")\n' * ("$here" in lines)
+    script = f"#!/bin/sh\n# Serves with the tuned defaults. Usage: sh {SCRIPT} {usage}\n{here}{lines}\n"
+    return {SCRIPT: script, **({TEMPLATE: profile.chat_template} if profile.chat_template else {})}
+
+
+def _vllm(defaults: Setting, profile: Profile, token_ids: Setting) -> dict[str, str]:
+    ends = {name: value for name, value in token_ids.items() if name == "eos_token_id" and value is not None}
+    config = {"do_sample": defaults["temperature"] > 0, **defaults, **ends}
+    script = _script("vllm serve", "MODEL [options]", ['--generation-config "$here"'], profile, "--chat-template")
+    return {"generation_config.json": _json(config), **script}
+
+
+def _llama_cpp(defaults: Setting, profile: Profile, token_ids: Setting) -> dict[str, str]:
+    fixed = {f"--{name.replace('_', '-')}": value for name, value in SERVERS["llama.cpp"].fixed.items()}
+    values = {
+        flag: ";".join(value) if isinstance(value, list) else str(value) for flag, value in (defaults | fixed).items()
+    }
+    flags = [shlex.join(pair) for pair in values.items()]
+    return _script("llama-server", "-m MODEL.gguf [options]", flags, profile, "--chat-template-file")
+
+
+def _ollama(defaults: Setting, profile: Profile, token_ids: Setting) -> dict[str, str]:
+    """A Modelfile has no escapes, so a text that could close its quotes is left to the request."""
+    texts = [
+        *(("PARAMETER stop", text) for text in defaults.pop("stop", ())),
+        *[("SYSTEM", profile.system or "")] * bool(profile.system),
+    ]
+    lines = ["# Point FROM at your model, then: ollama create NAME -f Modelfile", "FROM ./model.gguf"]
+    lines += [f"PARAMETER {name} {value}" for name, value in (defaults | dict(SERVERS["ollama"].fixed)).items()]
+    for command, text in texts:
+        if re.search(r'"""|\A"|"\Z', text):
+            warn(f"A Modelfile cannot quote {text!r:.60}, so only {REQUEST} holds it.")
+        else:
+            lines.append(f'{command} """{text}"""')
+    if profile.chat_template:
+        warn("A Modelfile takes no Jinja template; put the profile's chat_template into the GGUF file.")
+    return {MODELFILE: "\n".join(lines) + "\n"}
+
+
+WRITERS = {"vllm": _vllm, "llama.cpp": _llama_cpp, "ollama": _ollama}

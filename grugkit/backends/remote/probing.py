@@ -1,0 +1,35 @@
+"""Whether a server really applies a parameter. Most pass over a field that they do not know without a word."""
+
+from collections.abc import Callable
+
+from ...serving.parameters import Setting
+from .client import ServerError
+
+PROMPT = "Go on with this list, word for word: red blue red blue red blue red blue"
+GREEDY = {"temperature": 0, "max_new_tokens": 16, "repetition_penalty": 1.0}
+HOT = {**GREEDY, "temperature": 2.0}
+# A value that must change the greedy text, where an honest server gets it.
+CHANGES: dict[str, Setting] = {
+    "temperature": HOT,
+    "max_new_tokens": {"max_new_tokens": 1},
+    "repetition_penalty": {"repetition_penalty": 0.05},
+    "no_repeat_ngram_size": {"no_repeat_ngram_size": 1},
+}
+# Two values that must give two texts.
+OPPOSITES = {name: ({name: -2.0}, {name: 2.0}) for name in ("presence_penalty", "frequency_penalty")}
+# A value that leaves a hot sample no choice but the greedy text.
+COLLAPSES = {"top_k": 1, "top_p": 0.001, "min_p": 1.0}
+
+
+def ignores(name: str, ask: Callable[[Setting], str]) -> bool:
+    """False also where no probe can tell, or the server refuses the probe's extreme value."""
+    try:
+        if name in COLLAPSES:
+            return ask({**HOT, name: COLLAPSES[name]}) != ask(GREEDY)
+        if name in CHANGES or name in OPPOSITES:
+            first, second = OPPOSITES.get(name) or ({}, CHANGES[name])
+            return ask(GREEDY | first) == ask(GREEDY | second)
+    except ServerError as error:
+        if error.status not in (400, 422):
+            raise
+    return False

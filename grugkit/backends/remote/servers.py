@@ -1,0 +1,145 @@
+"""How the servers differ from transformers and from each other. `connect` and `export` read nothing else."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ...serving.checkpoint import TOKEN_VARIABLES
+from ...serving.parameters import OFF, Setting
+from ...serving.profile import Profile, suggestion
+from ...space import Grid, decoding_of
+
+HANDLER = "handler"
+
+
+class Name(NamedTuple):
+    """What a server calls one of our parameters."""
+
+    field: str  # in a request
+    default: str | None = None  # where its defaults are set, if this one can be
+    note: str = ""  # how it reads it differently
+
+
+class Server(NamedTuple):
+    title: str
+    names: Mapping[str, Name]
+    hidden: Setting  # what it does when a request and its start-up say nothing
+    fixed: Mapping[str, Any] = {}  # what else it must be told to behave as transformers does
+    chat_options: str | None = None  # their field
+    token_variables: Sequence[str] = ()
+
+
+STOPS = Name("stop", note="leaves a stop string out of the text, where transformers keeps it")
+WINDOW = "calls it repeat_penalty, and is told to look back over the whole context instead of its last 64 tokens"
+COUNTS_PROMPT = "counts the prompt's tokens too, where OpenAI, vLLM and grugkit count only new ones"
+STANDARD = {
+    **{name: Name(name) for name in ("temperature", "top_p", "presence_penalty", "frequency_penalty")},
+    "max_new_tokens": Name("max_tokens"),
+    "stop_strings": STOPS,
+}
+SERVERS = {
+    "openai": Server("an OpenAI-style server", STANDARD, {"top_k": 0}, token_variables=["OPENAI_API_KEY"]),
+    "vllm": Server(
+        "vLLM",
+        {
+            **STANDARD,
+            **{name: Name(name, name) for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")},
+            "max_new_tokens": Name("max_tokens", "max_new_tokens"),
+            "min_new_tokens": Name("min_tokens"),
+        },
+        {"top_k": 0},
+        chat_options="chat_template_kwargs",
+        token_variables=["VLLM_API_KEY"],
+    ),
+    "llama.cpp": Server(
+        "llama.cpp",
+        {
+            "temperature": Name("temperature", "--temp"),
+            **{name: Name(name, f"--{name.replace('_', '-')}") for name in ("top_p", "top_k", "min_p")},
+            "repetition_penalty": Name("repeat_penalty", "--repeat-penalty", WINDOW),
+            "presence_penalty": Name("presence_penalty", "--presence-penalty", COUNTS_PROMPT),
+            "frequency_penalty": Name("frequency_penalty", "--frequency-penalty", COUNTS_PROMPT),
+            "max_new_tokens": Name("max_tokens", "--n-predict"),
+            "stop_strings": STOPS,
+        },
+        {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05},
+        {"repeat_last_n": -1, "samplers": ["penalties", "temperature", "top_k", "top_p", "min_p"]},
+        chat_options="chat_template_kwargs",
+        token_variables=["LLAMA_API_KEY"],
+    ),
+    "ollama": Server(
+        "Ollama",
+        {
+            "temperature": Name("temperature", "temperature"),
+            "top_k": Name("top_k", "top_k"),
+            **{n: Name(n, n, "applies it before the temperature, not after") for n in ("top_p", "min_p")},
+            "repetition_penalty": Name("repeat_penalty", "repeat_penalty", WINDOW),
+            **{name: Name(name, name, COUNTS_PROMPT) for name in ("presence_penalty", "frequency_penalty")},
+            "max_new_tokens": Name("num_predict", "num_predict"),
+            "stop_strings": STOPS._replace(default="stop"),
+        },
+        {"temperature": 0.8, "top_k": 40, "top_p": 0.9},
+        {"repeat_last_n": -1},
+    ),
+}
+KINDS = (HANDLER, "vllm", "llama.cpp", "openai")  # Ollama's /v1 is "openai"
+TARGETS = (HANDLER, "vllm", "llama.cpp", "ollama")
+
+
+def check_choice(what: str, given: Any, known: Sequence[str]) -> None:
+    if given not in known:
+        raise ValueError(
+            f"{what} must be one of {', '.join(map(repr, known))}, got {given!r}{suggestion(given, known)}"
+        )
+
+
+def token_variables(kind: str) -> list[str]:
+    return ["GRUGKIT_TOKEN", *(TOKEN_VARIABLES if kind == HANDLER else SERVERS[kind].token_variables)]
+
+
+def in_effect(setting: Setting) -> Setting:
+    values = decoding_of(setting).items()
+    return {name: value for name, value in values if name != "do_sample" and value not in (None, OFF.get(name))}
+
+
+def check(kind: str, settings: Sequence[Setting], profile: Profile) -> list[str]:
+    """Refuse what the server has nothing like. Returns notes on what it reads differently. The baseline is first."""
+    if kind == HANDLER:
+        return []
+    server, notes = SERVERS[kind], {}
+    for place, setting in enumerate(settings):
+        values = in_effect(setting)
+        if "num_beams" in values:  # which is the cause of any other that goes with beams
+            values = {"num_beams": values["num_beams"]}
+        options = setting.get("chat_options", profile.chat_options)
+        values |= {"chat_options": options} if options and not server.chat_options else {}
+        for name, value in values.items():
+            if name not in server.names or (
+                name.endswith(("presence_penalty", "frequency_penalty")) and abs(value) > 2
+            ):
+                remedy = (
+                    "leave it out"
+                    if place or len(settings) == 1
+                    else "the baseline has it, so switch it off with baseline="
+                )
+                raise ValueError(
+                    f"{server.title} cannot serve {name}={value}; {remedy}. It takes {', '.join(server.names)}."
+                )
+            if note := server.names[name].note:
+                notes[name] = f"{name}: {server.title} {note}."
+    return list(notes.values())
+
+
+def servable(kind: str, grids: list[Grid]) -> list[Grid]:
+    """The default space, less what the server has nothing like."""
+    if kind == HANDLER:
+        return grids
+    kept = {"do_sample", *SERVERS[kind].names}
+    return [{name: values if name in kept else [OFF[name]] for name, values in grid.items()} for grid in grids]
+
+
+def translated(kind: str, setting: Setting, stop: Sequence[str]) -> Setting:
+    """A value for every parameter that the server has, since it would fill a gap from defaults of its own."""
+    values = {name: setting.get(name, OFF.get(name)) for name in SERVERS[kind].names}
+    values["temperature"] = setting["temperature"] if setting["do_sample"] else 0.0
+    values["stop_strings"] = [*stop, *(values["stop_strings"] or ())] or None
+    return {name: value for name, value in values.items() if value is not None}

@@ -1,0 +1,24 @@
+"""The presence and frequency penalties, which transformers lacks."""
+
+from typing import Any
+
+import torch
+import transformers
+
+PENALTIES = ("presence_penalty", "frequency_penalty")
+
+
+def penalised(keywords: dict[str, Any], start: int) -> dict[str, Any]:
+    """Keywords that `generate` takes: a processor stands for the penalties on the tokens from `start` on."""
+    keywords = dict(keywords)
+    presence, frequency = (keywords.pop(name, None) or 0.0 for name in PENALTIES)
+
+    def penalise(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        new = ids[:, start:]
+        counts = torch.zeros_like(scores).scatter_add_(1, new, torch.ones_like(new, dtype=scores.dtype))
+        return scores - (frequency * counts + presence * counts.sign())
+
+    if presence or frequency:
+        others = keywords.get("logits_processor") or ()
+        keywords["logits_processor"] = transformers.LogitsProcessorList([penalise, *others])
+    return keywords

@@ -1,0 +1,106 @@
+"""A server on loopback with OpenAI's routes and a handler's, in front of a tiny model. It can be told to misbehave."""
+
+import contextlib
+import json
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import tiny
+
+TURN = threading.Lock()  # seeds are global
+
+
+class Mock(ThreadingHTTPServer):
+    def __init__(self, handler=None):
+        super().__init__(("127.0.0.1", 0), Reply)
+        self.model, self.words, self.handler = tiny.model(), tiny.tokenizer(), handler
+        self.url, self.names, self.ignored = f"http://127.0.0.1:{self.server_port}", ["tiny"], ()
+        self.seen, self.times, self.tokens, self.busy, self.most_busy = [], [], set(), [], 0
+        self.fault = lambda body: None
+
+    def complete(self, path, body):
+        body = {name: value for name, value in body.items() if name not in self.ignored}
+        chat = path == "/v1/chat/completions"
+        text = (
+            self.words.apply_chat_template(body["messages"], add_generation_prompt=True, tokenize=False)
+            if chat
+            else body["prompt"]
+        )
+        penalty = body.get("repetition_penalty", body.get("repeat_penalty", 1.0))
+        setting = {"max_new_tokens": body.get("max_tokens", 9), "repetition_penalty": float(penalty)}
+        if temperature := body.get("temperature", 0):
+            setting |= {
+                "do_sample": True,
+                "temperature": temperature,
+                "top_k": body.get("top_k", 0),
+                "top_p": body.get("top_p", 1.0),
+            }
+        tokens = tiny.generate(
+            self.model, self.words(text, add_special_tokens=not chat)["input_ids"], body.get("seed"), **setting
+        )
+        text, reason = (
+            self.words.decode(tokens, skip_special_tokens=True),
+            "stop" if tokens[-1] in (tiny.EOS, tiny.END) else "length",
+        )
+        choice = {"message": {"role": "assistant", "content": text}} if chat else {"text": text}
+        return {"choices": [{**choice, "finish_reason": reason}], "usage": {"completion_tokens": len(tokens)}}
+
+
+class Reply(BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def answer(self, status, content, **headers):
+        data = (content if isinstance(content, str) else json.dumps(content)).encode()
+        with contextlib.suppress(OSError):
+            self.send_response(status)
+            for name, value in {"Content_Length": len(data), **headers}.items():
+                self.send_header(name.replace("_", "-"), str(value))
+            self.end_headers()
+            self.wfile.write(data)
+
+    def do_GET(self):
+        listed = self.path == "/v1/models" and self.server.names
+        self.answer(
+            200 if listed else 404, {"data": [{"id": name, "created": time.time()} for name in self.server.names]}
+        )
+
+    def do_POST(self):
+        server, body = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        token = self.headers["Authorization"]
+        server.seen.append((self.path, body))
+        server.times.append(time.monotonic())
+        server.tokens.add(token)
+        faults = {
+            "429": lambda: self.answer(429, {"error": "slow down"}, Retry_After=0.3),
+            "503": lambda: self.answer(503, {"error": "Loading model"}),
+            "hang": lambda: time.sleep(3),
+            "cut": lambda: self.answer(200, '{"choices": [{"mess', Content_Length=500),
+            "empty": lambda: self.answer(200, {"choices": []}),
+            "null": lambda: self.answer(200, {"choices": [{"message": {"content": None}}]}),
+            "error": lambda: self.answer(200, {"error": "out of memory", "text": "failed"}),
+            "html": lambda: self.answer(200, "<html>Sign in</html>"),
+            "502": lambda: self.answer(502, f"<html>Bad gateway for {token}</html>"),
+            "400": lambda: self.answer(400, {"error": "the prompt is too long"}),
+            "401": lambda: self.answer(401, {"error": f"{token} is not valid"}),
+            "moved": lambda: self.answer(307, "", Location=f"{server.url}/elsewhere"),
+        }
+        if fault := server.fault(body):
+            return faults[fault]()
+        server.busy.append(self)
+        server.most_busy = max(server.most_busy, len(server.busy))
+        with TURN:
+            reply = server.handler(body) if self.path == "/" else server.complete(self.path, body)
+        server.busy.remove(self)
+        self.answer(200, reply)
+
+
+@contextlib.contextmanager
+def serving(handler=None):
+    with Mock(handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()

@@ -1,0 +1,172 @@
+"""Exports for servers, and a real llama.cpp."""
+
+import contextlib
+import json
+import os
+import shutil
+import socket
+import subprocess
+import time
+from pathlib import Path
+
+import httpx2
+import pytest
+import tiny
+from peers import write_gguf
+
+import grugkit as gk
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(calls it|counts the|applies it|leaves a stop)")
+TUNED = {"temperature": 0.5, "top_k": 20, "repetition_penalty": 1.2, "presence_penalty": 0.3, "stop_strings": ["$(x)"]}
+SYSTEM = "Be brief.\nPARAMETER temperature 9"
+
+
+def sweep(model, space, **options):
+    return gk.sweep(model, [{"input": "Hi"}], space, metric=tiny.letters, holdout=0, progress=False, **options)
+
+
+@pytest.fixture
+def export(model):
+    def to(target, system=SYSTEM):
+        prompted = model.with_profile(model.profile.replace(template="Say {input}", system=system))
+        sweep(prompted, {name: [value] for name, value in TUNED.items()}, target=target)
+        folder = gk.Results.open().export("an export", setting=1)
+        config, request = (json.loads((folder / name).read_text()) for name in ("handler_config.json", "request.json"))
+        assert config["evidence"]["setting"].items() >= TUNED.items() and not (folder / "handler.py").exists()
+        assert request["body"].pop("messages") == [
+            {"role": "system", "content": system},
+            {"role": "user", "content": "Say {input}"},
+        ]
+        return folder, request
+
+    return to
+
+
+def arguments_of(script, program):
+    """What the script really passes to its program."""
+    Path(program).write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
+    Path(program).chmod(0o755)
+    environment = {**os.environ, "PATH": f"{Path.cwd()}{os.pathsep}{os.environ['PATH']}"}
+    return subprocess.run(
+        ["sh", script, "my model"], env=environment, capture_output=True, text=True
+    ).stdout.splitlines()
+
+
+@pytest.mark.parametrize("target", ["vllm", "llama.cpp", "ollama"])
+def test_what_a_target_cannot_serve_is_refused_and_left_out_of_the_default_space(model, target):
+    for name, value in {"num_beams": 2, "no_repeat_ngram_size": 3, "bad_words_ids": [[9]]}.items():
+        with pytest.raises(ValueError, match=f"cannot serve {name}="):
+            sweep(model, {name: [value]}, target=target)
+    with pytest.raises(ValueError, match="the baseline has it"):
+        sweep(model, None, target=target, baseline={"num_beams": 2})
+    with pytest.raises(ValueError, match="cannot serve num_beams"):
+        sweep(model, {"num_beams": [2]}).export("out", setting=1, target=target)
+    table = sweep(model, None, target=target).table
+    assert set(table["num_beams"]) == {1} and len(table) == 9 and not Path("out").exists()
+
+
+def test_vllm(export, capsys):
+    folder, request = export("vllm")
+    defaults = {"temperature": 0.5, "top_k": 20, "top_p": 1, "min_p": 0, "repetition_penalty": 1.2, "max_new_tokens": 8}
+    assert json.loads((folder / "generation_config.json").read_text()) == {
+        "do_sample": True,
+        "eos_token_id": [2, 7],
+        **defaults,
+    }
+    assert arguments_of(folder / "serve.sh", "vllm") == ["serve", "my model", "--generation-config", "an export"]
+    assert request["body"].items() >= {"presence_penalty": 0.3, "stop": ["$(x)"], "max_tokens": 8}.items()
+    assert "no default for presence_penalty or stop_strings or the prompt" in capsys.readouterr().err
+
+
+def test_llama_cpp(export):
+    folder, request = export("llama.cpp")
+    model, *flags = arguments_of(folder / "serve.sh", "llama-server")
+    assert model == "my model" and " ".join(flags) == (
+        "--temp 0.5 --top-p 1.0 --top-k 20 --min-p 0.0 --repeat-penalty 1.2 --presence-penalty 0.3 "
+        "--frequency-penalty 0.0 --n-predict 8 --repeat-last-n -1 --samplers penalties;temperature;top_k;top_p;min_p"
+    )
+    assert request["path"] == "/v1/chat/completions" and request["body"]["repeat_penalty"] == 1.2
+
+
+def test_ollama(export):
+    export("llama.cpp")
+    folder, request = export("ollama")
+    text = (folder / "Modelfile").read_text()
+    for line in (
+        "temperature 0.5",
+        "top_p 1.0",
+        "repeat_penalty 1.2",
+        "repeat_last_n -1",
+        "num_predict 8",
+        'stop """$(x)"""',
+    ):
+        assert f"PARAMETER {line}\n" in text
+    assert text.endswith(f'SYSTEM """{SYSTEM}"""\n') and not (folder / "serve.sh").exists()
+    assert request["path"] == "/api/chat" and request["body"]["options"]["top_k"] == 20
+    with pytest.warns(UserWarning, match="cannot quote"):
+        assert "ADAPTER" not in (export("ollama", 'a"""\nADAPTER x')[0] / "Modelfile").read_text()
+
+
+@contextlib.contextmanager
+def llama_server(*command):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    flags = [
+        "-m",
+        "model.gguf",
+        "--host",
+        "127.0.0.1",
+        "--port",
+        str(port),
+        "--offline",
+        "--no-webui",
+        "-np",
+        "1",
+        "-t",
+        "1",
+    ]
+    with (
+        open("server.log", "w") as log,
+        subprocess.Popen([*command, *flags, "-c", "1024"], stdout=log, stderr=log) as server,
+    ):
+        try:
+            while server.poll() is None:
+                time.sleep(0.2)
+                with contextlib.suppress(httpx2.TransportError):
+                    if httpx2.get(f"http://127.0.0.1:{port}/health", trust_env=False).is_success:
+                        break
+            assert server.poll() is None, Path("server.log").read_text()
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            server.terminate()
+
+
+@pytest.mark.hub
+@pytest.mark.skipif(not shutil.which("llama-server"), reason="needs llama-server on the PATH, as from conda-forge")
+def test_tuned_on_the_tree_confirmed_on_llama_cpp_and_served_by_its_flags():
+    model = gk.load(
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        gk.Profile(defaults={"temperature": 1.5, "max_new_tokens": 12}),
+        device="cpu",
+    )
+    write_gguf(model.model, model.tokenizer, Path("model.gguf"))
+    examples, greedy = gk.read_examples("atmic")[:12], {"temperature": 0, "repetition_penalty": 1.3}
+    results = gk.sweep(
+        model,
+        examples,
+        {"temperature": [0], "repetition_penalty": [1.0, 1.3]},
+        metric="rougeL",
+        holdout=0.5,
+        target="llama.cpp",
+    )
+    results.confirm(greedy)
+    with llama_server("llama-server") as url, gk.connect(url, kind="llama.cpp") as server:
+        assert f"Both ran on model.gguf at {url}" in str(results.confirm(greedy, on=server))
+    rows = results.outputs.query("split == 'holdout' and repetition_penalty == 1.3")
+    confirmed, on_tree = (rows[rows["on"].notna() == served].set_index("id")["output"] for served in (True, False))
+    assert len(confirmed) > 3 and (confirmed == on_tree).mean() > 0.5
+    with llama_server("sh", results.export("out", setting=greedy) / "serve.sh") as url:
+        for id_, text in confirmed.items():
+            body = {"messages": [{"role": "user", "content": examples.set_index("id")["input"][id_]}]}
+            reply = httpx2.post(f"{url}/v1/chat/completions", json=body, trust_env=False, timeout=120).json()
+            assert reply["choices"][0]["message"]["content"] == text
