@@ -145,7 +145,8 @@ class EndpointHandler(Base):
     def __call__(self, data):
         inputs = self.chat(data["inputs"])
         output = self.ask(**inputs, max_new_tokens=typed(data).get("max_new_tokens", 8), num_beams=2)
-        return [{"generated_text": self.tokenizer.decode(output[0, inputs["input_ids"].shape[1]:])}]
+        new = output[0, inputs["input_ids"].shape[1]:]
+        return [{"generated_text": self.tokenizer.decode(new, skip_special_tokens=True)}]
 """,
     "bare_pipeline": """
 class EndpointHandler:

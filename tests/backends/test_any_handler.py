@@ -44,7 +44,7 @@ def test_what_is_laid_over_is_what_transformers_would_write(name, examples):
     for row in results.outputs.to_dict("records"):
         prompt = CHAT.format(examples[int(row["id"][1:])]["input"])
         text = tiny.text_of(folder, prompt, row["seed"], **results.setting(row["setting"]))
-        assert row["output"].removesuffix("<eos>").removesuffix("<|end|>") == text
+        assert row["output"] == text
     assert results.work["generate" if name != "streamer" else "tree"] == 0
     assert model.generate("Hi", top_k=1, temperature=2, max_new_tokens=3) == model.generate(
         "Hi", top_k=1, top_p=1, temperature=1, max_new_tokens=3

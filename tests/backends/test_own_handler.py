@@ -66,6 +66,9 @@ FIELDS = {
 
 def write(name, source=None):
     folder = tiny.save(Path(name).resolve(), "t5" if name == "seq2seq" else "llama")
+    config = folder / "tokenizer_config.json"  # as transformers 4 saves it, so that both versions load it
+    old = {"tokenizer_class": "PreTrainedTokenizerFast", "model_input_names": ["input_ids", "attention_mask"]}
+    config.write_text(json.dumps(json.loads(config.read_text()) | old))
     (folder / "handler.py").write_bytes((HEAD + (source or HANDLERS[name])).replace("\n", "\r\n").encode())
     return folder
 

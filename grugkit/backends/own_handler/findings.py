@@ -71,7 +71,7 @@ def _forms(probed: OwnHandler) -> list[Any]:
 
 
 def _prompt(probed: OwnHandler, given: Any, form: Any) -> str:
-    calls = probed.probe(probed.body(given, form=form), really=False).calls
+    calls = probed.probe(probed.asking(given, form), really=False).calls
     return probed.text_of(calls[probed.main]) if len(calls) == len(probed.first.calls) else ""
 
 
@@ -94,10 +94,7 @@ def _lost_tail(probed: OwnHandler) -> Iterator[Finding]:
     words = min(context, LONGEST_PROBE) + 64
     for form in _forms(probed):
         tail = _prompt(probed, ASKED, form).rpartition(ASKED)[2]
-        long = {
-            **dict.fromkeys(forms.placeholders(form) - {"messages", "tools"}, ASKED),
-            "input": "word " * words + ASKED,
-        }
+        long = "word " * words + ASKED
         if tail.strip() and (text := _prompt(probed, long, form)) and not text.endswith(tail.lstrip()):
             yield Finding(
                 "lost_tail",
@@ -110,9 +107,9 @@ def _lost_tail(probed: OwnHandler) -> Iterator[Finding]:
 def _dropped_turns(probed: OwnHandler) -> Iterator[Finding]:
     turns = [("user", EARLIER), ("assistant", WRITTEN), ("user", ASKED)]
     for form in (form for form in _forms(probed) if "messages" in forms.placeholders(form)):
-        given = dict.fromkeys(forms.placeholders(form) - {"tools"}, ASKED)
-        prompt = _prompt(probed, given | {"messages": [{"role": role, "content": text} for role, text in turns]}, form)
-        if prompt and (lost := [text for _, text in turns if text not in prompt]):
+        both = "input" in forms.placeholders(form)
+        prompt = "" if both else _prompt(probed, [{"role": role, "content": text} for role, text in turns], form)
+        if ASKED in prompt and (lost := [text for _, text in turns if text not in prompt]):
             yield Finding(
                 "dropped_turns",
                 "Turns of a conversation never reach the model",

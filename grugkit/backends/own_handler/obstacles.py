@@ -10,7 +10,7 @@ OLD = (
     "Or tune it where it runs, with gk.connect(url, kind='handler')."
 )
 CAUSES = {
-    r"(Unknown|Invalid) (translation )?task.*?(summarization|translation|text2text-generation)": OLD.replace(
+    r"task (summarization|translation|text2text-generation)": OLD.replace(
         "{change}", "Replace the pipeline with AutoModelForSeq2SeqLM and its generate"
     ),
     r"load_in_[48]bit": OLD.replace(

@@ -209,6 +209,11 @@ class OwnHandler:
         body = forms.fill(form, {**dict.fromkeys(names, values.get("input")), **values})
         return with_parameters(body, self.home, parameters) if parameters else body
 
+    def asking(self, text: Any, form: Any = None) -> Any:
+        """A probe's body for this text or conversation, with any other placeholder filled in."""
+        others = forms.placeholders(form or self.form) - {"input", "messages", "tools", "parameters"}
+        return self.body({**dict.fromkeys(others, ASKED), "input": text}, form=form)
+
     def text_of(self, call: Call) -> str:
         return self.tokenizer.decode(call.ids)
 

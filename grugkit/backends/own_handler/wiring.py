@@ -13,7 +13,7 @@ def facts(probed: OwnHandler) -> dict[str, Any]:
     if probed.opaque:
         return {}
     call = probed.first.calls[probed.main]
-    longer = probed.probe(probed.body(f"{ASKED}, and why " * 9), really=False).calls
+    longer = probed.probe(probed.asking(f"{ASKED}, and why " * 9), really=False).calls
     other = longer[probed.main].effective() if len(longer) == len(probed.first.calls) else probed.defaults
     plain = (bool, int, float, str, type(None))
     return {
