@@ -54,10 +54,7 @@ def sweep(
         raise TypeError(f"model must come from gk.load, gk.load_handler or gk.connect, got a {type(model).__name__}")
     options = Options(engine, max_rows, workers, cluster, gpus_per_worker)
     planning.check_options(options, seed, samples=samples, trials=trials, max_settings=max_settings)
-    recorded: dict[str, Any] = {"holdout": holdout, "group": group, "seed": int(seed), "samples": int(samples)}
-    recorded |= {"name": name, "as_served": bool(as_served), **({"require": require} if require else {})}
-    recorded |= {"holdout": 0, "verdict": verdict} if verdict == "simultaneous" else {}
-    recorded |= {} if target == "handler" else {"target": target}
+    recorded = planning.recorded(holdout, group, int(seed), int(samples), name, as_served, require, verdict, target)
     planning.check_method(verdict, race, trials)
 
     plan = planning.plan_sweep(model.backend, space, baseline, trials, int(seed), max_settings, target)

@@ -16,6 +16,10 @@ from . import models
 from .parser import STORE_NAME, build_parser
 
 OUTPUTS = ("table.csv", "outputs.csv", "ranking.png", "report.html")
+SWEEP_FLAGS = (  # those that are the same in `gk.sweep`
+    *("holdout", "group", "seed", "samples", "verdict", "name", "target", "as_served", "race", "trials"),
+    *("engine", "workers", "cluster", "gpus_per_worker", "max_rows"),
+)
 DEMO_MODEL = "google/flan-t5-small"
 DEMO_DEFAULTS = {"do_sample": True, "temperature": 1.0, "top_p": 0.95, "repetition_penalty": 1.1, "max_new_tokens": 48}
 DEMO_SPACE: list[dict[str, Any]] = [
@@ -58,27 +62,11 @@ def sweep(args: argparse.Namespace) -> int:
     )
     out = Path(args.out)
     _claim(out, args.overwrite)
-    names = (
-        "holdout",
-        "group",
-        "seed",
-        "samples",
-        "engine",
-        "race",
-        "trials",
-        "workers",
-        "cluster",
-        "gpus_per_worker",
-        "max_rows",
-        "as_served",
-        "verdict",
-        "name",
-        "target",
-    )
-    remote = bool(args.confirm_on) or models.is_url(args.model)
-    for_server = args.target != "handler" or models.is_url(args.model)
-    if for_server and (args.checks or args.generation_config) or args.kind and not remote:
-        raise ValueError("--checks and --generation-config go with a handler.py, and --kind with a server's URL")
+    is_server = models.is_url(args.model)
+    if (is_server or args.target != "handler") and (args.checks or args.generation_config):
+        raise ValueError("--checks and --generation-config go with a handler.py, and this export is for a server")
+    if args.kind and not (is_server or args.confirm_on):
+        raise ValueError("--kind describes a server, so give its URL as the model or with --confirm-on")
     server = models.connect(args.confirm_on, args) if args.confirm_on else None
     with models.load(args) as model:
         results = gk.sweep(
@@ -90,7 +78,7 @@ def sweep(args: argparse.Namespace) -> int:
             require=require,
             store=args.store or out / STORE_NAME,
             max_settings=max_settings,
-            **{name: getattr(args, name) for name in names},
+            **{name: getattr(args, name) for name in SWEEP_FLAGS},
         )
         if server:
             results.confirm(results.best, on=server)

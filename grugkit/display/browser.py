@@ -120,11 +120,11 @@ class Browser(widgets.VBox):
     def _repr_html_(self) -> str:
         """For where no kernel runs: the largest gain and the largest loss."""
         rows = self._paired(self.first.value, self.second.value, TUNING)
-        ends = {"The largest gain.": rows["gain"].idxmax(), "The lowest.": rows["gain"].idxmin()} if len(rows) else {}
+        ends = {"B's worst.": rows["gain"].idxmin(), "B's best.": rows["gain"].idxmax()} if len(rows) else {}
         cards = {place: self._card(rows.loc[place], lead) for lead, place in ends.items()}
         sides = f"A is {self._label(self.first.value)}, and B is {self._label(self.second.value)}."
         heading = markup.paragraph(f"{sides} Run this cell to step through {count(len(rows), 'tuning example')}.")
-        return f'<div class="{self._name}">{heading}{"".join(cards.values())}</div>'
+        return f'<div class="{self._name}">{heading}{"".join(reversed(cards.values()))}</div>'
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
         return {**super()._repr_mimebundle_(**options), "text/html": self._repr_html_()}

@@ -44,7 +44,7 @@ def notes(run: Run) -> list[str]:
     plain = ", ".join(f"{reason}: {number:,}" for reason, number in work["reasons"].items())
     made = f"Generations: {work['tree']:,} on the decode tree, {work['generate']:,} through plain generate"
     if "server" in work:
-        made = f"Generations: {work['generate']:,} from {work['server']} ({count(work['retries'], 'repeat')})"
+        made = f"Generations: {work['generate']:,} from {work['server']} (retries: {work['retries']:,})"
     return [*run.notes, made + (f" ({plain})" if plain else "") + f", {work['reused']:,} reused from the store."]
 
 

@@ -14,11 +14,11 @@ FEW_EXAMPLES = 'For the next sweep on so few examples, verdict="simultaneous" fi
 
 def verdict_on(run: Run, number: int) -> Verdict:
     split, is_best, required = run.judging_side, number == run.best, _is_required(run, number)
-    argument = "setting=results.best" if is_best else "setting=..."
+    argument = f"setting={run.handle}.best" if is_best else "setting=..."
     anyway = f"Export keeps the baseline; to ship this setting anyway, use export(folder, {argument})."
     advice = ["Export it." if is_best else f"Export it with export(folder, {argument}).", anyway]
     name = f"{'the winner' if is_best else 'the chosen setting'} ({run.label(number)})"
-    baseline = f"the baseline of {run.settings[BASELINE][RUN]}" if RUN in run.settings[BASELINE] else "the baseline"
+    baseline = f"the baseline of {run.settings[BASELINE][RUN]!r}" if RUN in run.settings[BASELINE] else "the baseline"
     parties = Parties(name, baseline, run.unit_name, *([""] * 3 if required or run.stand_in else advice))
     trial = Trial("", run.critical) if run.simultaneous else Trial("held-out" if run.options["holdout"] else None)
     judged, served = run.judging(number), run.served.get(str(number))

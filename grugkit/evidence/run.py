@@ -119,6 +119,11 @@ class Run:
         return {name: "profile" if name in own else known[name] for name in baseline if name != RUN}
 
     @property
+    def handle(self) -> str:
+        """What the user's variable is likely to be called, for advice."""
+        return "comparison" if RUN in self.settings[BASELINE] else "results"
+
+    @property
     def stand_in(self) -> bool:
         return self.description.get("stand_in", False)
 

@@ -178,7 +178,9 @@ def _tell_why(decision: Decision, which: str, folder: Path) -> None:
     if run.stand_in:
         say("It serves the stand-in, so do not deploy it.")
     elif verdict.outcome == "unclear" and not (by_user or verdict.required):
-        say("To export the winner anyway, pass setting=results.best (--export best).")
+        say(
+            f"To export the winner anyway, pass setting={run.handle}.best{' (--export best)' * (run.handle == 'results')}."
+        )
 
 
 def _tell_of_the_prompt(profile: Profile, before: Profile, generation_config: bool) -> None:

@@ -84,6 +84,31 @@ def plan_sweep(
     )
 
 
+def recorded(
+    holdout: float,
+    group: str | None,
+    seed: int,
+    samples: int,
+    name: str | None,
+    as_served: bool,
+    require: Any,
+    verdict: str,
+    target: str,
+) -> dict[str, Any]:
+    """The options that a run keeps. A simultaneous verdict holds nothing out."""
+    options = {
+        "holdout": holdout,
+        "group": group,
+        "seed": seed,
+        "samples": samples,
+        "name": name,
+        "as_served": bool(as_served),
+    }
+    options |= {"require": require} if require else {}
+    options |= {"holdout": 0, "verdict": verdict} if verdict == "simultaneous" else {}
+    return options | ({} if target == servers.HANDLER else {"target": target})
+
+
 def check_method(verdict: str, race: bool, trials: int | None) -> None:
     if verdict not in METHODS:
         raise ValueError(f"verdict must be 'holdout' or 'simultaneous', got {verdict!r}{suggestion(verdict, METHODS)}")

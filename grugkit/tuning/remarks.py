@@ -4,7 +4,7 @@ from typing import Any
 
 from ..common.messages import count, say, warn
 from ..evidence.run import Run
-from ..examples.cells import transcript
+from ..examples.cells import is_record, transcript
 from ..examples.files.rows import plain_name
 from ..examples.splits import TUNING, dependence
 from ..serving.parameters import BEAMS_ONLY
@@ -85,7 +85,7 @@ def about_memorising(run: Run) -> None:
         example.id: [
             text.strip()
             for text in example.columns["references"]
-            if len(text) >= LONG_REFERENCE and text.strip() not in str(example.columns["input"])
+            if len(text) >= LONG_REFERENCE and not is_record(text) and text.strip() not in str(example.columns["input"])
         ]
         for example in run.examples
     }

@@ -190,7 +190,7 @@ class EndpointHandler(Base):
     def __call__(self, data):
         if "messages" not in data:
             return [{"generated_text": self.run(self.chat(data["inputs"] + ""), max_new_tokens=8)}]
-        message = {"role": "assistant", "content": self.run(self.chat(data["messages"]), max_new_tokens=8)}
+        message = {"role": "assistant", "content": self.run(self.chat(data["messages"]), max_new_tokens=11)}
         return {"id": uuid.uuid4().hex, "created": time.time(), "choices": [{"message": message}]}
 """,
     "careless": """

@@ -98,9 +98,12 @@ def test_a_pipeline_without_settings_makes_the_sweep_ask_which_baseline_is_serve
 
 def test_conversations_answered_in_another_shape_with_a_fresh_id_sweep_and_check(capsys):
     talks = [{"messages": [{"role": "user", "content": f"q{n}"}]} for n in range(3)]
-    results = sweep(gk.load_handler(folder := write("two_shapes")), talks, [])
-    assert results.outputs["output"][0] == tiny.text_of(folder, CHAT.format("q0"), max_new_tokens=8)
-    results.export("out", checks=3)
+    with pytest.warns(UserWarning, match="works out max_new_tokens"):
+        results = sweep(gk.load_handler(folder := write("two_shapes")), talks, {"max_new_tokens": [2]})
+    texts = [tiny.text_of(folder, CHAT.format("q0"), max_new_tokens=most) for most in (11, 2)]
+    assert results.outputs["output"][:2].tolist() == texts
+    reply = load(results.export("out", setting=1, checks=3))({"inputs": "", **talks[0]})
+    assert reply["choices"][0]["message"]["content"] == texts[1]
     assert cli.main(["check", "out"]) == 0 and "3 of 3" in capsys.readouterr().out
     checks = json.loads(Path("out/handler_checks.json").read_text())
     checks[0]["reply"]["choices"][0]["message"]["content"] += "!"

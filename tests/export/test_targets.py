@@ -96,7 +96,7 @@ def test_ollama(export):
         "temperature 0.5",
         "top_p 1.0",
         "repeat_penalty 1.2",
-        "repeat_last_n -1",
+        "repeat_last_n 32768",
         "num_predict 8",
         'stop """$(x)"""',
     ):

@@ -58,6 +58,7 @@ class ProfileDeployment:
 
     def __init__(self, description: dict[str, Any], defaults: Setting, transformers: str) -> None:
         self.identity, self.profile = description["model"], description["profile"]
+        self.stand_in = description.get("stand_in", False)
         self.quantiser, self.defaults, self.transformers = description.get("quantiser"), defaults, transformers
 
     def knows(self, setting: Setting) -> bool:
@@ -68,7 +69,7 @@ class ProfileDeployment:
         reasons = self._unlike_pinned(setting)
         needs = [f"transformers>={self.transformers if reasons else PINNED_TRANSFORMERS}", "accelerate"]
         needs += [*["peft"] * self.identity["adapter"], *QUANTISERS.get(self.quantiser or "", [])]
-        if reasons:
+        if reasons and not self.stand_in:  # which nobody should deploy
             warn(
                 f"The endpoint's transformers {PINNED_TRANSFORMERS} {' and '.join(reasons)}, so requirements.txt asks "
                 f"for {needs[0]}. Inference toolkit 0.5.6 does not start under transformers 5: deploy on an image "

@@ -143,7 +143,7 @@ class HandlerBackend:
                 "with baseline=."
             ]
         cautions = [
-            f"The handler works out {name} from each input. Settings with {name}={value}, which is what a short input "
+            f"The handler works out {name} from each input. Settings with {name}={value}, which is what a short text "
             "gets, leave that to it; any other value is fixed."
             for name, value in self._facts["by_input"].items()
         ]

@@ -13,8 +13,10 @@ def facts(probed: OwnHandler) -> dict[str, Any]:
     if probed.opaque:
         return {}
     call = probed.first.calls[probed.main]
-    longer = probed.probe(probed.asking(f"{ASKED}, and why " * 9), really=False).calls
-    other = longer[probed.main].effective() if len(longer) == len(probed.first.calls) else probed.defaults
+    bodies = [probed.asking(f"{ASKED}, and why " * 9), *(probed.body(form=f) for f in [probed.chat_form] if f)]
+    made = [probed.probe(body, really=False).calls for body in bodies]
+    others = [calls[probed.main].effective() for calls in made if len(calls) == len(probed.first.calls)]
+    parts = [part for form in (probed.form, probed.chat_form or {}) for part in (form, form.get("inputs"))]
     plain = (bool, int, float, str, type(None))
     return {
         "call": len(probed.first.calls) + probed.main,
@@ -22,7 +24,10 @@ def facts(probed: OwnHandler) -> dict[str, Any]:
         "written": {
             name: value for name, value in call.keywords.items() if name in call.values and type(value) in plain
         },
-        "by_input": {name: value for name, value in probed.defaults.items() if other.get(name) != value},
+        "by_input": {
+            name: value for name, value in probed.defaults.items() if any(o.get(name) != value for o in others)
+        },
+        "keys": sorted({key for part in parts if isinstance(part, dict) for key in part}),
     }
 
 
@@ -34,7 +39,11 @@ def laid(setting: Setting, known: dict[str, Any]) -> dict[str, Any]:
     for new, total in SAME_LENGTH.items():
         pinned |= {total: None} if new in pinned else {new: None} if total in pinned else {}
     pinned |= {"min_p": None} if pinned.get("min_p") == OFF["min_p"] else {}
-    return {"pinned": pinned, "samples": setting["do_sample"], **{n: known[n] for n in ("call", "names", "written")}}
+    return {
+        "pinned": pinned,
+        "samples": setting["do_sample"],
+        **{n: known[n] for n in ("call", "names", "written", "keys")},
+    }
 
 
 def by_request(probed: OwnHandler, setting: Setting, own: Setting) -> Setting | None:

@@ -116,7 +116,7 @@ def prepare(data: Any, original: Mapping[str, Any]) -> tuple[Any, Overlay]:
         return data, Overlay(original, {})  # the original knows best what to say to this
     asked = {name: value for name, value in asked.items() if value is not None}
     parameters, names = fill_in(asked, original), original.get("names", {})
-    usual = {*original["sample_request"], *original["home"], *names, *names.values()}
+    usual = {"seed", *original.get("keys", ()), *original["home"], *names, *names.values()}
     overlay = Overlay(original, asked, unusual=bool({*data, *asked} - usual))
     return with_parameters(data, original["home"], parameters) if parameters else data, overlay
 

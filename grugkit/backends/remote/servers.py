@@ -78,7 +78,7 @@ SERVERS = {
             "stop_strings": STOPS._replace(default="stop"),
         },
         {"temperature": 0.8, "top_k": 40, "top_p": 0.9},
-        {"repeat_last_n": -1},
+        {"repeat_last_n": 32_768},  # -1 is documented as the whole context, but switches the penalties off in 0.24
     ),
 }
 KINDS = (HANDLER, "vllm", "llama.cpp", "openai")  # Ollama's /v1 is "openai"
