@@ -68,9 +68,9 @@ def export(
     }
     written = _written_before(folder, overwrite)
     with folders.staging(folder) as staged:
-        sections, replaceable = deployment.stage(run.filled(chosen), staged, folder)
         if backend and nameless:
             backend.save(staged)
+        sections, replaceable = deployment.stage(run.filled(chosen), staged, folder)
         if generation_config:
             _write_json(staged / "generation_config.json", _generation_config(run, decoding_of(chosen)))
         if backend and checks:
@@ -98,9 +98,10 @@ def export(
         folders.move_in(staged, folder, last=CONFIG_NAME, remove=stale)
     _tell_why(decision, config["evidence"]["exported"], folder)
     _tell_of_the_prompt(profile, run.resolver.profile, generation_config)
+    confirmed = {row["setting"] for served in run.served.values() for row in served["rows"]}
     if not for_server:
         _tell_of_the_weights(run, folder)
-    elif "server" not in run.description and str(run.number_of(chosen)) not in run.served:
+    elif "server" not in run.description and run.number_of(chosen) not in confirmed:
         say("A server may write other text than was measured here; check with results.confirm(setting, on=...).")
     return folder
 
@@ -178,9 +179,8 @@ def _tell_why(decision: Decision, which: str, folder: Path) -> None:
     if run.stand_in:
         say("It serves the stand-in, so do not deploy it.")
     elif verdict.outcome == "unclear" and not (by_user or verdict.required):
-        say(
-            f"To export the winner anyway, pass setting={run.handle}.best{' (--export best)' * (run.handle == 'results')}."
-        )
+        flag = " (--export best)" * (run.handle == "results")
+        say(f"To export the winner anyway, pass setting={run.handle}.best{flag}.")
 
 
 def _tell_of_the_prompt(profile: Profile, before: Profile, generation_config: bool) -> None:

@@ -70,18 +70,11 @@ def plan_sweep(
     widest = space.plan([corners(grid, resolver) for grid in grids], resolver) if ranged else listed
     search = Search(ranged, resolver, trials, seed) if trials else None
     cautions = servers.check(target, widest.settings, resolver.profile)
-    cautions += [f"This is an encoder-decoder, which {target} is unlikely to load."] * (
-        resolver.seq2seq and target != servers.HANDLER
-    )
+    if resolver.seq2seq and target != servers.HANDLER:
+        cautions.append(f"This is an encoder-decoder, which {target} is unlikely to load.")
     cautions += backend.check_settings(widest.settings, [name for grid in grids for name in grid], resolver.baseline)
-    return SweepPlan(
-        resolver,
-        listed,
-        widest,
-        search,
-        list(dict.fromkeys(cautions)),
-        space.names_in(grids, listed.settings[BASELINE]),
-    )
+    names = space.names_in(grids, listed.settings[BASELINE])
+    return SweepPlan(resolver, listed, widest, search, list(dict.fromkeys(cautions)), names)
 
 
 def recorded(

@@ -212,6 +212,9 @@ def test_an_endpoint_keeps_its_own_defaults_for_what_is_not_named(server, model,
     assert remote.generate("Hi", temperature=2, seed=3) == served.generate("Hi", temperature=2, seed=3)
     request = json.loads((results.export("out", setting=1) / "request.json").read_text())
     assert request["body"] == {"inputs": "{input}", "parameters": {"repetition_penalty": 1.7}}
+    with pytest.warns(UserWarning, match="keeps its own values"):
+        sweep(remote, examples, {}, store=None)
+    assert "parameters" not in server.seen[-1][1]
     with pytest.raises(ValueError, match="builds its own prompts"):
         sweep(remote, examples, {"system": ["Be brief."]})
 

@@ -78,6 +78,13 @@ def test_vllm(export, capsys):
     assert "no default for presence_penalty or stop_strings or the prompt" in capsys.readouterr().err
 
 
+def test_a_model_in_memory_is_saved_under_the_tuned_generation_config():
+    model = gk.load((tiny.model(), tiny.tokenizer()), gk.Profile(defaults={"max_new_tokens": 3}))
+    folder = sweep(model, {}, target="vllm").export("out")
+    assert json.loads((folder / "generation_config.json").read_text())["max_new_tokens"] == 3
+    assert (folder / "model.safetensors").exists()
+
+
 def test_llama_cpp(export):
     folder, request = export("llama.cpp")
     model, *flags = arguments_of(folder / "serve.sh", "llama-server")

@@ -92,7 +92,7 @@ class RemoteBackend:
         self.profile, self.resolver = profile, Resolver(profile, hidden, seq2seq=False)
         self._named: set[str] = set()  # what this sweep sets, which for a handler is all that it sends
         self._probes: dict[str, str] = {}
-        self._fingerprint, self._made, self._retried = "", 0, 0
+        self._fingerprint, self._made, self._retried, self._sweeping = "", 0, 0, False
 
     def generate(self, input: Any, seed: int | None, parameters: Mapping[str, Any]) -> str:
         given = {name: value for name, value in parameters.items() if value is not None or name == "system"}
@@ -124,6 +124,7 @@ class RemoteBackend:
             raise ValueError("engine, max_rows and workers are for a model in this process; use connect(concurrency=)")
         sibling = copy.copy(self)
         sibling._named, sibling._retried, sibling._fingerprint = set(self._named), self._client.retried, ""
+        sibling._sweeping = True
         return sibling
 
     def opened(self) -> contextlib.AbstractContextManager[None]:
@@ -148,7 +149,9 @@ class RemoteBackend:
     ) -> list[str]:
         notes = self._check(settings)
         swept = ["temperature" if name == "do_sample" else name for name in space.varying(settings)]
-        self._named = {*axes, *stated, *swept} | (set() if axes or stated else self._named)
+        if not self._sweeping:  # a new sweep is being planned
+            self._named, self._probes = set(), {}
+        self._named |= {*axes, *stated, *swept}
         notes += [
             f"The server seems to ignore {name}: probe requests with extreme values did not show its effect. Settings "
             "that differ only in it may differ only by chance."
@@ -170,11 +173,12 @@ class RemoteBackend:
         return self._probes[key]
 
     def _ask(self, values: Setting) -> str:
-        """Past the profile's locks and clamps, and but for a handler without its prompt."""
+        """All that the server writes for the probe's prompt, whatever the profile locks or adds."""
         plain = self if self.kind == HANDLER else self.with_profile(Profile(chat=self.profile.chat))
         setting = space.resolve(values, Resolver(Profile(), {"top_k": 0}, seq2seq=False))
         example = dict.fromkeys(["input", *plain.profile.fields], probing.PROMPT)
-        return self._send(plain._post(Task(example, setting, 1 if setting["do_sample"] else None), values))["output"]
+        record = self._send(plain._post(Task(example, setting, 1 if setting["do_sample"] else None), values))
+        return record.get("reasoning", "") + record["output"]
 
     def check(self, task: Task) -> None:
         self._post(task)

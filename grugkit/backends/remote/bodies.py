@@ -9,7 +9,7 @@ from ...serving.prompts import Prompter
 from ..own_handler import forms
 from .servers import SERVERS, translated
 
-Record = dict[str, Any]  # "output", "finish_reason" and "new_tokens", and "reasoned" if the server split that off
+Record = dict[str, Any]  # "output", "finish_reason" and "new_tokens", and "reasoning" if the server split that off
 
 
 class Unusable(Exception):
@@ -40,8 +40,11 @@ def from_server(reply: Any) -> Record:
         choice = reply["choices"][0]
         message, reason = choice.get("message") or {"content": choice["text"]}, choice.get("finish_reason")
         calls = [json.dumps(_call(call["function"]), ensure_ascii=False) for call in message.get("tool_calls") or ()]
-        reasoned, text = bool(message.get("reasoning_content") or message.get("reasoning")), message.get("content")
-        text = "\n".join(filter(None, [text, *calls])) if calls or reasoned else text
+        reasoning, text = (
+            str(message.get("reasoning_content") or message.get("reasoning") or ""),
+            message.get("content"),
+        )
+        text = "\n".join(filter(None, [text, *calls])) if calls or reasoning else text
         count = (reply.get("usage") or {}).get("completion_tokens")
     except (LookupError, TypeError, AttributeError):
         raise Unusable from None
@@ -50,7 +53,7 @@ def from_server(reply: Any) -> Record:
     reason = {"length": "length", "stop": "eos", "eos": "eos", "tool_calls": "eos"}.get(reason, "unknown")
     reason = "stop" if isinstance(choice.get("stop_reason"), str) else reason
     count = count if isinstance(count, int) else len(text.split())
-    return {"output": text, "finish_reason": reason, "new_tokens": count, "reasoned": reasoned}
+    return {"output": text, "finish_reason": reason, "new_tokens": count, "reasoning": reasoning}
 
 
 def _call(function: dict[str, Any]) -> dict[str, Any]:
@@ -83,6 +86,6 @@ def answer_in(record: Record, profile: Profile) -> tuple[str, bool | None]:
         return text, None
     opening, closing = profile.think_tags
     _, closed, answer = text.partition(closing)
-    if not closed and (opening in text or (record.get("reasoned") and not text)):
+    if not closed and (opening in text or (record.get("reasoning") and not text)):
         return "", True
     return (answer if closed else text).strip(), False

@@ -24,6 +24,8 @@ COLLAPSES = {"top_k": 1, "top_p": 0.001, "min_p": 1.0}
 def ignores(name: str, ask: Callable[[Setting], str]) -> bool:
     """False also where no probe can tell, or the server refuses the probe's extreme value."""
     try:
+        if not ask(GREEDY).strip():
+            return False
         if name in COLLAPSES:
             return ask({**HOT, name: COLLAPSES[name]}) != ask(GREEDY)
         if name in CHANGES or name in OPPOSITES:
