@@ -60,7 +60,8 @@ def table(frame: pd.DataFrame, most: int | None = None, index: bool = False) -> 
 def _style(column: pd.Series) -> str:
     if pd.api.types.is_numeric_dtype(column):
         return CELL.format("right")
-    return CELL.format("start") + ";min-width:8em;overflow-wrap:anywhere" * any(
+    # JupyterLab drops "start" from a notebook that it does not trust.
+    return CELL.format("left;text-align:start") + ";min-width:6em;overflow-wrap:anywhere" * any(
         len(str(value)) > 40 for value in column
     )
 
