@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import torch
 
 from ..backends.deployment import sample_request
+from ..backends.forms import text_at
 from ..backends.own_handler.endpoint import Endpoint, handler_file
-from ..backends.own_handler.forms import text_at
 from ..serving.checkpoint import choose_device
 from ..serving.jobs import seeded
 from ..serving.profile import CONFIG_NAME, read_config

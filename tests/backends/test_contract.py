@@ -13,8 +13,8 @@ from mock_server import serving
 
 import grugkit as gk
 from grugkit.backends.deployment import deployment_of
+from grugkit.backends.forms import leaves
 from grugkit.backends.own_handler.endpoint import Endpoint
-from grugkit.backends.own_handler.forms import leaves
 from grugkit.backends.protocol import Backend, Options, Task
 from grugkit.space import resolve
 

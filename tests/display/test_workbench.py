@@ -102,6 +102,8 @@ def test_slices_and_the_verdicts_figure_show_the_held_out_side(model, examples):
     assert bottom.collections[0].get_segments()[0][:, 0].tolist() == list(verdict.interval)
     with pytest.raises(ValueError, match=r"call results.confirm\(setting\) first"):
         results.slices("all", setting={"max_new_tokens": 2})
+    few = gk.sweep(model, examples[:4], {"max_new_tokens": [2]}, metric=tiny.letters, holdout=1e-9)
+    assert "no held-out example" in few.plot("verdict").get_suptitle()
     with pytest.raises(ValueError, match="there are: topic, all, input_length"):
         results.slices("colour")
 

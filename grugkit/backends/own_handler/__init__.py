@@ -3,7 +3,6 @@
 endpoint   loading it as Inference Endpoints does
 tap        watching, and answering, the handler's calls of `generate`
 state      putting back whatever a request changed
-forms      request bodies and reply fields
 probing    learning the handler's forms, defaults and parameters
 obstacles  why it may not run here
 auditing   its faults, which `findings` looks for

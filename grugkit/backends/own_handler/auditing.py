@@ -11,7 +11,7 @@ from ...common import markup
 from ...decoding import hardware
 from ...serving.parameters import Setting
 from ...serving.profile import Profile, Resolver
-from . import forms
+from .. import forms
 from .findings import Finding, find
 from .probing import OwnHandler
 

@@ -20,9 +20,10 @@ from ...decoding import hardware
 from ...examples.columns import for_template
 from ...serving.parameters import SAMPLING_ONLY, Setting
 from ...serving.profile import Profile, Resolver
+from .. import forms
 from ..protocol import Generation, Identity, Options, Task
 from ..tokens import NO_WORKERS, identity_of, own_token_ids, reason_to_run_alone, rounds, stored_apart, undated
-from . import deployment, forms, wiring, wrapper
+from . import deployment, wiring, wrapper
 from .probing import ASKED, PROBES, OwnHandler
 from .runner import Request, Runner
 from .tap import Call

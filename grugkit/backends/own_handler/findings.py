@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from ...serving.checkpoint import as_ids
 from ...serving.parameters import Setting
-from . import forms
+from .. import forms
 from .probing import ASKED, PROBES, WRITTEN, OwnHandler, active
 
 LONGEST_PROBE = 140_000  # tokens

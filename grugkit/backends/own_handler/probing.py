@@ -14,8 +14,9 @@ import transformers
 
 from ...serving.jobs import main_device, seeded
 from ...serving.parameters import OFF, PARAMETERS, Setting, is_active
+from .. import forms
 from ..local.loading import without_loading_noise
-from . import endpoint, forms, obstacles, state
+from . import endpoint, obstacles, state
 from .tap import Call, listening, tapped
 from .wrapper import Overlay, with_parameters
 

@@ -7,8 +7,8 @@ from ...common.progress import Pulse
 from ...decoding.engine import Engine, Work, unless_out_of_memory
 from ...decoding.hardware import is_out_of_memory
 from ...serving.jobs import Job
+from .. import forms
 from ..tokens import finish_reason
-from . import forms
 from .probing import Exchange, OwnHandler, quietly
 from .tap import Call
 from .wrapper import Overlay

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from ...serving.parameters import Setting
 from ...serving.profile import Profile
 from ...serving.prompts import Prompter
-from ..own_handler import forms
+from .. import forms
 from .servers import SERVERS, translated
 
 Record = dict[str, Any]  # "output", "finish_reason" and "new_tokens", and "reasoning" if the server split that off

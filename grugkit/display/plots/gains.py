@@ -19,6 +19,8 @@ def verdict(run: Run, scale: Scale, setting: int | None) -> Plot:
     number, side = run.best if setting is None else setting, run.judging_side
     if scale != run.scales[0]:
         raise ValueError(f"the verdict goes by {run.scales[0].name}, so plot('verdict') takes no other metric")
+    if not run.side(side):
+        return new_figure(run, "Unclear: there is nothing to draw. Add examples.", 8, 0.8, "no held-out example")
     pairs.check_ran(judged := run.judging(number), number, side)
     gains = scale.sign * (judged.units(side, number) - judged.units(side, BASELINE))[scale.name].dropna().to_numpy()
     found = comparing.verdict_on(run, number)
