@@ -26,9 +26,14 @@ def deployment_of(
     return ProfileDeployment(description, defaults, versions["transformers"])
 
 
+def prompts_are_hidden(description: dict[str, Any]) -> bool:
+    """Whether a handler that grugkit did not write builds them, here or behind a URL."""
+    return "original" in description or description.get("server") == HANDLER
+
+
 def check_target(description: dict[str, Any], target: str) -> None:
     check_choice("target", target, TARGETS)
-    if target != HANDLER and ("original" in description or description.get("server") == HANDLER):
+    if target != HANDLER and prompts_are_hidden(description):
         raise ValueError(
             f"this model's prompts come from its handler.py, which {target} does not run; describe them as a "
             "gk.Profile, and sweep with gk.load"

@@ -1,12 +1,13 @@
 """Putting one setting and the baseline to the held-out examples."""
 
+from ..backends.deployment import prompts_are_hidden
 from ..backends.protocol import Backend, Options, Task
 from ..backends.remote.deployment import for_a_server
-from ..backends.remote.servers import HANDLER
 from ..common.fingerprints import fingerprint
 from ..common.messages import warn
 from ..evidence.run import BASELINE, Run
 from ..examples.splits import HOLDOUT, TUNING
+from ..profiles import LOADING_FIELDS
 from ..serving.parameters import Setting
 from .bench import REPLAYS, Bench
 from .scoring import Row
@@ -37,10 +38,10 @@ def confirm(run: Run, bench: Bench, setting: Setting) -> None:
 
 def confirm_on(run: Run, own: Bench, backend: Backend, setting: Setting) -> None:
     """As `confirm`, with both settings measured by another back end, under this run's prompts and metrics."""
-    if backend.builds_prompts and ("original" in run.description or run.description.get("server") == HANDLER):
+    if backend.builds_prompts and prompts_are_hidden(run.description):
         raise ValueError("this run's prompts come from its handler.py, so confirm it on a deployment of that handler")
     if backend.builds_prompts:
-        loading = {name: getattr(backend.profile, name) for name in ("weights", "loader", "attention")}
+        loading = {name: getattr(backend.profile, name) for name in LOADING_FIELDS}
         backend = backend.with_profile(for_a_server(run.description).replace(**loading))
     number = len(run.settings) if (known := run.number_of(setting)) is None else known
     pair = {BASELINE: run.settings[BASELINE], number: setting}

@@ -62,7 +62,9 @@ def _measure_wave(run: Run, bench: Bench, wave: list[Setting], race: bool) -> li
         _measure(run, bench, new, race, "Searching")
     first = run.scales[0]
     scores = first.sign * run.by_unit(run.generations(TUNING))[first.name].unstack("setting")
-    table = run.table.set_index("setting", drop=False)
-    penalties = OUT_OF_BOUNDS * (~table["meets"] + bounds.shortfall(run.bounds, table)) if run.bounds else None
     gains = [float((scores[number] - scores[BASELINE]).mean()) for number in numbers]
-    return gains if penalties is None else [gain - penalties[n] for n, gain in zip(numbers, gains, strict=True)]
+    if not run.bounds:
+        return gains
+    table = run.table.set_index("setting")
+    penalties = OUT_OF_BOUNDS * (~table["meets"] + bounds.shortfall(run.bounds, table))
+    return [gain - penalties[number] for number, gain in zip(numbers, gains, strict=True)]

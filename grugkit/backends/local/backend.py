@@ -18,7 +18,7 @@ from ...common.messages import warn
 from ...common.progress import Pulse, ignore
 from ...decoding import hardware
 from ...decoding.engine import Engine
-from ...profiles import as_profile
+from ...profiles import LOADING_FIELDS, as_profile
 from ...serving.jobs import Job, main_device
 from ...serving.parameters import OFF, Setting, coerce, spell_out
 from ...serving.profile import Profile, Resolver
@@ -30,8 +30,6 @@ from ..tokens import finish_reason, own_token_ids, reason_to_run_alone, rounds, 
 from .deployment import quantiser_of
 from .loading import Loaded, without_loading_noise
 from .ray import Cluster
-
-LOADING_FIELDS = ("weights", "loader", "attention")
 
 
 class LocalBackend:

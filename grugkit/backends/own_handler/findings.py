@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 from ...serving.checkpoint import as_ids
@@ -25,7 +26,8 @@ class Finding(NamedTuple):
 
 def find(probed: OwnHandler) -> list[Finding]:
     """Each kind once, with its first evidence."""
-    prompts = (_doubled_bos, _lost_tail, _dropped_turns, _no_end)
+    usable = [] if probed.opaque else _working_forms(probed)
+    prompts = tuple(partial(check, usable=usable) for check in (_doubled_bos, _lost_tail, _dropped_turns, _no_end))
     settings = (
         _false_as_true,
         _inactive_temperature,
@@ -63,7 +65,7 @@ def _echo(probed: OwnHandler) -> Iterator[Finding]:
         )
 
 
-def _forms(probed: OwnHandler) -> list[Any]:
+def _working_forms(probed: OwnHandler) -> list[Any]:
     """Every usual request form whose input reaches a prompt, since handlers often build each one's apart."""
     candidates = [probed.form, *filter(None, [probed.chat_form]), *forms.TEXT_FORMS, *forms.CHAT_FORMS]
     prompts = [(form, _prompt(probed, ASKED, form)) for n, form in enumerate(candidates) if form not in candidates[:n]]
@@ -75,9 +77,9 @@ def _prompt(probed: OwnHandler, given: Any, form: Any) -> str:
     return probed.text_of(calls[probed.main]) if len(calls) == len(probed.first.calls) else ""
 
 
-def _doubled_bos(probed: OwnHandler) -> Iterator[Finding]:
+def _doubled_bos(probed: OwnHandler, usable: list[Any]) -> Iterator[Finding]:
     bos = probed.tokenizer.bos_token_id
-    for form in _forms(probed):
+    for form in usable:
         for call in probed.probe(probed.body(form=form), really=False).calls:
             if call.ids[:2] == (bos, bos):
                 yield Finding(
@@ -89,10 +91,10 @@ def _doubled_bos(probed: OwnHandler) -> Iterator[Finding]:
                 )
 
 
-def _lost_tail(probed: OwnHandler) -> Iterator[Finding]:
+def _lost_tail(probed: OwnHandler, usable: list[Any]) -> Iterator[Finding]:
     context = getattr(probed.model.config.get_text_config(decoder=True), "max_position_embeddings", None) or 4096
     words = min(context, LONGEST_PROBE) + 64
-    for form in _forms(probed):
+    for form in usable:
         tail = _prompt(probed, ASKED, form).rpartition(ASKED)[2]
         long = "word " * words + ASKED
         if tail.strip() and (text := _prompt(probed, long, form)) and not text.endswith(tail.lstrip()):
@@ -104,9 +106,9 @@ def _lost_tail(probed: OwnHandler) -> Iterator[Finding]:
             )
 
 
-def _dropped_turns(probed: OwnHandler) -> Iterator[Finding]:
+def _dropped_turns(probed: OwnHandler, usable: list[Any]) -> Iterator[Finding]:
     turns = [("user", EARLIER), ("assistant", WRITTEN), ("user", ASKED)]
-    for form in (form for form in _forms(probed) if "messages" in forms.placeholders(form)):
+    for form in (form for form in usable if "messages" in forms.placeholders(form)):
         both = "input" in forms.placeholders(form)
         prompt = "" if both else _prompt(probed, [{"role": role, "content": text} for role, text in turns], form)
         if ASKED in prompt and (lost := [text for _, text in turns if text not in prompt]):
@@ -118,7 +120,7 @@ def _dropped_turns(probed: OwnHandler) -> Iterator[Finding]:
             )
 
 
-def _no_end(probed: OwnHandler) -> Iterator[Finding]:
+def _no_end(probed: OwnHandler, usable: list[Any]) -> Iterator[Finding]:
     call, words = probed.first.calls[probed.main], probed.tokenizer
     ends = as_ids(call.values.get("eos_token_id"))
     if call.keywords.get("stopping_criteria") or call.values.get("stop_strings"):
@@ -130,7 +132,7 @@ def _no_end(probed: OwnHandler) -> Iterator[Finding]:
             "generate gets eos_token_id=None, so it always writes max_new_tokens.",
             "pass the tokenizer's eos_token_id, or leave the keyword out.",
         )
-    for form in _forms(probed) if ends else ():
+    for form in usable if ends else ():
         prompt = _prompt(probed, ASKED, form)
         after = words.encode(prompt.rpartition(ASKED)[2], add_special_tokens=False)
         special = [token for token in after if token in words.added_tokens_decoder]
