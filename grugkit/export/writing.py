@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ..backends.prompts import prompted
 from ..backends.protocol import Backend
-from ..backends.remote.deployment import FILES, ServerDeployment
+from ..backends.remote.deployment import FILES, TEMPLATE, ServerDeployment
 from ..backends.remote.servers import SERVERS
 from ..common.fingerprints import file_digest
 from ..common.messages import count, say, warn
@@ -88,7 +88,11 @@ def export(
                 "Nothing was written. Export to another folder, or pass overwrite=True (--overwrite)."
             )
         stale = {CHECKS_NAME, *FILES} & ours - digests.keys()  # they would be at odds with the new defaults
-        kept = {name: present[name] for name in ours - stale}
+        if holds_model(folder) and not nameless:
+            stale.discard(TEMPLATE)
+        users = present.keys() - written.keys() - {"handler.py"}
+        digests = {name: digest for name, digest in digests.items() if name not in users or digest != present[name]}
+        kept = {name: present[name] for name in ours - stale - users}
         if "generation_config.json" in kept.keys() - digests.keys() and run.description["model"]["name"]:
             warn(
                 f"{folder} keeps the generation_config.json of an earlier export; pass generation_config=True to "

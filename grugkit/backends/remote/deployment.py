@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ...common.messages import say, warn
+from ...serving.checkpoint import holds_model
 from ...serving.parameters import Setting
 from ...serving.profile import Profile
 from ...space import decoding_of
@@ -14,7 +15,12 @@ from ..prompts import given_for, prompted
 from . import bodies, servers
 from .servers import HANDLER, SERVERS
 
-REQUEST, SCRIPT, MODELFILE, TEMPLATE = FILES = ("request.json", "serve.sh", "Modelfile", "chat_template.jinja")
+REQUEST = "request.json"
+SCRIPT = "serve.sh"
+MODELFILE = "Modelfile"
+TEMPLATE = "chat_template.jinja"
+TEMPLATE_BESIDE_A_MODEL = "server_chat_template.jinja"  # there, the tokenizer reads a file of the usual name
+FILES = (REQUEST, SCRIPT, MODELFILE, TEMPLATE, TEMPLATE_BESIDE_A_MODEL)
 
 
 class ServerDeployment:
@@ -40,6 +46,9 @@ class ServerDeployment:
         else:
             post = bodies.for_server(self.kind, model, profile, given, setting, None)
         files = {REQUEST: _json(post._asdict()), **self._defaults(setting, profile)}
+        if TEMPLATE in files and (holds_model(folder) or holds_model(staged)):
+            files[TEMPLATE_BESIDE_A_MODEL] = files.pop(TEMPLATE)
+            files[SCRIPT] = files[SCRIPT].replace(TEMPLATE, TEMPLATE_BESIDE_A_MODEL)
         for name, text in files.items():
             (staged / name).write_text(text, encoding="utf-8")
         if SCRIPT in files:
