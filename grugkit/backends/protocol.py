@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from ..common.progress import Pulse, ignore
+from ..common.progress import ProgressCallback, no_progress
 from ..serving.parameters import Setting
 from ..serving.profile import Profile, Resolver
 from ..space import Grid
@@ -117,10 +117,12 @@ class Backend(Protocol):
     def key(self, task: Task) -> str:
         """Its place in the store: equal for tasks with equal generations, in every release."""
 
-    def run(self, tasks: Sequence[Task], pulse: Pulse = ignore) -> Iterator[tuple[Task, Generation]]:
+    def run(
+        self, tasks: Sequence[Task], on_progress: ProgressCallback = no_progress
+    ) -> Iterator[tuple[Task, Generation]]:
         """Each task with its generation, as it finishes. One that does not fit in memory is left out.
 
-        `pulse` hears how much of the work is done, also while nothing finishes.
+        `on_progress` hears how much of the work is done, also while nothing finishes.
         """
 
     def restore(self, task: Task, record: Any) -> Generation: ...

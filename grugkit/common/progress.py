@@ -7,12 +7,12 @@ from tqdm import tqdm
 
 from .messages import stream
 
-Pulse = Callable[[float], None]  # hears from time to time what share of some work is done
+ProgressCallback = Callable[[float], None]  # is called from time to time with the share of some work that is done
 LAYOUT = "{desc}: {percentage:3.0f}%|{bar:10}| {finished:,}/{total:,} in {elapsed}, {remaining} left{postfix}"
 
 
-def ignore(share: float) -> None:
-    """The pulse of work that nobody watches."""
+def no_progress(share: float) -> None:
+    """The callback for work whose progress is not shown."""
 
 
 class Bar(tqdm):
@@ -28,7 +28,8 @@ class Bar(tqdm):
 
     def skip(self, count: int) -> None:
         """Stored generations took no time, and must not shorten the time left."""
-        self.initial, self.finished = getattr(self, "initial", 0) + count, self.finished + count
+        self.initial = getattr(self, "initial", 0) + count
+        self.finished += count
         self.update(count)
 
     def reach(self, position: float) -> None:

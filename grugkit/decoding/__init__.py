@@ -1,24 +1,29 @@
-"""Running many `generate` calls as decode trees. The first five modules know nothing of torch.
+"""Running many `generate` calls at once, so that the tokens which they share are computed once.
 
-tree       which prefixes exist
-rules      what each job asks for, as arrays
-searches   greedy, sampled and beam searches walking the trees
-slots      which keys and values each row sees
-schedule   which prompts are in the batch
+A *job* is one `generate` call. It has one *sequence*, or one for each beam. The jobs of one prompt form a *tree*,
+which branches where two sequences choose different tokens. Sequences with the same tokens so far share one *row* of the
+forward call.
 
-parcel     a step's arrays, uploaded together
-noise      the randomness of sampling
-choice     from logits to the tokens on offer
-attention  attending to a pool of keys and values
-states     the state of recurrent layers
-runner     what a forward pass must offer
-pool       the forward pass with one copy of each key and value
-rows       the forward pass with a cache row for each prefix, for the models that cannot use the pool
-kernels    the kernels that a forward pass uses
-survey     which forward pass suits a model, and what it costs
-batch      the loop that joins all these
+Read `engine`, then `batch`, then `pool`, which ends in the model's forward call.
 
-exactness  what the tree cannot do exactly
-hardware   devices and their free memory
-engine     running out of memory, and plain `generate` for the rest
+engine           sends jobs to the trees, or to plain `generate`; recovers when memory runs out
+fallback         which jobs the trees cannot decode exactly
+batch            the decode loop
+scheduler        which prompts are in the batch
+tree             the rows, and the tokens that lead to each
+searches         greedy, sampled and beam search on those rows
+sampling_params  every job's parameters, as arrays
+sampler          from logits to each sequence's candidate tokens
+noise            the random numbers of sampling
+
+runner           the interface of a forward pass
+probe            which runner suits a model, and the memory that it needs
+pool             the runner that holds each token's keys and values once
+slots            which of the pool's keys and values each row sees
+attention        attention over the pool
+states           the state of recurrent layers
+cache_rows       the runners for other models, with a cache row for each row
+transfer         uploading a step's arrays together
+kernels          which kernels a forward call uses
+hardware         devices and their free memory
 """

@@ -1,6 +1,7 @@
 """Attention in which many rows read a single copy of the keys and values that they share."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,130 +11,168 @@ import torch
 import transformers
 from torch import Tensor
 
-from .parcel import Parcel, Sent
-from .slots import HIGH, LOW, POSITION, SLOT, Benches, alike
+from .slots import HIGH, LOW, POSITION, SLOT, QueryBlocks, group_by_size
+from .transfer import TransferBuffer, Upload
 
-NAME = "grugkit_tree"
-# In elements of gathered keys: the padding that is worth one more call of attention, and the most in one call.
-WASTE, MOST = {"cuda": 1 << 24, "cpu": 1 << 16}, {"cuda": 1 << 27, "cpu": 1 << 20}
+IMPLEMENTATION = "grugkit_tree"  # our name in transformers' attention interface
+# Both count elements of gathered keys.
+MAX_PADDING = {"cuda": 1 << 24, "cpu": 1 << 16}  # more padding than this costs more than another attention call
+MAX_PER_CALL = {"cuda": 1 << 27, "cpu": 1 << 20}
+KEY_ALIGNMENT = 16
 
 
 @dataclass(frozen=True)
-class Reach:
-    """Stands in for the mask that transformers would hand a layer."""
+class MaskSpec:
+    """What a layer gets in place of its attention mask."""
 
     window: int | None
 
 
-class Softmax(NamedTuple):
-    """What a layer asks of its attention."""
-
+class AttentionOptions(NamedTuple):
     scale: float | None
-    cap: float | None = None
+    soft_cap: float | None = None
     sinks: Tensor | None = None  # [heads]
 
 
-def attend(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, softmax: Softmax) -> Tensor:
-    """query [benches, width, heads, d], keys and values [benches, key heads, slots, d] -> [benches * width, heads, d].
+def attend(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, options: AttentionOptions) -> Tensor:
+    """query [blocks, width, heads, d], keys and values [blocks, key heads, slots, d] -> [blocks * width, heads, d].
 
-    Heads that share a key head become extra queries, so `mask` is [benches, 1, width * sharing or 1, slots].
+    Heads that share a key head become extra queries, so `mask` is [blocks, 1, width * heads per key or 1, slots].
     """
-    (benches, width, heads, size), key_heads = query.shape, keys.shape[1]
-    query = query.view(benches, width, key_heads, -1, size).transpose(1, 2).flatten(2, 3)
-    if softmax.cap is None and softmax.sinks is None:
-        output = torch.nn.functional.scaled_dot_product_attention(query, keys, values, mask, scale=softmax.scale)
+    blocks, width, heads, head_size = query.shape
+    key_heads = keys.shape[1]
+    query = query.view(blocks, width, key_heads, -1, head_size).transpose(1, 2).flatten(2, 3)
+    if options.soft_cap is None and options.sinks is None:
+        output = torch.nn.functional.scaled_dot_product_attention(query, keys, values, mask, scale=options.scale)
     else:
-        scores = query @ keys.mT * (softmax.scale or size**-0.5)
-        scores = (scores if softmax.cap is None else (scores / softmax.cap).tanh() * softmax.cap) + mask
-        if softmax.sinks is not None:
-            sinks = softmax.sinks.view(1, key_heads, -1, 1).repeat(benches, 1, width, 1)
+        scores = query @ keys.mT * (options.scale or head_size**-0.5)
+        if options.soft_cap is not None:
+            scores = (scores / options.soft_cap).tanh() * options.soft_cap
+        scores = scores + mask
+        if options.sinks is not None:
+            sinks = options.sinks.view(1, key_heads, -1, 1).repeat(blocks, 1, width, 1)
             scores = torch.cat([scores, sinks.to(scores.dtype)], dim=-1)
-        output = scores.softmax(-1, dtype=torch.float32)[..., : keys.shape[2]].to(values.dtype) @ values
-    return output.unflatten(2, (width, -1)).transpose(1, 2).reshape(benches * width, heads, -1)
+        weights = scores.softmax(-1, dtype=torch.float32)[..., : keys.shape[2]]
+        output = weights.to(values.dtype) @ values
+    return output.unflatten(2, (width, -1)).transpose(1, 2).reshape(blocks * width, heads, -1)
 
 
-def seated(widths: np.ndarray, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The query in each seat, [benches, widest], and whether it belongs there. A spare seat repeats its neighbour."""
-    seats = np.arange(widths.max())
-    return starts[:, None] + np.minimum(seats, widths[:, None] - 1), seats < widths[:, None]
+def pad_blocks(widths: np.ndarray, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each block's queries, [blocks, widest], and which are real. Padding repeats the block's last query."""
+    offsets = np.arange(widths.max())
+    queries = starts[:, None] + np.minimum(offsets, widths[:, None] - 1)
+    return queries, offsets < widths[:, None]
 
 
-class Seating:
-    """One forward call's queries on their benches. Benches of like size attend in one call."""
+class AttentionPlan:
+    """How one forward call's queries attend. Query blocks of similar size are padded and attend in one call."""
 
     def __init__(
-        self, parcel: Parcel, table: np.ndarray, benches: Benches, queries: np.ndarray, key_size: int, kind: str
+        self,
+        buffer: TransferBuffer,
+        table: np.ndarray,
+        blocks: QueryBlocks,
+        queries: np.ndarray,
+        key_size: int,
+        device_type: str,
     ) -> None:
-        """`table` is that of `Slots`; `queries` holds each query's place in the input, row and position."""
-        unseen = [[table[SLOT, benches.entries[0]]], [0], [0], [0]]  # padding must be a slot that has been written
-        self.table = parcel.add(np.hstack([table, np.array(unseen, np.int32)]))
-        first_query, first_entry = (counts.cumsum() - counts for counts in (benches.widths, benches.sizes))
-        self.groups: list[tuple[Sent, Sent]] = []
-        seat_of, seats = np.empty(queries.shape[1], int), 0
-        waste, most = (limit.get(kind, limit["cpu"]) // key_size for limit in (WASTE, MOST))
-        for group in alike(benches.sizes, waste, most):
-            who, belongs = seated(benches.widths[group], first_query[group])
-            seat_of[queries[0, who[belongs]]] = seats + np.flatnonzero(belongs)
-            seats += who.size
-            columns = np.full((len(group), -(-benches.sizes[group[0]] // 16) * 16), table.shape[1], np.int32)
-            for row, start, size in zip(
-                columns, first_entry[group].tolist(), benches.sizes[group].tolist(), strict=True
-            ):
-                row[:size] = benches.entries[start : start + size]
-            self.groups.append((parcel.add(queries[:, who]), parcel.add(columns)))
-        self.seat_of = parcel.add(seat_of)
+        """`table` is `Slots.table`. `queries` is [3, queries]: each one's index in the input, row and position."""
+        # One more column pads the keys. No row sees it, but it must name a slot that has been written.
+        padding = np.array([[table[SLOT, blocks.columns[0]]], [0], [0], [0]], np.int32)
+        padding_column = table.shape[1]
+        self.table = buffer.add(np.hstack([table, padding]))
+
+        first_query = blocks.widths.cumsum() - blocks.widths
+        first_column = blocks.sizes.cumsum() - blocks.sizes
+        output_index = np.empty(queries.shape[1], int)  # of each input, in the padded outputs of all groups
+        outputs = 0
+        self.groups: list[tuple[Upload, Upload]] = []
+        max_padding = MAX_PADDING[device_type] // key_size
+        max_size = MAX_PER_CALL[device_type] // key_size
+        for group in group_by_size(blocks.sizes, max_padding, max_size):
+            members, is_real = pad_blocks(blocks.widths[group], first_query[group])
+            output_index[queries[0, members[is_real]]] = outputs + np.flatnonzero(is_real)
+            outputs += members.size
+
+            sizes = blocks.sizes[group].tolist()
+            padded_size = math.ceil(sizes[0] / KEY_ALIGNMENT) * KEY_ALIGNMENT
+            columns = np.full((len(group), padded_size), padding_column, np.int32)
+            for block, start in enumerate(first_column[group].tolist()):
+                columns[block, : sizes[block]] = blocks.columns[start : start + sizes[block]]
+            self.groups.append((buffer.add(queries[:, members]), buffer.add(columns)))
+        self.output_index = buffer.add(output_index)
         self._prepared: dict[Any, tuple[Tensor, list[tuple[Tensor, Tensor, Tensor]]]] = {}
 
-    def attend(self, query: Tensor, keys: Tensor, values: Tensor, reach: Reach, softmax: Softmax) -> Tensor:
+    def attend(
+        self, query: Tensor, keys: Tensor, values: Tensor, window: int | None, options: AttentionOptions
+    ) -> Tensor:
         """query [queries, heads, d], keys and values [all slots, key heads, d] -> [queries, heads, d]."""
-        key = (query.device, query.dtype, reach.window, query.shape[1] // keys.shape[1])
-        if key not in self._prepared:  # layers differ, and a sharded model has several devices
-            self._prepared[key] = self.seat_of(query.device), [self._prepare(a, b, *key) for a, b in self.groups]
-        seat_of, groups = self._prepared[key]
+        layer_kind = (query.device, query.dtype, window, query.shape[1] // keys.shape[1])
+        if layer_kind not in self._prepared:
+            groups = [self._prepare(*group, *layer_kind) for group in self.groups]
+            self._prepared[layer_kind] = (self.output_index(query.device), groups)
+        output_index, groups = self._prepared[layer_kind]
+
         outputs = []
-        for places, slots, mask in groups:
-            own, seen_keys, seen_values = (
-                whole.index_select(0, picks).unflatten(0, (len(mask), -1))
-                for whole, picks in ((query, places), (keys, slots), (values, slots))
-            )
-            outputs.append(attend(own, seen_keys.transpose(1, 2), seen_values.transpose(1, 2), mask, softmax))
-        return (torch.cat(outputs) if len(outputs) > 1 else outputs[0]).index_select(0, seat_of)
+        for inputs, slots, mask in groups:
+            by_block = (len(mask), -1)
+            block_query = query.index_select(0, inputs).unflatten(0, by_block)
+            block_keys = keys.index_select(0, slots).unflatten(0, by_block).transpose(1, 2)
+            block_values = values.index_select(0, slots).unflatten(0, by_block).transpose(1, 2)
+            outputs.append(attend(block_query, block_keys, block_values, mask, options))
+        return concatenate(outputs).index_select(0, output_index)
 
     def _prepare(
-        self, queries: Sent, columns: Sent, device: torch.device, dtype: torch.dtype, window: int | None, sharing: int
+        self,
+        queries: Upload,
+        columns: Upload,
+        device: torch.device,
+        dtype: torch.dtype,
+        window: int | None,
+        heads_per_key: int,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        (places, row, position), picks = queries(device)[..., None], columns(device)
-        seen = self.table(device).index_select(1, picks.flatten()).view(4, len(picks), 1, -1)
-        hidden = (row < seen[LOW]) | (row >= seen[HIGH]) | (seen[POSITION] > position)
+        """One group's indices into the input, its slots, and its additive mask."""
+        inputs, rows, positions = queries(device)[..., None]  # each [blocks, width, 1]
+        table = self.table(device).index_select(1, columns(device).flatten())
+        table = table.view(4, len(inputs), 1, -1)  # [4, blocks, 1, slots]
+        hidden = (rows < table[LOW]) | (rows >= table[HIGH]) | (table[POSITION] > positions)
         if window:
-            hidden |= seen[POSITION] <= position - window
+            hidden |= table[POSITION] <= positions - window
         mask = torch.zeros(hidden.shape, dtype=dtype, device=device).masked_fill_(hidden, -torch.inf)
-        mask = mask[:, None, :, None].expand(-1, -1, -1, sharing, -1).flatten(2, 3)
-        return places.flatten(), seen[SLOT].flatten(), mask
+        mask = mask[:, None, :, None].expand(-1, -1, -1, heads_per_key, -1).flatten(2, 3)
+        return inputs.flatten(), table[SLOT].flatten(), mask
 
 
-class Rerouting:
-    """Sends a model's attention to a function of ours, through transformers' attention interface."""
+def concatenate(parts: list[Tensor], dim: int = 0) -> Tensor:
+    """As `torch.cat`, but a single part is not copied."""
+    if len(parts) == 1:
+        return parts[0]
+    return torch.cat(parts, dim)
+
+
+class AttentionOverride:
+    """Replaces a model's attention with a function of ours, through transformers' attention interface."""
 
     def __init__(self, model: Any) -> None:
-        parts = (part.config for part in model.modules() if hasattr(part, "config"))
-        self.configs = list({id(config): config for config in parts}.values())
-        transformers.AttentionMaskInterface.register(NAME, _reach)
+        configs = {id(module.config): module.config for module in model.modules() if hasattr(module, "config")}
+        self.configs = list(configs.values())
+        transformers.AttentionMaskInterface.register(IMPLEMENTATION, _mask_spec)
 
     @contextlib.contextmanager
-    def to(self, attend: Callable[..., tuple[Tensor, None]]) -> Iterator[None]:
-        """For one forward call, in which a layer gets a `Reach` in place of its mask."""
+    def using(self, attention: Callable[..., tuple[Tensor, None]]) -> Iterator[None]:
+        """For one forward call, in which each layer gets a `MaskSpec` as its mask."""
         before = [config._attn_implementation_internal for config in self.configs]
-        transformers.AttentionInterface.register(NAME, attend)
+        transformers.AttentionInterface.register(IMPLEMENTATION, attention)
         try:
             for config in self.configs:
-                config._attn_implementation_internal = NAME
+                config._attn_implementation_internal = IMPLEMENTATION
             yield
         finally:
             for config, implementation in zip(self.configs, before, strict=True):
                 config._attn_implementation_internal = implementation
-            transformers.AttentionInterface.register(NAME, None)  # or it would keep the keys and values alive
+            # A registered function would keep its runner's keys and values alive.
+            transformers.AttentionInterface.register(IMPLEMENTATION, None)
 
 
-def _reach(local_size: int | None = None, **_: Any) -> Reach:
-    return Reach(local_size)
+def _mask_spec(local_size: int | None = None, **_: Any) -> MaskSpec:
+    return MaskSpec(local_size)

@@ -1,99 +1,128 @@
-"""The decode loop: all searches take a step, prompts leave and enter, and each new prefix is computed once."""
+"""The decode loop. In each step every sequence gains a token, and each distinct one is computed once."""
 
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
-import torch
 
-from .choice import Choice
+from .attention import concatenate
 from .noise import Noise
-from .parcel import Parcel
-from .runner import Runner
-from .schedule import Schedule
+from .runner import ModelRunner
+from .sampler import Sampler
+from .scheduler import Scheduler
 from .searches import Finished, Searches
+from .transfer import TransferBuffer
 from .tree import Forest, Level, Tree
 
-PULSE_SECONDS = 0.2
+PROGRESS_SECONDS = 0.2
 
 
 class Batch:
-    """Runs the schedule's trees until none is left, or until memory runs out."""
+    """Decodes the scheduler's trees until none is left, or until memory runs out."""
 
-    def __init__(self, schedule: Schedule, runner: Runner, seeds: Sequence[int | None]) -> None:
-        self.schedule, self.runner, self.rules = schedule, runner, schedule.rules
-        self.forest, self.searches, self.noise = Forest(runner.start), Searches(self.rules), Noise(seeds, runner.device)
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        runner: ModelRunner,
+        seeds: Sequence[int | None],
+        on_progress: Callable[[float], None],
+    ) -> None:
+        """`on_progress` is called from time to time with about how many tokens are still to be computed."""
+        self.scheduler = scheduler
+        self.runner = runner
+        self.on_progress = on_progress
+        self.forest = Forest(runner.start_token)
+        self.searches = Searches(scheduler.params)
+        self.noise = Noise(seeds, runner.device)
         self.finished: deque[Finished] = deque()
-        self._pulsed = 0.0
+        self._reported_at = 0.0
 
-    def run(self, pulse: Callable[[float], None]) -> Iterator[Finished]:
-        """Each job as it ends. `pulse` hears from time to time how many positions are still to be computed."""
-        forest, runner = self.forest, self.runner
-        while self.schedule.waiting or len(self.searches.tips()[0]):
-            level, runner.limits = self._grow(), self.schedule.limits
-            last = forest.trees[-1].prompt if forest.trees else ()
-            entering = self._admit(level)
-            jobs, rows, _ = self.searches.tips()
-            parcel = Parcel()
-            choice = Choice(self.rules, forest, jobs, rows, self.noise, parcel)
-            logits = [runner.step(level, parcel)]
-            unread, before = sum(len(tree.prompt) for tree in entering), runner.positions
-            for part in runner.read([tree.prompt for tree in entering], last) if entering else ():
-                logits.append(part)
-                self._pulse(pulse, jobs, rows, max(unread - (runner.positions - before), 0))
-            parts = [part for part in logits if part is not None]
-            choice.start(torch.cat(parts) if len(parts) > 1 else parts[0])
-            del logits, parts
-            yield from self.drain()  # while the device works
-            self._pulse(pulse, jobs, rows, 0)
-            if finished := self.searches.advance(forest, *choice.finish()):
+    def run(self) -> Iterator[Finished]:
+        """Each job as it ends."""
+        while self.scheduler.waiting or len(self.searches.sequences().jobs):
+            level = self._extend_rows()
+            self.runner.limits = self.scheduler.limits
+            sampler = self._forward(level)
+            yield from self.pop_finished()  # the caller stores and scores them while the device works
+            self._report_progress(prefill_left=0)
+
+            tokens, scores = sampler.download()
+            finished = self.searches.advance(self.forest, tokens, scores)
+            if finished:
                 self.finished += finished
-                self.schedule.finished([job for job, _ in finished])
-        yield from self.drain()
+                self.scheduler.note_finished([job for job, _ in finished])
+        yield from self.pop_finished()
 
-    def drain(self) -> Iterator[Finished]:
+    def pop_finished(self) -> Iterator[Finished]:
         while self.finished:
             yield self.finished.popleft()
 
     def unfinished(self) -> list[Tree]:
-        running = self.searches.tips()[0]
-        return [tree._replace(jobs=tree.jobs[np.isin(tree.jobs, running)]) for tree in self.forest.trees]
+        running = self.searches.sequences().jobs
+        return [Tree(tree.prompt, tree.jobs[np.isin(tree.jobs, running)]) for tree in self.forest.trees]
 
-    def _grow(self) -> Level:
-        """Move the searches on. While they do not fit, the youngest tree goes back to wait, or half of an only one."""
+    def _extend_rows(self) -> Level:
+        """Append the token that each sequence chose. Jobs are preempted until the new rows fit."""
         while True:
-            jobs, parents, tokens = self.searches.tips()
-            level, rows = self.forest.level(parents, tokens)
+            jobs, parents, tokens = self.searches.sequences()
+            level, rows = self.forest.next_level(parents, tokens)
             if self._fits(level) or jobs.min() == jobs.max():
                 break
-            youngest = np.unique(jobs[level.trees[rows] == level.trees[-1]])
-            leaving = youngest[len(youngest) // 2 :] if level.trees[0] == level.trees[-1] else youngest
-            self.searches.drop(leaving)
-            self.schedule.put_back([Tree(self.forest.trees[level.trees[-1]].prompt, leaving)])
-        self.forest.grow(level)
-        self.searches.move(rows)
+            youngest = level.trees[-1]
+            preempted = np.unique(jobs[level.trees[rows] == youngest])
+            if youngest == level.trees[0]:  # the only tree keeps half of its jobs
+                preempted = preempted[len(preempted) // 2 :]
+            self.searches.drop(preempted)
+            self.scheduler.preempt([Tree(self.forest.trees[youngest].prompt, preempted)])
+        self.forest.advance(level)
+        self.searches.move_to(rows)
         return level
 
     def _fits(self, level: Level) -> bool:
-        rows, limits, in_use = len(level.parents), self.schedule.limits, self.runner.slots_in_use
-        return not rows or (
-            rows <= limits.rows and (in_use() + rows <= limits.slots or in_use(level.parents) <= limits.slots)
-        )
+        rows = len(level.parents)
+        limits = self.scheduler.limits
+        if rows == 0:
+            return True
+        if rows > limits.rows:
+            return False
+        if self.runner.slots_in_use() + rows <= limits.slots:  # an upper bound, which is quicker to get
+            return True
+        return self.runner.slots_in_use(level.parents) <= limits.slots
+
+    def _forward(self, level: Level) -> Sampler:
+        """Decode the running rows, prefill any prompts that there is room for, and start sampling from both."""
+        previous_prompt = self.forest.trees[-1].prompt if self.forest.trees else ()
+        prompts = [tree.prompt for tree in self._admit(level)]
+        jobs, rows, _ = self.searches.sequences()
+        buffer = TransferBuffer()
+        sampler = Sampler(self.scheduler.params, self.forest, jobs, rows, self.noise, buffer)
+
+        logits = [self.runner.decode(level, buffer)]
+        if prompts:
+            prefill_end = self.runner.positions + sum(map(len, prompts))
+            for chunk_logits in self.runner.prefill(prompts, previous_prompt):
+                logits.append(chunk_logits)
+                self._report_progress(prefill_left=max(prefill_end - self.runner.positions, 0))
+        sampler.start(concatenate([part for part in logits if part is not None]))
+        return sampler
 
     def _admit(self, level: Level) -> list[Tree]:
-        jobs, rows, _ = self.searches.tips()
-        slots = self.runner.slots_in_use(level.parents) if self.schedule.waiting else 0
-        entering = self.schedule.admit(self.forest, jobs, rows, slots)
-        if entering:
-            roots = len(self.forest) + np.repeat(np.arange(len(entering)), [len(tree.jobs) for tree in entering])
-            self.forest.plant(entering)
-            self.searches.add(np.concatenate([tree.jobs for tree in entering]), roots)
-            for tree in entering:
+        slots = self.runner.slots_in_use(level.parents) if self.scheduler.waiting else 0
+        trees = self.scheduler.admit(self.forest, self.searches.sequences(), slots)
+        if trees:
+            roots = len(self.forest) + np.arange(len(trees))
+            self.forest.add_trees(trees)
+            jobs = np.concatenate([tree.jobs for tree in trees])
+            self.searches.add(jobs, roots.repeat([len(tree.jobs) for tree in trees]))
+            for tree in trees:
                 self.noise.start(tree)
-        return entering
+        return trees
 
-    def _pulse(self, pulse: Callable[[float], None], jobs: np.ndarray, rows: np.ndarray, unread: int) -> None:
-        if time.monotonic() - self._pulsed >= PULSE_SECONDS:
-            pulse(unread + self.schedule.positions_left(jobs, self.forest.depth_of(rows)))
-            self._pulsed = time.monotonic()
+    def _report_progress(self, prefill_left: int) -> None:
+        if time.monotonic() - self._reported_at < PROGRESS_SECONDS:
+            return
+        sequences = self.searches.sequences()
+        decode_left = self.scheduler.positions_left(sequences.jobs, self.forest.depth_of(sequences.rows))
+        self.on_progress(prefill_left + decode_left)
+        self._reported_at = time.monotonic()

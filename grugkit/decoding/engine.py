@@ -1,4 +1,4 @@
-"""Deals jobs to the tree, and to plain `generate` where the tree would not be exact."""
+"""Sends jobs to the decode trees, and to plain `generate` where a tree would not be exact."""
 
 import functools
 import itertools
@@ -12,21 +12,20 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..common.progress import Pulse, ignore
+from ..common.progress import ProgressCallback, no_progress
 from ..serving.jobs import Job, main_device, run_generate, stop_criteria
+from . import fallback
 from .batch import Batch
-from .exactness import Traits, job_obstacle, model_obstacle, unhandled
 from .hardware import is_out_of_memory, release_memory
 from .kernels import Kernels
-from .rules import Rules, StopTest
-from .schedule import Schedule
+from .probe import ProbeResult, probe_model
+from .sampling_params import SamplingParams, StopTest
+from .scheduler import Scheduler
 from .searches import Finished
-from .survey import Survey, survey
 from .tree import NO_TOKEN
 
-Tokens = tuple[int, ...]
-MOST_ROWS = {"cuda": 4096, "cpu": 1024}  # more would only take memory
-WORTH_PACKING = 16  # steps
+MAX_ROWS = {"cuda": 4096, "cpu": 1024}  # more would only take memory
+MIN_STEPS_TO_PACK = 16  # reordering the weights for oneDNN pays off after this many steps
 
 
 @dataclass
@@ -48,110 +47,139 @@ class Work:
 
 
 class Engine:
+    """`kind` is "auto", "tree" (refuse to fall back) or "generate" (never use the trees)."""
+
     def __init__(self, model: Any, tokenizer: Any, kind: str = "auto", max_rows: int | None = None) -> None:
         self._model = weakref.ref(model)  # results keep their engine, and must not keep the weights
-        self.tokenizer, self.kind = tokenizer, kind
-        self.max_rows = max_rows or MOST_ROWS.get(main_device(model).type, MOST_ROWS["cpu"])
+        self.tokenizer = tokenizer
+        self.kind = kind
         self.work = Work()
-        self._model_obstacle, self._traits = model_obstacle(model), Traits.of(model)
-        self._tried: set[str] = set()
+        self._device = main_device(model)
+        self.max_rows = max_rows or MAX_ROWS.get(self._device.type, MAX_ROWS["cpu"])
+        self._model_reason = fallback.reason_for_model(model)
+        self._rotary_limit = fallback.rotary_limit(model.config)
+        self._validated: set[str] = set()
 
     @property
     def model(self) -> Any:
         return self._model()
 
-    def obstacle(self, job: Job) -> str | None:
+    def fallback_reason(self, job: Job) -> str | None:
         """Why `job` goes to plain `generate`, as far as can be told without running the model."""
         if self.kind == "generate":
             return "engine='generate'"
-        return self._allowed(self._model_obstacle or job_obstacle(job, self._traits))
-
-    def _allowed(self, reason: str | None) -> str | None:
-        if reason and self.kind == "tree":
-            raise ValueError(f"engine='tree' cannot run this exactly ({reason}); engine='auto' hands it to generate")
+        reason = self._model_reason or fallback.reason_for_job(job, self._device, self._rotary_limit)
+        if reason:
+            self._check_may_fall_back(reason)
         return reason
 
-    def run(self, jobs: Sequence[Job], alone: Sequence[str | None] = (), pulse: Pulse = ignore) -> Iterator[Finished]:
-        """Each job's number and new tokens as it ends. A job that does not fit in memory even by itself is left out.
+    def _check_may_fall_back(self, reason: str) -> None:
+        if self.kind == "tree":
+            raise ValueError(f"engine='tree' cannot run this exactly ({reason}); engine='auto' hands it to generate")
 
-        `alone` holds any reason to run a job by itself, as the handler does.
+    def run(
+        self, jobs: Sequence[Job], reasons: Sequence[str | None] = (), on_progress: ProgressCallback = no_progress
+    ) -> Iterator[Finished]:
+        """Each job's index and new tokens as it ends. A job that does not fit in memory even by itself is left out.
+
+        `reasons` holds, for each job, any reason of the caller's to send it to plain `generate`.
         """
-        obstacles = [reason or self.obstacle(job) for job, reason in itertools.zip_longest(jobs, alone)]
+        reasons = [reason or self.fallback_reason(job) for job, reason in itertools.zip_longest(jobs, reasons)]
         for job in jobs:
-            self._try_out(job)
-        if on_tree := [index for index, reason in enumerate(obstacles) if not reason]:
-            if found := unless_out_of_memory(survey, self.model):
+            self._validate(job)
+
+        on_tree = [index for index, reason in enumerate(reasons) if not reason]
+        if on_tree:
+            probed = unless_out_of_memory(probe_model, self.model)
+            if probed:
                 share = len(on_tree) / len(jobs)
-                for place, tokens in self._run_trees(
-                    [jobs[i] for i in on_tree], found, lambda done: pulse(share * done)
-                ):
+                tree_jobs = [jobs[index] for index in on_tree]
+                for number, tokens in self._run_trees(tree_jobs, probed, lambda done: on_progress(share * done)):
                     self.work.tree += 1
-                    yield on_tree[place], tokens
+                    yield on_tree[number], tokens
             else:
-                failed = self._allowed(f"{type(self.model).__name__} failed a trial on the tree")
-                obstacles = [reason or failed for reason in obstacles]
-        plain = [(index, reason) for index, reason in enumerate(obstacles) if reason]
-        for done, (index, reason) in enumerate(plain, len(jobs) - len(plain) + 1):
+                failure = f"{type(self.model).__name__} failed a trial on the tree"
+                self._check_may_fall_back(failure)
+                reasons = [reason or failure for reason in reasons]
+
+        done = reasons.count(None)
+        for index, reason in enumerate(reasons):
+            if not reason:
+                continue
             if tokens := unless_out_of_memory(run_generate, self.model, self.tokenizer, jobs[index]):
                 self.work.generate += 1
                 self.work.reasons[reason] += 1
                 yield index, tokens
-            pulse(done / len(jobs))
+            done += 1
+            on_progress(done / len(jobs))
 
-    def _try_out(self, job: Job) -> None:
+    def _validate(self, job: Job) -> None:
         """Only `generate` can judge the values of its rarer parameters, so ask it for one token first."""
-        rare = {name: job.keywords[name] for name in unhandled(job)}
-        key = json.dumps([rare, job.keywords["do_sample"], job.keywords["num_beams"]]) if rare else ""
-        if not rare or key in self._tried:
+        rare = {name: job.keywords[name] for name in fallback.not_implemented(job)}
+        if not rare:
             return
-        self._tried.add(key)
-        short = Job(
-            job.prompt._replace(ids=job.prompt.ids[-8:]), {**job.keywords, "max_new_tokens": 1, "min_new_tokens": 0}, 0
-        )
+        key = json.dumps([rare, job.keywords["do_sample"], job.keywords["num_beams"]])
+        if key in self._validated:
+            return
+        self._validated.add(key)
+        prompt = job.prompt._replace(ids=job.prompt.ids[-8:])
+        keywords = {**job.keywords, "max_new_tokens": 1, "min_new_tokens": 0}
         try:
-            run_generate(self.model, self.tokenizer, short)
+            run_generate(self.model, self.tokenizer, Job(prompt, keywords, seed=0))
         except (ValueError, TypeError, IndexError, AttributeError, KeyError) as error:
             raise ValueError(f"generate refuses {rare}: {error}") from error
 
-    def _run_trees(self, jobs: Sequence[Job], found: Survey, pulse: Pulse) -> Iterator[Finished]:
-        model, work, start = self.model, self.work, self.work.positions
-        rules = Rules([job.keywords for job in jobs], _stop_tests(jobs, self.tokenizer), found.vocabulary)
-        kernels = Kernels(model, pack=rules.most.max() >= WORTH_PACKING)
-        runner = found.runner(model, found.layout, kernels)
-        schedule = Schedule([job.prompt.ids for job in jobs], rules, found.memory(), self.max_rows, runner.manner)
+    def _run_trees(self, jobs: Sequence[Job], probed: ProbeResult, on_progress: ProgressCallback) -> Iterator[Finished]:
+        """Run a `Batch`, and a smaller one each time that memory runs out."""
+        stop_tests = _stop_tests(jobs, self.tokenizer)
+        params = SamplingParams([job.keywords for job in jobs], stop_tests, probed.vocab_size)
+        kernels = Kernels(self.model, pack=params.max_new_tokens.max() >= MIN_STEPS_TO_PACK)
+        runner = probed.runner(self.model, probed.layout, kernels)
+        prompts = [job.prompt.ids for job in jobs]
+        scheduler = Scheduler(prompts, params, probed.memory(), self.max_rows, runner.capabilities)
+        positions_before = self.work.positions
 
-        def report(left: float) -> None:
-            done = work.positions - start + runner.positions
-            pulse(done / (done + left))
+        def report(positions_left: float) -> None:
+            done = self.work.positions - positions_before + runner.positions
+            on_progress(done / (done + positions_left))
 
-        while schedule.waiting:
-            batch = Batch(schedule, runner, [job.seed for job in jobs])
+        while scheduler.waiting:
+            batch = Batch(scheduler, runner, [job.seed for job in jobs], report)
             try:
-                yield from batch.run(report)
+                yield from batch.run()
                 return
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
             finally:
-                work.positions += runner.positions
-            work.retries += 1
-            schedule.shrink(batch.unfinished(), max(len(batch.forest), len(batch.searches.tips()[0])))
-            finished, runner = list(batch.drain()), found.runner(model, found.layout, kernels)
+                self.work.positions += runner.positions
+
+            # This is outside the except block, where the traceback would still hold the tensors.
+            self.work.retries += 1
+            rows = max(len(batch.forest), len(batch.searches.sequences().jobs))
+            scheduler.shrink(batch.unfinished(), rows)
+            finished = list(batch.pop_finished())
+            runner = probed.runner(self.model, probed.layout, kernels)
             del batch
-            release_memory()  # out here, because inside the except block the traceback still holds the tensors
+            release_memory()
             yield from finished
 
 
 def _stop_tests(jobs: Sequence[Job], tokenizer: Any) -> list[StopTest | None]:
+    """Jobs with the same stop strings share one test."""
+
     @functools.cache
-    def test(criteria: Any) -> StopTest:
-        def completes(tails: np.ndarray) -> np.ndarray:
-            ids = np.where(tails == NO_TOKEN, 2**31, tails)  # it passes over ids beyond the vocabulary
+    def as_test(criteria: Any) -> StopTest | None:
+        if criteria is None:
+            return None
+
+        def matches(tails: np.ndarray) -> np.ndarray:
+            ids = np.where(tails == NO_TOKEN, 2**31, tails)  # the criteria pass over ids beyond the vocabulary
             return criteria(torch.from_numpy(ids), None).numpy()
 
-        return StopTest(criteria.maximum_token_len, completes)
+        return StopTest(criteria.maximum_token_len, matches)
 
-    return [test(criteria) if (criteria := stop_criteria(job, tokenizer)) else None for job in jobs]
+    return [as_test(stop_criteria(job, tokenizer)) for job in jobs]
 
 
 def unless_out_of_memory(work: Callable[..., Any], *arguments: Any) -> Any:

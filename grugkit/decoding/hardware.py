@@ -33,7 +33,9 @@ def device_name(device: Any) -> str:
     present = {"cpu": 1, "meta": 1, "cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available())}
     if (wanted.index or 0) >= present.get(wanted.type, 0):
         raise ValueError(f"this machine has no device {str(wanted)!r}; leave device out to use {choose_device()}")
-    return str(wanted) if wanted.type == "cuda" else wanted.type
+    if wanted.type == "cuda":
+        return str(wanted)
+    return wanted.type
 
 
 def dtype_for(dtype: Any, device: str) -> torch.dtype:
@@ -53,20 +55,20 @@ def free_bytes(device: str | torch.device) -> int:
     device = torch.device(device)
     if device.type != "cuda":
         return min([psutil.virtual_memory().available, *_container_room()])
-    cards = range(torch.cuda.device_count()) if device.index is None else [device.index]
-    return sum(
-        torch.cuda.mem_get_info(card)[0] + torch.cuda.memory_reserved(card) - torch.cuda.memory_allocated(card)
-        for card in cards
-    )
+    if device.index is None:
+        return sum(free_bytes(f"cuda:{gpu}") for gpu in range(torch.cuda.device_count()))
+    cached = torch.cuda.memory_reserved(device.index) - torch.cuda.memory_allocated(device.index)
+    return torch.cuda.mem_get_info(device.index)[0] + cached
 
 
 def _container_room() -> Iterator[int]:
     """A container may have less than its machine. Cached files count as free, as they do there."""
-    for limit, used, cached in CGROUP_FILES:
+    for limit, used, prefix in CGROUP_FILES:
         with contextlib.suppress(OSError, ValueError):  # there is no such file, or the limit is "max"
             room = int((CGROUP / limit).read_text()) - int((CGROUP / used).read_text())
-            counts = dict(line.split() for line in (CGROUP / limit).with_name("memory.stat").read_text().splitlines())
-            yield room + sum(int(counts.get(f"{cached}{kind}_file", 0)) for kind in ("active", "inactive"))
+            lines = (CGROUP / limit).with_name("memory.stat").read_text().splitlines()
+            counts = dict(line.split() for line in lines)
+            yield room + int(counts.get(f"{prefix}active_file", 0)) + int(counts.get(f"{prefix}inactive_file", 0))
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -76,21 +78,27 @@ def is_out_of_memory(error: BaseException) -> bool:
 def check_room(checkpoint: Checkpoint, device: str, dtype: torch.dtype) -> None:
     if getattr(checkpoint.config, "quantization_config", None):  # its size cannot be told from its shapes
         return
-    name, need = checkpoint.base.name, checkpoint.size(dtype)
-    if need > (free := free_bytes(device)):
-        raise MemoryError(
-            f"{name} needs {need / 1e9:.1f} GB for its weights in {dtype_name(dtype)}, and {device} has "
-            f"{free / 1e9:.1f} GB free, so its weights were not fetched. Close other models, or use a larger machine "
-            "or a smaller model" + (", or pass dtype='bfloat16'." if dtype == torch.float32 else ".")
-        )
+    needed = checkpoint.size(dtype)
+    free = free_bytes(device)
+    if needed <= free:
+        return
+    remedy = "Close other models, or use a larger machine or a smaller model"
+    if dtype == torch.float32:
+        remedy += ", or pass dtype='bfloat16'"
+    raise MemoryError(
+        f"{checkpoint.base.name} needs {needed / 1e9:.1f} GB for its weights in {dtype_name(dtype)}, and {device} has "
+        f"{free / 1e9:.1f} GB free, so its weights were not fetched. {remedy}."
+    )
 
 
 def placement(model: Any) -> str:
     """Where the weights are, in words."""
+    devices = {str(parameter.device).replace("meta", "offloaded") for parameter in model.parameters()}
+    text = " + ".join(sorted(devices))
     device = main_device(model)
-    places = sorted({str(parameter.device).replace("meta", "offloaded") for parameter in model.parameters()})
-    card = f" ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else ""
-    return " + ".join(places) + card
+    if device.type == "cuda":
+        text += f" ({torch.cuda.get_device_name(device)})"
+    return text
 
 
 def release_memory() -> None:

@@ -15,28 +15,28 @@ from . import hardware
 # Not cuDNN's, which torch prefers on the H100 and later: it builds a plan for each shape, and nearly every step is new.
 ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 SMALLEST_FOR_ONEDNN = 1 << 16  # weights in a layer
-PACKED_SHARE = 1 / 8  # of the free memory, for a second copy of the weights in the order that oneDNN reads fastest
+PACKED_SHARE = 1 / 8  # the most of the free memory that packed weights may take
 
 
 class Kernels:
     """On x86, torch multiplies float32 with MKL, which is half as fast as oneDNN on AMD's processors."""
 
     def __init__(self, model: Any, pack: bool) -> None:
-        usable = torch.backends.mkldnn.is_available() and platform.machine().lower() in ("x86_64", "amd64")
-        layers = [layer for layer in model.modules() if usable and _suits_onednn(layer)]
+        """`pack` allows a second copy of the weights, in the order that oneDNN reads fastest."""
+        self.forwards: dict[torch.nn.Module, Any] = {}
+        if not torch.backends.mkldnn.is_available() or platform.machine().lower() not in ("x86_64", "amd64"):
+            return
+        layers = [layer for layer in model.modules() if _suits_onednn(layer)]
         size = sum(layer.weight.nbytes for layer in layers)
         pack = pack and 0 < size < PACKED_SHARE * hardware.free_bytes("cpu")
-        self.forwards = {
-            layer: functools.partial(
-                _linear,
-                torch.ops.mkldnn._reorder_linear_weight(layer.weight.data, 64) if pack else layer.weight,
-                layer.bias,
-            )
-            for layer in layers
-        }
+        for layer in layers:
+            weight = layer.weight
+            if pack:
+                weight = torch.ops.mkldnn._reorder_linear_weight(weight.data, 64)
+            self.forwards[layer] = functools.partial(_linear, weight, layer.bias)
 
     @contextlib.contextmanager
-    def chosen(self) -> Iterator[None]:
+    def applied(self) -> Iterator[None]:
         try:
             for layer, forward in self.forwards.items():
                 vars(layer)["forward"] = forward

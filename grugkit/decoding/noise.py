@@ -19,19 +19,22 @@ class Noise:
     """
 
     def __init__(self, seeds: Sequence[int | None], device: torch.device) -> None:
-        self.seeds, self.device = seeds, device
+        self.seeds = seeds
+        self.device = device
         self.stream_of = np.zeros(len(seeds), int)  # for each job
         self.streams: dict[int, torch.Generator] = {}
         self._numbers = itertools.count()
 
     def start(self, tree: Tree) -> None:
-        streams: dict[int, int] = {}
+        stream_by_seed: dict[int, int] = {}
         for job in tree.jobs.tolist():
-            if (seed := self.seeds[job]) is not None:
-                if seed not in streams:
-                    streams[seed] = next(self._numbers)
-                    self.streams[streams[seed]] = torch.Generator(self.device).manual_seed(seed)
-                self.stream_of[job] = streams[seed]
+            seed = self.seeds[job]
+            if seed is None:
+                continue
+            if seed not in stream_by_seed:
+                stream_by_seed[seed] = next(self._numbers)
+                self.streams[stream_by_seed[seed]] = torch.Generator(self.device).manual_seed(seed)
+            self.stream_of[job] = stream_by_seed[seed]
 
     def draw(self, streams: np.ndarray, vocabulary: int) -> Tensor:
         """The next noise of these streams. All others have ended."""
@@ -48,9 +51,10 @@ def noise_matches_multinomial(device: torch.device) -> bool:
     if device.type == "meta":  # the workers will ask again, of their own devices
         return True
     probabilities = torch.full((1, 1000), 1e-3, device=device)
-    ours, theirs = (torch.Generator(device).manual_seed(0) for _ in range(2))
-    return all(
-        (probabilities / torch.empty(1000, device=device).exponential_(generator=ours)).argmax()
-        == torch.multinomial(probabilities, 1, generator=theirs)
-        for _ in range(4)
-    )
+    ours = torch.Generator(device).manual_seed(0)
+    theirs = torch.Generator(device).manual_seed(0)
+    for _ in range(4):
+        noise = torch.empty(1000, device=device).exponential_(generator=ours)
+        if (probabilities / noise).argmax() != torch.multinomial(probabilities, 1, generator=theirs):
+            return False
+    return True

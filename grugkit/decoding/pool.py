@@ -1,4 +1,4 @@
-"""The forward pass with one copy of each key and value, in a pool of slots for each attention layer."""
+"""The runner that holds each token's keys and values once, in a pool of slots for each attention layer."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -9,157 +9,206 @@ import torch
 import transformers
 from torch import Tensor
 
-from .attention import Reach, Rerouting, Seating, Softmax
+from .attention import AttentionOptions, AttentionOverride, AttentionPlan, MaskSpec
 from .kernels import Kernels
-from .parcel import Parcel
-from .runner import Layout, Runner, Unsuited
-from .schedule import Manner
-from .slots import SLOT, Benches, Slots
+from .runner import AttentionLayout, ModelRunner, TokenIds, UnsupportedModel
+from .scheduler import Capabilities
+from .slots import SLOT, QueryBlocks, Slots
 from .states import States, StatesOnly, with_room
+from .transfer import TransferBuffer
 from .tree import Level
 
-READ_AT_ONCE = {"cuda": 4096, "cpu": 512}  # prompt tokens in a forward call
-READERS_A_BENCH = 128
-QUERIES_A_BENCH = {"cuda": 64, "cpu": 24}  # rows times the heads that share a key head
+PREFILL_TOKENS = {"cuda": 4096, "cpu": 512}  # in a forward call
+PREFILL_BLOCK = 128  # prompt tokens in a query block
+DECODE_BLOCK = {"cuda": 64, "cpu": 24}  # rows in a query block, times the heads that share a key head
 KNOWN_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer", "LinearAttention")
 KNOWN_TENSORS = {"position_ids", "cache_position", "s_aux"}
 
 
-class Piece(NamedTuple):
-    """A stretch of a prompt that is read on one bench."""
+class Chunk(NamedTuple):
+    """The tokens from `start` to `stop` of one prompt, which are one query block."""
 
     row: int
-    prompt: tuple[int, ...]
+    prompt: TokenIds
     columns: np.ndarray  # of `Slots.table`, for the whole prompt
     start: int
     stop: int
 
 
-class Pool(Runner):
-    manner = Manner(rolls=True)
+class Pool(ModelRunner):
+    capabilities = Capabilities(continuous=True)
 
-    def __init__(self, model: Any, layout: Layout, kernels: Kernels) -> None:
+    def __init__(self, model: Any, layout: AttentionLayout, kernels: Kernels) -> None:
         super().__init__(model, layout, kernels)
         config = model.config.get_text_config(decoder=True)
-        cached = transformers.DynamicCache(config=model.config).layers
-        layers = {type(layer).__name__ for layer in cached}
-        self.unmasked = {getattr(layer, "sliding_window", None) for layer in cached} - {None}  # windows yet to be seen
-        # Chunks and Llama 4's temperature matter only far into a text, so no short trial would show them.
-        by_cache_length = getattr(config, "attention_chunk_size", None) or getattr(config, "floor_scale", None)
-        if by_cache_length or not all(name.startswith(KNOWN_LAYERS) for name in layers):
-            raise Unsuited
-        self.attention, self.slots = Rerouting(model), Slots()
-        self.states = States() if any(name.startswith("LinearAttention") for name in layers) else None
-        self.pools: dict[int, list[Tensor]] = {}  # keys and values [slots, key heads, d], by call of attention
-        self.owners: dict[tuple[int, torch.device], int] = {}
-        self.caps = config._attn_implementation != "sdpa"  # which leaves out a soft cap
-        self.kind = "cuda" if self.device.type == "cuda" else "cpu"
-        self.sharing = 1
+        cache_layers = transformers.DynamicCache(config=model.config).layers
+        layer_types = {type(layer).__name__ for layer in cache_layers}
+        if not all(name.startswith(KNOWN_LAYERS) for name in layer_types):
+            raise UnsupportedModel
+        # Chunked attention and Llama 4's temperature matter only far into a text, so the probe would not show them.
+        if getattr(config, "attention_chunk_size", None) or getattr(config, "floor_scale", None):
+            raise UnsupportedModel
+
+        self.slots = Slots()
+        self.pools: dict[int, list[Tensor]] = {}  # by attention layer: keys and values, each [slots, key heads, d]
+        self.pool_owners: dict[tuple[int, torch.device], int] = {}
+        self.states: States | None = None
+        if any(name.startswith("LinearAttention") for name in layer_types):
+            self.states = States()
+        self.attention = AttentionOverride(model)
+        self.unseen_windows = {getattr(layer, "sliding_window", None) for layer in cache_layers} - {None}
+        self.applies_soft_cap = config._attn_implementation != "sdpa"  # transformers' sdpa leaves it out
+        self.device_type = "cuda" if self.device.type == "cuda" else "cpu"
+        self.heads_per_key = 1
 
     def slots_in_use(self, parents: np.ndarray | None = None) -> int:
-        return len(self.slots) if parents is None else self.slots.needed_for(parents)
+        if parents is None:
+            return len(self.slots)
+        return self.slots.needed_for(parents)
 
-    def held(self) -> tuple[list[Tensor], list[Tensor]]:
-        states = self.states.stores.values() if self.states else ()
-        return [pool[0] for pair in self.pools.values() for pool in pair], [store[0] for store in states]
+    def memory_samples(self) -> tuple[list[Tensor], list[Tensor]]:
+        token = [pool[0] for keys_and_values in self.pools.values() for pool in keys_and_values]
+        if not self.states:
+            return token, []
+        return token, [store[0] for store in self.states.stores.values()]
 
-    def read(self, prompts: Sequence[tuple[int, ...]], last: tuple[int, ...]) -> Iterator[Tensor | None]:
-        """Prompts are read end to end, with no padding. A recurrent state needs each one whole and by itself."""
-        shared = [
-            0 if self.states else len(os.path.commonprefix([before, prompt[:-1]]))  # type: ignore[type-var]
-            for before, prompt in zip([last, *prompts], prompts, strict=False)
-        ]
-        first_row, most = self.slots.rows, min(READ_AT_ONCE[self.kind], max(self.limits.slots, READERS_A_BENCH))
-        paths = self.slots.plant([len(prompt) for prompt in prompts], shared)
-        pieces: list[Piece] = []
-        for row, (prompt, columns, start) in enumerate(zip(prompts, paths, shared, strict=True), first_row):
-            for begin in range(start, len(prompt), READERS_A_BENCH):
-                pieces.append(Piece(row, prompt, columns, begin, min(begin + READERS_A_BENCH, len(prompt))))
-                whole, size = pieces[-1].stop == len(prompt), sum(piece.stop - piece.start for piece in pieces)
-                if whole if self.states else size >= most:
-                    yield self._read(pieces)
-                    pieces = []
-        if pieces:
-            yield self._read(pieces)
+    def prefill(self, prompts: Sequence[TokenIds], previous_prompt: TokenIds) -> Iterator[Tensor | None]:
+        """Prompts are packed end to end, with no padding. A recurrent state needs each one whole and by itself."""
+        shared = [0] * len(prompts)  # how many first tokens each prompt has in common with the one before
+        if not self.states:
+            for index, prompt in enumerate(prompts):
+                shared[index] = len(os.path.commonprefix([previous_prompt, prompt[:-1]]))  # type: ignore[type-var]
+                previous_prompt = prompt
+        first_row = self.slots.rows
+        columns = self.slots.add_prompts([len(prompt) for prompt in prompts], shared)
 
-    def _read(self, pieces: list[Piece]) -> Tensor | None:
-        widths = np.array([piece.stop - piece.start for piece in pieces])
-        seen = [piece.columns[: piece.stop] for piece in pieces]
-        benches = Benches(widths, np.array([len(columns) for columns in seen]), np.concatenate(seen))
-        positions = np.concatenate([np.arange(piece.start, piece.stop) for piece in pieces])
-        queries = np.array([np.arange(len(positions)), np.repeat([piece.row for piece in pieces], widths), positions])
-        slots = self.slots.table[SLOT, np.concatenate([piece.columns[piece.start : piece.stop] for piece in pieces])]
-        tokens = [token for piece in pieces for token in piece.prompt[piece.start : piece.stop]]
-        # A list, since accelerate would move a tensor to the first card, and the last one uses it.
-        ends = [
-            int(end) - 1 for end, piece in zip(widths.cumsum(), pieces, strict=True) if piece.stop == len(piece.prompt)
-        ]
+        budget = min(PREFILL_TOKENS[self.device_type], max(self.limits.slots, PREFILL_BLOCK))
+        chunks: list[Chunk] = []
+        for index, prompt in enumerate(prompts):
+            for start in range(shared[index], len(prompt), PREFILL_BLOCK):
+                stop = min(start + PREFILL_BLOCK, len(prompt))
+                chunks.append(Chunk(first_row + index, prompt, columns[index], start, stop))
+                if self.states:
+                    is_full = stop == len(prompt)
+                else:
+                    is_full = sum(chunk.stop - chunk.start for chunk in chunks) >= budget
+                if is_full:
+                    yield self._prefill_chunks(chunks)
+                    chunks = []
+        if chunks:
+            yield self._prefill_chunks(chunks)
+
+    def _prefill_chunks(self, chunks: list[Chunk]) -> Tensor | None:
+        tokens: list[int] = []
+        positions: list[int] = []
+        rows: list[int] = []
+        prompt_ends = []  # a list, because accelerate would move a tensor to the first GPU, and the last one uses it
+        for chunk in chunks:
+            tokens += chunk.prompt[chunk.start : chunk.stop]
+            positions += range(chunk.start, chunk.stop)
+            rows += [chunk.row] * (chunk.stop - chunk.start)
+            if chunk.stop == len(chunk.prompt):
+                prompt_ends.append(len(tokens) - 1)
+        new_columns = np.concatenate([chunk.columns[chunk.start : chunk.stop] for chunk in chunks])
+        inputs = np.array([tokens, positions, self.slots.table[SLOT, new_columns]])[:, None]
+        blocks = QueryBlocks(
+            widths=np.array([chunk.stop - chunk.start for chunk in chunks]),
+            sizes=np.array([chunk.stop for chunk in chunks]),
+            columns=np.concatenate([chunk.columns[: chunk.stop] for chunk in chunks]),
+        )
+        self._plan(TransferBuffer(), inputs, blocks, np.array([np.arange(len(tokens)), rows, positions]))
+
         cache = StatesOnly(config=self.model.config) if self.states else None
-        inputs = np.array([tokens, positions, slots])[:, None]
-        logits = self._forward(Parcel(), inputs, benches, queries, lambda: cache, ends or [0])[0]
+        logits = self._forward(cache, logits_to_keep=prompt_ends or [0])[0]
         if self.states:
             self.states.add(cache, self.limits.rows)
-        return None if not ends else logits if "logits_to_keep" in self.takes else logits[ends]
+        if not prompt_ends:
+            return None
+        if self.takes_logits_to_keep:
+            return logits
+        return logits[prompt_ends]
 
-    def step(self, level: Level, parcel: Parcel) -> Tensor | None:
-        slots, states, rows = self.slots.grow(level.parents, level.positions), self.states, np.arange(len(level.tokens))
-        copies = states.plan(level.parents, parcel) if states else None
+    def decode(self, level: Level, buffer: TransferBuffer) -> Tensor | None:
+        slots = self.slots.advance(level.parents, level.positions)
+        rows = np.arange(len(level.tokens))
+        input_order = rows
+        if self.states:
+            copies = self.states.plan_copies(level.parents, buffer)
+            input_order = self.states.entry_of
+            row_order = buffer.add(input_order)
         if not len(rows):
             return None
-        places = states.place_of if states else rows
-        inputs = np.empty((3, len(rows), 1), int)
-        inputs[:, places, 0] = level.tokens, level.positions, slots
-        benches = self.slots.benches(level.trees, max(QUERIES_A_BENCH[self.kind] // self.sharing, 8))
-        queries, in_order = np.array([places, rows, level.positions]), parcel.add(places)
-        logits = self._forward(
-            parcel, inputs, benches, queries, lambda: states and states.arranged(copies, self.limits.rows)
-        )
-        return logits[:, -1].index_select(0, in_order(logits.device)) if states else logits[:, -1]
 
-    def _forward(
-        self, parcel: Parcel, inputs: np.ndarray, benches: Benches, queries: np.ndarray, cache: Any, keep: Any = None
-    ) -> Tensor:
-        """`inputs` holds tokens, positions and slots. `cache()` is called once the parcel is complete."""
-        self.seating = Seating(parcel, self.slots.table, benches, queries, self.layout.key_size, self.kind)
-        self.inputs, self.calls = parcel.add(inputs), 0
-        self.first_keys: list[Tensor] = []
+        inputs = np.empty((3, len(rows), 1), int)
+        inputs[:, input_order, 0] = [level.tokens, level.positions, slots]
+        blocks = self.slots.query_blocks(level.trees, max(DECODE_BLOCK[self.device_type] // self.heads_per_key, 8))
+        self._plan(buffer, inputs, blocks, np.array([input_order, rows, level.positions]))
+        if not self.states:
+            return self._forward(cache=None)[:, -1]
+        logits = self._forward(self.states.cache_for_step(copies, self.limits.rows))[:, -1]
+        return logits.index_select(0, row_order(logits.device))
+
+    def _plan(self, buffer: TransferBuffer, inputs: np.ndarray, blocks: QueryBlocks, queries: np.ndarray) -> None:
+        """Complete the buffer for a forward call. `inputs` is [3, batch, length]: tokens, positions and slots."""
+        self.plan = AttentionPlan(buffer, self.slots.table, blocks, queries, self.layout.key_size, self.device_type)
+        self.inputs = buffer.add(inputs)
         self.positions += queries.shape[1]
-        ids, positions, _ = self.inputs(self.device)
-        # With neither a mask nor a cache, transformers would search the ids and positions, and wait for the device.
-        unused = {} if self.states else {"attention_mask": torch.ones_like(ids), "use_cache": False}
-        with self.attention.to(self._attend):
-            logits = self._call(cache(), keep, input_ids=ids, position_ids=positions, **unused).logits
-        if not self.calls or self.unmasked:  # a window that only the cache keeps is not the same as a mask
-            raise Unsuited
+
+    def _forward(self, cache: Any, logits_to_keep: list[int] | None = None) -> Tensor:
+        """Call the model on the planned inputs. Each of its attention layers calls `_attend`."""
+        self.layers_called = 0
+        self.first_keys: list[Tensor] = []
+        input_ids, position_ids, _ = self.inputs(self.device)
+        inputs: dict[str, Any] = {"input_ids": input_ids, "position_ids": position_ids}
+        if cache is None:
+            # With neither a mask nor a cache, transformers would search the ids and positions, and wait for the device.
+            inputs.update(attention_mask=torch.ones_like(input_ids), use_cache=False)
+        with self.attention.using(self._attend):
+            logits = self.call_model(cache, logits_to_keep, **inputs).logits
+        if not self.layers_called or self.unseen_windows:  # a window that only the cache keeps is not a mask
+            raise UnsupportedModel
         return logits
 
-    def _attend(self, module: Any, query: Tensor, keys: Tensor, values: Tensor, reach: Any, **asked: Any) -> Any:
+    def _attend(self, module: Any, query: Tensor, keys: Tensor, values: Tensor, mask: Any, **options: Any) -> Any:
         """Write the new keys and values to their slots, and attend. All are [batch, heads, length, d]."""
-        number, self.calls = self.calls, self.calls + 1
-        if number == len(self.layout.sources):
-            self._learn(keys, values, reach, asked)
-        shape, self.sharing = (query.shape[0], query.shape[2], query.shape[1], -1), query.shape[1] // keys.shape[1]
-        query, keys, values = (part.transpose(1, 2).flatten(0, 1) for part in (query, keys, values))
-        # Layers that share keys have one pool on each of their devices.
-        source = self.owners.setdefault((self.layout.sources[number], query.device), number)
-        if source == number:
-            stores, slots = self.pools.get(number, (None, None)), self.inputs(query.device)[2].flatten()
-            self.pools[number] = [
-                with_room(store, new, self.slots.reach, self.limits.slots).index_copy_(0, slots, new)
-                for store, new in zip(stores, (keys, values), strict=True)
-            ]
-        self.unmasked.discard(reach.window)
-        softmax = Softmax(asked.get("scaling"), asked.get("softcap") if self.caps else None, asked.get("s_aux"))
-        keys, values = self.pools[source]
-        return self.seating.attend(query, keys, values, reach, softmax).view(shape), None
+        layer = self.layers_called
+        self.layers_called += 1
+        if layer == len(self.layout.key_sources):
+            self._inspect_layer(layer, keys, values, mask, options)
+        batch, heads, length, _ = query.shape
+        self.heads_per_key = heads // keys.shape[1]
+        self.unseen_windows.discard(mask.window)
 
-    def _learn(self, keys: Tensor, values: Tensor, reach: Any, asked: dict[str, Any]) -> None:
+        # Layers that share keys have one pool on each of their devices.
+        owner = self.pool_owners.setdefault((self.layout.key_sources[layer], query.device), layer)
+        if owner == layer:
+            self._write(layer, keys, values)
+        keys, values = self.pools[owner]
+        soft_cap = options.get("softcap") if self.applies_soft_cap else None
+        attention_options = AttentionOptions(options.get("scaling"), soft_cap, options.get("s_aux"))
+        output = self.plan.attend(_by_token(query), keys, values, mask.window, attention_options)
+        return output.view(batch, length, heads, -1), None
+
+    def _write(self, layer: int, keys: Tensor, values: Tensor) -> None:
+        slots = self.inputs(keys.device)[2].flatten()
+        old_pools = self.pools.get(layer, (None, None))
+        self.pools[layer] = []
+        for old, new in zip(old_pools, (_by_token(keys), _by_token(values)), strict=True):
+            pool = with_room(old, new, self.slots.high_water, self.limits.slots)
+            self.pools[layer].append(pool.index_copy_(0, slots, new))
+
+    def _inspect_layer(self, layer: int, keys: Tensor, values: Tensor, mask: Any, options: dict[str, Any]) -> None:
         """In the model's first forward call: refuse what the pool cannot do, and find the layers that share keys."""
-        tensors = {name for name, value in asked.items() if isinstance(value, Tensor)}
-        if not isinstance(reach, Reach) or tensors - KNOWN_TENSORS or asked.get("is_causal") is False:
-            raise Unsuited
-        self.first_keys.append(own := torch.cat([keys.flatten(), values.flatten()]).cpu())
-        self.layout.sources.append(
-            next((n for n, other in enumerate(self.first_keys) if own.equal(other)), self.calls - 1)
-        )
+        tensors = {name for name, value in options.items() if isinstance(value, Tensor)}
+        if not isinstance(mask, MaskSpec) or tensors - KNOWN_TENSORS or options.get("is_causal") is False:
+            raise UnsupportedModel
+        own = torch.cat([keys.flatten(), values.flatten()]).cpu()
+        same = [number for number, other in enumerate(self.first_keys) if own.equal(other)]
+        self.first_keys.append(own)
+        self.layout.key_sources.append(min(same, default=layer))
         self.layout.key_size = max(self.layout.key_size, keys.shape[1] * keys.shape[3])
+
+
+def _by_token(tensor: Tensor) -> Tensor:
+    """[batch, heads, length, d] -> [tokens, heads, d]."""
+    return tensor.transpose(1, 2).flatten(0, 1)

@@ -1,4 +1,4 @@
-"""What the loop needs of a forward pass, and what all of them have in common."""
+"""The interface of a forward pass. `pool` and `cache_rows` implement it."""
 
 import inspect
 from abc import ABC, abstractmethod
@@ -11,60 +11,70 @@ from torch import Tensor
 
 from ..serving.jobs import main_device
 from .kernels import Kernels
-from .parcel import Parcel
-from .schedule import Limits, Manner
+from .scheduler import Capabilities, Limits
+from .transfer import TransferBuffer
 from .tree import Level
 
+TokenIds = tuple[int, ...]
 
-class Unsuited(Exception):
-    """The model needs what this forward pass cannot give."""
+
+class UnsupportedModel(Exception):
+    """The model needs something that this runner cannot give."""
 
 
 @dataclass
-class Layout:
+class AttentionLayout:
     """What the first forward call showed of a model's attention."""
 
-    sources: list[int] = field(default_factory=list)  # for each call of attention, the first with the same keys
+    key_sources: list[int] = field(default_factory=list)  # for each attention layer, the first with the same keys
     key_size: int = 1  # elements in a token's keys, in the widest layer
 
 
 def cache_keyword(model: Any) -> str | None:
     """`past_key_values` was renamed in transformers 5.27."""
-    takes = inspect.signature(model.forward).parameters
-    return next((name for name in ("cache", "past_key_values") if name in takes), None)
+    for name in ("cache", "past_key_values"):
+        if name in inspect.signature(model.forward).parameters:
+            return name
+    return None
 
 
-class Runner(ABC):
-    """Rows are numbered as in the forest: a step's children first, then the prompts that are read."""
+class ModelRunner(ABC):
+    """Rows are numbered as in the forest: those of a decode step first, and then the prompts that are prefilled."""
 
-    manner: Manner
-    start: int | None = None  # the token that an encoder-decoder's decoder begins with
+    capabilities: Capabilities
+    start_token: int | None = None  # the token that an encoder-decoder's decoder begins with
 
-    def __init__(self, model: Any, layout: Layout, kernels: Kernels) -> None:
-        self.model, self.layout, self.kernels = model, layout, kernels
-        self.device, self.cache_keyword = main_device(model), cache_keyword(model) or ""
-        self.takes = inspect.signature(model.forward).parameters
+    def __init__(self, model: Any, layout: AttentionLayout, kernels: Kernels) -> None:
+        self.model = model
+        self.layout = layout
+        self.kernels = kernels
+        self.device = main_device(model)
+        self.cache_keyword = cache_keyword(model) or ""
+        self.takes_logits_to_keep = "logits_to_keep" in inspect.signature(model.forward).parameters
         self.limits = Limits(1, 1)  # what to allocate for
         self.positions = 0  # how many tokens the model has computed
 
     @abstractmethod
-    def read(self, prompts: Sequence[tuple[int, ...]], last: tuple[int, ...]) -> Iterator[Tensor | None]:
-        """Add a row for each prompt; `last` is that of the row before. Yields any logits after each forward call."""
+    def prefill(self, prompts: Sequence[TokenIds], previous_prompt: TokenIds) -> Iterator[Tensor | None]:
+        """Add a row for each prompt. After each forward call, yields the logits of the prompts that it completed."""
 
     @abstractmethod
-    def step(self, level: Level, parcel: Parcel) -> Tensor | None:
+    def decode(self, level: Level, buffer: TransferBuffer) -> Tensor | None:
         """The logits of the level's rows, if it has any."""
 
     @abstractmethod
-    def held(self) -> tuple[list[Tensor], list[Tensor]]:
-        """A token's keys and values, and a row's recurrent states, as samples to measure."""
+    def memory_samples(self) -> tuple[list[Tensor], list[Tensor]]:
+        """One token's keys and values, and one row's recurrent states, whose sizes can be measured."""
 
     def slots_in_use(self, parents: np.ndarray | None = None) -> int:
-        """Now, or after a step from these rows. A batch that does not roll is admitted for its worst case instead."""
+        """Now, or after a step from these rows. A static batch is admitted for its worst case, and counts none."""
         return 0
 
-    def _call(self, cache: Any, logits_to_keep: Any = None, **inputs: Any) -> Any:
-        if logits_to_keep is not None and "logits_to_keep" in self.takes:
+    def call_model(self, cache: Any, logits_to_keep: Any = None, **inputs: Any) -> Any:
+        """The model's forward call."""
+        inputs[self.cache_keyword] = cache
+        inputs.setdefault("use_cache", True)
+        if logits_to_keep is not None and self.takes_logits_to_keep:
             inputs["logits_to_keep"] = logits_to_keep
-        with self.kernels.chosen():
-            return self.model(**{"use_cache": True, self.cache_keyword: cache, **inputs})
+        with self.kernels.applied():
+            return self.model(**inputs)

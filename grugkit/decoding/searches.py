@@ -1,99 +1,132 @@
-"""One `generate` call each, as a walk over a tree. Searches of one kind take their step together, as arrays.
+"""Greedy, sampled and beam search on the rows of the trees. Searches of one kind take their step together, as arrays.
 
-A search stands on its tips: one row, or one for each beam. Each step it is offered the best next tokens of every tip,
-and either finishes or names the token that each tip goes on with.
+In each step a search gets the candidate tokens of its sequences. It then finishes, or names each one's next token.
 """
 
-from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
-from .rules import Rules
+from .sampling_params import SamplingParams
 from .tree import Forest
 
 Finished = tuple[int, tuple[int, ...]]  # a job and its new tokens
 RULED_OUT = np.float32(-1e9)  # the score that transformers gives a beam that must not win
 
 
-class Paths:
-    """Greedy decoding and sampling: take the token on offer."""
+class Sequences(NamedTuple):
+    """All running sequences, with an entry for each."""
 
-    def __init__(self, rules: Rules, beams: int) -> None:
-        self.rules, self.beams = rules, beams
+    jobs: np.ndarray
+    rows: np.ndarray
+    next_tokens: np.ndarray
+
+
+class GreedySearch:
+    """Takes each job's best candidate. A sampled token arrives as the only candidate, so this serves sampling too."""
+
+    def __init__(self, params: SamplingParams, num_beams: int = 1) -> None:
+        self.params = params
+        self.num_beams = num_beams
         self.jobs = np.zeros(0, int)
-        self.tips = np.zeros((0, beams), int)  # [searches, beams]
-        self.tokens = self.tips  # what each tip goes on with
+        self.rows = np.zeros((0, num_beams), int)  # [jobs, beams]
+        self.next_tokens = self.rows  # [jobs, beams]
 
     def add(self, jobs: np.ndarray, roots: np.ndarray) -> None:
         self.jobs = np.append(self.jobs, jobs)
-        self.tokens = self.tips = np.vstack([self.tips, roots[:, None].repeat(self.beams, axis=1)])
+        self.rows = np.vstack([self.rows, roots[:, None].repeat(self.num_beams, axis=1)])
+        self.next_tokens = np.zeros_like(self.rows)  # `advance` sets them
 
-    def keep(self, which: np.ndarray) -> None:
-        self.jobs, self.tips, self.tokens = self.jobs[which], self.tips[which], self.tokens[which]
+    def keep(self, mask: np.ndarray) -> None:
+        self.jobs = self.jobs[mask]
+        self.rows = self.rows[mask]
+        self.next_tokens = self.next_tokens[mask]
 
-    def advance(self, forest: Forest, tokens: np.ndarray, scores: np.ndarray) -> Iterator[Finished]:
-        """`tokens` and `scores` are [tips, offers], best first. Of equals, `generate` takes the lowest id."""
-        self.tokens = np.where(scores == scores[:, :1], tokens, tokens[:, :1]).min(axis=1, keepdims=True)
-        ended = self.rules.ends(forest, self.jobs, self.tips, self.tokens)[:, 0]
+    def advance(self, forest: Forest, tokens: np.ndarray, scores: np.ndarray) -> list[Finished]:
+        """`tokens` and `scores` are [sequences, candidates], best first."""
+        tied_for_best = np.where(scores == scores[:, :1], tokens, tokens[:, :1])
+        self.next_tokens = tied_for_best.min(axis=1, keepdims=True)  # `generate` takes the lowest id
+        ended = self.params.would_end(forest, self.jobs, self.rows, self.next_tokens)[:, 0]
+        finished = []
         for index in np.flatnonzero(ended):
-            yield int(self.jobs[index]), forest.tokens(self.tips[index, 0], self.tokens[index, 0])
+            output = forest.output(self.rows[index, 0], self.next_tokens[index, 0])
+            finished.append((int(self.jobs[index]), output))
         self.keep(~ended)
+        return finished
 
 
-class Beams(Paths):
+class BeamSearch(GreedySearch):
     """The beam search of transformers, decision for decision."""
 
-    def __init__(self, rules: Rules, beams: int, wants: int) -> None:
-        super().__init__(rules, beams)
-        self.wants = wants
-        self.scores = np.zeros((0, beams), np.float32)  # of the running beams
-        self.closed = self.scores  # of the best finished ones, best first
-        self.winners: dict[int, tuple[int, ...]] = {}
+    def __init__(self, params: SamplingParams, num_beams: int, num_candidates: int) -> None:
+        super().__init__(params, num_beams)
+        self.num_candidates = num_candidates
+        self.running_scores = np.zeros((0, num_beams), np.float32)
+        self.finished_scores = self.running_scores  # best first
+        self.best_outputs: dict[int, tuple[int, ...]] = {}
 
     def add(self, jobs: np.ndarray, roots: np.ndarray) -> None:
         super().add(jobs, roots)
-        scores = np.full((len(jobs), self.beams), RULED_OUT)
-        self.closed = np.vstack([self.closed, scores])
-        scores[:, 0] = 0  # only one counts, or all beams would take the same first token
-        self.scores = np.vstack([self.scores, scores])
+        scores = np.full((len(jobs), self.num_beams), RULED_OUT)
+        self.finished_scores = np.vstack([self.finished_scores, scores])
+        scores[:, 0] = 0  # only one beam counts at first, or all would take the same token
+        self.running_scores = np.vstack([self.running_scores, scores])
 
-    def keep(self, which: np.ndarray) -> None:
-        for job in self.jobs[~which].tolist():
-            self.winners.pop(job, None)
-        super().keep(which)
-        self.scores, self.closed = self.scores[which], self.closed[which]
+    def keep(self, mask: np.ndarray) -> None:
+        for job in self.jobs[~mask].tolist():
+            self.best_outputs.pop(job, None)
+        super().keep(mask)
+        self.running_scores = self.running_scores[mask]
+        self.finished_scores = self.finished_scores[mask]
 
-    def advance(self, forest: Forest, tokens: np.ndarray, scores: np.ndarray) -> Iterator[Finished]:
-        each, offers = np.arange(len(self.jobs))[:, None], min(self.wants, tokens.shape[1])
-        totals = (self.scores.reshape(-1, 1) + scores[:, :offers]).reshape(len(each), -1)
-        best = _best(totals, self.wants)  # [searches, candidates]
-        totals, tips = totals[each, best], self.tips[each, best // offers]
-        tokens = tokens[:, :offers].reshape(len(each), -1)[each, best]
-        ended, length = self.rules.ends(forest, self.jobs, tips, tokens), forest.depth_of(tips[:, 0]) + 1
+    def advance(self, forest: Forest, tokens: np.ndarray, scores: np.ndarray) -> list[Finished]:
+        # The best continuations of each job, over all its beams: [jobs, candidates].
+        each_job = np.arange(len(self.jobs))[:, None]
+        per_beam = min(self.num_candidates, tokens.shape[1])
+        totals = self.running_scores.reshape(-1, 1) + scores[:, :per_beam]
+        totals = totals.reshape(len(self.jobs), -1)
+        best = _best(totals, self.num_candidates)
+        totals = totals[each_job, best]
+        rows = self.rows[each_job, best // per_beam]
+        tokens = tokens[:, :per_beam].reshape(len(self.jobs), -1)[each_job, best]
+        ended = self.params.would_end(forest, self.jobs, rows, tokens)
+        length = forest.depth_of(rows[:, 0]) + 1
 
-        closing = np.where(ended, totals / self._norm(length)[:, None], RULED_OUT)[:, : self.beams]
-        for index in np.flatnonzero(closing.max(axis=1) > self.closed[:, 0]):
-            pick = closing[index].argmax()
-            self.winners[int(self.jobs[index])] = forest.tokens(tips[index, pick], tokens[index, pick])
-        self.closed = -np.sort(-np.hstack([self.closed, closing]), axis=1)[:, : self.beams]
+        # Those among the first `num_beams` that end become finished beams.
+        final_scores = np.where(ended, totals / self._length_divisor(length)[:, None], RULED_OUT)[:, : self.num_beams]
+        for index in np.flatnonzero(final_scores.max(axis=1) > self.finished_scores[:, 0]):
+            pick = final_scores[index].argmax()
+            self.best_outputs[int(self.jobs[index])] = forest.output(rows[index, pick], tokens[index, pick])
+        all_finished = np.hstack([self.finished_scores, final_scores])
+        self.finished_scores = -np.sort(-all_finished, axis=1)[:, : self.num_beams]
 
+        # The best of the others go on.
         totals = totals + ended * RULED_OUT
-        running = _best(totals, self.beams)
-        self.tips, self.tokens, self.scores = tips[each, running], tokens[each, running], totals[each, running]
-        done = ended.all(axis=1) | self._is_settled(length)
+        running = _best(totals, self.num_beams)
+        self.rows = rows[each_job, running]
+        self.next_tokens = tokens[each_job, running]
+        self.running_scores = totals[each_job, running]
+
+        done = ended.all(axis=1) | self._cannot_improve(length)
+        finished = []
         for index in np.flatnonzero(done):
             job = int(self.jobs[index])
-            yield job, self.winners.get(job) or forest.tokens(tips[index, 0], tokens[index, 0])
+            finished.append((job, self.best_outputs.get(job) or forest.output(rows[index, 0], tokens[index, 0])))
         self.keep(~done)
+        return finished
 
-    def _norm(self, length: np.ndarray) -> np.ndarray:
-        return (length ** self.rules.length_penalty[self.jobs]).astype(np.float32)
+    def _length_divisor(self, length: np.ndarray) -> np.ndarray:
+        return (length ** self.params.length_penalty[self.jobs]).astype(np.float32)
 
-    def _is_settled(self, length: np.ndarray) -> np.ndarray:
-        """Whether going on is not expected to better the finished beams."""
-        rules, jobs, worst = self.rules, self.jobs, self.closed[:, -1]
-        hoped = np.where(rules.never_early[jobs] & (rules.length_penalty[jobs] > 0), rules.most[jobs], length)
-        return (rules.stops_early[jobs] & (worst > RULED_OUT)) | (self.scores[:, 0] / self._norm(hoped) <= worst)
+    def _cannot_improve(self, length: np.ndarray) -> np.ndarray:
+        """transformers' rule for stopping: going on is not expected to beat the finished beams."""
+        params = self.params
+        worst_finished = self.finished_scores[:, -1]
+        assumes_longest = params.never_stops_early[self.jobs] & (params.length_penalty[self.jobs] > 0)
+        best_length = np.where(assumes_longest, params.max_new_tokens[self.jobs], length)
+        best_possible = self.running_scores[:, 0] / self._length_divisor(best_length)
+        has_enough = params.stops_early[self.jobs] & (worst_finished > RULED_OUT)
+        return has_enough | (best_possible <= worst_finished)
 
 
 def _best(scores: np.ndarray, count: int) -> np.ndarray:
@@ -101,37 +134,52 @@ def _best(scores: np.ndarray, count: int) -> np.ndarray:
 
 
 class Searches:
-    """All running searches. Their tips, one after another, are the order in which offers come."""
+    """All running searches. Their sequences are numbered one kind after another."""
 
-    def __init__(self, rules: Rules) -> None:
-        self.rules = rules
-        kinds = set(zip(rules.beams.tolist(), rules.wants.tolist(), strict=True))
-        self.kinds = {(b, wants): Paths(rules, b) if b == 1 else Beams(rules, b, wants) for b, wants in sorted(kinds)}
+    def __init__(self, params: SamplingParams) -> None:
+        self.params = params
+        self.by_kind: dict[tuple[int, int], GreedySearch] = {}
+        kinds = set(zip(params.num_beams.tolist(), params.num_candidates.tolist(), strict=True))
+        for num_beams, num_candidates in sorted(kinds):
+            if num_beams == 1:
+                self.by_kind[num_beams, num_candidates] = GreedySearch(params)
+            else:
+                self.by_kind[num_beams, num_candidates] = BeamSearch(params, num_beams, num_candidates)
 
     def add(self, jobs: np.ndarray, roots: np.ndarray) -> None:
-        for (beams, wants), kind in self.kinds.items():
-            ours = (self.rules.beams[jobs] == beams) & (self.rules.wants[jobs] == wants)
-            kind.add(jobs[ours], roots[ours])
+        """Start these jobs, each on the row of its prompt."""
+        for (num_beams, num_candidates), search in self.by_kind.items():
+            mask = (self.params.num_beams[jobs] == num_beams) & (self.params.num_candidates[jobs] == num_candidates)
+            search.add(jobs[mask], roots[mask])
 
     def drop(self, jobs: np.ndarray) -> None:
-        for kind in self.kinds.values():
-            kind.keep(~np.isin(kind.jobs, jobs))
+        for search in self.by_kind.values():
+            search.keep(~np.isin(search.jobs, jobs))
 
-    def tips(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Each tip's job, its row, and the token that it goes on with."""
-        parts = [(k.jobs.repeat(k.beams), k.tips.ravel(), k.tokens.ravel()) for k in self.kinds.values()]
-        jobs, rows, tokens = map(np.concatenate, zip(*parts, strict=True))
-        return jobs, rows, tokens
+    def sequences(self) -> Sequences:
+        searches = self.by_kind.values()
+        return Sequences(
+            np.concatenate([search.jobs.repeat(search.num_beams) for search in searches]),
+            np.concatenate([search.rows.ravel() for search in searches]),
+            np.concatenate([search.next_tokens.ravel() for search in searches]),
+        )
 
-    def move(self, rows: np.ndarray) -> None:
-        for kind, part in self._parts():
-            kind.tips = rows[part].reshape(kind.tips.shape)
+    def move_to(self, rows: np.ndarray) -> None:
+        for search, span in self._spans():
+            search.rows = rows[span].reshape(search.rows.shape)
 
     def advance(self, forest: Forest, tokens: np.ndarray, scores: np.ndarray) -> list[Finished]:
-        return [done for kind, part in self._parts() for done in kind.advance(forest, tokens[part], scores[part])]
+        finished = []
+        for search, span in self._spans():
+            finished += search.advance(forest, tokens[span], scores[span])
+        return finished
 
-    def _parts(self) -> list[tuple[Paths, slice]]:
-        parts, start = [], 0
-        for kind in self.kinds.values():
-            parts += [(kind, slice(start, start := start + kind.tips.size))] * bool(kind.tips.size)
-        return parts
+    def _spans(self) -> list[tuple[GreedySearch, slice]]:
+        """Each search that has sequences, with their numbers."""
+        spans = []
+        start = 0
+        for search in self.by_kind.values():
+            if search.rows.size:
+                spans.append((search, slice(start, start + search.rows.size)))
+                start += search.rows.size
+        return spans

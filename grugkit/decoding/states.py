@@ -1,4 +1,4 @@
-"""The state of recurrent layers: one for each row, which stays where it is unless the row forks."""
+"""The state of recurrent layers. Each row has one, which is copied only when the row forks."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -7,7 +7,7 @@ import numpy as np
 import transformers
 from torch import Tensor
 
-from .parcel import Parcel, Sent
+from .transfer import TransferBuffer, Upload
 
 
 class StatesOnly(transformers.DynamicCache):
@@ -17,54 +17,62 @@ class StatesOnly(transformers.DynamicCache):
         return keys, values
 
 
-def holders(cache: Any) -> Iterator[tuple[dict[int, Tensor], int]]:
+def state_entries(cache: Any) -> Iterator[tuple[dict[int, Tensor], int]]:
     """Each of a cache's states, as the dict that holds it and its key there."""
     for layer in cache.layers:
-        for held in (getattr(layer, "conv_states", {}), getattr(layer, "recurrent_states", {})):
-            yield from ((held, key) for key, state in held.items() if state is not None)
+        for states in (getattr(layer, "conv_states", {}), getattr(layer, "recurrent_states", {})):
+            for key, state in states.items():
+                if state is not None:
+                    yield states, key
 
 
 def with_room(store: Tensor | None, like: Tensor, needed: int, planned: int) -> Tensor:
     """`store`, or if it is too short a longer one with its contents: as long as `planned`, if that is enough."""
     if store is not None and len(store) >= needed:
         return store
-    longer = like.new_empty(planned if planned >= needed else needed + needed // 4, *like.shape[1:])
+    length = planned if planned >= needed else needed + needed // 4
+    longer = like.new_empty(length, *like.shape[1:])
     if store is not None:
         longer[: len(store)] = store
     return longer
 
 
 class States:
-    """The model sees the rows in the order of their places, which are always the first of each store."""
+    """The states of n rows fill the first n entries of each store. The model gets the rows in that order."""
 
     def __init__(self) -> None:
-        self.cache: Any = None  # one that has read a prompt, and so continues from what it is given
-        self.stores: dict[int, Tensor] = {}  # each [places, ...]
-        self.place_of = np.zeros(0, int)
+        self.cache: Any = None  # one that has been through a prefill, and so continues from the states that it is given
+        self.stores: dict[int, Tensor] = {}  # each [entries, ...]
+        self.entry_of = np.zeros(0, int)  # [rows]
 
     def add(self, cache: Any, planned: int) -> None:
-        """Take in a cache of one row."""
-        place = len(self.place_of)
-        self.cache, self.place_of = cache, np.append(self.place_of, place)
-        for number, (held, key) in enumerate(holders(cache)):
-            self.stores[number] = with_room(self.stores.get(number), held[key], place + 1, planned)
-            self.stores[number][place : place + 1] = held[key]
+        """Append the states of a cache that has one row."""
+        entry = len(self.entry_of)
+        self.cache = cache
+        self.entry_of = np.append(self.entry_of, entry)
+        for number, (states, key) in enumerate(state_entries(cache)):
+            self.stores[number] = with_room(self.stores.get(number), states[key], entry + 1, planned)
+            self.stores[number][entry : entry + 1] = states[key]
 
-    def plan(self, parents: np.ndarray, parcel: Parcel) -> Sent | None:
-        """A first child takes its parent's place, and the others fill the gaps. Gives the copies that this takes."""
-        sources = self.place_of[parents]
-        moves = (np.diff(parents, prepend=-1) == 0) | (sources >= len(parents))
-        self.place_of = sources.copy()
-        self.place_of[moves] = np.setdiff1d(np.arange(len(parents)), sources[~moves])
-        return parcel.add([sources[moves], self.place_of[moves]]) if moves.any() else None
+    def plan_copies(self, parents: np.ndarray, buffer: TransferBuffer) -> Upload | None:
+        """A first child takes its parent's entry, and other rows fill the gaps. Returns any sources and targets."""
+        sources = self.entry_of[parents]
+        is_later_child = np.diff(parents, prepend=-1) == 0
+        moves = is_later_child | (sources >= len(parents))
+        self.entry_of = sources.copy()
+        self.entry_of[moves] = np.setdiff1d(np.arange(len(parents)), sources[~moves])
+        if not moves.any():
+            return None
+        return buffer.add([sources[moves], self.entry_of[moves]])
 
-    def arranged(self, copies: Sent | None, planned: int) -> Any:
-        """The cache for a step. Layers write their new state over the old."""
-        rows = len(self.place_of)
-        for number, (held, key) in enumerate(holders(self.cache)):
-            store = self.stores[number] = with_room(self.stores[number], held[key], rows, planned)
+    def cache_for_step(self, copies: Upload | None, planned: int) -> Any:
+        """Make the copies, and point the cache at the stores. Layers write their new state over the old."""
+        rows = len(self.entry_of)
+        for number, (states, key) in enumerate(state_entries(self.cache)):
+            store = with_room(self.stores[number], states[key], rows, planned)
+            self.stores[number] = store
             if copies:
                 sources, targets = copies(store.device)
                 store.index_copy_(0, targets, store.index_select(0, sources))
-            held[key] = store[:rows]
+            states[key] = store[:rows]
         return self.cache

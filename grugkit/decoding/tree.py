@@ -1,4 +1,4 @@
-"""Which prefixes exist. A prefix that several searches reach is one row, and so is computed once."""
+"""The rows of the batch, and the tokens that lead to each. Sequences with the same tokens share one row."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,14 +9,14 @@ NO_TOKEN = -1
 
 
 class Tree(NamedTuple):
-    """A prompt, and the jobs that grow from it in lockstep."""
+    """A prompt, and the jobs that continue it. They all gain one token in each step."""
 
     prompt: tuple[int, ...]
     jobs: np.ndarray
 
 
 class Level(NamedTuple):
-    """The next step's prefixes, an entry per row. Rows keep their parents' order, so relatives stay together."""
+    """The next step's rows, with an entry for each. They keep their parents' order, so siblings are neighbours."""
 
     parents: np.ndarray  # rows of the step before
     tokens: np.ndarray
@@ -28,78 +28,98 @@ def padded(lists: Sequence[Sequence[int]], left: bool = False) -> np.ndarray:
     width = max(map(len, lists), default=0)
     table = np.full((len(lists), width), NO_TOKEN, np.int32)
     for row, items in zip(table, lists, strict=True):
-        row[slice(width - len(items), None) if left else slice(len(items))] = items
+        start = width - len(items) if left else 0
+        row[start : start + len(items)] = items
     return table
 
 
 class Forest:
-    """The trees in the batch, oldest first, and their live prefixes. Each tree has a depth of its own."""
+    """The trees in the batch, oldest first, and their rows.
 
-    def __init__(self, start: int | None = None) -> None:
-        self.start = start  # an encoder-decoder's first token, which stands in the place of the prompt
+    A tree's prefix is what the decoder sees before the new tokens: the prompt, or an encoder-decoder's start token.
+    """
+
+    def __init__(self, start_token: int | None = None) -> None:
+        self.start_token = start_token
         self.trees: list[Tree] = []
         self.depths = np.zeros(0, int)  # [trees] new tokens so far
-        self.lengths = np.zeros(0, int)  # [trees] tokens before those
-        self.openings = padded([])  # [trees, longest] those tokens, padded on the left
-        self.distinct = padded([])  # [trees, most] each of them once
-        self.variety = np.zeros(0, int)  # [trees] how many that is
+        self.prefixes = padded([])  # [trees, longest], padded on the left
+        self.prefix_lengths = np.zeros(0, int)  # [trees]
+        self.distinct_tokens = padded([])  # [trees, most] each token of the prefix once
+        self.distinct_counts = np.zeros(0, int)  # [trees]
         self.tree_of = np.zeros(0, int)  # [rows]
-        self.written = padded([])  # [rows, deepest] the new tokens
+        self.generated = padded([])  # [rows, deepest] the new tokens
 
     def __len__(self) -> int:
         return len(self.tree_of)
 
-    def plant(self, trees: Sequence[Tree]) -> None:
+    def add_trees(self, trees: Sequence[Tree]) -> None:
         """Add a row for each prompt."""
-        openings = [tree.prompt if self.start is None else (self.start,) for tree in trees]
+        prefixes = [tree.prompt for tree in trees]
+        if self.start_token is not None:
+            prefixes = [(self.start_token,)] * len(trees)
         self.tree_of = np.append(self.tree_of, len(self.trees) + np.arange(len(trees)))
         self.trees += trees
         self.depths = np.append(self.depths, [0] * len(trees))
-        self.lengths = np.append(self.lengths, [len(opening) for opening in openings])
-        self.openings = _stacked(self.openings, padded(openings, left=True), left=True)
-        self.distinct = _stacked(self.distinct, padded([list(set(opening)) for opening in openings]))
-        self.variety = (self.distinct != NO_TOKEN).sum(axis=1)
-        self.written = _stacked(self.written, padded([()] * len(trees)))
+        self.prefixes = _stacked(self.prefixes, padded(prefixes, left=True), left=True)
+        self.prefix_lengths = np.append(self.prefix_lengths, [len(prefix) for prefix in prefixes])
+        self.distinct_tokens = _stacked(self.distinct_tokens, padded([list(set(prefix)) for prefix in prefixes]))
+        self.distinct_counts = (self.distinct_tokens != NO_TOKEN).sum(axis=1)
+        self.generated = _stacked(self.generated, padded([()] * len(trees)))
 
-    def level(self, parents: np.ndarray, tokens: np.ndarray) -> tuple[Level, np.ndarray]:
-        """The distinct prefixes that these tokens make of these rows, and which of them each pair is."""
+    def next_level(self, parents: np.ndarray, tokens: np.ndarray) -> tuple[Level, np.ndarray]:
+        """The distinct pairs of a parent row and a token, and the new row of each pair that was given."""
         pairs, rows = np.unique(parents << 32 | tokens, return_inverse=True)
-        trees = self.tree_of[pairs >> 32]
-        return Level(pairs >> 32, pairs & 0xFFFFFFFF, (self.lengths + self.depths)[trees], trees), rows
+        parents = pairs >> 32
+        tokens = pairs & 0xFFFFFFFF
+        trees = self.tree_of[parents]
+        positions = (self.prefix_lengths + self.depths)[trees]
+        return Level(parents, tokens, positions, trees), rows
 
-    def grow(self, level: Level) -> None:
-        """Move on to `level`. Prefixes that nobody extended are gone, and so are trees without any."""
+    def advance(self, level: Level) -> None:
+        """Replace the rows with those of `level`. A tree that has none is dropped."""
         alive, self.tree_of = np.unique(level.trees, return_inverse=True)
         if len(alive) < len(self.trees):
-            self.trees = [self.trees[index] for index in alive]
-            self.depths, self.lengths, self.variety = self.depths[alive], self.lengths[alive], self.variety[alive]
-            self.openings = self.openings[alive, self.openings.shape[1] - self.lengths.max(initial=0) :]
-            self.distinct = self.distinct[alive, : self.variety.max(initial=0)]
+            self._keep_trees(alive)
         deepest = self.depths.max(initial=0)
-        written = np.full((len(level.tokens), deepest + 1), NO_TOKEN, np.int32)
-        written[:, :deepest] = self.written[level.parents, :deepest]
-        written[np.arange(len(written)), self.depth_of(slice(None))] = level.tokens
-        self.written, self.depths = written, self.depths + 1
+        generated = np.full((len(self), deepest + 1), NO_TOKEN, np.int32)
+        generated[:, :deepest] = self.generated[level.parents, :deepest]
+        generated[np.arange(len(self)), self.depths[self.tree_of]] = level.tokens
+        self.generated = generated
+        self.depths = self.depths + 1
 
-    def depth_of(self, rows: np.ndarray | slice) -> np.ndarray:
+    def _keep_trees(self, alive: np.ndarray) -> None:
+        self.trees = [self.trees[index] for index in alive]
+        self.depths = self.depths[alive]
+        self.prefix_lengths = self.prefix_lengths[alive]
+        self.distinct_counts = self.distinct_counts[alive]
+        spare_columns = self.prefixes.shape[1] - self.prefix_lengths.max(initial=0)
+        self.prefixes = self.prefixes[alive, spare_columns:]
+        self.distinct_tokens = self.distinct_tokens[alive, : self.distinct_counts.max(initial=0)]
+
+    def depth_of(self, rows: np.ndarray | int) -> np.ndarray:
         return self.depths[self.tree_of[rows]]
 
-    def tokens(self, row: int, then: int) -> tuple[int, ...]:
+    def output(self, row: int, last_token: int) -> tuple[int, ...]:
         """The new tokens that lead to a row, and one more."""
-        return (*self.written[row, : self.depths[self.tree_of[row]]].tolist(), int(then))
+        return (*self.generated[row, : self.depth_of(row)].tolist(), int(last_token))
 
-    def sequences(self, rows: np.ndarray, last: int, whole: bool = False) -> tuple[np.ndarray, np.ndarray]:
-        """The rows' tokens, padded at both ends, and the `last` of each. Only `whole` ones hold all of the prompt."""
-        openings = self.openings[:, -(self.lengths[self.tree_of[rows]].max() if whole else last) :]
-        room = np.full((len(rows), last), NO_TOKEN, np.int32)
-        sequences = np.hstack([room, openings[self.tree_of[rows]], self.written[rows]])
-        places = (openings.shape[1] + self.depth_of(rows))[:, None] + np.arange(last)
-        return sequences, np.take_along_axis(sequences, places, axis=1)
+    def token_table(self, rows: np.ndarray, tail: int, whole_prefix: bool = False) -> tuple[np.ndarray, np.ndarray]:
+        """The rows' tokens, padded at both ends, and the last `tail` tokens of each."""
+        trees = self.tree_of[rows]
+        kept = self.prefix_lengths[trees].max() if whole_prefix else tail
+        prefixes = self.prefixes[trees, -kept:]
+        padding = np.full((len(rows), tail), NO_TOKEN, np.int32)
+        table = np.hstack([padding, prefixes, self.generated[rows]])
+        tail_columns = (prefixes.shape[1] + self.depths[trees])[:, None] + np.arange(tail)
+        return table, np.take_along_axis(table, tail_columns, axis=1)
 
 
 def _stacked(upper: np.ndarray, lower: np.ndarray, left: bool = False) -> np.ndarray:
+    """One padded table above another."""
     width = max(upper.shape[1], lower.shape[1])
     table = np.full((len(upper) + len(lower), width), NO_TOKEN, np.int32)
     for rows, part in ((table[: len(upper)], upper), (table[len(upper) :], lower)):
-        rows[:, slice(width - part.shape[1], None) if left else slice(part.shape[1])] = part
+        start = width - part.shape[1] if left else 0
+        rows[:, start : start + part.shape[1]] = part
     return table

@@ -7,10 +7,10 @@ import pytest
 import torch
 from oracle import check, make_jobs, random_changes, run, tiny_server
 
-from grugkit.decoding import hardware, pool, schedule, states
+from grugkit.decoding import hardware, pool, scheduler, states
 from grugkit.decoding.pool import Pool
+from grugkit.decoding.probe import probe_model
 from grugkit.decoding.slots import HIGH, LOW, POSITION, SLOT, Slots
-from grugkit.decoding.survey import survey
 
 OPENING = "Longer than any window. "
 TEXTS = [OPENING + text for text in ("a", "the cat sat, the cat sat", "Why is it? " * 4, "the cat ran", "b c", "zz")]
@@ -20,24 +20,24 @@ TODAY = ["gemma3_text", "gemma4_text", "qwen3_5", "mixtral", "granite", "granite
 @pytest.fixture
 def steps(monkeypatch):
     """After each step: its level, the slots in use, and the elements that the pool has for a slot."""
-    seen, step = [], Pool.step
+    seen, step = [], Pool.decode
 
-    def watched(runner, level, parcel):
-        logits = step(runner, level, parcel)
-        seen.append((level, runner.slots.table.copy(), sum(sample.numel() for sample in runner.held()[0])))
+    def watched(runner, level, buffer):
+        logits = step(runner, level, buffer)
+        seen.append((level, runner.slots.table.copy(), sum(sample.numel() for sample in runner.memory_samples()[0])))
         return logits
 
-    monkeypatch.setattr(Pool, "step", watched)
+    monkeypatch.setattr(Pool, "decode", watched)
     return seen
 
 
 @pytest.mark.parametrize("kind", TODAY)
 def test_todays_models_equal_generate_while_prompts_enter_and_leave(kind, steps, monkeypatch):
-    monkeypatch.setattr(pool, "READERS_A_BENCH", 16)
-    monkeypatch.setitem(pool.READ_AT_ONCE, "cpu", 24)
+    monkeypatch.setattr(pool, "PREFILL_BLOCK", 16)
+    monkeypatch.setitem(pool.PREFILL_TOKENS, "cpu", 24)
     rng, server = random.Random(kind), tiny_server(kind, seed=1)
     changes = [{"max_new_tokens": 30, "temperature": 1.0}, *(random_changes(rng) for _ in range(7))]
-    survey(server.model), steps.clear()
+    probe_model(server.model), steps.clear()
     check(server, TEXTS, changes, max_rows=6 + sum(change.get("num_beams", 1) for change in changes))
     staggered = [level for level, *_ in steps if len(set(level.trees)) > 1]
     assert len(staggered) > 20 and max(len(set(level.trees)) for level in staggered) < len(TEXTS)
@@ -48,7 +48,7 @@ def test_a_prompts_keys_and_values_are_held_once(kind, steps):
     server = tiny_server(kind)
     changes = [{"max_new_tokens": 6, "min_new_tokens": 6, "num_beams": beams} for beams in (1, 4, 8)]
     (job, *_) = jobs = make_jobs(server, TEXTS[2:3], changes)[1]
-    survey(server.model), steps.clear()
+    probe_model(server.model), steps.clear()
     run(server, jobs)
     level, table, per_slot = steps[-1]
     prompt = table[:, table[POSITION] < len(job.prompt.ids)]
@@ -65,26 +65,26 @@ def test_a_row_sees_the_slots_of_its_ancestors_and_no_others():
     for _ in range(200):
         if not paths or rng.random() < 0.2:
             shared = rng.integers(0, min(len(paths[-1]), 4)) if paths else 0
-            (columns,) = slots.plant([5], [shared])
+            (columns,) = slots.add_prompts([5], [shared])
             paths.append(slots.table[SLOT, columns].tolist())
             assert not shared or paths[-1][:shared] == paths[-2][:shared]
         parents = np.sort(rng.integers(0, len(paths), rng.integers(1, 12)))
         needed = slots.needed_for(parents)
-        new = slots.grow(parents, np.array([len(paths[parent]) for parent in parents]))
+        new = slots.advance(parents, np.array([len(paths[parent]) for parent in parents]))
         paths = [[*paths[parent], slot] for parent, slot in zip(parents, new, strict=True)]
         for row, path in enumerate(paths):
             assert slots.table[SLOT, (slots.table[LOW] <= row) & (row < slots.table[HIGH])].tolist() == path
         assert needed == len(slots) == len({slot for path in paths for slot in path})
-    assert slots.reach < 400  # of about 1,400 tokens
+    assert slots.high_water < 400  # of about 1,400 tokens
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen3_5"])
 def test_when_the_pool_runs_short_the_youngest_prompt_waits(kind, monkeypatch):
     server, sent_back, stores = tiny_server(kind), [], {}
-    found, put_back, with_room = survey(server.model), schedule.Schedule.put_back, states.with_room
-    free = 400 * found.slot.total() + 12 * found.row.total()
+    found, preempt, with_room = probe_model(server.model), scheduler.Scheduler.preempt, states.with_room
+    free = 400 * found.slot_bytes.total() + 12 * found.row_bytes.total()
     monkeypatch.setattr(hardware, "free_bytes", lambda _: 2 * free)
-    monkeypatch.setattr(schedule.Schedule, "put_back", lambda *given: sent_back.append(put_back(*given)))
+    monkeypatch.setattr(scheduler.Scheduler, "preempt", lambda *given: sent_back.append(preempt(*given)))
 
     def measured(store, *rest):
         longer = with_room(store, *rest)
@@ -122,7 +122,7 @@ def test_a_wide_tree_costs_attention_in_step_with_its_rows(monkeypatch):
         scores[-1] += query[..., 0].numel() * keys.shape[2]
         return attention(query, keys, *rest, **options)
 
-    survey(server.model)
+    probe_model(server.model)
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", counted)
     for count in (50, 500):
         cases, _ = make_jobs(server, ["Hi"], [{"max_new_tokens": 12, "min_new_tokens": 12, "temperature": 9.0}])

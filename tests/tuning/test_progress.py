@@ -7,7 +7,7 @@ import pytest
 import grugkit as gk
 from grugkit.common.progress import Bar
 from grugkit.decoding import batch, pool
-from grugkit.decoding.survey import survey
+from grugkit.decoding.probe import probe_model
 from grugkit.tuning import store
 
 SPACE = {"max_new_tokens": [2, 24], "min_new_tokens": [2], "num_beams": [1, 3]}
@@ -22,11 +22,11 @@ def frames(model, monkeypatch):
         reach(bar, position)
         seen.append((bar.n / bar.total, bar.finished, str(bar), sum(positions)))
 
-    survey(model.model)
+    probe_model(model.model)
     model.model.get_input_embeddings().register_forward_pre_hook(lambda _, args: positions.append(args[0].numel()))
     monkeypatch.setattr(Bar, "reach", watched)
-    monkeypatch.setattr(batch, "PULSE_SECONDS", 0)
-    monkeypatch.setitem(pool.READ_AT_ONCE, "cpu", 64)
+    monkeypatch.setattr(batch, "PROGRESS_SECONDS", 0)
+    monkeypatch.setitem(pool.PREFILL_TOKENS, "cpu", 64)
     return seen
 
 
@@ -59,7 +59,7 @@ def test_the_bar_names_the_leader_on_the_way(model, frames):
 
 def test_a_generation_is_stored_while_the_rest_of_its_example_runs(model, monkeypatch):
     monkeypatch.setattr(store, "LONGEST_WAIT", 0)
-    survey(model.model)
+    probe_model(model.model)
     counts = []
     model.model.register_forward_pre_hook(
         lambda *_: counts.extend(sqlite3.connect("s.db").execute("SELECT count(*) FROM generations").fetchone())

@@ -15,7 +15,7 @@ import transformers
 from ... import space
 from ...common.fingerprints import fingerprint
 from ...common.messages import warn
-from ...common.progress import Pulse, ignore
+from ...common.progress import ProgressCallback, no_progress
 from ...decoding import hardware
 from ...decoding.engine import Engine
 from ...profiles import LOADING_FIELDS, as_profile
@@ -132,13 +132,13 @@ class LocalBackend:
         ]
 
     def check(self, task: Task) -> None:
-        self._runner.obstacle(self._job(task))
+        self._runner.fallback_reason(self._job(task))
 
     def shortens(self, task: Task) -> bool:
         return self._job(task).prompt.shortened
 
     def batches(self, task: Task) -> bool:
-        return rounds(self.identity) and not self._runner.obstacle(self._job(task))
+        return rounds(self.identity) and not self._runner.fallback_reason(self._job(task))
 
     def fingerprint(self) -> str:
         if not self._fingerprint:
@@ -155,9 +155,11 @@ class LocalBackend:
             self.fingerprint(), (job.prompt.ids, keywords, job.seed), stored_apart(task, self.identity, self._engine)
         )
 
-    def run(self, tasks: Sequence[Task], pulse: Pulse = ignore) -> Iterator[tuple[Task, Generation]]:
+    def run(
+        self, tasks: Sequence[Task], on_progress: ProgressCallback = no_progress
+    ) -> Iterator[tuple[Task, Generation]]:
         alone = [reason_to_run_alone(task, self.identity) for task in tasks]
-        for index, tokens in self._runner.run([self._job(task) for task in tasks], alone, pulse):
+        for index, tokens in self._runner.run([self._job(task) for task in tasks], alone, on_progress):
             yield tasks[index], self.restore(tasks[index], tokens)
 
     def restore(self, task: Task, record: Any) -> Generation:

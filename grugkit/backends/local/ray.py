@@ -11,9 +11,9 @@ from typing import Any
 from unittest import mock
 
 from ...common.messages import count, import_extra, say
-from ...common.progress import Pulse
+from ...common.progress import ProgressCallback
 from ...decoding import hardware
-from ...decoding.engine import Engine, Tokens, Work
+from ...decoding.engine import Engine, Work
 from ...serving.checkpoint import Checkpoint
 from ...serving.jobs import Job
 from ...serving.profile import Profile
@@ -46,7 +46,7 @@ class Worker:
         self.engine = Engine(loaded.model, loaded.tokenizer, self.kind, self.max_rows)
         return loaded.identity, loaded.stamp
 
-    def run(self, jobs: Sequence[Job], alone: Sequence[str | None]) -> tuple[dict[int, Tokens], Work]:
+    def run(self, jobs: Sequence[Job], alone: Sequence[str | None]) -> tuple[dict[int, tuple[int, ...]], Work]:
         if not hasattr(self, "engine"):  # Ray restarted this actor
             self.load()
         self.engine.work = Work()
@@ -64,7 +64,7 @@ class Cluster:
         self.kind, self.max_rows, self.workers, self.address, self.gpus = options
         self.actors: list[Any] = []
         self.work = Work()
-        self.obstacle = Engine(loaded.model, loaded.tokenizer, self.kind).obstacle
+        self.fallback_reason = Engine(loaded.model, loaded.tokenizer, self.kind).fallback_reason
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[tuple[Identity, str | None]]:
@@ -127,10 +127,12 @@ class Cluster:
                 f"a worker died more than {RESTARTS} times; what is finished is stored, so the same call resumes"
             ) from error
 
-    def run(self, jobs: Sequence[Job], alone: Sequence[str | None], pulse: Pulse) -> Iterator[tuple[int, Tokens]]:
+    def run(
+        self, jobs: Sequence[Job], alone: Sequence[str | None], on_progress: ProgressCallback
+    ) -> Iterator[tuple[int, tuple[int, ...]]]:
         if not self.actors:
             with self.opened():
-                yield from self.run(jobs, alone, pulse)
+                yield from self.run(jobs, alone, on_progress)
             return
         trees: dict[tuple[int, ...], list[int]] = {}
         for index, job in sorted(enumerate(jobs), key=lambda pair: len(pair[1].prompt.ids)):
@@ -151,7 +153,7 @@ class Cluster:
             for place, tokens in done.items():
                 yield deal[place], tokens
             idle.append(actor)
-            pulse(1 - (len(deals) + len(busy)) / dealt)
+            on_progress(1 - (len(deals) + len(busy)) / dealt)
 
 
 def start_local_ray(cpus: int) -> Any:

@@ -15,7 +15,7 @@ import transformers
 from ... import space
 from ...common.fingerprints import file_digest, fingerprint
 from ...common.messages import say
-from ...common.progress import Pulse, ignore
+from ...common.progress import ProgressCallback, no_progress
 from ...decoding import hardware
 from ...examples.columns import for_template
 from ...serving.parameters import SAMPLING_ONLY, Setting
@@ -229,9 +229,11 @@ class HandlerBackend:
         request = self._request(task)[: 3 if space.key(task.setting) in self._overlaid else 2]
         return fingerprint(self._stamp, request, stored_apart(task, self.identity, self._engine))
 
-    def run(self, tasks: Sequence[Task], pulse: Pulse = ignore) -> Iterator[tuple[Task, Generation]]:
+    def run(
+        self, tasks: Sequence[Task], on_progress: ProgressCallback = no_progress
+    ) -> Iterator[tuple[Task, Generation]]:
         alone = [reason_to_run_alone(task, self.identity) for task in tasks]
-        for index, record in self._runner.run([self._request(task) for task in tasks], alone, pulse):
+        for index, record in self._runner.run([self._request(task) for task in tasks], alone, on_progress):
             yield tasks[index], self.restore(tasks[index], record)
 
     def restore(self, task: Task, record: Any) -> Generation:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from ...common.progress import Pulse
+from ...common.progress import ProgressCallback
 from ...decoding.engine import Engine, Work, unless_out_of_memory
 from ...decoding.hardware import is_out_of_memory
 from ...serving.jobs import Job
@@ -47,7 +47,7 @@ class Runner:
                 if calls
                 else "the handler answers some requests without the model"
             )
-        reason = calls[0].obstacle() or self.engine.obstacle(calls[0].job())
+        reason = calls[0].fallback_reason() or self.engine.fallback_reason(calls[0].job())
         return self._plainly(reason) if reason else calls[0].job()
 
     def _plainly(self, reason: str) -> str:
@@ -58,13 +58,13 @@ class Runner:
         return reason
 
     def run(
-        self, requests: Sequence[Request], alone: Sequence[str | None], pulse: Pulse
+        self, requests: Sequence[Request], alone: Sequence[str | None], on_progress: ProgressCallback
     ) -> Iterator[tuple[int, dict[str, Any]]]:
         """Each request's number and record as it finishes. `alone` holds any reason to call the handler as it is."""
         plans = [reason or self.plan(request) for request, reason in zip(requests, alone, strict=True)]
         on_tree = [(index, plan) for index, plan in enumerate(plans) if isinstance(plan, Job)]
         jobs, share = [job for _, job in on_tree], len(on_tree) / len(plans)
-        for place, tokens in self.engine.run(jobs, (), lambda done: pulse(share * done)) if self.engine else ():
+        for place, tokens in self.engine.run(jobs, (), lambda done: on_progress(share * done)) if self.engine else ():
             index, job = on_tree[place]
             exchange = self._hand_back(requests[index], tokens)
             if [call.job() for call in exchange.calls] == [job]:
@@ -77,7 +77,7 @@ class Runner:
                 self.work.generate += 1
                 self.work.reasons[plan] += 1
                 yield index, record
-            pulse(share + (1 - share) * (index + 1) / len(plans))
+            on_progress(share + (1 - share) * (index + 1) / len(plans))
 
     def _hand_back(self, request: Request, tokens: Sequence[int]) -> Exchange:
         with quietly():

@@ -76,7 +76,7 @@ class Call:
                 keywords[new] = max(keywords.pop(total) - len(self.ids), 0)
         return Job(Prompt("", self.ids), keywords, self.seed if keywords["do_sample"] else None)
 
-    def obstacle(self) -> str | None:
+    def fallback_reason(self) -> str | None:
         """Why the tree cannot answer this call in `generate`'s place, or None."""
         if self.keywords.get("streamer") is not None or self.thread is not threading.current_thread():
             return "the handler uses a streamer or a thread"

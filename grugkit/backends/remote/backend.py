@@ -15,7 +15,7 @@ from typing import Any
 from ... import space
 from ...common.fingerprints import fingerprint
 from ...common.messages import say, warn
-from ...common.progress import Pulse, ignore
+from ...common.progress import ProgressCallback, no_progress
 from ...examples.cells import transcript
 from ...profiles import as_profile
 from ...serving.parameters import IN_REQUESTS, Setting, coerce
@@ -220,7 +220,9 @@ class RemoteBackend:
         reading = [] if self.builds_prompts else [self._field, self.profile.reply]
         return fingerprint(self.fingerprint(), self._post(task), *reading)
 
-    def run(self, tasks: Sequence[Task], pulse: Pulse = ignore) -> Iterator[tuple[Task, Generation]]:
+    def run(
+        self, tasks: Sequence[Task], on_progress: ProgressCallback = no_progress
+    ) -> Iterator[tuple[Task, Generation]]:
         """After a failure nothing new is sent, and what is under way is still handed over."""
         pool, stop, waiting = ThreadPoolExecutor(self._concurrency), threading.Event(), iter(tasks)
         sent: dict[Future[Record], Task] = {}
@@ -242,7 +244,7 @@ class RemoteBackend:
                         continue
                     self._made += 1
                     yield task, self.restore(task, future.result())
-                    pulse(min((self._made - before) / len(tasks), 1))
+                    on_progress(min((self._made - before) / len(tasks), 1))
         finally:
             stop.set()
             pool.shutdown(wait=False)

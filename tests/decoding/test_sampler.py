@@ -7,12 +7,12 @@ import pytest
 import torch
 import transformers as hf
 
-from grugkit.decoding import choice as choice_module
-from grugkit.decoding.choice import Choice
+from grugkit.decoding import sampler as sampler_module
 from grugkit.decoding.noise import Noise
-from grugkit.decoding.parcel import Parcel
-from grugkit.decoding.rules import Rules
-from grugkit.decoding.searches import Paths
+from grugkit.decoding.sampler import Sampler
+from grugkit.decoding.sampling_params import SamplingParams
+from grugkit.decoding.searches import GreedySearch
+from grugkit.decoding.transfer import TransferBuffer
 from grugkit.decoding.tree import Forest, Tree
 
 VOCABULARY, EOS = 5003, 2
@@ -47,19 +47,23 @@ def processed(keywords, prompt, logits):
 
 
 def offers(prompts, keywords, rows, logits):
-    rules, forest, jobs = Rules(keywords, [None] * len(keywords), VOCABULARY), Forest(), np.arange(len(keywords))
+    rules, forest, jobs = (
+        SamplingParams(keywords, [None] * len(keywords), VOCABULARY),
+        Forest(),
+        np.arange(len(keywords)),
+    )
     noise = Noise([job % 5 if "do_sample" in each else None for job, each in enumerate(keywords)], logits.device)
-    forest.plant([Tree(prompt, jobs[rows == row]) for row, prompt in enumerate(prompts)])
+    forest.add_trees([Tree(prompt, jobs[rows == row]) for row, prompt in enumerate(prompts)])
     for tree in forest.trees:
         noise.start(tree)
-    choice = Choice(rules, forest, jobs, rows, noise, Parcel())
+    choice = Sampler(rules, forest, jobs, rows, noise, TransferBuffer())
     choice.start(logits.clone())
-    return rules, forest, choice.finish()
+    return rules, forest, choice.download()
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_every_tip_is_offered_what_its_own_processors_give(seed, monkeypatch):
-    monkeypatch.setitem(choice_module.SCORES_AT_ONCE, "cpu", 3 * VOCABULARY)
+    monkeypatch.setitem(sampler_module.SCORES_AT_ONCE, "cpu", 3 * VOCABULARY)
     rng, logits = random.Random(seed), 2 * torch.randn(5, VOCABULARY, generator=torch.Generator().manual_seed(seed))
     logits[:, :12] += 6  # the prompts' tokens and the special ones are the likely ones, so that the rules matter
     logits[0, -1] = 9  # past the last whole block
@@ -80,7 +84,7 @@ def test_every_tip_is_offered_what_its_own_processors_give(seed, monkeypatch):
 def test_of_tokens_that_tie_greedy_decoding_takes_the_first():
     logits = torch.zeros(1, VOCABULARY, dtype=torch.bfloat16).index_fill_(1, torch.tensor([4000, 31, 700]), 3)
     rules, forest, found = offers([(1,)], [{"max_new_tokens": 1}], np.zeros(1, int), logits)
-    path = Paths(rules, 1)
+    path = GreedySearch(rules, 1)
     path.add(np.zeros(1, int), np.zeros(1, int))
     assert list(path.advance(forest, *found)) == [(0, (int(logits.argmax()),))] == [(0, (31,))]
 

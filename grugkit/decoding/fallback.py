@@ -1,0 +1,79 @@
+"""Why a model or a job must go to plain `generate`: what the trees cannot decode exactly as it would."""
+
+import inspect
+import math
+from typing import Any
+
+import torch
+import transformers
+
+from ..serving.checkpoint import as_ids
+from ..serving.jobs import Job
+from ..serving.parameters import OFF, PLUMBING
+from .noise import noise_matches_multinomial
+from .runner import cache_keyword
+from .sampling_params import IMPLEMENTED
+
+NO_EFFECT = {**PLUMBING, **OFF}
+
+
+def reason_for_model(model: Any) -> str | None:
+    name = type(model).__name__
+    arguments = inspect.signature(model.forward).parameters.keys()
+    if not type(model).__module__.startswith("transformers.models."):
+        return f"{name} is not one of transformers' own models"
+    if type(model).generate is not transformers.GenerationMixin.generate or "generate" in vars(model):
+        return f"{name} has a generate of its own"
+    if not cache_keyword(model) or not model._supports_default_dynamic_cache() or hasattr(model, "_reorder_cache"):
+        return f"{name} has no cache that can fork"
+    if not model.config.is_encoder_decoder and not {"position_ids", "attention_mask"} <= arguments:
+        return f"{name} takes no position_ids"
+    if getattr(model.config, "expert_capacity", None):
+        return f"{name} drops tokens when an expert is full, so a row would depend on its batch"
+    return None
+
+
+def reason_for_job(job: Job, device: torch.device, max_length: float) -> str | None:
+    """`max_length` is the model's `rotary_limit`."""
+    keywords = job.keywords
+    has_beams = keywords["num_beams"] > 1
+    if keywords["do_sample"] and has_beams:
+        return "beam sampling"
+    if keywords["do_sample"] and not noise_matches_multinomial(device):
+        return f"sampling on {device.type}"
+    if names := not_implemented(job):
+        return ", ".join(names)
+    eos = as_ids(keywords.get("eos_token_id"))
+    if has_beams and len(set(eos)) < len(eos):
+        return "an EOS id that is listed twice"
+    forced = as_ids(keywords.get("forced_bos_token_id")) + as_ids(keywords.get("forced_eos_token_id"))
+    if set(forced) & set(keywords.get("suppress_tokens") or ()):
+        return "a token that is both forced and suppressed"
+    if len(job.prompt.ids) + keywords["max_new_tokens"] > max_length:
+        return "a length at which the model rescales its positions"
+    return None
+
+
+def not_implemented(job: Job) -> list[str]:
+    """The parameters in effect that only `generate` knows."""
+    return [
+        name
+        for name, value in job.keywords.items()
+        if name not in IMPLEMENTED and value is not None and value != NO_EFFECT.get(name)
+    ]
+
+
+def rotary_limit(config: Any) -> float:
+    """Past this length, a row's positions depend on the longest row of its batch."""
+    if config.is_encoder_decoder:
+        return math.inf
+    config = config.get_text_config(decoder=True)
+    rope = getattr(config, "rope_parameters", None) or {}
+    by_layer_type = [value for value in rope.values() if isinstance(value, dict)]
+    limits = [getattr(config, "original_max_position_embeddings", None)]
+    for parameters in (rope, *by_layer_type):
+        if parameters.get("rope_type") == "longrope":
+            limits.append(parameters["original_max_position_embeddings"])
+        elif parameters.get("rope_type") == "dynamic":
+            limits.append(config.max_position_embeddings)
+    return min(filter(None, limits), default=math.inf)
