@@ -107,9 +107,10 @@ class AttentionPlan:
         self, query: Tensor, keys: Tensor, values: Tensor, window: int | None, options: AttentionOptions
     ) -> Tensor:
         """query [queries, heads, d], keys and values [all slots, key heads, d] -> [queries, heads, d]."""
-        layer_kind = (query.device, query.dtype, window, query.shape[1] // keys.shape[1])
+        heads_per_key = query.shape[1] // keys.shape[1]
+        layer_kind = (query.device, query.dtype, window, heads_per_key)
         if layer_kind not in self._prepared:
-            groups = [self._prepare(*group, *layer_kind) for group in self.groups]
+            groups = [self._prepare(queries, columns, *layer_kind) for queries, columns in self.groups]
             self._prepared[layer_kind] = (self.output_index(query.device), groups)
         output_index, groups = self._prepared[layer_kind]
 

@@ -48,7 +48,7 @@ class SamplingParams:
             return np.array(values, type(OFF[name]))
 
         def token_ids(name: str) -> np.ndarray:
-            lists = [np.ravel(job.get(name)).tolist() for job in keywords]
+            lists = [np.array(job.get(name)).ravel().tolist() for job in keywords]
             return padded([[token for token in ids if token is not None and 0 <= token < vocab_size] for ids in lists])
 
         self.vocab_size = vocab_size

@@ -1,7 +1,7 @@
-"""All that an exported handler is. A sweep measures through these modules, and an export joins them into one file.
+"""The code of the full handler. A sweep measures through these modules, and an export joins them into one file.
 
-So they import only the standard library, torch, transformers (4.51 or later) with its huggingface_hub, and names from
-the modules before them.
+So they import only the standard library, torch, transformers (4.51 or later) with its huggingface_hub, and each other.
 """
 
-MODULES = ("penalties", "parameters", "profile", "checkpoint", "prompts", "requests", "jobs", "server", "endpoint")
+# The order in the exported file. While a module is being loaded, it can use only the modules before it.
+MODULES = ("endpoint", "penalties", "parameters", "profile", "checkpoint", "prompts", "requests", "jobs", "server")

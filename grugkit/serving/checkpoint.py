@@ -41,7 +41,10 @@ class Place(NamedTuple):
 
 
 def hub_token() -> str | None:
-    return next((os.environ[name] for name in TOKEN_VARIABLES if os.environ.get(name)), None)
+    for name in TOKEN_VARIABLES:
+        if os.environ.get(name):
+            return os.environ[name]
+    return None
 
 
 def holds_model(folder: Path) -> bool:
@@ -57,8 +60,9 @@ def find_place(name: str, revision: str | None = None) -> Place:
     if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
         raise FileNotFoundError(f"{name} is neither a folder nor a Hub id such as 'google/flan-t5-small'")
     for marker in MODEL_MARKERS:
-        if file := _hub_file(name, marker, revision):
-            return Place(name, file.parent.name, file.parent)
+        file = _hub_file(name, marker, revision)
+        if file:
+            return Place(name, file.parent.name, file.parent)  # the cache names a snapshot's folder by its commit
     raise OSError(f"{name} holds no model that can be reached: found none of {', '.join(MODEL_MARKERS)}")
 
 
@@ -72,7 +76,8 @@ def _has_file(name: str, file: str, revision: str | None) -> bool:
     try:
         return huggingface_hub.file_exists(name, file, revision=revision, token=hub_token())
     except Exception as error:  # its kinds differ by version
-        if getattr(getattr(error, "response", None), "status_code", None) == 404:  # a mirror's, without the Hub's code
+        response = getattr(error, "response", None)
+        if getattr(response, "status_code", None) == 404:  # a mirror's 404 lacks the Hub's own error code
             return False
         raise OSError(
             f"the Hub did not say whether {name} has {file}: {error!s:.300}. Try again later, or set HF_HUB_OFFLINE=1 "
@@ -92,14 +97,17 @@ def _hub_file(name: str, file: str, revision: str | None, make_sure: bool = True
             f"{name} is gated. Ask for access on its Hub page, then set {TOKEN_VARIABLES[0]} to a token of that "
             "account (on an endpoint: Settings, Environment variables)."
         ) from None
-    if not found and make_sure and _has_file(name, file, revision):
+    if found:
+        return Path(found)
+    if make_sure and _has_file(name, file, revision):
         raise OSError(f"{name} has {file}, and the Hub did not send it; try again later")
-    return Path(found) if found else None
+    return None
 
 
 def find_weights(own: Place, profile: Profile, revision: str | None = None) -> tuple[Place, bool]:
-    """Where the base weights are, and whether `own` holds an adapter to lay over them."""
-    if adapter := _hub_file(own.name, "adapter_config.json", own.revision):
+    """Where the base weights are, and whether `own` holds an adapter for them."""
+    adapter = _hub_file(own.name, "adapter_config.json", own.revision)
+    if adapter:
         trained_on = json.loads(adapter.read_bytes()).get("base_model_name_or_path")
         if not (profile.weights or trained_on):
             raise ValueError(f"the adapter in {own.name} names no base model; set `weights` in the profile")
@@ -114,13 +122,19 @@ def find_weights(own: Place, profile: Profile, revision: str | None = None) -> t
 
 
 def choose_device() -> str:
-    return "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    if torch.cuda.is_available():
+        return "cuda"
+    if torch.backends.mps.is_available():
+        return "mps"
+    return "cpu"
 
 
 def choose_dtype(device: str) -> torch.dtype:
-    if device.startswith("cuda"):
-        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
-    return torch.float32
+    if not device.startswith("cuda"):
+        return torch.float32
+    if torch.cuda.is_bf16_supported(including_emulation=False):
+        return torch.bfloat16
+    return torch.float16
 
 
 def choose_loader(config: Any, profile: Profile) -> Any:
@@ -128,10 +142,11 @@ def choose_loader(config: Any, profile: Profile) -> Any:
         if config.is_encoder_decoder:
             return transformers.AutoModelForSeq2SeqLM
         text_only = any(name.endswith("ForCausalLM") for name in config.architectures or ())
-        sees_images = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not text_only
-        return transformers.AutoModelForImageTextToText if sees_images else transformers.AutoModelForCausalLM
+        if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not text_only:
+            return transformers.AutoModelForImageTextToText
+        return transformers.AutoModelForCausalLM
     loader: Any = getattr(transformers, profile.loader, None)
-    if hasattr(loader, "_model_mapping"):
+    if hasattr(loader, "_model_mapping"):  # an Auto class
         fits = type(config) in loader._model_mapping or profile.loader in getattr(config, "auto_map", {})
     else:
         fits = getattr(loader, "config_class", None) in (type(config), type(config.get_text_config()))
@@ -154,22 +169,33 @@ class Checkpoint:
         weights_revision: str | None = None,
         trust_remote_code: bool = False,
     ) -> None:
-        self.profile, self.trust = profile, {"trust_remote_code": trust_remote_code}
-        self.own = own = find_place(name, revision)
-        self.base, self.adapter = find_weights(own, profile, weights_revision)
+        self.profile = profile
+        self.trust = {"trust_remote_code": trust_remote_code}
+        self.own = find_place(name, revision)
+        self.base, self.adapter = find_weights(self.own, profile, weights_revision)
         if self.adapter and importlib.util.find_spec("peft") is None:
-            raise ImportError(f"{own.name} holds a PEFT adapter, which needs peft: pip install peft")
+            raise ImportError(f"{self.own.name} holds a PEFT adapter, which needs peft: pip install peft")
         self.config = transformers.AutoConfig.from_pretrained(self.base.name, **self.base.options, **self.trust)
-        words = own if own == self.base or _hub_file(own.name, "tokenizer_config.json", own.revision) else self.base
         if IS_VERSION_4:
-            _config_for_version_4(self.config)
-        loader, extra = _tokenizer_for_version_4(words) if IS_VERSION_4 else (transformers.AutoTokenizer, {})
-        self.tokenizer = loader.from_pretrained(words.name, **words.options, **self.trust, **extra)
-        if not self.tokenizer.chat_template:  # a model that sees images may keep it with its processor
-            has_processor = self.config.get_text_config() is not self.config and not self.config.is_encoder_decoder
-            if file := _hub_file(words.name, "chat_template.json", words.revision, make_sure=has_processor):
-                self.tokenizer.chat_template = json.loads(file.read_bytes())["chat_template"]
+            self.config.update(config_for_version_4(self.config))
+        self.tokenizer_place = self.base
+        if self.own != self.base and _hub_file(self.own.name, "tokenizer_config.json", self.own.revision):
+            self.tokenizer_place = self.own
+        self.tokenizer = self._load_tokenizer(self.tokenizer_place)
         check_fit(profile, self.config, self.tokenizer)
+
+    def _load_tokenizer(self, place: Place) -> Any:
+        loader = "AutoTokenizer"
+        options: dict[str, Any] = {}
+        if IS_VERSION_4:
+            loader, options = tokenizer_for_version_4(place)
+        tokenizer = getattr(transformers, loader).from_pretrained(place.name, **place.options, **self.trust, **options)
+        if not tokenizer.chat_template:  # a model that sees images may keep it with its processor
+            has_processor = self.config.get_text_config() is not self.config and not self.config.is_encoder_decoder
+            file = _hub_file(place.name, "chat_template.json", place.revision, make_sure=has_processor)
+            if file:
+                tokenizer.chat_template = json.loads(file.read_bytes())["chat_template"]
+        return tokenizer
 
     def skeleton(self) -> Any:
         """The model without its weights, built from its config alone."""
@@ -178,46 +204,47 @@ class Checkpoint:
         with torch.device("meta"):
             if hasattr(loader, "from_config"):
                 return loader.from_config(config, **self.trust)
-            return loader(config if isinstance(config, loader.config_class) else config.get_text_config())
+            if not isinstance(config, loader.config_class):
+                config = config.get_text_config()
+            return loader(config)
 
     def size(self, dtype: torch.dtype) -> int:
+        """The bytes that the weights take."""
         model = self.skeleton()
         return sum(tensor.numel() for tensor in (*model.parameters(), *model.buffers())) * dtype.itemsize
 
-    def _cards(self, dtype: torch.dtype) -> Any:
-        """The first card that holds the model with room to work, or else all: cards in a row only take turns."""
-        if torch.cuda.device_count() < 2:
-            return "auto"
-        need = ROOM_TO_WORK * self.size(dtype)
-        return next(
-            ({"": n} for n in range(torch.cuda.device_count()) if torch.cuda.mem_get_info(n)[0] >= need), "auto"
-        )
+    def _device_map(self, device: str, dtype: torch.dtype) -> Any:
+        """Prefer one GPU that holds the whole model: split over several, its layers only take turns."""
+        if device != "cuda":
+            return {"": device}
+        if torch.cuda.device_count() > 1:
+            needed = ROOM_TO_WORK * self.size(dtype)
+            for gpu in range(torch.cuda.device_count()):
+                free, _ = torch.cuda.mem_get_info(gpu)
+                if free >= needed:
+                    return {"": gpu}
+        return "auto"
 
     def load(self, device: str, dtype: torch.dtype) -> Any:
-        options: dict[str, Any] = {"torch_dtype": dtype, "config": self.config} if IS_VERSION_4 else {"dtype": dtype}
+        options: dict[str, Any] = {"dtype": dtype}
+        if IS_VERSION_4:
+            options = {"torch_dtype": dtype, "config": self.config}
         if self.profile.attention:
             options["attn_implementation"] = self.profile.attention
         if device != "cpu":
-            options["device_map"] = self._cards(dtype) if device == "cuda" else {"": device}
+            options["device_map"] = self._device_map(device, dtype)
         loader = choose_loader(self.config, self.profile)
         model, report = loader.from_pretrained(
             self.base.name, output_loading_info=True, **options, **self.base.options, **self.trust
         )
-        if missing := sorted(report["missing_keys"]):
+        missing = sorted(report["missing_keys"])
+        if missing:
             raise ValueError(
                 f"{self.base.name} lacks {len(missing)} of the weights of {type(model).__name__}, such as "
                 f"{missing[0]}, which would stay random; name the class that saved it as the profile's `loader`"
             )
         if self.adapter:
-            import peft
-
-            model = peft.PeftModel.from_pretrained(model, self.own.name, **self.own.options)
-            # Merging would round the adapter into quantised weights.
-            model = (
-                model.get_base_model()
-                if getattr(self.config, "quantization_config", None)
-                else model.merge_and_unload()
-            )
+            model = with_adapter(model, self.own.name, **self.own.options)
         return model.eval()
 
     def weight_files(self) -> list[Path]:
@@ -237,28 +264,47 @@ class Checkpoint:
         return digest.hexdigest()[:16]
 
 
-def _config_for_version_4(config: Any) -> None:
-    """transformers 5 saves some settings under names that 4 passes over, which would silently change the model."""
+def with_adapter(model: Any, name: str, **options: Any) -> Any:
+    """The model with a PEFT adapter applied."""
+    import peft
+
+    adapted = peft.PeftModel.from_pretrained(model, name, **options)
+    if getattr(model.config, "quantization_config", None):  # merging would round the adapter into these weights
+        return adapted.get_base_model()
+    return adapted.merge_and_unload()
+
+
+def config_for_version_4(config: Any) -> dict[str, Any]:
+    """The settings that transformers 5 saves under new names, under the names that 4 reads."""
+    changes = {}
     rope = dict(vars(config).get("rope_parameters") or {})
     if "sliding_attention" in rope:
-        config.rope_local_base_freq, rope = rope["sliding_attention"]["rope_theta"], dict(rope["full_attention"])
+        changes["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]
+        rope = dict(rope["full_attention"])
     if rope:
-        config.rope_theta = rope.pop("rope_theta")
+        changes["rope_theta"] = rope.pop("rope_theta")
         if "partial_rotary_factor" in rope:
-            config.partial_rotary_factor = rope.pop("partial_rotary_factor")
-        config.rope_scaling = None if rope.get("rope_type", "default") == "default" else rope
+            changes["partial_rotary_factor"] = rope.pop("partial_rotary_factor")
+        changes["rope_scaling"] = None
+        if rope.get("rope_type", "default") != "default":
+            changes["rope_scaling"] = rope
     if hasattr(config, "scale_decoder_outputs"):  # T5
-        config.tie_word_embeddings = config.scale_decoder_outputs
+        changes["tie_word_embeddings"] = config.scale_decoder_outputs
+    return changes
 
 
-def _tokenizer_for_version_4(place: Place) -> tuple[Any, dict[str, Any]]:
+def tokenizer_for_version_4(place: Place) -> tuple[str, dict[str, Any]]:
+    """The class and the options with which transformers 4 reads a tokenizer that 5 may have saved."""
+    saved = {}
     file = _hub_file(place.name, "tokenizer_config.json", place.revision)
-    saved = json.loads(file.read_bytes()) if file else {}
-    generic = saved.get("tokenizer_class") == "TokenizersBackend"
-    extra: dict[str, Any] = {}
+    if file:
+        saved = json.loads(file.read_bytes())
+    options: dict[str, Any] = {}
     if isinstance(saved.get("extra_special_tokens"), list):
-        extra = {"extra_special_tokens": {}, "additional_special_tokens": saved["extra_special_tokens"]}
-    return transformers.PreTrainedTokenizerFast if generic else transformers.AutoTokenizer, extra
+        options = {"extra_special_tokens": {}, "additional_special_tokens": saved["extra_special_tokens"]}
+    if saved.get("tokenizer_class") == "TokenizersBackend":
+        return "PreTrainedTokenizerFast", options
+    return "AutoTokenizer", options
 
 
 def check_fit(profile: Profile, config: Any, tokenizer: Any) -> None:
@@ -287,4 +333,9 @@ def check_fit(profile: Profile, config: Any, tokenizer: Any) -> None:
 
 
 def as_ids(value: Any) -> list[int]:
-    return [] if value is None or isinstance(value, str) else [value] if isinstance(value, int) else list(value)
+    """One token id or several, as a list."""
+    if value is None or isinstance(value, str):
+        return []
+    if isinstance(value, int):
+        return [value]
+    return list(value)

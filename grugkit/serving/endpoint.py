@@ -17,22 +17,25 @@ class EndpointHandler:
     def __init__(self, path: str = "") -> None:
         folder = Path(path or Path(__file__).parent)
         config = read_config(folder / CONFIG_NAME)
-        profile, tuned = config["profile"], config["model"]
-        here = holds_model(folder)
-        if not here and not tuned.get("name"):
+        profile = config["profile"]
+        tuned = config["model"]
+        if holds_model(folder):
+            name = str(folder)
+        elif tuned.get("name"):
+            name = tuned["name"]
+        else:
             raise ValueError(f"{folder} holds no model, and {CONFIG_NAME} names none; put these files beside the model")
-        checkpoint = Checkpoint(
-            str(folder) if here else tuned["name"],
-            profile,
-            tuned.get("revision"),
-            tuned.get("weights_revision"),
-            tuned.get("trust_remote_code") is True,
-        )
+        trust_remote_code = tuned.get("trust_remote_code") is True
+        checkpoint = Checkpoint(name, profile, tuned.get("revision"), tuned.get("weights_revision"), trust_remote_code)
         device = choose_device()
-        dtype = getattr(torch, tuned["dtype"]) if tuned.get("device") == device else choose_dtype(device)
+        if tuned.get("device") == device:
+            dtype = getattr(torch, tuned["dtype"])
+        else:
+            dtype = choose_dtype(device)
         if tuned.get("dtype") and dtype != getattr(torch, tuned["dtype"]):
             log.warning("Tuned in %s on %s, serving in %s on %s.", tuned["dtype"], tuned["device"], dtype, device)
-        self.model, self.tokenizer = checkpoint.load(device, dtype), checkpoint.tokenizer
+        self.model = checkpoint.load(device, dtype)
+        self.tokenizer = checkpoint.tokenizer
         if tuned.get("digest") not in (None, checkpoint.digest()):
             log.warning("These defaults were tuned on %s, and this is another model. Tune again.", tuned.get("name"))
         self.server = Server(self.model, self.tokenizer, profile)

@@ -24,8 +24,10 @@ class Job(NamedTuple):
 @functools.lru_cache(maxsize=8)
 def _stop_criteria(tokenizer: Any, strings: tuple[str, ...]) -> Any:
     """None if the tokenizer cannot write any of them. Cached, because building it reads the whole vocabulary."""
+    if not strings:
+        return None
     try:
-        return transformers.StopStringCriteria(tokenizer, list(strings)) if strings else None
+        return transformers.StopStringCriteria(tokenizer, list(strings))
     except ValueError:
         log.warning("This tokenizer cannot write the stop strings %s, so they never stop it.", list(strings))
         return None
@@ -38,9 +40,12 @@ def stop_criteria(job: Job, tokenizer: Any) -> Any:
 @contextlib.contextmanager
 def seeded(seed: int | None, device: torch.device) -> Iterator[None]:
     """Seed one generation, and leave later ones as random as they were."""
-    count = {"cpu": 0, "cuda": torch.cuda.device_count()}.get(device.type, 1)
-    kind = {"device_type": device.type} if count else {}
-    with torch.random.fork_rng(range(count), enabled=seed is not None, **kind):
+    options: dict[str, Any] = {"devices": []}
+    if device.type == "cuda":
+        options = {"devices": range(torch.cuda.device_count())}
+    elif device.type != "cpu":
+        options = {"devices": [0], "device_type": device.type}
+    with torch.random.fork_rng(enabled=seed is not None, **options):
         if seed is not None:
             torch.manual_seed(seed)
         yield
@@ -48,19 +53,28 @@ def seeded(seed: int | None, device: torch.device) -> Iterator[None]:
 
 def main_device(model: Any) -> torch.device:
     """Where a model takes its inputs. If its first weight is offloaded, `model.device` is "meta"."""
-    offloaded = model.device.type == "meta" and hasattr(model, "_hf_hook")
-    return torch.device(model._hf_hook.execution_device or 0) if offloaded else model.device
+    if model.device.type == "meta" and hasattr(model, "_hf_hook"):
+        return torch.device(model._hf_hook.execution_device or 0)
+    return model.device
+
+
+def first_new_position(model: Any, prompt_length: int) -> int:
+    """Where the new tokens begin in the output of `generate`: after the prompt, or after a decoder's start token."""
+    if model.config.is_encoder_decoder:
+        return 1
+    return prompt_length
 
 
 def run_generate(model: Any, tokenizer: Any, job: Job) -> tuple[int, ...]:
     """The new tokens of one unbatched `generate` call."""
     ids = torch.tensor([job.prompt.ids], device=main_device(model))
-    start = 1 if model.config.is_encoder_decoder else ids.shape[1]
+    start = first_new_position(model, ids.shape[1])
     # Training often leaves `use_cache: false` in a model's config.
     keywords = penalised({"use_cache": True, **job.keywords, "stop_strings": None}, start)
-    if isinstance(watermark := keywords.get("watermarking_config"), dict):
-        keywords["watermarking_config"] = transformers.WatermarkingConfig(**watermark)
-    if criteria := stop_criteria(job, tokenizer):
+    if isinstance(keywords.get("watermarking_config"), dict):
+        keywords["watermarking_config"] = transformers.WatermarkingConfig(**keywords["watermarking_config"])
+    criteria = stop_criteria(job, tokenizer)
+    if criteria:
         keywords["stopping_criteria"] = transformers.StoppingCriteriaList([criteria])
     if keywords.get("token_healing"):
         keywords["tokenizer"] = tokenizer
@@ -77,5 +91,6 @@ def guarded(job: Job) -> Job:
             raise ValueError("the scores overflow, or every token is ruled out, so there is nothing to sample from")
         return scores
 
-    checks = {"logits_processor": transformers.LogitsProcessorList([check])} if job.keywords["do_sample"] else {}
-    return job._replace(keywords={**job.keywords, **checks})
+    if not job.keywords["do_sample"]:
+        return job
+    return job._replace(keywords={**job.keywords, "logits_processor": transformers.LogitsProcessorList([check])})

@@ -1,4 +1,4 @@
-"""Generation parameters: their types, their defaults, and what one implies for another."""
+"""Generation parameters: one table of them, and what one implies for another."""
 
 import contextlib
 import json
@@ -21,116 +21,121 @@ class Bounds(NamedTuple):
     high: float = math.inf
 
 
-POSITIVE = math.ulp(0.0)
-NUMBERS = {
-    "num_beams": Bounds(int, 1),
-    "temperature": Bounds(float, 0),
-    "top_p": Bounds(float, 0, 1),
-    "top_k": Bounds(int, 0),
-    "min_p": Bounds(float, 0, 1),
-    "typical_p": Bounds(float, POSITIVE, 1),
-    "top_h": Bounds(float, POSITIVE, 1),
-    "epsilon_cutoff": Bounds(float, 0, 1),
-    "eta_cutoff": Bounds(float, 0, 1),
-    "repetition_penalty": Bounds(float, POSITIVE),
-    "presence_penalty": Bounds(float),
-    "frequency_penalty": Bounds(float),
-    "encoder_repetition_penalty": Bounds(float, POSITIVE),
-    "no_repeat_ngram_size": Bounds(int, 0),
-    "encoder_no_repeat_ngram_size": Bounds(int, 0),
-    "length_penalty": Bounds(float),
-    "guidance_scale": Bounds(float),
-    "min_new_tokens": Bounds(int, 0),
-    "max_new_tokens": Bounds(int, 1),
-    "min_length": Bounds(int, 0),
-    "max_length": Bounds(int, 2),
-    "seed": Bounds(int, 0, 2**64 - 1),
-}
-SWITCHES = {"do_sample", "early_stopping", "renormalize_logits", "remove_invalid_values", "return_full_text"}
-TRUTH = {"true": True, "1": True, "yes": True, "on": True, "false": False, "0": False, "no": False, "off": False}
+class Parameter(NamedTuple):
+    """A row of `TABLE`."""
 
-# transformers' defaults. A setting always holds these when they are active, so none stays hidden.
-LIBRARY: Setting = {
-    "do_sample": False,
-    "num_beams": 1,
-    "temperature": 1.0,
-    "top_p": 1.0,
-    "top_k": 50,
-    "repetition_penalty": 1.0,
-    "no_repeat_ngram_size": 0,
-    "length_penalty": 1.0,
-    "early_stopping": False,
-    "min_new_tokens": 0,
-    "max_new_tokens": 20,
+    kind: Any  # int, float, bool, or one of the kinds named below
+    low: float = -math.inf
+    high: float = math.inf
+    default: Any = None  # transformers' default; a setting always states an active parameter that has one
+    off: Any = None  # the value at which it has no effect
+    needs: str | None = None  # it is active only under "sampling" or under "beams"
+    in_requests: bool = True  # whether a request may set it
+
+
+POSITIVE = math.ulp(0.0)  # the smallest float above 0
+ANY_NUMBER = "any number"  # kept as it is written, whole or not
+SPECIAL_TOKEN = "special token"  # the id of a token with a role; a profile has fields for these
+TOKEN_RULE = "token rule"  # lists of token ids, whose size is limited
+DATA = "data"  # any JSON, which transformers checks
+
+# A setting lists the parameters that have a default in this order.
+TABLE = {
+    "do_sample": Parameter(bool, default=False, off=False),
+    "num_beams": Parameter(int, low=1, default=1, off=1),
+    "temperature": Parameter(float, low=0, default=1.0, off=1.0, needs="sampling"),
+    "top_p": Parameter(float, low=0, high=1, default=1.0, off=1.0, needs="sampling"),
+    "top_k": Parameter(int, low=0, default=50, off=0, needs="sampling"),
+    "repetition_penalty": Parameter(float, low=POSITIVE, default=1.0, off=1.0),
+    "no_repeat_ngram_size": Parameter(int, low=0, default=0, off=0),
+    "length_penalty": Parameter(float, default=1.0, off=1.0, needs="beams"),
+    "early_stopping": Parameter(bool, default=False, off=False, needs="beams"),
+    "min_new_tokens": Parameter(int, low=0, default=0, off=0),
+    "max_new_tokens": Parameter(int, low=1, default=20, off=20),  # with no value, `generate` stops at 20
+    "presence_penalty": Parameter(float, off=0.0),
+    "frequency_penalty": Parameter(float, off=0.0),
+    "min_p": Parameter(float, low=0, high=1, off=0.0, needs="sampling"),
+    "typical_p": Parameter(float, low=POSITIVE, high=1, off=1.0, needs="sampling"),
+    "top_h": Parameter(float, low=POSITIVE, high=1, needs="sampling"),
+    "epsilon_cutoff": Parameter(float, low=0, high=1, off=0.0, needs="sampling"),
+    "eta_cutoff": Parameter(float, low=0, high=1, off=0.0, needs="sampling"),
+    "encoder_repetition_penalty": Parameter(float, low=POSITIVE, off=1.0),
+    "encoder_no_repeat_ngram_size": Parameter(int, low=0, off=0),
+    "guidance_scale": Parameter(float),
+    "min_length": Parameter(int, low=0, off=0),
+    "max_length": Parameter(int, low=2),
+    "renormalize_logits": Parameter(bool, off=False),
+    "remove_invalid_values": Parameter(bool, off=False),
+    "num_beam_groups": Parameter(ANY_NUMBER, off=1, needs="beams"),
+    "diversity_penalty": Parameter(ANY_NUMBER, off=0.0, needs="beams"),
+    "penalty_alpha": Parameter(ANY_NUMBER),
+    "max_time": Parameter(ANY_NUMBER),
+    "eos_token_id": Parameter(SPECIAL_TOKEN),
+    "pad_token_id": Parameter(SPECIAL_TOKEN),
+    "bos_token_id": Parameter(SPECIAL_TOKEN),
+    "decoder_start_token_id": Parameter(SPECIAL_TOKEN),
+    "bad_words_ids": Parameter(TOKEN_RULE),
+    "sequence_bias": Parameter(TOKEN_RULE),
+    "force_words_ids": Parameter(TOKEN_RULE),
+    "stop_strings": Parameter(DATA),
+    "forced_bos_token_id": Parameter(DATA),
+    "forced_eos_token_id": Parameter(DATA),
+    "suppress_tokens": Parameter(DATA),
+    "begin_suppress_tokens": Parameter(DATA),
+    "exponential_decay_length_penalty": Parameter(DATA),
+    "dola_layers": Parameter(DATA),
+    "token_healing": Parameter(DATA),
+    "watermarking_config": Parameter(DATA),
+    # These steer machinery that all requests share. So does any option of transformers that this table lacks.
+    "use_cache": Parameter(DATA, in_requests=False),
+    "cache_implementation": Parameter(DATA, in_requests=False),
+    # A request may carry these two, but they are no part of a setting.
+    "seed": Parameter(int, low=0, high=2**64 - 1),
+    "return_full_text": Parameter(bool),
 }
-# The value that switches a parameter off, where that is not None.
-OFF: Setting = {
-    **LIBRARY,
-    "top_k": 0,
-    **dict.fromkeys(PENALTIES, 0.0),
-    "min_p": 0.0,
-    "typical_p": 1.0,
-    "epsilon_cutoff": 0.0,
-    "eta_cutoff": 0.0,
-    "encoder_repetition_penalty": 1.0,
-    "encoder_no_repeat_ngram_size": 0,
-    "min_length": 0,
-    "num_beam_groups": 1,
-    "diversity_penalty": 0.0,
-    "renormalize_logits": False,
-    "remove_invalid_values": False,
-}
-SAMPLING_ONLY = {"temperature", "top_p", "top_k", "min_p", "typical_p", "top_h", "epsilon_cutoff", "eta_cutoff"}
-BEAMS_ONLY = {"length_penalty", "early_stopping", "num_beam_groups", "diversity_penalty"}
-SAME_LENGTH = {"max_new_tokens": "max_length", "min_new_tokens": "min_length"}
-# These decide what `generate` returns, not what it writes; the handler needs them as they are.
+
+NUMBERS = {name: Bounds(row.kind, row.low, row.high) for name, row in TABLE.items() if row.kind in (int, float)}
+SWITCHES = {name for name, row in TABLE.items() if row.kind is bool}
+OTHER_NUMBERS = {name for name, row in TABLE.items() if row.kind == ANY_NUMBER}
+TOKEN_IDS = {name for name, row in TABLE.items() if row.kind == SPECIAL_TOKEN}
+TOKEN_RULES = {name for name, row in TABLE.items() if row.kind == TOKEN_RULE}
+LIBRARY: Setting = {name: row.default for name, row in TABLE.items() if row.default is not None}
+OFF: Setting = {name: row.off for name, row in TABLE.items() if row.off is not None}
+SAMPLING_ONLY = {name for name, row in TABLE.items() if row.needs == "sampling"}
+BEAMS_ONLY = {name for name, row in TABLE.items() if row.needs == "beams"}
+
+# These decide what `generate` returns, not what it writes. The handler needs them at these values.
 PLUMBING = {
     "num_return_sequences": 1,
     "return_dict_in_generate": False,
-    **dict.fromkeys(("output_scores", "output_logits", "output_attentions", "output_hidden_states"), False),
+    "output_scores": False,
+    "output_logits": False,
+    "output_attentions": False,
+    "output_hidden_states": False,
 }
-TOKEN_IDS = {"eos_token_id", "pad_token_id", "bos_token_id", "decoder_start_token_id"}
-PARAMETERS = (
-    {name for name in vars(transformers.GenerationConfig()) if not name.startswith("_")}
-    - {"transformers_version", *PLUMBING}
-) | set(OFF)
-OTHER_NUMBERS = {"max_time", "num_beam_groups", "diversity_penalty", "penalty_alpha"}  # kept as they are written
-TOKEN_RULES = {"bad_words_ids", "sequence_bias", "force_words_ids"}
-# What a request may set: all that shapes the text. The rest steers machinery that every request shares.
-IN_REQUESTS = PARAMETERS & {
-    *NUMBERS,
-    *OTHER_NUMBERS,
-    *SWITCHES,
-    *TOKEN_IDS,
-    *TOKEN_RULES,
-    "stop_strings",
-    "forced_bos_token_id",
-    "forced_eos_token_id",
-    "suppress_tokens",
-    "begin_suppress_tokens",
-    "exponential_decay_length_penalty",
-    "dola_layers",
-    "token_healing",
-    "watermarking_config",
-}
+# What a setting may hold: the options of the installed transformers, and the parameters that can be switched off.
+PARAMETERS = {name for name in vars(transformers.GenerationConfig()) if not name.startswith("_")}
+PARAMETERS -= {"transformers_version", *PLUMBING}
+PARAMETERS |= set(OFF)
+IN_REQUESTS = {name for name, row in TABLE.items() if row.in_requests and name in PARAMETERS}
+
+SAME_LENGTH = {"max_new_tokens": "max_length", "min_new_tokens": "min_length"}  # in new tokens, and with the prompt
+TRUTH = {"true": True, "1": True, "yes": True, "on": True, "false": False, "0": False, "no": False, "off": False}
 
 
 def coerce(name: str, value: Any) -> Any:
     """A parameter's value in the type that `generate` wants. Strings are parsed, and None switches it off."""
-    value = value.tolist() if hasattr(value, "tolist") else value  # numpy
+    if hasattr(value, "tolist"):  # numpy
+        value = value.tolist()
     if value is None and name not in ("max_new_tokens", "max_length"):
         return OFF.get(name)
     if name in NUMBERS:
-        return _number(name, value)
+        return _checked_number(name, value)
     if name in SWITCHES:
-        word = str(value).strip().lower()
-        if name == "early_stopping" and word == "never":
-            return word
-        if word not in TRUTH:
-            raise ValueError(f"{name} must be true or false, got {value!r:.80}")
-        return TRUTH[word]
+        return _checked_switch(name, value)
     if name == "stop_strings":
-        value = [value] if isinstance(value, str) else value
+        if isinstance(value, str):
+            value = [value]
         if not isinstance(value, list | tuple) or not all(isinstance(text, str) and text for text in value):
             raise ValueError(f"stop_strings must be a list of non-empty strings, got {value!r:.80}")
     elif isinstance(value, str):
@@ -154,26 +159,46 @@ def check_text(what: str, text: str) -> None:
         ) from None
 
 
-def _number(name: str, value: Any) -> float:
+def _checked_switch(name: str, value: Any) -> bool | str:
+    word = str(value).strip().lower()
+    if name == "early_stopping" and word == "never":
+        return word
+    if word not in TRUTH:
+        raise ValueError(f"{name} must be true or false, got {value!r:.80}")
+    return TRUTH[word]
+
+
+def _checked_number(name: str, value: Any) -> float:
     kind, low, high = NUMBERS[name]
-    number = _as_number(value)
+    number = as_number(value)
     if number is not None and low <= number <= high and (kind is float or number == int(number)):
         return kind(number)
-    rule = "a whole number" if kind is int else "a number"
-    rule += " above 0" if low == POSITIVE else f" of at least {low}" if low > -math.inf else ""
-    rule += f" and at most {high}" if high < math.inf else ""
+    rule = "a number"
+    if kind is int:
+        rule = "a whole number"
+    if low == POSITIVE:
+        rule += " above 0"
+    elif low > -math.inf:
+        rule += f" of at least {low}"
+    if high < math.inf:
+        rule += f" and at most {high}"
     raise ValueError(f"{name} must be {rule}, got {value!r:.80}")
 
 
-def _as_number(value: Any) -> float | None:
+def as_number(value: Any) -> float | None:
+    """None unless the value is a finite number, or a text that spells one. An int keeps all its digits."""
     if isinstance(value, bool):
         return None
     try:
-        number = int(value) if isinstance(value, str) and value.isdecimal() else value
-        number = number if isinstance(number, int) else float(number)
-        return number if math.isfinite(number) else None
+        if isinstance(value, str) and value.isdecimal():
+            value = int(value)
+        elif not isinstance(value, int):
+            value = float(value)
+        if math.isfinite(value):
+            return value
     except (TypeError, ValueError, OverflowError):
-        return None
+        pass
+    return None
 
 
 def spell_out(changes: Mapping[str, Any], temperature_samples: bool = True) -> Setting:
@@ -205,9 +230,14 @@ def overlay(base: Mapping[str, Any], changes: Mapping[str, Any]) -> Setting:
 
 
 def is_active(name: str, values: Mapping[str, Any]) -> bool:
+    """Whether the way of decoding in `values` reads this parameter."""
     if name == "top_k" and values.get("penalty_alpha"):  # contrastive search
         return True
-    return (values["do_sample"] or name not in SAMPLING_ONLY) and (values["num_beams"] > 1 or name not in BEAMS_ONLY)
+    if name in SAMPLING_ONLY:
+        return values["do_sample"]
+    if name in BEAMS_ONLY:
+        return values["num_beams"] > 1
+    return True
 
 
 def configured_parameters(generation_config: Any) -> Setting:

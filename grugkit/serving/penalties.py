@@ -9,9 +9,10 @@ PENALTIES = ("presence_penalty", "frequency_penalty")
 
 
 def penalised(keywords: dict[str, Any], start: int) -> dict[str, Any]:
-    """Keywords that `generate` takes: a processor stands for the penalties on the tokens from `start` on."""
+    """Replace the two penalties by a logits processor, which counts the tokens from position `start` on."""
     keywords = dict(keywords)
-    presence, frequency = (keywords.pop(name, None) or 0.0 for name in PENALTIES)
+    presence = keywords.pop("presence_penalty", None) or 0.0
+    frequency = keywords.pop("frequency_penalty", None) or 0.0
 
     def penalise(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         new = ids[:, start:]

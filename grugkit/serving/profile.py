@@ -52,12 +52,19 @@ NOT_CHAT_OPTIONS -= {"documents"}
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Profile:
-    """How one handler serves a model. Plain data; docs/profiles.md explains each field."""
+    """How one handler serves a model: its prompt, its default parameters, its requests and its replies.
+
+    Most uses need only a few of the fields:
+
+        Profile(template="Summarize: {input}", system="Be brief.", defaults={"max_new_tokens": 60})
+
+    A profile cannot be changed; `replace` gives a changed copy. docs/profiles.md explains every field.
+    """
 
     # The prompt
     template: str = "{input}"
     system: str | None = None
-    shots: Sequence[Mapping[str, Any]] = ()  # worked examples: the template's fields and a "reference"
+    shots: Sequence[Mapping[str, Any]] = ()  # few-shot examples: the template's fields and a "reference"
     chat: bool | None = None  # None: if there is a chat template
     chat_template: str | None = None  # Jinja, in place of the tokenizer's
     chat_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # variables for the chat template
@@ -81,7 +88,7 @@ class Profile:
     input_alias: str | None = None  # a key that is read when `inputs` is null or a dict
     aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)
     temperature_samples: bool = True  # False: a request's temperature also needs do_sample
-    limits: Mapping[str, int] = dataclasses.field(default_factory=dict)  # laid over LIMITS
+    limits: Mapping[str, int] = dataclasses.field(default_factory=dict)  # these replace the values in LIMITS
     # The reply
     reply: Mapping[str, str] = dataclasses.field(default_factory=lambda: {"generated_text": "text"})
     reply_in_list: bool = True
@@ -95,23 +102,30 @@ class Profile:
     attention: str | None = None
 
     def __post_init__(self) -> None:
+        def store(name: str, value: Any) -> None:
+            object.__setattr__(self, name, value)  # the class is frozen
+
         for field in dataclasses.fields(self):
-            object.__setattr__(self, field.name, _checked_field(field, getattr(self, field.name)))
+            store(field.name, _checked_field(field, getattr(self, field.name)))
         for name in ("defaults", "locked"):
             values = getattr(self, name)
-            _choose_from(name, values, PARAMETERS, "a parameter of generate")
-            object.__setattr__(self, name, Frozen({key: coerce(key, value) for key, value in values.items()}))
-        _choose_from("clamps", self.clamps, NUMBERS, "a numeric parameter")
-        _choose_from("aliases", self.aliases.values(), PARAMETERS, "a parameter of generate")
-        _choose_from("limits", self.limits, LIMITS)
-        _choose_from("shorten", [self.shorten], ("end", "middle"))
-        _choose_from("accepts", self.accepts, ("text", "messages"))
-        _choose_from("reply", self.reply.values(), REPLY_VALUES)
+            _check_names(name, values, PARAMETERS, "a parameter of generate")
+            store(name, Frozen({key: coerce(key, value) for key, value in values.items()}))
+        self._validate()
+        store("chat_options", Frozen(coerce("chat_options", self.chat_options)))
+        store("shots", tuple(_checked_shot(shot, self.fields) for shot in self.shots))
+
+    def _validate(self) -> None:
+        _check_names("clamps", self.clamps, NUMBERS, "a numeric parameter")
+        _check_names("aliases", self.aliases.values(), PARAMETERS, "a parameter of generate")
+        _check_names("limits", self.limits, LIMITS)
+        _check_names("shorten", [self.shorten], ("end", "middle"))
+        _check_names("accepts", self.accepts, ("text", "messages"))
+        _check_names("reply", self.reply.values(), REPLY_VALUES)
         if isinstance(self.eos_token_id, str):
-            _choose_from("eos_token_id", [self.eos_token_id], ("tokenizer",))
-        if len(self.think_tags) not in (0, 2) or not all(
-            isinstance(t, str) and t for t in (*self.think_tags, *self.stop)
-        ):
+            _check_names("eos_token_id", [self.eos_token_id], ("tokenizer",))
+        are_texts = all(isinstance(text, str) and text for text in (*self.think_tags, *self.stop))
+        if len(self.think_tags) not in (0, 2) or not are_texts:
             raise ValueError("think_tags takes an opening and a closing tag, and stop takes non-empty strings")
         if not all(isinstance(pair, tuple) and len(pair) == 2 for pair in self.clamps.values()):
             raise ValueError(f"clamps takes a (low, high) pair for each parameter, got {dict(self.clamps)}")
@@ -121,10 +135,9 @@ class Profile:
             raise ValueError(f"template must say where the input goes, as in 'Summarize: {{input}}': {self.template!r}")
         if {"reference", "references"} & set(self.fields):
             raise ValueError("template names the reference, which would show the model its answer; remove it")
-        if taken := sorted(NOT_CHAT_OPTIONS & self.chat_options.keys()):
-            raise ValueError(f"chat_options holds variables for the chat template, and cannot set {taken[0]!r}")
-        object.__setattr__(self, "chat_options", Frozen(coerce("chat_options", self.chat_options)))
-        object.__setattr__(self, "shots", tuple(_checked_shot(shot, self.fields) for shot in self.shots))
+        reserved = sorted(NOT_CHAT_OPTIONS & self.chat_options.keys())
+        if reserved:
+            raise ValueError(f"chat_options holds variables for the chat template, and cannot set {reserved[0]!r}")
 
     def __hash__(self) -> int:
         return hash(json.dumps(self.to_dict(), sort_keys=True))
@@ -135,16 +148,18 @@ class Profile:
         return f"Profile({', '.join(changed)})"
 
     def replace(self, **changes: Any) -> "Profile":
+        """A copy with these fields changed."""
         return Profile.from_dict({**vars(self), **changes})
 
     def to_dict(self) -> dict[str, Any]:
-        """Without worked examples and chat options, it is a profile that every release reads and hashes alike."""
+        """The fields as JSON data. Empty `shots` and `chat_options` are left out, as the first release lacks them."""
         kept = {name: value for name, value in vars(self).items() if value or name not in ("shots", "chat_options")}
         return json.loads(json.dumps(kept))
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> "Profile":
-        _choose_from("the profile", values, [field.name for field in dataclasses.fields(cls)], "a profile field")
+        """The inverse of `to_dict`. An unknown field is refused."""
+        _check_names("the profile", values, [field.name for field in dataclasses.fields(cls)], "a profile field")
         return cls(**values)
 
     @property
@@ -153,18 +168,25 @@ class Profile:
         return list(dict.fromkeys(name for name in FIELD.findall(self.template) if name))
 
     def check_limit(self, name: str, size: int, counted: str = "") -> None:
+        """Refuse a size that is over the limit of this name. `counted` tells the user how it was measured."""
         limit = self.limits.get(name, LIMITS[name])
-        if size > limit:
-            raise ValueError(
-                f"{name}{counted and f' ({counted})'} is {size:,}, over the limit of {limit:,}; to allow more, set "
-                f"limits={{{name!r}: ...}} in the profile"
-            )
+        if size <= limit:
+            return
+        subject = name
+        if counted:
+            subject += f" ({counted})"
+        raise ValueError(
+            f"{subject} is {size:,}, over the limit of {limit:,}; to allow more, set limits={{{name!r}: ...}} in the "
+            "profile"
+        )
 
 
 def _checked_field(field: dataclasses.Field, value: Any) -> Any:
     """The value as immutable data, if it has the field's type."""
-    options = field.type.__args__ if isinstance(field.type, types.UnionType) else (field.type,)
-    kinds = tuple(getattr(kind, "__origin__", kind) for kind in options)
+    options: Any = [field.type]
+    if isinstance(field.type, types.UnionType):
+        options = field.type.__args__
+    kinds = tuple(getattr(option, "__origin__", option) for option in options)  # Sequence[str] gives Sequence
     if isinstance(value, str) and str not in kinds and Sequence in kinds:
         value = [value]
     if field.name == "shots" and hasattr(value, "to_dict"):  # a table of examples
@@ -173,25 +195,39 @@ def _checked_field(field: dataclasses.Field, value: Any) -> Any:
         wanted = " or ".join(kind.__name__ for kind in kinds)
         raise ValueError(f"the profile's {field.name} must be {wanted.replace('NoneType', 'None')}, got {value!r:.80}")
     if isinstance(value, Mapping):
-        return Frozen({key: tuple(item) if isinstance(item, list) else item for key, item in value.items()})
-    return tuple(value) if isinstance(value, list) else value
+        return Frozen({key: _list_as_tuple(item) for key, item in value.items()})
+    return _list_as_tuple(value)
+
+
+def _list_as_tuple(value: Any) -> Any:
+    if isinstance(value, list):
+        return tuple(value)
+    return value
 
 
 def _checked_shot(shot: Any, fields: list[str]) -> Frozen:
-    """A worked example, with its answer as one text under "reference"."""
+    """A few-shot example, with its answer as one text under "reference"."""
     form = f"a worked example is a dict of {', '.join(fields)} and reference"
     if not isinstance(shot, Mapping):
         raise ValueError(f"shots must be a list of examples; {form}, got {shot!r:.80}")
     shot = coerce("shots", shot)
-    answer = next((shot.pop(name) for name in ("reference", "references", "output") if name in shot), None)
-    answer = answer[0] if isinstance(answer, list) and answer else answer
-    shot["reference"] = str(answer) if type(answer) in (str, int, float) else None
-    if missing := [name for name in (*fields, "reference") if shot.get(name) is None]:
-        raise ValueError(f"{form}, and one of the shots has no {missing[0]}: {shot!r:.80}")
+    answer = None
+    for name in ("reference", "references", "output"):
+        if name in shot:
+            answer = shot.pop(name)
+            break
+    if isinstance(answer, list) and answer:
+        answer = answer[0]
+    shot["reference"] = None
+    if type(answer) in (str, int, float):
+        shot["reference"] = str(answer)
+    for name in (*fields, "reference"):
+        if shot.get(name) is None:
+            raise ValueError(f"{form}, and one of the shots has no {name}: {shot!r:.80}")
     return Frozen(shot)
 
 
-def _choose_from(where: str, names: Any, known: Any, what: str | None = None) -> None:
+def _check_names(where: str, names: Any, known: Any, what: str | None = None) -> None:
     for name in names:
         if name not in known:
             what = what or f"one of {', '.join(known)}"
@@ -199,41 +235,50 @@ def _choose_from(where: str, names: Any, known: Any, what: str | None = None) ->
 
 
 def suggestion(name: Any, known: Any) -> str:
+    """The end of an error message that offers the closest known name, if there is one."""
     close = difflib.get_close_matches(str(name).lower(), list(known), n=1)
-    return f"; did you mean {close[0]!r}?" if close else ""
+    if not close:
+        return ""
+    return f"; did you mean {close[0]!r}?"
 
 
 def read_config(path: str | os.PathLike) -> dict[str, Any]:
     """A handler config, from its file or its folder, with its profile as a `Profile`."""
-    file = Path(path) / CONFIG_NAME if Path(path).is_dir() else Path(path)
+    file = Path(path)
+    if file.is_dir():
+        file /= CONFIG_NAME
     try:
         config = json.loads(file.read_bytes())
-        version, profile = config["format_version"], config["profile"]
+        version = config["format_version"]
+        profile = config["profile"]
         if not isinstance(version, int) or version > FORMAT_VERSION:
             raise ValueError(f"it has format version {version!r}, and this code reads up to {FORMAT_VERSION}")
         return {"model": {}, **config, "profile": Profile.from_dict(profile)}
-    except (ValueError, KeyError, TypeError, RecursionError) as error:
-        cause = f"it has no {error}" if isinstance(error, KeyError) else error
-        raise ValueError(
-            f"cannot use {file} as a handler config: {cause}. Mend it, export it again, or upgrade grugkit if it is "
-            "newer."
-        ) from None
+    except KeyError as error:
+        cause = f"it has no {error}"
+    except (ValueError, TypeError, RecursionError) as error:
+        cause = str(error)
+    raise ValueError(
+        f"cannot use {file} as a handler config: {cause}. Mend it, export it again, or upgrade grugkit if it is newer."
+    )
 
 
 class Resolver:
     """Completes settings from the profile's defaults, the model's generation config and transformers' defaults."""
 
     def __init__(self, profile: Profile, configured: Setting, seq2seq: bool, baseline: Setting | None = None) -> None:
-        self.profile, self.configured, self.seq2seq, self.baseline = profile, configured, seq2seq, baseline or {}
-        self.defaults: Setting = {}  # dormant ones too, such as top_p under greedy decoding
-        self.origins: dict[str, str] = {}
-        layers = {
-            "transformers": LIBRARY,
-            "generation config": spell_out(configured, False) if profile.use_generation_config else {},
-            "profile": spell_out(profile.defaults, profile.temperature_samples),
-            "baseline": self.baseline,
-            "locked": profile.locked,
-        }
+        self.profile = profile
+        self.configured = configured  # by the model's generation config
+        self.seq2seq = seq2seq
+        self.baseline = baseline or {}
+        self.defaults: Setting = {}  # inactive ones too, such as top_p under greedy decoding
+        self.origins: dict[str, str] = {}  # the layer that each default comes from
+        layers = {"transformers": LIBRARY}
+        if profile.use_generation_config:
+            layers["generation config"] = spell_out(configured, temperature_samples=False)
+        layers["profile"] = spell_out(profile.defaults, profile.temperature_samples)
+        layers["baseline"] = self.baseline
+        layers["locked"] = dict(profile.locked)
         for origin, layer in layers.items():
             layer = self._in_new_tokens(layer)
             self.defaults = overlay(self.defaults, layer)
@@ -248,12 +293,15 @@ class Resolver:
         return values
 
     def setting(self, changes: Mapping[str, Any]) -> Setting:
-        """Every active parameter, resolved, for changes that are already spelt out."""
-        values = overlay(overlay(self.defaults, self._in_new_tokens(changes)), self.profile.locked)
+        """Every active parameter with its value. `changes` must have been through `spell_out`."""
+        values = overlay(self.defaults, self._in_new_tokens(changes))
+        values = overlay(values, self.profile.locked)
         self.profile.check_limit("num_beams", values["num_beams"])
-        always = LIBRARY.keys() | self.defaults.keys() | self.configured.keys()
-        return {
-            name: values[name]
-            for name in (*(name for name in LIBRARY if name in values), *sorted(values.keys() - LIBRARY.keys()))
-            if is_active(name, values) and (name in always or values[name] != OFF.get(name))
-        }
+        always_stated = LIBRARY.keys() | self.defaults.keys() | self.configured.keys()
+        names = [name for name in LIBRARY if name in values]
+        names += sorted(values.keys() - LIBRARY.keys())
+        setting = {}
+        for name in names:
+            if is_active(name, values) and (name in always_stated or values[name] != OFF.get(name)):
+                setting[name] = values[name]
+        return setting

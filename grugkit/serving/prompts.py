@@ -8,8 +8,6 @@ from typing import Any, NamedTuple
 from .parameters import check_text
 from .profile import FIELD, Profile
 
-Shot = tuple[dict[str, str], list[dict], str]  # a worked example's fields, its messages and its answer
-
 
 class Prompt(NamedTuple):
     text: str
@@ -17,37 +15,65 @@ class Prompt(NamedTuple):
     shortened: bool = False
 
 
+class Input(NamedTuple):
+    """An input of any form, checked and taken apart."""
+
+    fields: dict[str, str]  # for the template
+    messages: list[dict]  # empty unless it is a conversation
+    tools: list[dict] | None
+
+    def texts(self) -> list[str | None]:
+        return [*self.fields.values(), *(message.get("content") for message in self.messages)]
+
+
+class Shot(NamedTuple):
+    """A few-shot example."""
+
+    input: Input
+    answer: str
+
+
 class Prompter:
     """Turns an input into token ids. An input is text, a list of messages, or a dict of messages or template fields."""
 
     def __init__(self, tokenizer: Any, profile: Profile) -> None:
-        self.tokenizer, self.profile = tokenizer, profile
+        self.tokenizer = tokenizer
+        self.profile = profile
         self.can_chat = bool(tokenizer is None or profile.chat_template or tokenizer.chat_template)
-        self.shots = [(*self._parts(_as_input(shot))[:2], shot["reference"]) for shot in profile.shots]
+        self.shots = []
+        for shot in profile.shots:
+            messages = None
+            if isinstance(shot.get("input"), list):
+                messages = shot["input"]
+            self.shots.append(Shot(self._parse({**shot, "messages": messages}), shot["reference"]))
 
     def __call__(self, given: Any, budget: float) -> Prompt:
-        fields, messages, tools = self._parts(given)
-        self.profile.check_limit("input_chars", measure([*fields.values(), *(m.get("content") for m in messages)])[0])
-        for kept in range(len(self.shots), -1, -1):  # worked examples are the first to go
-            prompt = self._render(fields, messages, tools, self.shots[:kept])._replace(shortened=kept < len(self.shots))
-            if len(prompt.ids) <= budget:
-                break
+        """The prompt, in at most `budget` tokens. To fit, it drops shots first, and then shortens the input."""
+        input = self._parse(given)
+        characters, _ = measure(input.texts())
+        self.profile.check_limit("input_chars", characters)
+        shots = self.shots
+        prompt = self._render(input, shots)
+        while len(prompt.ids) > budget and shots:
+            shots = shots[:-1]
+            prompt = self._render(input, shots)._replace(shortened=True)
         if len(prompt.ids) > budget:
-            prompt = self._shorten(fields, messages, tools, budget)._replace(shortened=True)
+            prompt = self._shorten(input, budget)._replace(shortened=True)
         if not prompt.ids:
             raise ValueError("the input is empty, and the prompt adds nothing to it")
         return prompt
 
     def unrendered(self, given: Any) -> tuple[str | list[dict], Any]:
         """The text or the turns, and any tools, for a server that holds the tokenizer."""
-        fields, messages, tools = self._parts(given)
-        return self._compose(fields, messages, self.shots), tools
+        input = self._parse(given)
+        return self._compose(input, self.shots), input.tools
 
-    def _parts(self, given: Any) -> tuple[dict[str, str], list[dict], Any]:
-        given = str(given) if type(given) in (int, float) else given
-        if isinstance(given, str | list):
-            given = {"input" if isinstance(given, str) else "messages": given}
-        if not isinstance(given, Mapping):
+    def _parse(self, given: Any) -> Input:
+        if isinstance(given, str) or type(given) in (int, float):
+            given = {"input": str(given)}
+        elif isinstance(given, list):
+            given = {"messages": given}
+        elif not isinstance(given, Mapping):
             raise ValueError(f"an input must be text, a list of messages or a dict, got {given!r:.80}")
         messages = given.get("messages")
         if messages not in (None, []):
@@ -59,57 +85,79 @@ class Prompter:
         if tools is not None and not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
             raise ValueError(f"tools must be a list of JSON schemas, got {tools!r:.80}")
         given = {"input": given.get("text"), **given}
-        names = [name for name in self.profile.fields if not (messages and name == "input")]
-        if missing := [name for name in names if given.get(name) is None]:
+        names = self.profile.fields
+        if messages and "input" in names:  # the last user turn is the input
+            names.remove("input")
+        missing = [name for name in names if given.get(name) is None]
+        if missing:
             raise ValueError(f"the template needs {', '.join(names)}, and the input has no {', '.join(missing)}")
-        fields = {name: str(given[name]).strip() if self.profile.strip_input else str(given[name]) for name in names}
-        return fields, [_as_text_message(message) for message in messages or ()], tools
+        fields = {name: str(given[name]) for name in names}
+        if self.profile.strip_input:
+            fields = {name: text.strip() for name, text in fields.items()}
+        return Input(fields, [_as_text_message(message) for message in messages or ()], tools)
 
     def _fill(self, fields: Mapping[str, str]) -> str:
-        return FIELD.sub(lambda match: fields[match[1]] if match[1] else match[0][0], self.profile.template)
+        values = {"{{": "{", "}}": "}"}
+        values |= {"{" + name + "}": text for name, text in fields.items()}
+        return FIELD.sub(lambda match: values[match[0]], self.profile.template)
 
-    def _render(self, fields: dict[str, str], messages: list[dict], tools: Any, shots: Sequence[Shot] = ()) -> Prompt:
-        prompt = self._compose(fields, messages, shots)
+    def _render(self, input: Input, shots: Sequence[Shot] = ()) -> Prompt:
+        prompt = self._compose(input, shots)
         if isinstance(prompt, str):
             return self._encode(prompt, self.profile.add_special_tokens)
-        return self._encode(self._chat(prompt, tools), add_special_tokens=False)
+        return self._encode(self._apply_chat_template(prompt, input.tools), add_special_tokens=False)
 
-    def _compose(self, fields: dict[str, str], messages: list[dict], shots: Sequence[Shot]) -> str | list[dict]:
-        profile = self.profile
-        talks = messages or any(turns for _, turns, _ in shots)
-        if not talks and not (self.can_chat if profile.chat is None else profile.chat):
-            worked = [self._answered(own, answer) for own, _, answer in shots]
-            return "\n\n".join(filter(None, (profile.system, *worked, self._fill(fields))))
-        turns, worked_turns = self._turns(fields, messages), []
-        for own, conversation, answer in shots:
-            worked_turns += [turn for turn in self._turns(own, conversation) if turn["role"] != "system"]
-            worked_turns.append({"role": "assistant", "content": answer})
-        if profile.system is not None and turns[0]["role"] != "system":
-            turns.insert(0, {"role": "system", "content": profile.system})
-        first = next((index for index, turn in enumerate(turns) if turn["role"] != "system"), len(turns))
-        turns[first:first] = worked_turns
+    def _compose(self, input: Input, shots: Sequence[Shot]) -> str | list[dict]:
+        """The system prompt, the shots and the input, as one text or as a list of turns."""
+        chat = self.profile.chat
+        if chat is None:
+            chat = self.can_chat
+        if chat or input.messages or any(shot.input.messages for shot in shots):
+            return self._conversation(input, shots)
+        parts = [self.profile.system, *map(self._shot_as_text, shots), self._fill(input.fields)]
+        return "\n\n".join(part for part in parts if part)
+
+    def _shot_as_text(self, shot: Shot) -> str:
+        """An answer follows a cue such as "Summary:" after a space, and a bare input on a new line."""
+        text = self._fill(shot.input.fields)
+        if text[-1:].isspace():
+            return text + shot.answer
+        if self.profile.template.endswith(":"):
+            return f"{text} {shot.answer}"
+        return f"{text}\n{shot.answer}"
+
+    def _conversation(self, input: Input, shots: Sequence[Shot]) -> list[dict]:
+        turns = self._turns(input)
+        opening = []
+        while turns and turns[0]["role"] == "system":
+            opening.append(turns.pop(0))
+        if not opening and self.profile.system is not None:
+            opening.append({"role": "system", "content": self.profile.system})
+        for shot in shots:
+            opening += [turn for turn in self._turns(shot.input) if turn["role"] != "system"]
+            opening.append({"role": "assistant", "content": shot.answer})
+        return opening + turns
+
+    def _turns(self, input: Input) -> list[dict]:
+        """The input as turns. In a conversation, the template applies to the last turn of the user."""
+        if not input.messages:
+            return [{"role": "user", "content": self._fill(input.fields)}]
+        turns = [dict(message) for message in input.messages]
+        for turn in reversed(turns):
+            if turn["role"] == "user":
+                turn["content"] = self._fill({**input.fields, "input": turn.get("content") or ""})
+                break
         return turns
 
-    def _answered(self, fields: dict[str, str], answer: str) -> str:
-        """An answer follows a cue such as "Summary:" after a space, and a bare input on a new line."""
-        text = self._fill(fields)
-        return text + ("" if text[-1:].isspace() else " " if self.profile.template.endswith(":") else "\n") + answer
-
-    def _turns(self, fields: dict[str, str], messages: list[dict]) -> list[dict]:
-        turns = [dict(message) for message in messages]
-        if last := next((turn for turn in reversed(turns) if turn["role"] == "user"), None):
-            last["content"] = self._fill({**fields, "input": last.get("content") or ""})
-        return turns or [{"role": "user", "content": self._fill(fields)}]
-
-    def _chat(self, turns: list[dict], tools: Any) -> str:
+    def _apply_chat_template(self, turns: list[dict], tools: Any) -> str:
         options = {"chat_template": self.profile.chat_template, "tools": tools, **self.profile.chat_options}
         try:
             return self.tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False, **options)
-        except Exception as error:  # a template is a program, and raises what it likes
-            others = [turn for turn in turns if turn["role"] != "system"]
-            if not 0 < len(others) < len(turns):
+        except Exception as error:  # a template can raise any kind
+            without_system = [turn for turn in turns if turn["role"] != "system"]
+            if len(without_system) in (0, len(turns)):
                 raise ValueError(f"the chat template cannot render these messages or tools: {error!r:.300}") from None
-            self._chat(others, tools)
+            self._apply_chat_template(without_system, tools)  # raises if the system turn is not the cause
             raise ValueError(
                 f"the chat template refuses this system turn ({error!r:.300}). Put its text into the user's turn, as "
                 "with profile.replace(system=None, template='Be brief.\\n\\n{input}'), or set `chat_template`."
@@ -118,41 +166,56 @@ class Prompter:
     def _encode(self, text: str, add_special_tokens: bool) -> Prompt:
         check_text("the input", text)
         ids = self.tokenizer(text, add_special_tokens=add_special_tokens, verbose=False)["input_ids"]
-        doubled = add_special_tokens and ids[:2] == [self.tokenizer.bos_token_id] * 2
-        return Prompt(text, tuple(ids[1:] if doubled and text.startswith(self.tokenizer.bos_token) else ids))
+        bos = self.tokenizer.bos_token_id
+        if add_special_tokens and ids[:2] == [bos, bos] and text.startswith(self.tokenizer.bos_token):
+            ids = ids[1:]
+        return Prompt(text, tuple(ids))
 
-    def _shorten(self, fields: dict[str, str], messages: list[dict], tools: Any, budget: float) -> Prompt:
+    def _shorten(self, input: Input, budget: float) -> Prompt:
         """Drop the oldest turns, then trim the longest texts. The template is never touched."""
-        starts = [index for index, message in enumerate(messages) if message["role"] == "user"]
-        if len(starts) > 1:
-            system = [message for message in messages[: starts[0]] if message["role"] == "system"]
+        input = self._drop_old_turns(input, budget)
 
-            def fits(start: int) -> bool:
-                return len(self._render(fields, system + messages[start:], tools).ids) <= budget
+        def is_too_long(chars: int) -> bool:
+            return len(self._render(self._trimmed(input, chars)).ids) > budget
 
-            messages = system + messages[starts[min(bisect.bisect_left(starts, True, key=fits), len(starts) - 1)] :]
-
-        def trimmed(chars: int) -> Prompt:
-            turns = [{**m, "content": self._trim(m["content"], chars)} if m.get("content") else m for m in messages]
-            return self._render({name: self._trim(text, chars) for name, text in fields.items()}, turns, tools)
-
-        longest = max(len(text or "") for text in (*fields.values(), *(m.get("content") for m in messages)))
-        chars = bisect.bisect_left(range(longest + 1), True, key=lambda chars: len(trimmed(chars).ids) > budget) - 1
+        longest = max(len(text or "") for text in input.texts())
+        chars = bisect.bisect_left(range(longest + 1), True, key=is_too_long) - 1
         if chars < 1:
             raise ValueError(
                 f"the prompt may have {budget} tokens, which leaves no room for the input beside the template; "
                 "lower max_new_tokens or shorten the template"
             )
-        return trimmed(chars)
+        return self._render(self._trimmed(input, chars))
 
-    def _trim(self, text: str, chars: int) -> str:
-        if len(text) <= chars or self.profile.shorten == "end":
-            return text[:chars]
-        return text[: chars // 2] + text[len(text) - (chars + 1) // 2 :]
+    def _drop_old_turns(self, input: Input, budget: float) -> Input:
+        """Keep the system turns, and the rest from the earliest user turn that fits, or else from the last."""
+        starts = [index for index, message in enumerate(input.messages) if message["role"] == "user"]
+        if len(starts) < 2:
+            return input
+        system = [message for message in input.messages[: starts[0]] if message["role"] == "system"]
 
+        def from_turn(start: int) -> Input:
+            return input._replace(messages=system + input.messages[start:])
 
-def _as_input(shot: Mapping[str, Any]) -> dict[str, Any]:
-    return {**shot, "messages": shot["input"] if isinstance(shot.get("input"), list) else None}
+        def fits(start: int) -> bool:
+            return len(self._render(from_turn(start)).ids) <= budget
+
+        first_that_fits = bisect.bisect_left(starts, True, key=fits)
+        return from_turn(starts[min(first_that_fits, len(starts) - 1)])
+
+    def _trimmed(self, input: Input, chars: int) -> Input:
+        """The input with no text longer than `chars`."""
+
+        def trim(text: str) -> str:
+            if len(text) <= chars or self.profile.shorten == "end":
+                return text[:chars]
+            return text[: chars // 2] + text[len(text) - (chars + 1) // 2 :]
+
+        messages = [dict(message) for message in input.messages]
+        for message in messages:
+            if message.get("content"):
+                message["content"] = trim(message["content"])
+        return Input({name: trim(text) for name, text in input.fields.items()}, messages, input.tools)
 
 
 def _is_message(message: Any) -> bool:
@@ -165,6 +228,7 @@ def _is_message(message: Any) -> bool:
 
 
 def _as_text_message(message: dict) -> dict:
+    """OpenAI's clients may send a message's content as a list of parts."""
     parts = message.get("content")
     if parts is None and not message.get("tool_calls"):
         parts = []
@@ -176,15 +240,19 @@ def _as_text_message(message: dict) -> dict:
 
 
 def measure(data: Any, stop_at_depth: float = math.inf) -> tuple[int, int]:
-    """The size of JSON data in characters, and how deeply it nests."""
-    size, depth, level = 0, 0, [data]
+    """The size of JSON data in characters, and how deeply it nests. Anything but a text counts as one character."""
+    size = 0
+    depth = 0
+    level = [data]
     while level and depth <= stop_at_depth:
-        size += sum(len(item) if isinstance(item, str) else 1 for item in level)
-        nests = [
-            [*item, *item.values()] if isinstance(item, dict) else item
-            for item in level
-            if isinstance(item, dict | list)
-        ]
-        depth += bool(nests)
-        level = [item for nest in nests for item in nest]
+        if any(isinstance(item, dict | list) for item in level):
+            depth += 1
+        below: list[Any] = []
+        for item in level:
+            size += len(item) if isinstance(item, str) else 1
+            if isinstance(item, dict):
+                below += [*item, *item.values()]
+            elif isinstance(item, list):
+                below += item
+        level = below
     return size, depth

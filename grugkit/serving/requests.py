@@ -13,7 +13,7 @@ from .parameters import (
     TOKEN_IDS,
     TOKEN_RULES,
     Setting,
-    _as_number,
+    as_number,
     coerce,
     log,
 )
@@ -24,9 +24,11 @@ STOP_NAMES = {"stop": "stop_strings", "stop_sequences": "stop_strings"}  # as Hu
 
 
 class Request(NamedTuple):
+    """A request's body, checked."""
+
     inputs: list[Any]
     is_batch: bool
-    changes: Setting
+    changes: Setting  # the parameters that it sets
     seed: int | None
     full_text: bool
     new_tokens: int | None  # as asked for, before any clamp
@@ -38,36 +40,49 @@ def parse_request(data: Any, profile: Profile) -> Request:
     profile.check_limit("request_chars", size)
     if not isinstance(data, dict):
         raise ValueError(f"a request must be a JSON object such as {valid_request(profile)}")
-    inner = data["inputs"] if isinstance(data.get("inputs"), dict) else {}
-    beside = {key: value for source in (data, inner) for key, value in source.items() if value not in (None, [])}
+    items = list(data.items())
+    if isinstance(data.get("inputs"), dict):
+        items += data["inputs"].items()
+    beside = {key: value for key, value in items if value not in (None, [])}  # beside `inputs`, or inside it
     inputs, is_batch = _parse_inputs(data.get("inputs"), beside, profile)
-    given = {} if data.get("parameters") is None else data["parameters"]
-    if not isinstance(given, dict):
-        raise ValueError(f'parameters must be an object such as {{"max_new_tokens": 64}}, got {given!r:.80}')
-    top = {name: beside.get(name) for name in profile.top_level if name != "messages"}
-    raw = {**_by_target(top, profile, alias_wins=True), **_by_target(given, profile, alias_wins=False)}
+
+    parameters = data.get("parameters")
+    if not isinstance(parameters, dict | None):
+        raise ValueError(f'parameters must be an object such as {{"max_new_tokens": 64}}, got {parameters!r:.80}')
+    top_level = {name: beside.get(name) for name in profile.top_level if name != "messages"}
+    raw = _resolve_aliases(top_level, profile, alias_wins=True)
+    raw |= _resolve_aliases(parameters or {}, profile, alias_wins=False)
     changes = _parse_parameters(raw, profile)
     _check_sizes(changes, profile)
-    asked = _as_number(raw["max_new_tokens"]) if "max_new_tokens" in changes else None
-    seed, full_text = changes.pop("seed", None), changes.pop("return_full_text", False)
-    return Request(inputs, is_batch, changes, seed, full_text, None if asked is None else int(asked))
+    new_tokens = None
+    if "max_new_tokens" in changes:
+        new_tokens = int(as_number(raw["max_new_tokens"]) or 0)
+    seed = changes.pop("seed", None)
+    full_text = changes.pop("return_full_text", False)
+    return Request(inputs, is_batch, changes, seed, full_text, new_tokens)
 
 
-def _by_target(given: Mapping[str, Any], profile: Profile, alias_wins: bool) -> dict[str, Any]:
-    """The values that are not absent, under the names that `generate` knows."""
-    aliases, values = {**STOP_NAMES, **profile.aliases}, {}
-    for name in sorted(given, key=lambda name: (name in aliases) == alias_wins):
-        value, target = given[name], aliases.get(name, name)
+def _resolve_aliases(given: Mapping[str, Any], profile: Profile, alias_wins: bool) -> dict[str, Any]:
+    """The values that are set, under the names that `generate` knows. `alias_wins` decides if both names are given."""
+    aliases = {**STOP_NAMES, **profile.aliases}
+    values = {}
+    winners_last = sorted(given, key=lambda name: (name in aliases) == alias_wins)
+    for name in winners_last:
+        value = given[name]
+        target = aliases.get(name, name)
         if name in STOP_NAMES and target == "stop_strings":
-            value = ([text for text in value if text != ""] if isinstance(value, list) else value) or None
+            if isinstance(value, list):
+                value = [text for text in value if text != ""]
+            value = value or None
         # Clients that know the length by another name also send 0 for "no preference".
-        unset = target == "max_new_tokens" and target in profile.aliases.values() and _as_number(value) == 0
-        if value is not None and not unset:
+        is_unset = target == "max_new_tokens" and target in profile.aliases.values() and as_number(value) == 0
+        if value is not None and not is_unset:
             values[target] = value
     return values
 
 
 def _parse_inputs(given: Any, beside: dict[str, Any], profile: Profile) -> tuple[list[Any], bool]:
+    """The inputs as a list, and whether the reply is that of a batch."""
     aliased = profile.input_alias in beside and (given is None or isinstance(given, dict))
     is_text = isinstance(given, str) and given != "" and "text" in profile.accepts
     if aliased:
@@ -77,10 +92,10 @@ def _parse_inputs(given: Any, beside: dict[str, Any], profile: Profile) -> tuple
     is_list = isinstance(given, list) and not _is_chat(given)
     inputs = given if is_list else [given]
     profile.check_limit("batch", len(inputs))
-    for item in inputs or [None]:
-        if item is None or ("messages" if _is_chat(item) else "text") not in profile.accepts:
-            wanted = " or ".join(profile.accepts)
-            raise ValueError(f"the request needs {wanted} as its inputs, as in {valid_request(profile)}")
+    kinds = {"messages" if _is_chat(item) else "text" for item in inputs}
+    if not inputs or None in inputs or not kinds.issubset(profile.accepts):
+        wanted = " or ".join(profile.accepts)
+        raise ValueError(f"the request needs {wanted} as its inputs, as in {valid_request(profile)}")
     return inputs, is_list or aliased
 
 
@@ -91,21 +106,28 @@ def _is_chat(given: Any) -> bool:
 
 
 def valid_request(profile: Profile) -> str:
+    """A request that the profile's handler answers, as JSON."""
     if "text" not in profile.accepts:
         return json.dumps({"inputs": {"messages": [{"role": "user", "content": "Hello"}]}})
-    return json.dumps({"inputs": "Hello" if profile.fields == ["input"] else dict.fromkeys(profile.fields, "...")})
+    if profile.fields == ["input"]:
+        return json.dumps({"inputs": "Hello"})
+    return json.dumps({"inputs": dict.fromkeys(profile.fields, "...")})
 
 
 def _parse_parameters(raw: Mapping[str, Any], profile: Profile) -> Setting:
-    known = IN_REQUESTS | {"seed"} | ({"return_full_text"} if "full_text" in profile.reply.values() else set())
+    allowed = IN_REQUESTS | {"seed"}
+    if "full_text" in profile.reply.values():
+        allowed.add("return_full_text")
     changes = {}
     for name, value in raw.items():
-        if name not in known or is_locked(name, profile):
-            kind = "locked" if name in known else "unlisted" if name in PARAMETERS else "unknown"
-            log.warning("Ignored the %s parameter %.80r.", kind, name)
+        if name not in allowed:
+            log.warning("Ignored the %s parameter %.80r.", "unlisted" if name in PARAMETERS else "unknown", name)
             continue
-        number = _as_number(value)
-        if name == "seed" and number is not None and number < 0:  # how many clients ask for a random one
+        if is_locked(name, profile):
+            log.warning("Ignored the locked parameter %.80r.", name)
+            continue
+        number = as_number(value)
+        if name == "seed" and number is not None and number < 0:  # many clients ask for a random seed with -1
             continue
         if name in OTHER_NUMBERS and number is None:
             raise ValueError(f"{name} must be a number, got {value!r:.80}")
@@ -127,7 +149,7 @@ def _cannot_matter(name: str, raw: Mapping[str, Any], profile: Profile) -> bool:
     if "do_sample" in profile.locked:
         return not profile.locked["do_sample"]
     samples = coerce("do_sample", raw.get("do_sample", profile.defaults.get("do_sample", True)))
-    return not (profile.temperature_samples or samples) and _as_number(raw[name]) is not None
+    return not (profile.temperature_samples or samples) and as_number(raw[name]) is not None
 
 
 def _check_sizes(changes: Setting, profile: Profile) -> None:
@@ -146,4 +168,8 @@ def is_locked(name: str, profile: Profile) -> bool:
 
 
 def clamp(value: float, low: float | None, high: float | None) -> float:
-    return low if low is not None and value < low else high if high is not None and value > high else value
+    if low is not None and value < low:
+        return low
+    if high is not None and value > high:
+        return high
+    return value

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from .checkpoint import as_ids, check_fit
-from .jobs import Job, guarded, run_generate
+from .jobs import Job, first_new_position, guarded, run_generate
 from .parameters import (
     LIBRARY,
     OFF,
@@ -25,53 +25,68 @@ from .profile import Profile, Resolver
 from .prompts import Prompt, Prompter
 from .requests import Request, parse_request
 
+# What cancels a value of the model's generation config. A parameter that is not named here takes None.
+NEUTRAL = {**OFF, **LIBRARY, "min_p": None, "min_length": None}
+
 
 class Server:
     """A loaded model under a profile: from a request to jobs, and from their tokens to the reply."""
 
     def __init__(self, model: Any, tokenizer: Any, profile: Profile) -> None:
         check_fit(profile.replace(loader=None), model.config, tokenizer)
-        self.model, self.tokenizer, self.profile = model, tokenizer, profile
+        self.model = model
+        self.tokenizer = tokenizer
+        self.profile = profile
         self.prompter = Prompter(tokenizer, profile)
         self.seq2seq = bool(model.config.is_encoder_decoder)
         positions = getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None)
         self.context = min(profile.context or math.inf, positions or math.inf)
         self.resolver = Resolver(profile, configured_parameters(model.generation_config), self.seq2seq)
         self.token_ids = self._token_ids()
-        self._special = _special_tokens(tokenizer, profile.think_tags)
+        self._special_tokens = special_tokens_in(profile.think_tags, tokenizer)
 
-    def _token_ids(self) -> Setting:
-        profile, tokenizer, config = self.profile, self.tokenizer, self.model.generation_config
-        eos = as_ids(profile.eos_token_id)
-        if profile.eos_token_id is None and profile.use_generation_config:
-            eos = as_ids(config.eos_token_id)
-        eos = eos or as_ids(tokenizer.eos_token_id)
-        pads = as_ids(profile.pad_token_id) + as_ids(tokenizer.pad_token_id) + eos
-        bos = {} if profile.bos_token_id is None else {"bos_token_id": profile.bos_token_id}
-        return {"eos_token_id": eos or None, "pad_token_id": pads[0] if pads else None, **bos}
+    def __call__(self, data: Any) -> Any:
+        """Answer one request. The inputs of a list run one by one, so that each gets the text it would get alone."""
+        request = parse_request(data, self.profile)
+        replies = [self._reply(job, request) for job in self._jobs(request)]
+        if request.is_batch and self.profile.batch_key:
+            return {self.profile.batch_key: replies}
+        if request.is_batch or self.profile.reply_in_list:
+            return replies
+        return replies[0]
+
+    def complete(self, given: Any, changes: Mapping[str, Any], seed: int | None = None) -> dict[str, Any]:
+        """Generate for one input, and give all that `read` says of it."""
+        setting = self.resolver.setting(spell_out(changes, self.profile.temperature_samples))
+        job = self.job(self._prompt(given, setting), setting, seed)
+        return self.read(job, run_generate(self.model, self.tokenizer, job))
 
     def prompt_budget(self, setting: Setting) -> float:
-        limit, new = self.profile.max_input_tokens, setting.get("max_new_tokens", 1)
+        """The most tokens that a prompt may have under this setting."""
+        limit = self.profile.max_input_tokens
         if self.seq2seq:
             return min(limit or math.inf, self.context)
         if limit:
             return min(limit, self.context - 1)
-        return self.context - new if new < self.context else self.context // 2
+        new_tokens = setting.get("max_new_tokens", 1)
+        if new_tokens < self.context:
+            return self.context - new_tokens
+        return self.context // 2
 
     def job(self, prompt: Prompt, setting: Setting, seed: int | None = None) -> Job:
+        """The call of `generate` for a prompt and a complete setting."""
         # `generate` fills gaps from the model's generation config, so whatever the setting lacks is switched off.
-        off = {**OFF, **LIBRARY, "min_p": None, "min_length": None}
-        keywords: Setting = {name: off.get(name) for name in self.resolver.configured}
-        keywords.update(
-            {name: value for name, value in PLUMBING.items() if getattr(self.model.generation_config, name)}
-        )
-        keywords.update({**self.token_ids, **setting})
+        keywords: Setting = {name: NEUTRAL.get(name) for name in self.resolver.configured}
+        keywords |= {name: value for name, value in PLUMBING.items() if getattr(self.model.generation_config, name)}
+        keywords |= self.token_ids
+        keywords |= setting
         for name in setting.keys() & {*TOKEN_IDS, "forced_bos_token_id", "forced_eos_token_id"}:
             self._check_ids(name, setting[name])
-        start = 1 if self.seq2seq else len(prompt.ids)
+        start = first_new_position(self.model, len(prompt.ids))
         for new, total in SAME_LENGTH.items():
             if total in setting:
-                keywords.update({new: max(setting[total] - start, 0), total: None})
+                keywords[new] = max(setting[total] - start, 0)
+                keywords[total] = None
         if keywords["max_new_tokens"] < 1:
             raise ValueError(f"the prompt's {start} tokens fill max_length={setting['max_length']}; set max_new_tokens")
         if self.context == math.inf:  # nothing else bounds this model's time and memory
@@ -79,48 +94,48 @@ class Server:
         keywords["max_new_tokens"] = min(keywords["max_new_tokens"], self.context - start)
         if self.profile.stop:
             keywords["stop_strings"] = [*self.profile.stop, *(setting.get("stop_strings") or ())]
-        return Job(prompt, keywords, seed if setting["do_sample"] else None)
-
-    def _check_ids(self, name: str, value: Any) -> None:
-        """On a GPU, an index out of range would break the device for every later request."""
-        size = self.model.config.get_text_config(decoder=True).vocab_size
-        ids = [] if value is None else value if isinstance(value, list) else [value]
-        if not all(type(token) is int and 0 <= token < size for token in ids):
-            raise ValueError(f"{name} must hold token ids from 0 to {size - 1}, got {value!r:.80}")
+        if not setting["do_sample"]:
+            seed = None
+        return Job(prompt, keywords, seed)
 
     def read(self, job: Job, tokens: Sequence[int]) -> dict[str, Any]:
         """Everything that a reply can say about one generation. `answer` is the text that is scored."""
         profile = self.profile
-        text = self._decode(tokens, skip_special_tokens=True)
+        text = before_stop(self.tokenizer.decode(tokens, skip_special_tokens=True), profile.stop)
         full_text = job.prompt.text + text
         if profile.strip_output:
-            text, full_text = text.strip(), full_text.strip()
-        think, answer, unfinished = self._split(job, tokens, text) if profile.think_tags else ("", text, False)
-        values = {"text": text, "think": think, "answer": answer, "full_text": full_text}
-        return {**values, "new_tokens": len(tokens), "think_cut_off": unfinished}
+            text = text.strip()
+            full_text = full_text.strip()
+        values: dict[str, Any] = {"text": text, "think": "", "answer": text, "full_text": full_text}
+        values |= {"new_tokens": len(tokens), "think_cut_off": False}
+        if profile.think_tags:
+            if self._special_tokens:
+                text = before_stop(self.tokenizer.decode(tokens), profile.stop)
+            values |= split_reasoning(text, job.prompt.text, profile.think_tags, self._special_tokens)
+        return values
 
-    def _decode(self, tokens: Sequence[int], skip_special_tokens: bool) -> str:
-        text = self.tokenizer.decode(tokens, skip_special_tokens=skip_special_tokens)
-        for stop in self.profile.stop:
-            text = text.partition(stop)[0]
-        return text
+    def _token_ids(self) -> Setting:
+        profile = self.profile
+        eos = as_ids(profile.eos_token_id)
+        if profile.eos_token_id is None and profile.use_generation_config:
+            eos = as_ids(self.model.generation_config.eos_token_id)
+        eos = eos or as_ids(self.tokenizer.eos_token_id)
+        token_ids: Setting = {"eos_token_id": eos or None, "pad_token_id": None}
+        pads = as_ids(profile.pad_token_id) + as_ids(self.tokenizer.pad_token_id) + eos
+        if pads:
+            token_ids["pad_token_id"] = pads[0]
+        if profile.bos_token_id is not None:
+            token_ids["bos_token_id"] = profile.bos_token_id
+        return token_ids
 
-    def _split(self, job: Job, tokens: Sequence[int], text: str) -> tuple[str, str, bool]:
-        """The reasoning, the answer, and whether the reasoning was cut off."""
-        opening, closing = self.profile.think_tags
-        text = self._decode(tokens, skip_special_tokens=False) if self._special else text
-        think, closed, answer = text.partition(closing)
-        unfinished = not closed and (opening in text or job.prompt.text.rstrip().endswith(opening.rstrip()))
-        if not closed and not unfinished:
-            think, answer = "", text
-        halves = [half.replace(opening, "") for half in (think, answer)]
-        think, answer = (self._special.sub("", half) if self._special else half for half in halves)
-        return think.strip(), answer.strip(), unfinished
-
-    def complete(self, given: Any, changes: Mapping[str, Any], seed: int | None = None) -> dict[str, Any]:
-        setting = self.resolver.setting(spell_out(changes, self.profile.temperature_samples))
-        job = self.job(self._prompt(given, setting), setting, seed)
-        return self.read(job, run_generate(self.model, self.tokenizer, job))
+    def _check_ids(self, name: str, value: Any) -> None:
+        """On a GPU, an index out of range would break the device for every later request."""
+        if value is None:
+            return
+        size = self.model.config.get_text_config(decoder=True).vocab_size
+        ids = value if isinstance(value, list) else [value]
+        if not all(type(token) is int and 0 <= token < size for token in ids):
+            raise ValueError(f"{name} must hold token ids from 0 to {size - 1}, got {value!r:.80}")
 
     def _prompt(self, given: Any, setting: Setting) -> Prompt:
         prompt = self.prompter(given, self.prompt_budget(setting))
@@ -129,60 +144,82 @@ class Server:
         return prompt
 
     def _jobs(self, request: Request) -> list[Job]:
-        """A job for each input, if the whole of them is within the limit."""
-        profile, count = self.profile, len(request.inputs)
-        setting = self.resolver.setting(spell_out(request.changes, profile.temperature_samples))
+        """A job for each input, if together they are within the limit on work."""
+        setting = self.resolver.setting(spell_out(request.changes, self.profile.temperature_samples))
         width = setting["num_beams"]
         if setting.get("penalty_alpha") and not setting["do_sample"]:
             width = max(width, setting["top_k"])
-            profile.check_limit("num_beams", width, "top_k, under penalty_alpha")
+            self.profile.check_limit("num_beams", width, "top_k, under penalty_alpha")
         jobs: list[Job] = []
         tokens = 0
         for given in request.inputs:
             prompt = self._prompt(given, setting)
-            jobs.append(self.job(prompt, self._clamped(setting, request.changes, prompt), request.seed))
-            tokens += len(prompt.ids) + (new := jobs[-1].keywords["max_new_tokens"])
-            still = (count - len(jobs)) * new  # so that no more is tokenised than it takes to know
-            profile.check_limit("work", width * (tokens + still), "inputs × num_beams × prompt and max_new_tokens")
+            job = self.job(prompt, self._clamp_length(setting, request.changes, prompt), request.seed)
+            jobs.append(job)
+            tokens += len(prompt.ids) + job.keywords["max_new_tokens"]
+            # Counting the later inputs' new tokens already refuses a large request before all of it is tokenised.
+            to_come = (len(request.inputs) - len(jobs)) * job.keywords["max_new_tokens"]
+            work = width * (tokens + to_come)
+            self.profile.check_limit("work", work, "inputs × num_beams × prompt and max_new_tokens")
         return jobs
 
-    def _clamped(self, setting: Setting, changes: Setting, prompt: Prompt) -> Setting:
-        """A clamp on a length holds under the length's other name too."""
-        start = 1 if self.seq2seq else len(prompt.ids)
+    def _clamp_length(self, setting: Setting, changes: Setting, prompt: Prompt) -> Setting:
+        """A clamp on max_new_tokens also holds for a request that sets max_length, and the other way round."""
+        start = first_new_position(self.model, len(prompt.ids))
         for new, total in SAME_LENGTH.items():
-            for name, other, shift in ((new, total, 0), (total, new, start)):
-                high = self.profile.clamps.get(name, (None, None))[1]
-                if other in changes and high is not None:
-                    asked = setting[new] if new in setting else setting[total] - start
-                    if asked > high - shift:
-                        setting = overlay(setting, {new: max(int(high) - shift, 1)})
+            for clamped, requested, offset in ((new, total, 0), (total, new, start)):
+                _, high = self.profile.clamps.get(clamped, (None, None))
+                if requested not in changes or high is None:
+                    continue
+                new_tokens = setting[new] if new in setting else setting[total] - start
+                if new_tokens > high - offset:
+                    setting = overlay(setting, {new: max(int(high) - offset, 1)})
         return setting
 
-    def _run(self, job: Job, changes: Setting) -> tuple[int, ...]:
+    def _reply(self, job: Job, request: Request) -> dict[str, Any]:
+        values = self.read(job, self._generate(job, request.changes))
+        values["requested_new_tokens"] = request.new_tokens
+        if request.new_tokens is None:
+            values["requested_new_tokens"] = self.resolver.defaults.get("max_new_tokens")
+        shown = {key: name for key, name in self.profile.reply.items() if name != "full_text" or request.full_text}
+        return {key: values[name] for key, name in shown.items()}
+
+    def _generate(self, job: Job, changes: Setting) -> tuple[int, ...]:
+        """A failure under parameters that the request set is the request's fault, and becomes a ValueError."""
+        if not changes:
+            return run_generate(self.model, self.tokenizer, job)
         try:
-            return run_generate(self.model, self.tokenizer, guarded(job) if changes else job)
+            return run_generate(self.model, self.tokenizer, guarded(job))
+        except (MemoryError, torch.cuda.OutOfMemoryError):
+            raise
         except Exception as error:  # transformers raises every kind for values that it cannot use
-            if not changes or isinstance(error, MemoryError | torch.cuda.OutOfMemoryError):
-                raise
             named = ", ".join(f"{name}={value!r:.80}" for name, value in changes.items())
             raise ValueError(f"cannot generate with {named}: {error!s:.500}") from error
 
-    def __call__(self, data: Any) -> Any:
-        """Answer one request. The inputs of a list run one by one, so that each gets the text it would get alone."""
-        profile, request = self.profile, parse_request(data, self.profile)
-        asked = self.resolver.defaults.get("max_new_tokens") if request.new_tokens is None else request.new_tokens
-        replies = []
-        for job in self._jobs(request):
-            values = self.read(job, self._run(job, request.changes))
-            values["requested_new_tokens"] = asked
-            replies.append({k: values[v] for k, v in profile.reply.items() if v != "full_text" or request.full_text})
-        if request.is_batch and profile.batch_key:
-            return {profile.batch_key: replies}
-        return replies if request.is_batch or profile.reply_in_list else replies[0]
+
+def before_stop(text: str, stops: Sequence[str]) -> str:
+    for stop in stops:
+        text = text.partition(stop)[0]
+    return text
 
 
-def _special_tokens(tokenizer: Any, tags: Sequence[str]) -> re.Pattern[str] | None:
-    """Matches any special token, if a tag holds one: decoding would drop the tag along with them."""
-    added = tokenizer.added_tokens_decoder.values() if tags else ()
-    special = sorted((token.content for token in added if token.special), key=len, reverse=True)
-    return re.compile("|".join(map(re.escape, special))) if any(s in tag for s in special for tag in tags) else None
+def special_tokens_in(tags: Sequence[str], tokenizer: Any) -> list[str]:
+    """All special tokens, longest first, if a tag holds one of them. Then decoding must keep them, to keep the tag."""
+    if not tags:
+        return []
+    special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+    if not any(token in tag for token in special for tag in tags):
+        return []
+    return sorted(special, key=len, reverse=True)
+
+
+def split_reasoning(text: str, prompt: str, tags: Sequence[str], special: Sequence[str]) -> dict[str, Any]:
+    """Part the reasoning from the answer, and remove the tags and the `special` tokens from both."""
+    opening, closing = tags
+    think, closed, answer = text.partition(closing)
+    cut_off = not closed and (opening in text or prompt.rstrip().endswith(opening.rstrip()))
+    if not closed and not cut_off:
+        think = ""
+        answer = text
+    markup = re.compile("|".join(map(re.escape, [opening, *special])))
+    return {"think": markup.sub("", think).strip(), "answer": markup.sub("", answer).strip(), "think_cut_off": cut_off}
