@@ -67,25 +67,33 @@ def length(text: str, example: Any) -> int:
 
 def with_the_27b_figures(stack: contextlib.ExitStack, peak: dict[str, float]) -> None:
     """Make the scheduler see the large model's memory, and note in `peak` what the batch would then hold."""
-    from grugkit.decoding import engine
+    from grugkit.decoding import pool
 
-    if not hasattr(engine, "survey"):  # the first release, which sizes a batch as if nothing were shared
-        stack.enter_context(mock.patch.object(engine, "free_bytes", lambda _: FREE))
-        stack.enter_context(mock.patch.object(engine, "_row_bytes", lambda _: (TOKEN, STATE + 16 * VOCABULARY)))
-        return
-    from grugkit.decoding import pool, schedule, survey
+    if hasattr(pool.Pool, "decode"):
+        from grugkit.decoding.probe import USABLE, ProbeResult
+        from grugkit.decoding.scheduler import Memory
 
-    row, step = STATE + 6 * STATE // 48 + 10 * VOCABULARY, pool.Pool.step  # as the survey counts: 48 recurrent layers
-    memory = [schedule.Memory(survey.USABLE["cuda"] * FREE, TOKEN, row)]
+        method, slots_used = "decode", "high_water"
+    else:  # `--before` a checkout that has these under other names
+        from grugkit.decoding.schedule import Memory
+        from grugkit.decoding.survey import USABLE
+        from grugkit.decoding.survey import Survey as ProbeResult
+
+        method, slots_used = "step", "reach"
+
+    row = STATE + 6 * STATE // 48 + 10 * VOCABULARY  # as the probe counts, for 48 recurrent layers
+    memory = [Memory(USABLE["cuda"] * FREE, TOKEN, row)]
+    decode = getattr(pool.Pool, method)
 
     def watched(runner: Any, *arguments: Any) -> Any:
-        logits = step(runner, *arguments)
-        held = max(runner.slots.reach, runner.limits.slots) * TOKEN + max(runner.slots.rows, runner.limits.rows) * row
+        logits = decode(runner, *arguments)
+        slots = max(getattr(runner.slots, slots_used), runner.limits.slots)
+        held = slots * TOKEN + max(runner.slots.rows, runner.limits.rows) * row
         peak["27B: most memory held (GB)"] = max(peak.get("27B: most memory held (GB)", 0), held / 1e9)
         return logits
 
-    stack.enter_context(mock.patch.object(survey.Survey, "memory", lambda _: memory))
-    stack.enter_context(mock.patch.object(pool.Pool, "step", watched))
+    stack.enter_context(mock.patch.object(ProbeResult, "memory", lambda _: memory))
+    stack.enter_context(mock.patch.object(pool.Pool, method, watched))
 
 
 def calls(count: int) -> dict[str, float]:

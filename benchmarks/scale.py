@@ -21,7 +21,7 @@ from measuring import CASES, add_data_option, examples_for, timed_sweep
 
 import grugkit as gk
 from grugkit.evidence.run import Run
-from grugkit.evidence.verdict import Scale
+from grugkit.evidence.verdict import MetricSpec
 from grugkit.examples.splits import split
 from grugkit.handler import Resolver
 
@@ -44,7 +44,7 @@ def tabulate(examples: pd.DataFrame, scores: pd.Series) -> None:
     """The split, table, outputs and verdict of a run with these scores under two settings."""
     resolver, sides = Resolver(gk.Profile(), {}, False), split(examples, 0.3, None)
     settings = [resolver.setting({}), resolver.setting({"num_beams": 2})]
-    run = Run({}, resolver, [Scale("rougeL")], sides, settings, {"holdout": 0.3, "group": None}, {})
+    run = Run({}, resolver, [MetricSpec("rougeL")], sides, settings, {"holdout": 0.3, "group": None}, {})
     same = {"seed": None, "finish_reason": "eos", "new_tokens": 9}
     run.add(
         [

@@ -9,9 +9,8 @@ import pandas as pd
 
 from .common.markup import TextFrame
 from .display import views
-from .evidence import across, choosing, comparing
-from .evidence.choosing import Choice
-from .evidence.run import BASELINE, Run
+from .evidence import across, comparing
+from .evidence.run import Run, SettingLike
 from .evidence.verdict import Verdict
 from .export import writing
 from .results import Results
@@ -30,9 +29,7 @@ class Comparison:
     def __init__(self, runs: Mapping[str, Results]) -> None:
         first = next(iter(runs.values()))
         self._results = dict(runs)
-        self._run, self._origins = across.merged(
-            {name: results._run for name, results in runs.items()}, first._bench.scorer if first._bench else None
-        )
+        self._run, self._origins = across.compare({name: each._run for name, each in runs.items()}, first._rescore)
 
     @property
     def table(self) -> pd.DataFrame:
@@ -46,9 +43,11 @@ class Comparison:
 
     @property
     def verdict(self) -> Verdict:
+        """Whether the best setting of all the runs beats the first run's baseline beyond luck."""
         return comparing.verdict_on(self._run, self._run.best)
 
     def plot(self, kind: str = "ranking", *, metric: str | None = None) -> "Figure":
+        """A figure, as `Results.plot` draws it."""
         from .display import plots
 
         return plots.draw(self._run, kind, metric)
@@ -57,7 +56,8 @@ class Comparison:
         self,
         folder: str | os.PathLike,
         *,
-        setting: Choice | None = None,
+        setting: SettingLike | None = None,
+        handler: str = "full",
         generation_config: bool = False,
         checks: int = 0,
         overwrite: bool = False,
@@ -66,11 +66,26 @@ class Comparison:
         """As `Results.export`, for the model and the setting that the verdict supports, or else a row of `table`."""
         if isinstance(setting, Mapping) and setting not in self._run.settings:
             raise ValueError("setting must be `best`, a row of `table` or a number from its `setting` column")
-        chosen = setting if setting is None or isinstance(setting, Mapping) else choosing.setting(self._run, setting)
-        decision = writing.Decision.of(self._run, None if chosen is None else dict(chosen))
+        chosen = None
+        if isinstance(setting, Mapping):
+            chosen = dict(setting)
+        elif setting is not None:
+            chosen = self._run.setting(setting)
+        decision = writing.Decision.of(self._run, chosen)
         name, number = self._origins[self._run.settings.index(decision.setting)]
-        own, options = self._results[name], (generation_config, checks, overwrite, target)
-        return writing.export(own._run, own._backend, Path(folder), own.setting(number), decision, *options)
+        results = self._results[name]
+        return writing.export(
+            results._run,
+            results._backend,
+            Path(folder),
+            results.setting(number),
+            decision,
+            handler=handler,
+            generation_config=generation_config,
+            checks=checks,
+            overwrite=overwrite,
+            target=target,
+        )
 
     def __repr__(self) -> str:
         return views.as_text(self._run, self.verdict)
@@ -80,7 +95,13 @@ class Comparison:
 
 
 def compare(runs: Mapping[str, Results]) -> Comparison:
-    """Models, checkpoints or dtypes, each swept by itself, as one table with one verdict. Today's run comes first."""
+    """Put sweeps of several models, checkpoints or dtypes into one table with one verdict.
+
+        comparison = gk.compare({"today": results, "fine-tuned": other_results})
+
+    Put what you serve today first: its baseline is what the winner has to beat. Only the examples that all the runs
+    share are used, and nothing is generated.
+    """
     if not (isinstance(runs, Mapping) and all(isinstance(results, Results) for results in runs.values())):
         raise TypeError("compare takes a dict of names and Results, such as {'today': results, 'new': other}")
     if len(runs) < 2:
@@ -91,12 +112,22 @@ def compare(runs: Mapping[str, Results]) -> Comparison:
 def runs(store: str | os.PathLike = DEFAULT_PATH) -> pd.DataFrame:
     """A row for each finished sweep in a store, oldest first. `score` is its best setting's, on the tuning side."""
     opened = Store(store, create=False)
-    lines = [_line(Run.from_record(*opened.run(number)), when) for number, _, when in reversed(opened.runs())]
-    return TextFrame(lines, columns=LISTED)
+    rows = [_row(Run.from_record(*opened.run(number)), finished) for number, _, finished in reversed(opened.runs())]
+    return TextFrame(rows, columns=LISTED)
 
 
-def _line(run: Run, finished: str) -> tuple[Any, ...]:
-    verdict, metric = comparing.verdict_on(run, run.best), run.scales[0].name
-    about = run.number, run.options["name"], pd.Timestamp(finished, tz="UTC"), run.model_label, metric
-    best = run.label(run.best) + " (baseline)" * (run.best == BASELINE)
-    return *about, len(run.table), len(run.examples), best, run.table[metric][0], verdict.outcome, verdict.gain
+def _row(run: Run, finished: str) -> dict[str, Any]:
+    verdict = comparing.verdict_on(run, run.best)
+    return {
+        "number": run.number,
+        "name": run.options["name"],
+        "finished": pd.Timestamp(finished, tz="UTC"),
+        "model": run.model_label,
+        "metric": verdict.metric,
+        "settings": len(run.table),
+        "examples": len(run.examples),
+        "best": views.setting_label(run, run.best),
+        "score": run.table[verdict.metric][0],
+        "outcome": verdict.outcome,
+        "gain": verdict.gain,
+    }

@@ -8,32 +8,44 @@ import torch
 from .backends.local import loading
 from .backends.local.backend import LocalBackend
 from .backends.own_handler import backend as own_handler
-from .backends.protocol import Backend
+from .backends.protocol import ModelBackend
 from .display.exploration import Exploration
 from .profiles import as_profile
 from .serving.profile import Profile
 from .space import Space
 from .tuning import exploring
 
-SHOWN = ("identity", "profile", "resolver", "model", "tokenizer", "server", "handler")
+FROM_BACKEND = ("identity", "profile", "resolver", "model", "tokenizer", "server", "handler")
 
 
 class Model:
-    """A loaded model with the code that serves it. `load` and `load_handler` make one."""
+    """A model together with the code that serves it. `gk.load`, `gk.load_handler` and `gk.connect` make one.
 
-    def __init__(self, backend: Backend) -> None:
+    Try it with `generate`, `prompt` and `explore`, and tune it with `gk.sweep`. `model.profile` says how it is served.
+    After `gk.load`, `model.model` and `model.tokenizer` are the objects of transformers.
+    """
+
+    def __init__(self, backend: ModelBackend) -> None:
         self.backend = backend
 
     def generate(self, input: Any, *, seed: int | None = None, **parameters: Any) -> str:
-        """The text that the handler gives for one input and these request parameters, less any reasoning."""
+        """The text that the handler gives for one input, without any reasoning.
+
+            model.generate("The text to summarize", num_beams=4, max_new_tokens=60)
+
+        `input` is a text, a list of messages, or a dict of the template's fields. `seed` makes sampling repeatable.
+        """
         return self.backend.generate(input, seed, parameters)
 
     def explore(self, input: Any, space: Space | None = None, *, seed: int = 0) -> Exploration:
-        """One input under the baseline and every setting of the space, decoded together."""
+        """Show what each setting of the space, and the baseline, writes for one input. It needs no metric.
+
+        model.explore("The text to summarize", {"num_beams": [1, 4], "repetition_penalty": [1.0, 1.3]})
+        """
         return Exploration(*exploring.explore(self.backend, input, space, seed))
 
     def prompt(self, input: Any) -> str:
-        """The rendered prompt, shortened as it would be at the default length."""
+        """The exact text that the model would read for this input. A long input is shortened as the handler would."""
         return self.backend.prompt(input)
 
     def with_profile(self, profile: Profile | str | os.PathLike | None) -> "Model":
@@ -46,7 +58,7 @@ class Model:
 
     def __getattr__(self, name: str) -> Any:
         """The `profile`, and where the back end has them transformers' `model` and `tokenizer` or your `handler`."""
-        if name not in SHOWN:
+        if name not in FROM_BACKEND:
             raise AttributeError(f"'Model' object has no attribute {name!r}")
         return getattr(self.backend, name)
 
@@ -57,8 +69,10 @@ class Model:
         self.close()
 
     def __repr__(self) -> str:
-        label, device = self.identity.label, self.identity.device
-        return f"<Model {label}>" if device in label.split() else f"<Model {label}, {self.identity.dtype} on {device}>"
+        identity = self.identity
+        if identity.device in identity.label.split():  # a server's URL
+            return f"<Model {identity.label}>"
+        return f"<Model {identity.label}, {identity.dtype} on {identity.device}>"
 
 
 def load(
@@ -70,11 +84,18 @@ def load(
     revision: str | None = None,
     trust_remote_code: bool = False,
 ) -> Model:
-    """Load a Hub id or a folder, or adopt a `(model, tokenizer)` pair.
+    """Load a model, to try it and to sweep it.
 
-    The default device is CUDA (spread over all GPUs as needed), else MPS, else the CPU. The default dtype is
-    bfloat16 on CUDA (float16 on cards without it) and float32 elsewhere. `device="meta"` loads no weights, for a
-    sweep whose workers load their own.
+        model = gk.load("google/flan-t5-small", gk.Profile(template="Summarize: {input}"))
+
+    Args:
+        model: A Hub id, a folder, or a `(model, tokenizer)` pair that is already in memory.
+        profile: How it is served: a `gk.Profile`, a name from `gk.PROFILES`, or an exported folder.
+        device: "cpu", "cuda", "cuda:1" or "mps". None takes the best that is present. "meta" loads no weights, for a
+            sweep whose workers load their own.
+        dtype: None is bfloat16 on CUDA (float16 on a GPU without it), and float32 elsewhere.
+        revision: A branch, tag or commit on the Hub.
+        trust_remote_code: Allow code from the model's repository to run.
     """
     profile = as_profile(profile)
     return Model(LocalBackend(loading.load(model, profile, device, dtype, revision, trust_remote_code), profile))
@@ -101,9 +122,21 @@ def connect(
     timeout: float = 120.0,
     retries: int = 6,
 ) -> Model:
-    """A model behind HTTP. `kind` is "handler" (an Inference Endpoint), "vllm", "llama.cpp" or "openai".
+    """Use a model that a server holds, to try it and to sweep it.
 
-    docs/servers.md describes each option. The token goes to this URL alone, and is never written down.
+        model = gk.connect("http://127.0.0.1:8000", kind="vllm")
+
+    Args:
+        url: The server's address.
+        kind: "handler" (an Inference Endpoint), "vllm", "llama.cpp", or "openai" for any other with OpenAI's routes.
+        model: Which of the server's models, if it has several.
+        profile: The prompt and the defaults, as for `gk.load`.
+        field: The key of a handler's reply that holds the text, if it has no usual name.
+        token: None reads GRUGKIT_TOKEN, or else that kind of server's usual variable. It is sent to this URL alone,
+            and is never written down.
+        concurrency: How many requests to send at once.
+        timeout: Seconds to wait for a reply.
+        retries: How often to send a failed request again.
     """
     from .backends.remote import backend as remote
 

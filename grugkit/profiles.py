@@ -112,8 +112,10 @@ PROFILES: Mapping[str, Profile] = MappingProxyType(
 
 def as_profile(profile: Profile | str | os.PathLike | None) -> Profile:
     """A profile from itself, a built-in's name, or the path of a handler config or of its folder."""
-    if profile is None or isinstance(profile, Profile):
-        return profile or Profile()
+    if profile is None:
+        return Profile()
+    if isinstance(profile, Profile):
+        return profile
     if not isinstance(profile, str | os.PathLike):
         raise TypeError(f"profile must be a Profile, a built-in's name or a config's path, got {profile!r:.80}")
     if isinstance(profile, str) and profile in PROFILES:

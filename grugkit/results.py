@@ -3,21 +3,20 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import pandas as pd
 
-from .backends.protocol import Backend
+from .backends.protocol import ModelBackend
 from .common.markup import write_sheet
 from .display import views
-from .evidence import across, choosing, comparing, pairs
-from .evidence.choosing import Choice
-from .evidence.run import BASELINE, Run
+from .evidence import across, comparing, pairs
+from .evidence.run import BASELINE, Run, SettingLike
 from .evidence.verdict import Verdict
 from .export import live, writing
 from .serving.parameters import Setting
-from .tuning.bench import Bench
-from .tuning.confirming import confirm, confirm_on
+from .tuning.confirming import confirm
+from .tuning.evaluator import Evaluator
 from .tuning.store import DEFAULT_PATH, Store
 
 if TYPE_CHECKING:
@@ -28,15 +27,20 @@ if TYPE_CHECKING:
 
 
 class Results:
-    """A finished sweep. A setting may be given as a dict, a row of `table`, or a number from its `setting` column."""
+    """A finished sweep. Print it, or show it in a notebook, to see the ranking and the verdict.
 
-    def __init__(self, run: Run, bench: Bench | None = None, number: int | None = None) -> None:
-        self._run, self._bench = run, bench
+    Read it with `table`, `outputs`, `verdict`, `compare`, `browse` and `plot`, and ship it with `export`. Wherever a
+    method takes a setting, give a dict of parameters, a row of `table`, or a number from its `setting` column.
+    """
+
+    def __init__(self, run: Run, bench: Evaluator | None = None, number: int | None = None) -> None:
+        self._run = run
+        self._evaluator = bench  # None if the run was reopened without its model
         run.number = number or run.number
 
     @property
     def number(self) -> int | None:
-        """Of this run in its store."""
+        """This run's number in its store, by which `Results.open` finds it."""
         return self._run.number
 
     @classmethod
@@ -46,12 +50,12 @@ class Results:
 
     @property
     def table(self) -> pd.DataFrame:
-        """A row per setting on the tuning examples, best first."""
+        """A row per setting, best first: its parameters, and its scores on the tuning examples with 95% intervals."""
         return self._run.table.copy()
 
     @property
     def outputs(self) -> pd.DataFrame:
-        """A row per generation."""
+        """A row per generation: the example's id, the setting, the output, how it ended, and its scores."""
         return self._run.outputs()
 
     @property
@@ -61,6 +65,7 @@ class Results:
 
     @property
     def baseline(self) -> Setting:
+        """The setting that is served today, which the winner has to beat."""
         return dict(self._run.settings[BASELINE])
 
     @property
@@ -70,6 +75,7 @@ class Results:
 
     @property
     def verdict(self) -> Verdict:
+        """Whether the best setting beats the baseline beyond luck."""
         return comparing.verdict_on(self._run, self._run.best)
 
     @property
@@ -82,16 +88,17 @@ class Results:
         """Counts of generations made by the `tree`, made by plain `generate` (with `reasons`), and `reused`."""
         return dict(self._run.work)
 
-    def confirm(self, setting: Choice, *, on: "Model | None" = None) -> Verdict:
-        """The held-out verdict on a setting that you picked. It need not have been in the space.
+    def confirm(self, setting: SettingLike, *, on: "Model | None" = None) -> Verdict:
+        """Test a setting that you picked against the baseline, on the held-out examples.
 
-        With `on`, it and the baseline run on that model, such as the real server, and that verdict then stands.
+        The setting need not have been in the space. With `on`, a model from `gk.connect`, both run on that server,
+        and its verdict replaces the earlier one.
         """
         chosen = self.setting(setting)
         if on is not None:
             if not hasattr(on, "backend"):
                 raise TypeError(f"on= takes a model from gk.connect, got a {type(on).__name__}")
-            confirm_on(self._run, self._live("confirming on a server"), on.backend, chosen)
+            confirm(self._run, self._live("confirming on a server"), chosen, server=on.backend)
         elif self._run.number_of(chosen) not in self._run.tried_before:
             confirm(self._run, self._live("confirming another setting"), chosen)
         return comparing.verdict_on(self._run, self._run.include(chosen))
@@ -103,38 +110,43 @@ class Results:
         """
         if not isinstance(other, Results):
             raise TypeError(f"against takes the Results of another sweep, got a {type(other).__name__}")
-        return across.between(self._run, other._run, self._bench.scorer if self._bench else None, margin)
+        return across.against(self._run, other._run, self._rescore, margin)
 
     def cheapest(self, margin: float) -> Setting:
         """The setting of lowest `cost` whose tuning score is within `margin` of the best, in the metric's units."""
-        return choosing.cheapest(self._run, margin)
+        return self.setting(self._run.cheapest(margin))
 
-    def latency(self, setting: Choice | None = None, *, requests: int = 8) -> pd.DataFrame:
+    def latency(self, setting: SettingLike | None = None, *, requests: int = 8) -> pd.DataFrame:
         """Seconds a request, measured now through the handler, for the baseline and the winner (or `setting`)."""
-        rival = {"winner": self.best} if setting is None else {"chosen": self.setting(setting)}
-        return live.latency(
-            self._run, self._backend("measuring latency"), {"baseline": self.baseline, **rival}, requests
-        )
+        settings = {"baseline": self.baseline}
+        if setting is None:
+            settings["winner"] = self.best
+        else:
+            settings["chosen"] = self.setting(setting)
+        return live.latency(self._run, self._backend("measuring latency"), settings, requests)
 
     def compare(
-        self, setting: Choice | None = None, n: int | None = None, *, columns: str | Sequence[str] = ()
+        self, setting: SettingLike | None = None, n: int | None = None, *, columns: str | Sequence[str] = ()
     ) -> pd.DataFrame:
         """Tuning outputs of the baseline and the winner (or `setting`) side by side, biggest gains and losses first.
 
-        `columns` adds those of your examples.
+        `n` limits the rows, of which half are gains and half losses. `columns` adds columns of your examples.
         """
-        name, columns = "winner" if setting is None else "chosen", [columns] if isinstance(columns, str) else columns
+        name = "winner" if setting is None else "chosen"
+        if isinstance(columns, str):
+            columns = [columns]
         return pairs.side_by_side(self._run, self._number(setting), name, n, columns)
 
-    def browse(self, setting: Choice | None = None) -> "Browser":
+    def browse(self, setting: SettingLike | None = None) -> "Browser":
         """A notebook widget for reading two settings' outputs: at first the baseline's and the winner's."""
         from .display.browser import Browser
 
-        runner_up = self._run.table["setting"].iloc[:2].iloc[-1]
-        number = runner_up if setting is None and self._run.best == BASELINE else self._number(setting)
-        return Browser(self._run, BASELINE, int(number))
+        number = self._number(setting)
+        if setting is None and number == BASELINE and len(self._run.table) > 1:
+            number = int(self._run.table["setting"].iloc[1])  # the runner-up
+        return Browser(self._run, BASELINE, number)
 
-    def slices(self, by: str, *, setting: Choice | None = None, side: str | None = None) -> pd.DataFrame:
+    def slices(self, by: str, *, setting: SettingLike | None = None, side: str | None = None) -> pd.DataFrame:
         """The winner's gain for each value of a column, or by "input_length". Held-out, unless `side="tuning"`."""
         return pairs.slices(self._run, by, self._number(setting), side)
 
@@ -145,10 +157,18 @@ class Results:
         metric: str | None = None,
         x: str | None = None,
         y: str | None = None,
-        setting: Choice | None = None,
+        setting: SettingLike | None = None,
         side: str | None = None,
     ) -> "Figure":
-        """A figure: "ranking", "verdict", "effects", "heatmap" (of `x` and `y`), "slices" (by `x`) or "cost"."""
+        """A matplotlib figure of one of these kinds, by the first metric unless you name another:
+
+        - "ranking": each setting's score, with its interval;
+        - "verdict": the gain on each held-out example, for the winner or `setting`;
+        - "effects": what each parameter does when the others stay the same;
+        - "heatmap": the scores over two parameters, `x` and `y`;
+        - "slices": the gain for each value of the column `x`, as `slices` gives it;
+        - "cost": the score against the tokens that a request decodes.
+        """
         from .display import plots
 
         number = None if setting is None else self._number(setting)
@@ -170,43 +190,63 @@ class Results:
         self,
         folder: str | os.PathLike,
         *,
-        setting: Choice | None = None,
+        setting: SettingLike | None = None,
+        handler: str = "full",
         generation_config: bool = False,
         checks: int = 0,
         overwrite: bool = False,
         target: str | None = None,
     ) -> Path:
-        """Write a handler whose defaults are the setting that the verdict supports, or else `setting`.
+        """Write `handler.py`, `handler_config.json` and `requirements.txt`, which serve the tuned setting.
 
-        `checks` saves that many of your inputs with their replies, for `grugkit check`. `overwrite` allows replacing
-        files that grugkit did not write.
-
-        `target` is the sweep's, unless you name "handler", "vllm", "llama.cpp" or "ollama".
+        Args:
+            folder: Where to write them. It may be your model's own folder.
+            setting: What to serve. None follows the verdict: the winner if it is better, or else the baseline.
+            handler: "plain" writes a short handler for this one profile, and `TUNING.md` for the pull request.
+                "full" writes the general one, which also shortens long inputs and takes every parameter.
+            generation_config: Also write `generation_config.json`.
+            checks: Save this many of your inputs with their replies, for `grugkit check` to replay.
+            overwrite: Allow replacing files that grugkit did not write.
+            target: "handler", "vllm", "llama.cpp" or "ollama". None takes the sweep's.
         """
         decision = writing.Decision.of(self._run, None if setting is None else self.setting(setting))
-        options = generation_config, checks, overwrite, target
-        return writing.export(self._run, self._backend, Path(folder), decision.setting, decision, *options)
+        return writing.export(
+            self._run,
+            self._backend,
+            Path(folder),
+            decision.setting,
+            decision,
+            handler=handler,
+            generation_config=generation_config,
+            checks=checks,
+            overwrite=overwrite,
+            target=target,
+        )
 
-    def setting(self, choice: Choice) -> Setting:
+    def setting(self, choice: SettingLike) -> Setting:
         """The complete setting for a row of `table`, its number, or some parameters laid over the baseline."""
-        return choosing.setting(self._run, choice)
+        return self._run.setting(choice)
 
-    def _number(self, choice: Choice | None) -> int:
+    def _number(self, choice: SettingLike | None) -> int:
         number = self._run.best if choice is None else self._run.number_of(self.setting(choice))
         if number is None:
             raise ValueError("that setting did not run on the tuning examples; pick a row of results.table")
         return number
 
-    def _live(self, purpose: str) -> Bench:
-        if self._bench is None:
+    def _live(self, purpose: str) -> Evaluator:
+        if self._evaluator is None:
             raise RuntimeError(
                 f"{purpose} needs the model, and these results were reopened without it; "
                 "run the same sweep again, which reuses everything stored"
             )
-        return self._bench
+        return self._evaluator
 
-    def _backend(self, purpose: str) -> Backend:
-        return self._live(purpose).backend
+    def _backend(self, purpose: str) -> ModelBackend:
+        return cast(ModelBackend, self._live(purpose).backend)  # it came from a `Model`
+
+    @property
+    def _rescore(self) -> across.Rescore | None:
+        return self._evaluator.scorer if self._evaluator else None
 
     def __repr__(self) -> str:
         return views.as_text(self._run, self.verdict)

@@ -43,17 +43,20 @@ def load_or_stand_in(name: str, model: str | None = None) -> Model:
     profile = PROFILES[name]
     if model is not None:
         return load(model, profile)
-    stand_in, free = STAND_INS[name], hardware.free_bytes("cuda") / 1e9
+    stand_in = STAND_INS[name]
+    free = hardware.free_bytes("cuda") / 1e9
     if profile.model and free >= stand_in.real_gb:
         return load(profile.model, profile)
-    why = f"{profile.model} needs {stand_in.real_gb} GB of GPU memory, and {free:.0f} GB is free"
+    why = "No model was named"
+    if profile.model:
+        why = f"{profile.model} needs {stand_in.real_gb} GB of GPU memory, and {free:.0f} GB is free"
     _announce(
-        f"{why if profile.model else 'No model was named'}, so this runs {stand_in.model} with at most "
+        f"{why}, so this runs {stand_in.model} with at most "
         f"{stand_in.max_new_tokens} new tokens. Its scores say nothing about the real model: do not deploy its export."
     )
     defaults = {**profile.defaults, "max_new_tokens": stand_in.max_new_tokens}
     profile = profile.replace(defaults=defaults, **stand_in.changes)
-    loaded = loading.load(stand_in.model, profile, None, None, None, False)
+    loaded = loading.load(stand_in.model, profile, device=None, dtype=None, revision=None, trust_remote_code=False)
     loaded.stands_in = True
     return Model(LocalBackend(loaded, profile))
 

@@ -1,4 +1,8 @@
-"""A sweep from start to end: check everything, tune, then confirm the winner."""
+"""A sweep from start to end: check everything, tune, then confirm the winner.
+
+To follow it down to the model, read `tuning/ranking.py`, `tuning/evaluator.py`, `backends/local/backend.py` and
+`decoding/engine.py`, in this order.
+"""
 
 import os
 from collections.abc import Mapping
@@ -6,15 +10,15 @@ from typing import Any
 
 from .backends.prompts import template_fields
 from .backends.protocol import Options
+from .examples.few_shot import with_shots
 from .examples.reading import read_examples
-from .examples.worked import filled
 from .metrics import misfits
 from .model import Model
 from .results import Results
 from .space import MAX_SETTINGS, Space
-from .tuning import planning, remarks
-from .tuning.bench import Bench
+from .tuning import notes, planning
 from .tuning.confirming import confirm
+from .tuning.evaluator import Evaluator
 from .tuning.ranking import tune
 from .tuning.store import DEFAULT_PATH, Store
 
@@ -46,31 +50,77 @@ def sweep(
     verdict: str = "holdout",
     target: str = "handler",
 ) -> Results:
-    """Rank the space's settings on the tuning examples, and judge the best against the baseline on the held-out ones.
+    """Try each setting on the tuning examples, then test the best one against the baseline on the held-out examples.
 
-    docs/api.md describes each option.
+        results = gk.sweep(model, "examples.csv", {"num_beams": [1, 2, 4]}, metric="rougeL")
+
+    Args:
+        model: From `gk.load`, `gk.load_handler` or `gk.connect`.
+        examples: A file, a DataFrame, a list of dicts or a bundled set's name, as `gk.read_examples` takes them.
+        space: A dict with a list of values for each parameter, of which every combination is tried; or a list of such
+            dicts. None tries the usual beams, temperatures and repetition penalties.
+        metric: A name such as "rougeL" or "exact_match", a function of the output and the example, a `gk.Metric`, or
+            a list of these. The first one ranks the settings.
+        baseline: What you serve today, where that differs from the model's defaults. The winner has to beat it.
+        holdout: The share of the examples that is kept for the verdict. With 0, a gain stays unconfirmed.
+        group: A column, such as a customer or a document. Rows that share its value stay together and count as one.
+        seed: For sampling, racing, searching and drawing shots. It does not change which examples are held out.
+        samples: How many outputs to draw for each example under a setting that samples.
+        store: The SQLite file that keeps every generation, so that the same call resumes. None keeps nothing.
+        engine: "auto" shares work between settings wherever that gives the text of `generate`. "tree" refuses to run
+            where it cannot share, and "generate" makes one plain call for each output.
+        name: A name for this run, by which `Results.open` finds it in the store.
+        race: Drop settings that are clearly behind, before they have run on every example.
+        trials: How many settings to try from a space that holds a `gk.Range`.
+        workers: Spread the work over this many Ray actors, each with its own copy of the model.
+        cluster: The address of a running Ray cluster.
+        gpus_per_worker: For a model that needs several GPUs.
+        max_rows: The most sequences in one forward call. None goes by the free memory.
+        max_settings: The largest space to accept.
+        progress: Whether to show progress bars.
+        as_served: In 16 bits, run the examples for the verdict one at a time, so that they round as requests do.
+        require: Bounds that the winner must meet, on columns of the table, such as `{"cut_off": "<= 0.05"}`.
+        verdict: "holdout", or "simultaneous", which uses every example both to choose and to test, and widens the
+            interval to allow for that. It suits a small set.
+        target: What will serve the result: "handler", "vllm", "llama.cpp" or "ollama". A setting that it cannot
+            serve is refused.
     """
     if not isinstance(model, Model):
         raise TypeError(f"model must come from gk.load, gk.load_handler or gk.connect, got a {type(model).__name__}")
-    options = Options(engine, max_rows, workers, cluster, gpus_per_worker)
-    planning.check_options(options, seed, samples=samples, trials=trials, max_settings=max_settings)
-    recorded = planning.recorded(holdout, group, int(seed), int(samples), name, as_served, require, verdict, target)
+    backend_options = Options(engine, max_rows, workers, cluster, gpus_per_worker)
+    planning.check_options(backend_options, seed, samples=samples, trials=trials, max_settings=max_settings)
     planning.check_method(verdict, race, trials)
+    seed = int(seed)
+    samples = int(samples)
+    options = planning.run_options(
+        require,
+        verdict,
+        target,
+        holdout=holdout,
+        group=group,
+        seed=seed,
+        samples=samples,
+        name=name,
+        as_served=bool(as_served),
+    )
 
-    plan = planning.plan_sweep(model.backend, space, baseline, trials, int(seed), max_settings, target)
+    # Nothing is generated until the settings, the metrics and the examples have all been checked.
+    plan = planning.plan_sweep(model.backend, space, baseline, trials, seed, max_settings, target)
     metrics = planning.checked_metrics(metric, plan, require)
-    table, asked = read_examples(examples), [*model.backend.columns(), *template_fields(plan.widest.settings)]
-    worked, examples = planning.divide(table, plan, asked, recorded)
+    table = read_examples(examples)
+    prompt_columns = model.backend.prompt_columns + template_fields(plan.widest.settings)
+    shots, examples = planning.divide(table, plan, prompt_columns, options)
     for each in metrics:
         each.check([example.columns for example in examples])
-    bench = Bench(model.backend.for_sweep(options), Store(store), metrics, int(seed), int(samples), progress)
-    shortened = bench.rehearse(examples, [filled(setting, worked) for setting in plan.widest.settings])
+    backend = model.backend.for_sweep(backend_options)
+    evaluator = Evaluator(backend, Store(store), metrics, seed, samples, progress)
+    shortened = evaluator.validate(examples, [with_shots(setting, shots) for setting in plan.widest.settings])
 
-    with bench.backend.opened():
-        run = planning.new_run(bench.backend, plan, metrics, (worked, examples), recorded)
-        remarks.about_the_plan(run, plan, shortened)
-        remarks.about_the_examples(run, asked, misfits(table, metrics), len(table))
-        tune(run, bench, plan.search, race)
-        remarks.about_memorising(run)
-        confirm(run, bench, run.settings[run.best])
-    return Results(run, bench)
+    with backend.opened():
+        run = planning.new_run(backend, plan, metrics, shots, examples, options)
+        notes.about_the_plan(run, plan, shortened)
+        notes.about_the_examples(run, prompt_columns, misfits(table, metrics), len(table))
+        tune(run, evaluator, plan.search, race)
+        notes.about_memorising(run)
+        confirm(run, evaluator, run.settings[run.best])
+    return Results(run, evaluator)

@@ -16,11 +16,12 @@ def deployment_of(
     description: dict[str, Any], defaults: Setting, versions: dict[str, str], target: str | None = None
 ) -> Deployment:
     """With no `target`, for whatever served the run."""
-    own = description.get("server", HANDLER)
-    if target is not None:
+    if target is None:
+        target = description.get("server", HANDLER)
+    else:
         check_target(description, target)
-    if (target or own) != HANDLER or "server" in description:
-        return ServerDeployment(description, target or own)
+    if target != HANDLER or "server" in description:
+        return ServerDeployment(description, str(target))
     if "original" in description:
         return WrapperDeployment(description["original"])
     return ProfileDeployment(description, defaults, versions["transformers"])
@@ -40,6 +41,22 @@ def check_target(description: dict[str, Any], target: str) -> None:
         )
     if target == HANDLER and description.get("server", HANDLER) != HANDLER:
         raise ValueError("a run on a server knows no weights for a handler to load; sweep them with gk.load")
+
+
+def check_handler(description: dict[str, Any], handler: str, target: str | None) -> None:
+    """Refuse a plain handler where the export has no handler of grugkit's."""
+    check_choice("handler", handler, ("full", "plain"))
+    if handler == "full":
+        return
+    if "original" in description:
+        cause = "this model has its own handler.py, which the export wraps"
+    elif "server" in description or target not in (None, HANDLER):
+        cause = "this export is for a server, and has no handler.py"
+    else:
+        return
+    raise ValueError(
+        f'handler="plain" is for a model under a profile, and {cause}; leave it out, or use handler="full"'
+    )
 
 
 def sample_request(config: dict[str, Any]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-Route = tuple[str | int, ...]
+Route = tuple[str | int, ...]  # the keys and indices that lead to a part of some JSON data
 
 CHAT_FORMS = [
     {"inputs": {"messages": "{messages}", "tools": "{tools}"}},
@@ -21,7 +21,7 @@ TEXT_FORMS = [
     *({"inputs": {key: "{input}"}} for key in ("text", "prompt", "question")),
     *({"inputs": "", key: "{input}"} for key in ("text", "prompt", "question", "article")),
 ]
-HOMES: list[Route] = [("parameters",), (), ("inputs",), ("inputs", "parameters")]
+PARAMETER_PATHS: list[Route] = [("parameters",), (), ("inputs",), ("inputs", "parameters")]  # where a body has them
 USUAL_FIELDS = (
     "answer",
     "generated_text",
@@ -52,8 +52,11 @@ def leaves(data: Any, route: Route = ()) -> Iterator[tuple[Route, str]]:
 def placeholders(form: Any) -> set[str]:
     if isinstance(form, str):
         return set(PLACEHOLDER.findall(form))
-    parts = form.values() if isinstance(form, Mapping) else form if isinstance(form, list) else ()
-    return {name for part in parts for name in placeholders(part)}
+    if isinstance(form, Mapping):
+        form = list(form.values())
+    if isinstance(form, list):
+        return {name for part in form for name in placeholders(part)}
+    return set()
 
 
 def fill(form: Any, values: Mapping[str, Any]) -> Any:
@@ -65,7 +68,8 @@ def fill(form: Any, values: Mapping[str, Any]) -> Any:
         return [fill(part, values) for part in form]
     if not isinstance(form, str):
         return form
-    if whole := PLACEHOLDER.fullmatch(form):
+    whole = PLACEHOLDER.fullmatch(form)
+    if whole:
         return values.get(whole[1])
     return PLACEHOLDER.sub(lambda match: str(values[match[1]]), form)
 
@@ -90,7 +94,12 @@ def spell(route: Route) -> str:
 
 
 def routes_called(reply: Any, name: str | None) -> list[Route]:
-    return [route for route, _ in leaves(reply) if name in (".".join(map(str, route)), *route[-1:])]
+    """The routes to the texts with this name, which is their last key or all their keys joined by dots."""
+    return [route for route, _ in leaves(reply) if name in (_dotted(route), *route[-1:])]
+
+
+def _dotted(route: Route) -> str:
+    return ".".join(map(str, route))
 
 
 def text_at(reply: Any, routes: Iterable[Sequence[str | int]]) -> str | None:
@@ -102,20 +111,26 @@ def text_at(reply: Any, routes: Iterable[Sequence[str | int]]) -> str | None:
 def find_field(reply: Any, written: str | None, asked: str, name: str | None) -> Route:
     """Where a reply holds the generated text. `written` is what the model was made to write, if that is known."""
     texts = dict(leaves(reply))
-    routes = list(texts)
-    if name is not None:
-        routes = routes_called(reply, name)
+    if name is None:
+        routes = _likeliest(texts, written, asked)
+        problem = "cannot tell which field of the reply holds the text"
     else:
-        routes = [route for route in routes if written and written.casefold() in texts[route].casefold()] or routes
-        routes = [route for route in routes if asked not in texts[route]] or routes
-        usual = ([route for route in routes if route and route[-1] == field] for field in USUAL_FIELDS)
-        routes = next(filter(None, usual), routes)
+        routes = routes_called(reply, name)
+        problem = f"field={name!r} names no single text of the reply"
     if len(routes) != 1:
-        options = ", ".join(repr(".".join(map(str, route))) for route in texts) or "none"
-        start = (
-            "cannot tell which field of the reply holds the text"
-            if name is None
-            else f"field={name!r} names no single text of the reply"
-        )
-        raise ValueError(f"{start}; pass field= with one of: {options}")
+        options = ", ".join(repr(_dotted(route)) for route in texts) or "none"
+        raise ValueError(f"{problem}; pass field= with one of: {options}")
     return routes[0]
+
+
+def _likeliest(texts: Mapping[Route, str], written: str | None, asked: str) -> list[Route]:
+    """Each step narrows the choice, unless it would leave nothing."""
+    routes = list(texts)
+    if written:
+        routes = [route for route in routes if written.casefold() in texts[route].casefold()] or routes
+    routes = [route for route in routes if asked not in texts[route]] or routes
+    for field in USUAL_FIELDS:
+        usual = [route for route in routes if route[-1:] == (field,)]
+        if usual:
+            return usual
+    return routes

@@ -10,7 +10,7 @@ from ..space import prompt_of
 
 
 def prompted(profile: Profile, setting: Setting) -> Profile:
-    """A worked example keeps only the columns that reach the prompt, since an export holds it."""
+    """The profile with the setting's prompt. An export holds the shots, so they keep only the columns they need."""
     changes = prompt_of(setting)
     shots = changes.pop("shots", profile.shots) or ()
     if isinstance(shots, int):
@@ -30,21 +30,33 @@ def template_fields(settings: Iterable[Mapping[str, Any]]) -> list[str]:
 def as_example(given: Any) -> dict[str, Any]:
     """The columns of an example that asks this: a text, a conversation, or a dict of either with further fields."""
     example = dict(given) if isinstance(given, Mapping) else {"input": given}
-    asked = example.pop("messages", None) or example.get("input", example.get("text", ""))
-    return {**example, "input": asked if isinstance(asked, list) else str(asked)}
+    question = example.pop("messages", None) or example.get("input", example.get("text", ""))
+    if not isinstance(question, list):
+        question = str(question)
+    return {**example, "input": question}
+
+
+def prompt_columns(profile: Profile) -> list[str]:
+    return [*(name for name in profile.fields if name != "input"), "tools"]
 
 
 def given_for(example: Mapping[str, Any], profile: Profile) -> Any:
     """The `inputs` of a request to this profile's handler."""
     example = for_template(example, profile.fields)
-    extra = {name: example.get(name) for name in profile.fields if name != "input"}
-    if missing := [name for name in extra if name not in example]:
-        columns = ", ".join(name for name in example if name != "references")
-        raise ValueError(f"the template names {{{missing[0]}}}, and the examples have only these columns: {columns}")
-    text, tools = example["input"], example.get("tools")
-    if isinstance(text, str) and not tools and "text" in profile.accepts:
-        return {"input": text, **extra} if extra else text
+    for name in profile.fields:
+        if name not in example:
+            columns = ", ".join(column for column in example if column != "references")
+            raise ValueError(f"the template names {{{name}}}, and the examples have only these columns: {columns}")
+    fields = {name: example[name] for name in profile.fields if name != "input"}
+    question = example["input"]
+    tools = example.get("tools")
+    if isinstance(question, str) and not tools and "text" in profile.accepts:
+        return {"input": question, **fields} if fields else question
     if "messages" not in profile.accepts:
         raise ValueError("the profile's handler takes text, and this example holds messages or tools")
-    messages = [{"role": "user", "content": text}] if isinstance(text, str) else text
-    return {"messages": messages, **({"tools": tools} if tools else {}), **extra}
+    if isinstance(question, str):
+        question = [{"role": "user", "content": question}]
+    given = {"messages": question}
+    if tools:
+        given["tools"] = tools
+    return given | fields

@@ -1,10 +1,10 @@
-"""The seam between a sweep and whatever writes text. Tasks go in and generations come out; no token ids cross it."""
+"""The interface between a sweep and whatever writes text. Tasks go in and generations come out, as text."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, Self
 
 from ..common.progress import ProgressCallback, no_progress
 from ..serving.parameters import Setting
@@ -30,11 +30,20 @@ class Identity:
 
     @property
     def label(self) -> str:
+        if self.name == self.device:
+            return self.device
         if "://" in self.device:
-            return self.device if self.name == self.device else f"{self.name} at {self.device}"
+            return f"{self.name} at {self.device}"
         if self.name is None:
             return f"{self.architecture} in memory"
-        return self.name if self.revision else Path(self.name).name
+        if self.revision:  # a Hub id
+            return self.name
+        return Path(self.name).name
+
+    @property
+    def is_16_bit(self) -> bool:
+        """A batch rounds differently from a single request, which changes the text only in 16-bit types."""
+        return self.dtype != "float32"
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,31 +75,14 @@ class Options(NamedTuple):
 
 
 class Backend(Protocol):
+    """What a sweep needs of a model. `local`, `own_handler` and `remote` each provide it."""
+
     identity: Identity
     profile: Profile
     resolver: Resolver
-    builds_prompts: bool  # by its profile, so that another profile gives other prompts
+    prompt_columns: list[str]  # those of an example that reach its prompt beside `input`, if it has them
 
-    # For the user, through `Model`
-
-    def generate(self, input: Any, seed: int | None, parameters: Mapping[str, Any]) -> str: ...
-
-    def prompt(self, input: Any) -> str: ...
-
-    def with_profile(self, profile: Any) -> "Backend": ...
-
-    def close(self) -> None: ...
-
-    # For a sweep
-
-    def for_sweep(self, options: Options) -> "Backend":
-        """The same model under these options, with a count of work of its own. It starts nothing."""
-
-    def opened(self) -> AbstractContextManager[None]:
-        """Holds whatever runs the tasks, such as workers. Keys and the description are final once it is open."""
-
-    def columns(self) -> list[str]:
-        """Those of an example that reach its prompt beside `input`, if it has them."""
+    # Planning
 
     def default_space(self, resolver: Resolver) -> list[Grid]: ...
 
@@ -102,20 +94,19 @@ class Backend(Protocol):
         `axes` are the names in the space, and `stated` those in the user's baseline.
         """
 
-    def check(self, task: Task) -> None:
-        """Refuse a task that the sweep's options rule out."""
+    def for_sweep(self, options: Options) -> Self:
+        """The same model under these options, with a count of work of its own. It starts nothing."""
 
     def shortens(self, task: Task) -> bool:
         """Whether the input loses text to fit the prompt. Refuses an example that gives no prompt."""
 
     def batches(self, task: Task) -> bool:
-        """Whether it would share a batch whose rounding can change its text."""
+        """Whether the task would share a batch with others. Refuses one that the sweep's options rule out."""
 
-    def fingerprint(self) -> str:
-        """A hash of all that decides a generation, apart from its task."""
+    # Generating
 
-    def key(self, task: Task) -> str:
-        """Its place in the store: equal for tasks with equal generations, in every release."""
+    def opened(self) -> AbstractContextManager[None]:
+        """Holds whatever runs the tasks, such as workers. Keys and the description are final once it is open."""
 
     def run(
         self, tasks: Sequence[Task], on_progress: ProgressCallback = no_progress
@@ -125,6 +116,14 @@ class Backend(Protocol):
         `on_progress` hears how much of the work is done, also while nothing finishes.
         """
 
+    # Storing
+
+    def fingerprint(self) -> str:
+        """A hash of all that decides a generation, apart from its task."""
+
+    def key(self, task: Task) -> str:
+        """Its key in the store: equal for tasks with equal generations, in every release."""
+
     def restore(self, task: Task, record: Any) -> Generation: ...
 
     def work(self) -> dict[str, Any]:
@@ -133,16 +132,25 @@ class Backend(Protocol):
     def describe(self) -> dict[str, Any]:
         """What a run keeps of its model: enough for `deployment_of` to export without it."""
 
-    # For an export
+
+class ModelBackend(Backend, Protocol):
+    """What `Model`, `Results.latency` and an export's checks need besides."""
+
+    builds_prompts: bool  # by its profile, so that another profile gives other prompts
+
+    def generate(self, input: Any, seed: int | None, parameters: Mapping[str, Any]) -> str: ...
+
+    def prompt(self, input: Any) -> str: ...
+
+    def with_profile(self, profile: Any) -> "ModelBackend": ...
+
+    def close(self) -> None: ...
 
     def request(self, task: Task) -> dict[str, Any]:
         """The body that a client would send to an export of the task's setting."""
 
     def serving(self, defaults: Setting) -> Callable[[dict[str, Any]], Any]:
         """What an export with these defaults would do with a request."""
-
-    def save(self, folder: Path) -> None:
-        """Write out a model that has no name to be loaded by."""
 
 
 class Deployment(Protocol):

@@ -9,6 +9,7 @@ from unittest import mock
 import torch
 from transformers.utils import chat_template_utils
 
+from ..common.fingerprints import fingerprint
 from ..decoding import hardware
 from ..serving.checkpoint import as_ids
 from ..serving.jobs import Job, main_device, stop_criteria
@@ -23,18 +24,21 @@ def identity_of(model: Any, name: str | None = None, **more: Any) -> Identity:
     return Identity(name, hardware.dtype_name(model.dtype), main_device(model).type, model.config.model_type, **more)
 
 
-def rounds(identity: Identity) -> bool:
-    """A batch rounds differently from a single request, which changes the text only in 16-bit types."""
-    return identity.dtype != "float32"
+def tokenizer_fingerprint(tokenizer: Any) -> str:
+    """Changes with the vocabulary, the chat template, and the way in which one sample text is split."""
+    sample = tokenizer(" A sample: 1,234 cafés.\n")["input_ids"]
+    return fingerprint(tokenizer.get_vocab(), tokenizer.chat_template, sample)
 
 
 def reason_to_run_alone(task: Task, identity: Identity) -> str | None:
-    return AS_SERVED if task.as_served and rounds(identity) else None
+    if task.as_served and identity.is_16_bit:
+        return AS_SERVED
+    return None
 
 
 def stored_apart(task: Task, identity: Identity, engine: str) -> bool:
     """Whether no generation from a batch may stand in for this task's."""
-    return rounds(identity) and (task.as_served or engine == "generate")
+    return identity.is_16_bit and (task.as_served or engine == "generate")
 
 
 def undated() -> AbstractContextManager[Any]:
@@ -47,11 +51,15 @@ def finish_reason(job: Job, tokens: Any, tokenizer: Any) -> str:
     keywords = job.keywords
     at_limit = len(tokens) >= keywords["max_new_tokens"]
     if tokens and tokens[-1] in as_ids(keywords.get("eos_token_id")):
-        return "length" if at_limit and keywords.get("forced_eos_token_id") is not None else "eos"
+        if at_limit and keywords.get("forced_eos_token_id") is not None:
+            return "length"
+        return "eos"
     if not at_limit:
         return "stop"
     criteria = stop_criteria(job, tokenizer)
-    return "stop" if criteria and criteria(torch.tensor([tokens]), None)[0] else "length"
+    if criteria and criteria(torch.tensor([tokens]), None)[0]:
+        return "stop"
+    return "length"
 
 
 def own_token_ids(model: Any) -> dict[str, Any]:

@@ -34,7 +34,7 @@ def demo(args: argparse.Namespace) -> int:
     examples = gk.read_examples("summaries").iloc[: args.limit]
     with gk.load(DEMO_MODEL, gk.Profile(template="Summarize: {input}", defaults=DEMO_DEFAULTS)) as model:
         results = gk.sweep(model, examples, DEMO_SPACE, metric=["rougeL", "rouge1"], store=out / STORE_NAME)
-        _finish(results, out, checks=3)
+        _finish(results, out, handler="plain", checks=3)
     return 0
 
 
@@ -42,32 +42,24 @@ def sweep(args: argparse.Namespace) -> int:
     from ..metrics import as_metrics
     from ..profiles import as_profile
     from ..space import MAX_SETTINGS, check_values, grids
-    from .spacefiles import parse_bounds, parse_setting, parse_space
+    from .spacefiles import parse_bounds, parse_setting
 
     # All that can be checked without the model comes first.
-    space = [grid for text in args.space for grid in parse_space(text)] if args.space else None
-    if args.baseline_only and space:
-        raise ValueError("--baseline-only tries no other setting, so it cannot go with --space")
-    space = [{}] if args.baseline_only else space
+    space = _space(args)
     require = parse_bounds(args.require or ())
-    baseline = parse_setting(args.baseline) if args.baseline else None
+    baseline = parse_setting(args.baseline) if args.baseline else {}
     max_settings = args.max_settings or MAX_SETTINGS
-    check_values(
-        [*grids(space or [], max_settings), {name: [v] for name, v in (baseline or {}).items()}],
-        as_profile(args.profile),
-    )
+    baseline_grid = {name: [value] for name, value in baseline.items()}
+    check_values([*grids(space or [], max_settings), baseline_grid], as_profile(args.profile))
     metrics = as_metrics([name for names in args.metric or ["rougeL"] for name in names.split(",")])
     examples = gk.read_examples(
         args.data, input=args.input, reference=args.reference, encoding=args.encoding, sheet=args.sheet
     )
     out = Path(args.out)
     _claim(out, args.overwrite)
-    is_server = models.is_url(args.model)
-    if (is_server or args.target != "handler") and (args.checks or args.generation_config):
-        raise ValueError("--checks and --generation-config go with a handler.py, and this export is for a server")
-    if args.kind and not (is_server or args.confirm_on):
-        raise ValueError("--kind describes a server, so give its URL as the model or with --confirm-on")
+    _check_export_flags(args)
     server = models.connect(args.confirm_on, args) if args.confirm_on else None
+
     with models.load(args) as model:
         results = gk.sweep(
             model,
@@ -82,11 +74,11 @@ def sweep(args: argparse.Namespace) -> int:
         )
         if server:
             results.confirm(results.best, on=server)
-        setting = None if args.export == "verdict" else getattr(results, args.export)
         _finish(
             results,
             out,
-            setting=setting,
+            setting={"verdict": None, "best": results.best, "baseline": results.baseline}[args.export],
+            handler=args.handler,
             generation_config=args.generation_config,
             checks=args.checks,
             overwrite=args.overwrite,
@@ -94,14 +86,39 @@ def sweep(args: argparse.Namespace) -> int:
     return 0
 
 
+def _space(args: argparse.Namespace) -> list[dict[str, Any]] | None:
+    from .spacefiles import parse_space
+
+    if args.baseline_only and args.space:
+        raise ValueError("--baseline-only tries no other setting, so it cannot go with --space")
+    if args.baseline_only:
+        return [{}]
+    if args.space:
+        return [grid for text in args.space for grid in parse_space(text)]
+    return None
+
+
+def _check_export_flags(args: argparse.Namespace) -> None:
+    is_server = models.is_url(args.model)
+    if is_server or args.target != "handler":
+        if args.checks or args.generation_config:
+            raise ValueError("--checks and --generation-config go with a handler.py, and this export is for a server")
+        if args.handler == "plain":
+            raise ValueError("--handler plain writes a handler.py, and this export is for a server; leave it out")
+    elif args.handler == "plain" and models.uses_own_handler(args):
+        raise ValueError(
+            f"--handler plain is for a model under a profile, and {args.model} has its own handler.py, which the "
+            "export wraps; leave it out, or pass --ignore-handler"
+        )
+    if args.kind and not (is_server or args.confirm_on):
+        raise ValueError("--kind describes a server, so give its URL as the model or with --confirm-on")
+
+
 def _claim(out: Path, overwrite: bool) -> None:
     """Refuse, before the slow work, a folder where the results would replace somebody else's files."""
     marker = out / ".grugkit-output"
-    if (
-        not overwrite
-        and not marker.exists()
-        and (taken := [name for name in (*OUTPUTS, "endpoint") if (out / name).exists()])
-    ):
+    taken = [name for name in (*OUTPUTS, "endpoint") if (out / name).exists()]
+    if taken and not (overwrite or marker.exists()):
         raise FileExistsError(
             f"{out} already holds {', '.join(taken)}; choose another --out, or pass --overwrite to sweep"
         )
@@ -159,8 +176,13 @@ def compare(args: argparse.Namespace) -> int:
     from ..evidence.across import gate
 
     verdict = gate(_open(args.old, args.store)._run, _open(args.new, args.store)._run, args.margin)
-    word = "No worse" if verdict.no_worse else "Worse" if verdict.worse else "Not shown to be no worse"
-    print(textwrap.fill(f"{word}: {verdict.sentence.partition(': ')[2]}", 120))
+    if verdict.no_worse:
+        headline = "No worse"
+    elif verdict.worse:
+        headline = "Worse"
+    else:
+        headline = "Not shown to be no worse"
+    print(textwrap.fill(f"{headline}: {verdict.explanation}", 120))
     return 0 if verdict.no_worse else 1
 
 
@@ -197,8 +219,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception as error:
         if args.debug:
             raise
-        text = error if _is_explained(error) else f"{type(error).__name__}: {error}\nRun it with --debug to see where."
-        print(f"grugkit: {text}", file=sys.stderr)
+        if _is_explained(error):
+            print(f"grugkit: {error}", file=sys.stderr)
+        else:
+            print(f"grugkit: {type(error).__name__}: {error}\nRun it with --debug to see where.", file=sys.stderr)
         return 2
 
 

@@ -8,51 +8,75 @@ from typing import Any
 
 import grugkit as gk
 
+KIND_OF_TARGET = {"vllm": "vllm", "llama.cpp": "llama.cpp", "ollama": "openai"}
+PROMPT_FLAGS = ("template", "system")
+LOADING_FLAGS = ("device", "dtype", "revision", "trust_remote_code")
+
 
 def is_url(text: str) -> bool:
     return text.startswith(("http://", "https://"))
 
 
 def connect(url: str, args: argparse.Namespace, profile: Any = None) -> "gk.Model":
-    if not (kind := args.kind or {"handler": None, "ollama": "openai"}.get(args.target, args.target)):
+    kind = args.kind or KIND_OF_TARGET.get(args.target)
+    if not kind:
         raise ValueError("say what answers at that URL with --kind: handler, vllm, llama.cpp or openai")
     options = {"concurrency": args.concurrency, "timeout": args.timeout, "field": args.field}
     return gk.connect(url, kind=kind, model=args.served_model, profile=profile, **options)
 
 
-def load(args: argparse.Namespace) -> "gk.Model":
+def uses_own_handler(args: argparse.Namespace) -> bool:
     from ..backends.own_handler.deployment import has_own_handler
+
+    return not (args.profile or args.ignore_handler) and has_own_handler(Path(args.model).expanduser())
+
+
+def load(args: argparse.Namespace) -> "gk.Model":
     from ..profiles import as_profile
     from ..serving.checkpoint import holds_model
     from ..serving.profile import CONFIG_NAME, read_config
 
-    texts = {name: getattr(args, name).replace(r"\n", "\n") for name in ("template", "system") if getattr(args, name)}
+    prompt = {name: getattr(args, name).replace(r"\n", "\n") for name in PROMPT_FLAGS if getattr(args, name)}
     if is_url(args.model):
-        local = [name for name in ("device", "dtype", "revision", "trust_remote_code", "form") if getattr(args, name)]
-        if given := local + list(texts) * (args.kind == "handler"):
-            raise ValueError(f"the server decides --{given[0].replace('_', '-')} itself; leave it out")
-        return connect(args.model, args, as_profile(args.profile).replace(**texts))
+        flag = _first_given(args, *LOADING_FLAGS, "form")
+        if args.kind == "handler":
+            flag = flag or _first_given(args, *PROMPT_FLAGS)
+        if flag:
+            raise ValueError(f"the server decides {flag} itself; leave it out")
+        return connect(args.model, args, as_profile(args.profile).replace(**prompt))
+
     folder = Path(args.model).expanduser()
-    if not (args.profile or args.ignore_handler) and has_own_handler(folder):
-        names = ("template", "system", "device", "dtype", "revision", "trust_remote_code")
-        if given := [name for name in names if getattr(args, name)]:
+    if uses_own_handler(args):
+        flag = _first_given(args, *PROMPT_FLAGS, *LOADING_FLAGS)
+        if flag:
             raise ValueError(
-                f"{args.model} has a handler.py, which decides --{given[0].replace('_', '-')} itself; "
+                f"{args.model} has a handler.py, which decides {flag} itself; "
                 "pass --ignore-handler to use the model without it"
             )
         print(f"Running the handler.py in {args.model}.", file=sys.stderr)
         return gk.load_handler(folder, form=form_of(args), field=args.field)
+
     if args.form or args.field:
         raise ValueError("--form and --field describe your own handler.py, and no such handler is being swept")
-    name, revision, profile = args.model, args.revision, as_profile(args.profile)
+    name = args.model
+    revision = args.revision
+    profile = as_profile(args.profile)
     if (folder / CONFIG_NAME).is_file() and not (args.profile or args.ignore_handler):  # an export: tune it again
         config = read_config(folder)
         profile = config["profile"]
         if not holds_model(folder) and config["model"].get("name"):
-            name, revision = config["model"]["name"], revision or config["model"].get("revision")
-    device = args.device or ("meta" if args.workers or args.cluster else None)
+            name = config["model"]["name"]
+            revision = revision or config["model"].get("revision")
+    device = args.device
+    if not device and (args.workers or args.cluster):
+        device = "meta"
     options = {"dtype": args.dtype, "revision": revision, "trust_remote_code": args.trust_remote_code}
-    return gk.load(name, profile.replace(**texts), device=device, **options)
+    return gk.load(name, profile.replace(**prompt), device=device, **options)
+
+
+def _first_given(args: argparse.Namespace, *names: str) -> str | None:
+    """The first of these flags that was given, as it is typed."""
+    return next((f"--{name.replace('_', '-')}" for name in names if getattr(args, name)), None)
 
 
 def form_of(args: argparse.Namespace) -> Any:

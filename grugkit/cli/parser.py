@@ -81,6 +81,12 @@ def build_parser() -> argparse.ArgumentParser:
     add("--served-model", metavar="NAME", help="which of the server's models")
     add("--concurrency", type=_positive, default=4, help="requests to the server at once (default: %(default)s)")
     add("--timeout", type=float, default=120.0, help="seconds to wait for a reply (default: %(default)s)")
+    add(
+        "--handler",
+        choices=("full", "plain"),
+        default="full",
+        help="plain is a short handler.py for this one profile (default: %(default)s)",
+    )
     add("--generation-config", action="store_true", help="also export generation_config.json")
     add("--checks", type=_positive, default=0, metavar="N", help="save N inputs and replies for `grugkit check`")
     add("--overwrite", action="store_true", help="replace files that grugkit did not write")
@@ -92,9 +98,8 @@ def build_parser() -> argparse.ArgumentParser:
     add("--form", metavar="JSON", help="the handler's request, if it is not detected")
     add("--field", help="the field of the reply that holds the text, if it is not detected")
 
-    command("check", "Load an export as the endpoint does, and replay the requests that it saved.").add_argument(
-        "folder"
-    )
+    add = command("check", "Load an export as the endpoint does, and replay the requests that it saved.").add_argument
+    add("folder")
 
     add = command("runs", "List the finished sweeps in a store.").add_argument
     add("path", nargs="?", metavar="STORE", help="a store, or a sweep's --out folder (default: .grugkit/store.sqlite)")

@@ -1,6 +1,7 @@
 """Spaces and settings written as text: `name=a,b` on a command line, or JSON, YAML or TOML in a file."""
 
 import contextlib
+import os
 import re
 import tomllib
 from collections.abc import Iterable
@@ -23,37 +24,41 @@ QUOTED = re.compile(r""""(?:\\.|[^"\\])*"|(?<!\w)'(?:\\.|[^'\\])*'""")
 
 def parse_space(text: str) -> list[dict[str, Any]]:
     """The grids in a file, in JSON text, or in text such as "num_beams=1,2,4 temperature=0.2..0.9"."""
-    inline = text.lstrip().startswith(("{", "[")) or (
-        bool(AXIS.match(text)) and not (len(text) < 250 and Path(text).is_file())
-    )
-    if not inline and not Path(text).is_file():
+    is_json = text.lstrip().startswith(("{", "["))
+    is_file = not is_json and os.path.isfile(text)
+    if not (is_json or is_file or AXIS.match(text)):
         raise FileNotFoundError(
             f"{text!r} is neither a file nor a grid such as 'num_beams=1,2,4 repetition_penalty=1.0,1.2'"
         )
-    where = "the space" if inline else Path(text).name
     try:
-        data = _axes(text) if inline and AXIS.match(text) else _document(text if inline else read_text(text))
-        if isinstance(data, dict) and list(data) in (["space"], ["grid"], ["grids"]):
-            (data,) = data.values()
-        grids = data if isinstance(data, list) else [data]
-        if not grids or not all(isinstance(grid, dict) and grid for grid in grids):
-            raise ValueError("it must hold parameters with their values, or a list of such grids")
-        return [
-            unique_keys([(_name(name), _axis(_name(name), values)) for name, values in grid.items()]) for grid in grids
-        ]
+        if is_file:
+            return _grids(_document(read_text(text)))
+        if is_json:
+            return _grids(_document(text))
+        return _grids(_axes(text))
     except (ValueError, RecursionError) as error:
+        where = Path(text).name if is_file else "the space"
         raise ValueError(f"{where}: {error}") from None
+
+
+def _grids(data: Any) -> list[dict[str, Any]]:
+    if isinstance(data, dict) and list(data) in (["space"], ["grid"], ["grids"]):
+        (data,) = data.values()
+    grids = data if isinstance(data, list) else [data]
+    if not grids or not all(isinstance(grid, dict) and grid for grid in grids):
+        raise ValueError("it must hold parameters with their values, or a list of such grids")
+    return [unique_keys([(_name(name), _axis(_name(name), values)) for name, values in grid.items()]) for grid in grids]
 
 
 def parse_setting(text: str) -> dict[str, Any]:
     """One value for each parameter, in any form that a space may take."""
     grids = parse_space(text)
-    setting = {
-        name: v[0] if isinstance(v, list) and len(v) == 1 and not _is_a_list_itself(name, v[0]) else v
-        for name, v in grids[0].items()
-    }
     if len(grids) > 1:
         raise ValueError(f"a setting is one set of values, and {text!r} holds {len(grids)}")
+    setting = grids[0]
+    for name, values in setting.items():
+        if isinstance(values, list) and len(values) == 1 and not _is_a_list_itself(name, values[0]):
+            setting[name] = values[0]
     return setting
 
 
@@ -81,7 +86,8 @@ def parse_bounds(texts: Iterable[str]) -> dict[str, list[str]]:
 def _axis(name: str, values: Any) -> Any:
     if name in PROMPT_AXES:
         return values
-    if isinstance(values, str) and (match := RANGE.fullmatch(values.strip())):
+    match = isinstance(values, str) and RANGE.fullmatch(values.strip())
+    if match:
         return Range(float(match[1]), float(match[2]))
     if isinstance(values, dict) and {"low", "high"} <= values.keys() <= {"low", "high", "log"}:
         return Range(**values)
@@ -108,8 +114,10 @@ def _values(name: str, text: str) -> Any:
                 f'a comma may be part of a {name}, so put each in quotes: {name}="one {{input}}","another"'
             )
         text = text.replace(r"\n", "\n")
+    if RANGE.fullmatch(text):
+        return text
     words = [word.strip() for word in text.split(",") if word.strip()]
-    return text if RANGE.fullmatch(text) else [None if word.lower() in ("none", "null") else word for word in words]
+    return [None if word.lower() in ("none", "null") else word for word in words]
 
 
 class _Yaml(yaml.SafeLoader):
@@ -130,7 +138,8 @@ _Yaml.add_implicit_resolver("tag:yaml.org,2002:null", re.compile("None$"), ["N"]
 def _document(text: str) -> Any:
     """The content decides the format. JSON5 covers JSON with comments, single quotes and trailing commas."""
     first = next((line for line in text.splitlines() if line.strip() and not line.lstrip().startswith("#")), "")
-    if re.match(r"\s*(\[\[?[\w.]+\]\]?\s*(#.*)?$|[\w.-]+\s*=)", first) and not re.fullmatch(r"\[[\w.]+\]", text):
+    is_toml = re.match(r"\s*(\[\[?[\w.]+\]\]?\s*(#.*)?$|[\w.-]+\s*=)", first)  # a [table], or a name and "="
+    if is_toml and not re.fullmatch(r"\[[\w.]+\]", text):
         return tomllib.loads(text)
     with contextlib.suppress(ValueError):
         return json5.loads(text, allow_duplicate_keys=False)
@@ -138,6 +147,5 @@ def _document(text: str) -> Any:
         return yaml.load(text.expandtabs(2), _Yaml)
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
-        raise ValueError(
-            f"line {mark.line + 1 if mark else 1}: not valid JSON or YAML ({getattr(error, 'problem', error)})"
-        ) from None
+        line = mark.line + 1 if mark else 1
+        raise ValueError(f"line {line}: not valid JSON or YAML ({getattr(error, 'problem', error)})") from None

@@ -1,1 +1,1 @@
-"""Messages, markup and fingerprints, which every other package may use."""
+"""Messages, markup, files and fingerprints, which every other package may use."""

@@ -1,9 +1,10 @@
-"""Writing a file whole or not at all."""
+"""Writing a file, or several files of a folder, all or nothing."""
 
 import contextlib
+import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 
@@ -13,7 +14,62 @@ def replacing(path: Path) -> Iterator[Path]:
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".grugkit-", dir=path.parent) as scratch:
-        yield (draft := Path(scratch) / path.name)
+        draft = Path(scratch) / path.name
+        yield draft
         if path.exists():
             shutil.copymode(path, draft)
         draft.replace(path)
+
+
+def files_in(folder: Path) -> list[str]:
+    return sorted(file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file())
+
+
+@contextlib.contextmanager
+def staging(folder: Path) -> Iterator[Path]:
+    """An empty place to prepare files in, on the same disk as `folder`. After an error nothing of it is left."""
+    if folder.exists() and not folder.is_dir():
+        raise NotADirectoryError(f"{folder} is a file; export to a folder")
+    made = [path for path in (folder, *folder.parents) if not path.exists()]
+    folder.mkdir(parents=True, exist_ok=True)
+    scratch = Path(tempfile.mkdtemp(prefix=".grugkit-", dir=folder))
+    try:
+        (scratch / "new").mkdir()
+        yield scratch / "new"
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+        for path in made:
+            with contextlib.suppress(OSError):  # it is not empty: the export is in it
+                path.rmdir()
+
+
+def move_in(staged: Path, folder: Path, last: str, remove: Iterable[str] = ()) -> None:
+    """Put the staged files in place, `last` last, and delete `remove`. An error restores what was there."""
+    names = sorted(files_in(staged), key=lambda name: name == last)
+    touched = []
+    try:
+        for index, name in enumerate([*remove, *names]):
+            target = folder / name
+            backup = staged.parent / f"old-{index}"
+            if os.path.lexists(target):
+                _keep_copy(target, backup)
+            touched.append((target, backup))
+            target.parent.mkdir(parents=True, exist_ok=True)
+            if name in names:
+                os.replace(staged / name, target)
+            else:
+                target.unlink()
+    except BaseException:
+        for target, backup in reversed(touched):
+            target.unlink(missing_ok=True)
+            if os.path.lexists(backup):
+                os.rename(backup, target)
+        raise
+
+
+def _keep_copy(target: Path, backup: Path) -> None:
+    """The file stays in place meanwhile, so that even a killed export leaves none missing."""
+    try:
+        os.link(target, backup, follow_symlinks=False)
+    except (OSError, NotImplementedError):
+        shutil.copy2(target, backup, follow_symlinks=False)

@@ -32,18 +32,23 @@ def escape(text: Any) -> str:
 
 
 def styled(text: str, style: str) -> str:
-    return f'<span style="{style}">{escape(text)}</span>' if text else ""
+    if not text:
+        return ""
+    return f'<span style="{style}">{escape(text)}</span>'
 
 
 def paragraph(text: str, lead: str = "") -> str:
-    return f'<p class="{NO_MATH}" style="max-width:60em">{f"<b>{escape(lead)}</b> " if lead else ""}{escape(text)}</p>'
+    """`lead` opens it, in bold."""
+    content = escape(text)
+    if lead:
+        content = f"<b>{escape(lead)}</b> {content}"
+    return f'<p class="{NO_MATH}" style="max-width:60em">{content}</p>'
 
 
 def table(frame: pd.DataFrame, most: int | None = None, index: bool = False) -> str:
-    shown = frame.head(most) if most else frame
-    shown = (
-        shown.reset_index(names=[name or "" for name in shown.index.names], allow_duplicates=True) if index else shown
-    )
+    shown = frame.head(most or len(frame))
+    if index:
+        shown = shown.reset_index(names=[name or "" for name in shown.index.names], allow_duplicates=True)
     styles = [_style(column) for _, column in shown.items()]
 
     def row(tag: str, texts: Iterable[str]) -> str:
@@ -52,7 +57,9 @@ def table(frame: pd.DataFrame, most: int | None = None, index: bool = False) -> 
 
     names = row("th", (escape(name).replace("_", "_<wbr>") for name in shown.columns))
     body = "".join(row("td", (escape(_cell(value)) for value in values)) for values in shown.itertuples(index=False))
-    rest = paragraph(f"The first {len(shown)} of {len(frame):,} rows.") if len(shown) < len(frame) else ""
+    rest = ""
+    if len(shown) < len(frame):
+        rest = paragraph(f"The first {len(shown)} of {len(frame):,} rows.")
     head = f'<table class="{NO_MATH}" style="table-layout:auto;margin-left:0"><thead>{names}</thead>'
     return f'<div style="overflow-x:auto">{head}<tbody>{body}</tbody></table></div>{rest}'
 
@@ -60,16 +67,18 @@ def table(frame: pd.DataFrame, most: int | None = None, index: bool = False) -> 
 def _style(column: pd.Series) -> str:
     if pd.api.types.is_numeric_dtype(column):
         return CELL.format("right")
-    # JupyterLab drops "start" from a notebook that it does not trust.
-    return CELL.format("left;text-align:start") + ";min-width:6em;overflow-wrap:anywhere" * any(
-        len(str(value)) > 40 for value in column
-    )
+    style = CELL.format("left;text-align:start")  # JupyterLab drops "start" from a notebook that it does not trust
+    if any(len(str(value)) > 40 for value in column):
+        style += ";min-width:6em;overflow-wrap:anywhere"
+    return style
 
 
 def _cell(value: Any) -> Any:
     if pd.api.types.is_scalar(value) and pd.isna(value):
         return ""
-    return f"{round(value, 3):g}" if isinstance(value, float) else value
+    if isinstance(value, float):
+        return f"{round(value, 3):g}"
+    return value
 
 
 class TextFrame(pd.DataFrame):
@@ -98,12 +107,13 @@ def write_sheet(frame: pd.DataFrame, path: str | os.PathLike) -> Path:
 
 
 def _write_workbook(frame: pd.DataFrame, path: Path) -> None:
-    if long := sum(isinstance(value, str) and len(value) > LONGEST_CELL for value in frame.to_numpy(object).flat):
+    long = sum(isinstance(value, str) and len(value) > LONGEST_CELL for value in frame.to_numpy(object).flat)
+    if long:
         warn(
             f"{path.name} holds only the first {LONGEST_CELL:,} characters of {count(long, 'text')}, since no Excel "
             "cell takes more; save as .csv to keep them whole"
         )
-    frame = frame.map(lambda v: NOT_IN_XML.sub("\ufffd", v[:LONGEST_CELL]) if isinstance(v, str) else v)
+    frame = frame.map(_for_excel)
     with pd.ExcelWriter(path, engine="openpyxl") as writer:
         frame.to_excel(writer, index=False)
         for cells in writer.book.active.iter_rows():
@@ -112,5 +122,13 @@ def _write_workbook(frame: pd.DataFrame, path: Path) -> None:
                     cell.data_type = "s"
 
 
+def _for_excel(value: Any) -> Any:
+    if isinstance(value, str):
+        return NOT_IN_XML.sub("\ufffd", value[:LONGEST_CELL])
+    return value
+
+
 def _without_formula(value: Any) -> Any:
-    return f"'{value}" if isinstance(value, str) and FORMULA.match(value) else value
+    if isinstance(value, str) and FORMULA.match(value):
+        return f"'{value}"
+    return value

@@ -3,6 +3,7 @@
 import importlib
 import sys
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any, TextIO
@@ -24,15 +25,25 @@ def say(text: str) -> None:
 
 def warn(text: str) -> None:
     """A warning that points at the user's line, not at the library's."""
+    package = Path(__file__).parents[1]
     frame: Any = sys._getframe()
     level = 1
-    while frame.f_back and Path(frame.f_code.co_filename).is_relative_to(Path(__file__).parents[1]):
-        frame, level = frame.f_back, level + 1
+    while frame.f_back and Path(frame.f_code.co_filename).is_relative_to(package):
+        frame = frame.f_back
+        level += 1
     warnings.warn(text, stacklevel=level)
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+    if number == 1:
+        return f"1 {noun}"
+    return f"{number:,} {noun}s"
+
+
+def with_remarks(text: str, remarks: Sequence[str]) -> str:
+    if not remarks:
+        return text
+    return f"{text} ({', '.join(remarks)})"
 
 
 def import_extra(module: str, purpose: str) -> ModuleType:

@@ -9,12 +9,12 @@ import pandas as pd
 from IPython.display import display
 
 from ..common import markup
-from ..common.messages import count
+from ..common.messages import count, with_remarks
 from ..evidence import pairs
 from ..evidence.run import BASELINE, Run
 from ..examples.cells import transcript
-from ..examples.splits import SIDE_NAMES, TUNING
-from .wording import marked
+from ..examples.splits import SPLIT_NAMES, TUNING
+from .diffs import marked
 
 ORDERS = {"largest gain first": False, "largest loss first": True, "as in the data": None}  # ascending?
 ENDINGS = ("any", "either cut off", "neither cut off")
@@ -25,38 +25,55 @@ class Browser(widgets.VBox):
     """Only the example on show is rendered, so its speed does not depend on how many there are."""
 
     def __init__(self, run: Run, first: int, second: int) -> None:
-        self._run, self._name = run, f"grugkit-{uuid.uuid4().hex[:12]}"
+        self._run = run
+        self._css_class = f"grugkit-{uuid.uuid4().hex[:12]}"
         self._paired = functools.lru_cache(maxsize=8)(functools.partial(pairs.paired, run))
         numbers = dict.fromkeys([*run.table["setting"].tolist(), *range(len(run.settings))])
         settings = [(f"{number}: {self._label(number)}", number) for number in numbers]
-        wide, narrow = ({"width": width} for width in ("46em", "23em"))
+        splits = [(name, split) for split, name in SPLIT_NAMES.items() if run.examples_in(split)]
+        columns = [(str(name), name) for name in ("input", "id", *pairs.own_columns(run))]
+        wide = {"width": "46em"}
+        narrow = {"width": "23em"}
         self.first = widgets.Dropdown(description="A", options=settings, value=first, layout=wide)
         self.second = widgets.Dropdown(description="B", options=settings, value=second, layout=wide)
         self.order = widgets.Dropdown(description="Order", options=list(ORDERS), layout=narrow)
         self.ending = widgets.Dropdown(description="Ending", options=ENDINGS, layout=narrow)
-        sides = [(name, side) for side, name in SIDE_NAMES.items() if run.side(side)]
-        self.side = widgets.Dropdown(description="Side", options=sides, layout=narrow)
-        columns = [(str(name), name) for name in ("input", "id", *pairs.own_columns(run))]
+        self.side = widgets.Dropdown(description="Side", options=splits, layout=narrow)
         self.column = widgets.Dropdown(description="Column", options=columns, layout=narrow)
         self.wanted = widgets.Combobox(description="Holds", placeholder="any text", layout=narrow)
         self.place = widgets.BoundedIntText(1, min=1, description="Example", layout={"width": "13em"})
-        self.previous, self.next = widgets.Button(description="Previous"), widgets.Button(description="Next")
+        self.previous = widgets.Button(description="Previous")
+        self.next = widgets.Button(description="Next")
         self.view = widgets.HTML()
-        rows = [[self.first], [self.second], [self.order, self.ending], [self.column, self.wanted]]
-        rows.append([self.side, self.place, self.previous, self.next])
-        hiding = widgets.HTML(f"<style>.{self._name} {{display: none}}</style>", layout={"display": "none"})
-        super().__init__([*(widgets.HBox(row, layout={"flex_flow": "row wrap"}) for row in rows), self.view, hiding])
+        rows = [
+            [self.first],
+            [self.second],
+            [self.order, self.ending],
+            [self.column, self.wanted],
+            [self.side, self.place, self.previous, self.next],
+        ]
+        boxes = [widgets.HBox(row, layout={"flex_flow": "row wrap"}) for row in rows]
+        hide_static = widgets.HTML(f"<style>.{self._css_class} {{display: none}}</style>", layout={"display": "none"})
+        super().__init__([*boxes, self.view, hide_static])
+
         for control in (self.first, self.second, self.order, self.ending, self.side, self.wanted):
             control.observe(self._select, "value")
         self.column.observe(self._choose_column, "value")
         self.place.observe(self._show, "value")
-        self.previous.on_click(lambda _: setattr(self.place, "value", self.place.value - 1))
-        self.next.on_click(lambda _: setattr(self.place, "value", self.place.value + 1))
+        self.previous.on_click(lambda _: self._move(-1))
+        self.next.on_click(lambda _: self._move(1))
         self._select()
 
+    def _move(self, steps: int) -> None:
+        self.place.value += steps
+
     def _label(self, number: int) -> str:
-        roles = ", ".join(["winner"] * (number == self._run.best) + ["baseline"] * (number == BASELINE))
-        return self._run.label(number) + f" ({roles})" * bool(roles)
+        roles = []
+        if number == self._run.best:
+            roles.append("winner")
+        if number == BASELINE:
+            roles.append("baseline")
+        return with_remarks(self._run.label(number), roles)
 
     def _texts(self, examples: Any) -> pd.Series:
         text = transcript if self.column.value == "input" else str
@@ -70,23 +87,31 @@ class Browser(widgets.VBox):
     def _select(self, _: Any = None) -> None:
         rows = self._paired(self.first.value, self.second.value, self.side.value)
         self._ran = len(rows)
-        if wanted := self.wanted.value.casefold():  # a whole value stands for itself, and any other text is searched
+        wanted = self.wanted.value.casefold()
+        if wanted:
             texts = self._texts(rows["example"]).map(str.casefold)
-            rows = rows[texts == wanted] if (texts == wanted).any() else rows.loc[[wanted in text for text in texts]]
+            if (texts == wanted).any():  # a whole value stands for itself, and any other text is searched for
+                rows = rows[texts == wanted]
+            else:
+                rows = rows.loc[[wanted in text for text in texts]]
         if self.ending.value != "any":
             cut = (rows["finish_reason_0"] == "length") | (rows["finish_reason_1"] == "length")
             rows = rows[cut == (self.ending.value == "either cut off")]
         ascending = ORDERS[self.order.value]
-        self._rows = rows if ascending is None else rows.sort_values("gain", ascending=ascending, kind="stable")
+        if ascending is not None:
+            rows = rows.sort_values("gain", ascending=ascending, kind="stable")
+        self._rows = rows
         self.place.value = 1
         self.place.max = max(len(rows), 1)
         self._show()
 
     def _show(self, _: Any = None) -> None:
-        place, size = self.place.value, len(self._rows)
-        self.previous.disabled, self.next.disabled = place <= 1, place >= size
+        place = self.place.value
+        size = len(self._rows)
+        self.previous.disabled = place <= 1
+        self.next.disabled = place >= size
         if size:
-            lead = f"{place:,} of {count(size, f'{SIDE_NAMES[self.side.value]} example')}."
+            lead = f"{place:,} of {count(size, f'{SPLIT_NAMES[self.side.value]} example')}."
             self.view.value = self._card(self._rows.iloc[place - 1], lead)
         elif self._ran:
             self.view.value = markup.paragraph("No example passes these filters.")
@@ -94,13 +119,18 @@ class Browser(widgets.VBox):
             self.view.value = markup.paragraph("Only the winner, the baseline and what you confirm run on this side.")
 
     def _card(self, row: pd.Series, lead: str) -> str:
-        example, metric = row["example"].columns, self._run.scales[0].name
+        example = row["example"].columns
+        metric = self._run.metrics[0].name
         lines = [("input", transcript(example["input"]))]
-        lines += [(name, example[name]) for name in pairs.own_columns(self._run) if self._adds(example, name)]
+        for name in pairs.own_columns(self._run):
+            if example[name] not in (None, example["input"]):  # not the column that the input came from
+                lines.append((name, example[name]))
         lines += [("reference", text) for text in example["references"]]
         for n, text in enumerate(marked(row["output_0"], row["output_1"])):
-            cut = ", cut off" * (row[f"finish_reason_{n}"] == "length")
-            lines.append((f"{'AB'[n]}: {row[f'score_{n}']:.3f}\n{count(row[f'new_tokens_{n}'], 'token')}{cut}", text))
+            length = count(row[f"new_tokens_{n}"], "token")
+            if row[f"finish_reason_{n}"] == "length":
+                length += ", cut off"
+            lines.append((f"{'AB'[n]}: {row[f'score_{n}']:.3f}\n{length}", text))
         cells = "".join(
             f'<div style="opacity:0.7;white-space:pre-wrap">{markup.escape(name)}</div><div dir="auto" '
             f'style="white-space:pre-wrap;overflow-wrap:anywhere;max-height:20em;overflow-y:auto">{markup.escape(text)}</div>'
@@ -112,25 +142,26 @@ class Browser(widgets.VBox):
             f'<div class="{markup.NO_MATH}" style="line-height:1.5">{heading}<div style="{style}">{cells}</div></div>'
         )
 
-    @staticmethod
-    def _adds(example: dict[str, Any], name: str) -> bool:
-        """Not the column that the input came from."""
-        return example[name] not in (None, example["input"])
-
     def _repr_html_(self) -> str:
         """For where no kernel runs: the largest gain and the largest loss."""
         rows = self._paired(self.first.value, self.second.value, TUNING)
-        ends = {"B's worst.": rows["gain"].idxmin(), "B's best.": rows["gain"].idxmax()} if len(rows) else {}
-        cards = {place: self._card(rows.loc[place], lead) for lead, place in ends.items()}
+        leads = {}  # by the row's index, so that one example is shown only once
+        if len(rows):
+            leads[rows["gain"].idxmax()] = "B's best."
+            leads.setdefault(rows["gain"].idxmin(), "B's worst.")
+        cards = "".join(self._card(rows.loc[index], lead) for index, lead in leads.items())
         sides = f"A is {self._label(self.first.value)}, and B is {self._label(self.second.value)}."
         heading = markup.paragraph(f"{sides} Run this cell to step through {count(len(rows), 'tuning example')}.")
-        return f'<div class="{self._name}">{heading}{"".join(reversed(cards.values()))}</div>'
+        return f'<div class="{self._css_class}">{heading}{cards}</div>'
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
         return {**super()._repr_mimebundle_(**options), "text/html": self._repr_html_()}
 
     def _ipython_display_(self) -> None:
-        """JupyterLab prefers even a dead widget, so the still view is an output apart, which a live one hides."""
+        """JupyterLab prefers a widget even without a kernel, so the static view is an output of its own.
+
+        A running widget hides it.
+        """
         bundle = self._repr_mimebundle_()
         display({"text/html": bundle.pop("text/html"), "text/plain": bundle["text/plain"]}, raw=True)
         display(bundle | {"text/plain": ""}, raw=True)

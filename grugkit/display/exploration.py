@@ -9,11 +9,12 @@ from collections.abc import Iterator
 import pandas as pd
 
 from ..common import markup
-from ..common.messages import count
-from .wording import words
+from ..common.messages import count, with_remarks
+from .diffs import words
 
 Branch = tuple[list[str], list[str]]  # an output's words, and the settings that wrote it
-SHARED, PARTING = "opacity:0.5", "font-weight:bold;background:#0072B240"
+SHARED = "opacity:0.5"
+PARTING = "font-weight:bold;background:#0072B240"
 
 
 class Exploration:
@@ -25,14 +26,20 @@ class Exploration:
         for label, output, baseline, reason in zip(
             labels, table["output"], table["baseline"], table["finish_reason"], strict=True
         ):
-            remarks = ", ".join(["baseline"] * baseline + ["cut off"] * (reason == "length"))
-            found.setdefault(output, []).append(f"{label} ({remarks})" if remarks else label)
-        first: dict[tuple[str, ...], int] = {}  # relatives stand together, and otherwise in the order of the space
+            remarks = []
+            if baseline:
+                remarks.append("baseline")
+            if reason == "length":
+                remarks.append("cut off")
+            found.setdefault(output, []).append(with_remarks(label, remarks))
+        ranks: dict[tuple[str, ...], int] = {}  # of each prefix, by when it first appears
 
-        def place(branch: Branch) -> list[int]:
-            return [first.setdefault(tuple(branch[0][: n + 1]), len(first)) for n in range(len(branch[0]))]
+        def order(branch: Branch) -> list[int]:
+            """Outputs that begin alike stand together, and otherwise in the order of the space."""
+            parts, _ = branch
+            return [ranks.setdefault(tuple(parts[: end + 1]), len(ranks)) for end in range(len(parts))]
 
-        self._branches = sorted(((words(output), names) for output, names in found.items()), key=place)
+        self._branches = sorted(((words(output), names) for output, names in found.items()), key=order)
 
     def _heading(self) -> str:
         return f"{count(len(self.table), 'setting')} wrote {count(len(self._branches), 'distinct output')}"
@@ -42,14 +49,16 @@ class Exploration:
         before: list[str] = []
         for parts, names in self._branches:
             shared = len(os.path.commonprefix([before, parts]))
-            fork = shared + bool(rows)
+            fork = shared + 1 if rows else 0
             text = markup.styled("".join(parts[:shared]), SHARED) + markup.styled("".join(parts[shared:fork]), PARTING)
             rows.append(
                 {"output": markup.Html(text + markup.escape("".join(parts[fork:]))), "settings": "\n".join(names)}
             )
             before = parts
-        key = ". Faint words are shared with the row above, and the marked one is where the two part." * (len(rows) > 1)
-        return markup.paragraph(self._heading() + key) + markup.table(pd.DataFrame(rows, dtype=object))
+        heading = self._heading()
+        if len(rows) > 1:
+            heading += ". Faint words are shared with the row above, and the marked one is where the two part."
+        return markup.paragraph(heading) + markup.table(pd.DataFrame(rows, dtype=object))
 
     def __repr__(self) -> str:
         width = min(shutil.get_terminal_size().columns, 110)
@@ -70,6 +79,6 @@ def _tree(branches: list[Branch], lead: str, indent: str, width: int) -> Iterato
         yield textwrap.fill(text, room, initial_indent=lead, subsequent_indent=indent)
     rest = [(parts[stem:], names) for parts, names in branches]
     forks = [list(group) for _, group in itertools.groupby(rest, key=lambda branch: branch[0][:1])]
-    for fork in forks:
-        last = fork is forks[-1]
-        yield from _tree(fork, indent + ("└─ " if last else "├─ "), indent + ("   " if last else "│  "), width)
+    for fork in forks[:-1]:
+        yield from _tree(fork, indent + "├─ ", indent + "│  ", width)
+    yield from _tree(forks[-1], indent + "└─ ", indent + "   ", width)

@@ -8,7 +8,7 @@ import pandas as pd
 
 from ..common import markup
 from ..common.files import replacing
-from ..evidence.effects import Grid
+from ..evidence.effects import axis_of
 from ..evidence.pairs import side_by_side
 from ..evidence.run import BASELINE, Run
 from ..evidence.verdict import Verdict
@@ -26,37 +26,46 @@ img {display: block; max-width: 100%; margin: 2em 0}
 
 def write(run: Run, verdict: Verdict, path: Path, examples: int) -> Path:
     title = html.escape(f"Generation settings for {run.model_label}")
-    varied = len(Grid(run, run.scales[0]).axes)
-    judged = run.best != BASELINE and bool(run.side(run.judging_side))
-    kinds = [*["verdict"] * judged, "ranking", *["effects"] * (varied > 0), *["heatmap"] * (varied > 1), "cost"]
     parts = [
         HEAD,
         f"<title>{title}</title><h1>{title}</h1>",
         views.as_html(run, verdict, most=None),
         "<h2>Figures</h2>",
     ]
-    for kind in kinds:
+    for kind in _figure_kinds(run):
         image = base64.b64encode(plots.draw(run, kind).png()).decode()
         parts.append(f'<img alt="{kind} figure" src="data:image/png;base64,{image}">')
     if examples and run.best != BASELINE:
         parts += ["<h2>The biggest gains and losses</h2>", markup.table(side_by_side(run, run.best, most=examples))]
-    model, profile = run.description["model"], run.description["profile"]
-    facts = {
-        "model": run.model_label,
-        **{name: model[name] for name in ("revision", "dtype", "device")},
-        **{name: profile[name] for name in ("template", "system") if name not in run.settings[BASELINE]},
-        **{
-            f"{axis} {name}": value
-            for axis, named in run.names.items()
-            if axis != "shots"
-            for name, value in named.items()
-        },
-        "examples": f"{len(run.examples):,}, fingerprint {run.data_fingerprint}",
-        **run.options,
-        **run.versions,
-    }
-    rows = [(name, str(value)) for name, value in facts.items() if value is not None]
-    parts += ["<h2>How it was run</h2>", markup.table(pd.DataFrame(rows, columns=["", "value"])), "</html>"]
+    parts += ["<h2>How it was run</h2>", markup.table(_facts(run)), "</html>"]
     with replacing(path) as draft:
         draft.write_text("\n".join(parts), encoding="utf-8", errors="replace")
     return path
+
+
+def _figure_kinds(run: Run) -> list[str]:
+    axes = {axis_of(name) for name in run.varied}
+    applies = {
+        "verdict": run.best != BASELINE and run.examples_in(run.verdict_split),
+        "ranking": True,
+        "effects": len(axes) > 0,
+        "heatmap": len(axes) > 1,
+        "cost": True,
+    }
+    return [kind for kind in applies if applies[kind]]
+
+
+def _facts(run: Run) -> pd.DataFrame:
+    facts = {"model": run.model_label}
+    for name in ("revision", "dtype", "device"):
+        facts[name] = run.description["model"][name]
+    for name in ("template", "system"):
+        if name not in run.settings[BASELINE]:
+            facts[name] = run.description["profile"][name]
+    for axis, named in run.names.items():
+        if axis != "shots":  # those are the user's data
+            facts |= {f"{axis} {name}": value for name, value in named.items()}
+    facts["examples"] = f"{len(run.examples):,}, fingerprint {run.data_fingerprint}"
+    facts |= run.options | run.versions
+    rows = [(name, str(value)) for name, value in facts.items() if value is not None]
+    return pd.DataFrame(rows, columns=["", "value"])

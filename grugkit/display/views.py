@@ -6,8 +6,8 @@ import textwrap
 import pandas as pd
 
 from ..common import markup
-from ..common.messages import count
-from ..evidence.run import SHARES, Run
+from ..common.messages import count, with_remarks
+from ..evidence.run import BASELINE, SHARES, Run
 from ..evidence.verdict import Verdict
 from ..examples.splits import TUNING
 
@@ -15,54 +15,60 @@ SHOWN_ROWS = 10
 
 
 def heading(run: Run) -> str:
-    examples = count(len(run.side(TUNING)), "tuning example")
+    examples = count(len(run.examples_in(TUNING)), "tuning example")
     return f"{count(len(run.table), 'setting')} of {run.model_label} on {examples}, with 95% intervals"
 
 
 def ranking(run: Run, most: int | None) -> pd.DataFrame:
     """The top rows and the baseline, as text."""
     table = run.table
-    raced = table["examples"].nunique() > 1
-    table = table[(table.index < (most or len(table))) | table["baseline"]]
-    columns = {
-        "rank": table.index + 1,
-        "setting": [run.label(row.setting) + " (baseline)" * row.baseline for row in table.itertuples()],
-    }
-    for index, scale in enumerate(run.scales):
-        layout = "{:.3f}" if index else "{:.3f} [{:.3f}, {:.3f}]"
-        parts = table[[scale.name, f"{scale.name}_low", f"{scale.name}_high"]]
-        columns[scale.label] = [layout.format(*values) for values in parts.itertuples(index=False)]
+    if most:
+        table = table[(table.index < most) | table["baseline"]]
+    columns = {"rank": table.index + 1, "setting": [setting_label(run, number) for number in table["setting"]]}
+    first, *others = run.metrics
+    intervals = table[[first.name, f"{first.name}_low", f"{first.name}_high"]].to_numpy()
+    columns[first.label] = [f"{score:.3f} [{low:.3f}, {high:.3f}]" for score, low, high in intervals]
+    for metric in others:
+        columns[metric.label] = table[metric.name].map("{:.3f}".format)
     columns["new tokens"] = table["new_tokens"].round(1)
     columns |= {name.replace("_", " "): table[name].map("{:.0%}".format) for name in SHARES if name in table}
-    columns |= {"meets the bounds": table["meets"].map({True: "yes", False: "no"})} if run.bounds else {}
-    return pd.DataFrame(columns | ({"examples": table["examples"]} if raced else {}))
+    if run.bounds:
+        columns["meets the bounds"] = table["meets"].map({True: "yes", False: "no"})
+    if run.table["examples"].nunique() > 1:  # a race dropped some
+        columns["examples"] = table["examples"]
+    return pd.DataFrame(columns)
+
+
+def setting_label(run: Run, number: int) -> str:
+    if number == BASELINE:
+        return f"{run.label(number)} (baseline)"
+    return run.label(number)
 
 
 def notes(run: Run) -> list[str]:
-    if not (work := run.work):  # several runs as one
+    work = run.work
+    if not work:  # several runs as one
         return run.notes
-    plain = ", ".join(f"{reason}: {number:,}" for reason, number in work["reasons"].items())
-    made = f"Generations: {work['tree']:,} on the decode tree, {work['generate']:,} through plain generate"
     if "server" in work:
-        made = f"Generations: {work['generate']:,} from {work['server']} (retries: {work['retries']:,})"
-    return [*run.notes, made + (f" ({plain})" if plain else "") + f", {work['reused']:,} reused from the store."]
+        made = f"{work['generate']:,} from {work['server']} (retries: {work['retries']:,})"
+    else:
+        made = f"{work['tree']:,} on the decode tree, {work['generate']:,} through plain generate"
+    made = with_remarks(made, [f"{reason}: {number:,}" for reason, number in work["reasons"].items()])
+    return [*run.notes, f"Generations: {made}, {work['reused']:,} reused from the store."]
 
 
 def origins(run: Run) -> str:
     by_origin: dict[str, list[str]] = {}
     for name, origin in run.origins.items():
-        by_origin.setdefault(origin, []).append(f"{name}={run.labels.short(name, run.settings[0][name])}")
+        by_origin.setdefault(origin, []).append(f"{name}={run.labels.short(name, run.settings[BASELINE][name])}")
     sources = {
         "profile": run.deployment().defaults_from,
         "generation config": "the server's usual values" if "server" in run.description else "generation config",
         "locked": "the profile's locks",
         "baseline": "baseline=",
     }
-    return (
-        "Baseline: "
-        + "; ".join(f"{', '.join(values)} from {sources.get(origin, origin)}" for origin, values in by_origin.items())
-        + "."
-    )
+    parts = [f"{', '.join(values)} from {sources.get(origin, origin)}" for origin, values in by_origin.items()]
+    return f"Baseline: {'; '.join(parts)}."
 
 
 def as_text(run: Run, verdict: Verdict) -> str:

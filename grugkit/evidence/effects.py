@@ -12,9 +12,11 @@ from ..examples.splits import TUNING
 from ..serving.parameters import OFF, is_active
 from ..space import PROMPT_AXES, RUN
 from .run import BASELINE, Run
-from .verdict import Scale
+from .verdict import MetricSpec
 
 INACTIVE = "off"
+MOST_REFERENCES = 8  # levels that are tried as the one to measure from
+MOST_ANCHORS = 100  # settings around which a plane is looked for
 
 
 class Effect(NamedTuple):
@@ -22,40 +24,52 @@ class Effect(NamedTuple):
     gains: dict[str, list[float]]  # for each other value, the gain in each pair. Empty if there are no pairs.
 
 
-class Grid:
-    """A run's settings by the parameters that vary. Temperature stands for sampling, since it is off without it."""
+class ParameterSpace:
+    """A run's settings as points, with an axis for each parameter that varies. A value on an axis is a level.
 
-    def __init__(self, run: Run, scale: Scale) -> None:
-        self.run, self.numbers = run, run.table["setting"].tolist()
-        self.axes = list(dict.fromkeys("temperature" if name == "do_sample" else name for name in run.shown))
+    Temperature stands for sampling, since it is off without it.
+    """
+
+    def __init__(self, run: Run, metric: MetricSpec) -> None:
+        self.run = run
+        self.numbers = run.table["setting"].tolist()
+        self.axes = list(dict.fromkeys(map(axis_of, run.varied)))
         self.points = {number: {axis: self._level(number, axis) for axis in self.axes} for number in self.numbers}
-        scores = scale.sign * run.by_unit(run.generations(TUNING))[scale.name].unstack("setting")
+        scores = run.score_matrix(metric, run.rows_of(TUNING))
         self._scores = {number: scores[number].to_numpy() for number in scores}
 
     def _level(self, number: int, axis: str) -> Any:
-        """None where the parameter is inactive."""
+        """A number, a text, or None where the parameter is inactive."""
         setting = self.run.settings[number]
         if axis in (*PROMPT_AXES, RUN):
             value = setting.get(axis, "the profile's")
-            return (
-                value if isinstance(value, int) and axis not in self.run.names else self.run.labels.short(axis, value)
-            )
+            if isinstance(value, int) and axis not in self.run.names:
+                return value
+            return self.run.labels.short(axis, value)
+        if not is_active(axis, setting):
+            return None
         value = setting.get(axis, OFF.get(axis))
-        return None if not is_active(axis, setting) else value if type(value) in (int, float) else str(value)
+        if type(value) in (int, float):
+            return value
+        return str(value)
 
     def label(self, number: int, axis: str) -> str:
         level = self.points[number][axis]
         return INACTIVE if level is None else str(level)
 
     def levels(self, axis: str, numbers: Collection[int] = ()) -> dict[str, list[int]]:
-        """The settings that have each value: off, then numbers by size, then the rest as the space lists them."""
+        """The settings that have each level: off, then numbers by size, then the rest as the space lists them."""
 
-        def place(number: int) -> tuple[int, float]:
+        def order(number: int) -> tuple[int, float]:
             level = self.points[number][axis]
-            return (0, number) if level is None else (2, number) if isinstance(level, str) else (1, level)
+            if level is None:
+                return 0, number
+            if isinstance(level, str):
+                return 2, number
+            return 1, level
 
         found = defaultdict(list)
-        for number in sorted(numbers or self.numbers, key=place):
+        for number in sorted(numbers or self.numbers, key=order):
             found[self.label(number, axis)].append(number)
         return dict(found)
 
@@ -63,41 +77,56 @@ class Grid:
         """On the units that both ran on, which in a race are not all."""
         return float(np.nanmean(self._scores[number] - self._scores[over]))
 
-    def alike(self, ours: Sequence[int], theirs: Sequence[int], but: Collection[str]) -> Iterator[tuple[int, int]]:
-        """The pairs that agree in every other parameter that is active in both, and in whether they sample."""
+    def matching_pairs(
+        self, ours: Sequence[int], theirs: Sequence[int], free: Collection[str]
+    ) -> Iterator[tuple[int, int]]:
+        """The pairs that agree in whether they sample, and in every axis that is active in both and not `free`."""
+        groups = itertools.product(self._by_active_axes(ours).items(), self._by_active_axes(theirs).items())
+        for (our_axes, our_numbers), (their_axes, their_numbers) in groups:
+            axes = sorted((our_axes & their_axes) - set(free))
+            by_levels = defaultdict(list)
+            for number in their_numbers:
+                by_levels[tuple(self.points[number][axis] for axis in axes)].append(number)
+            for number in our_numbers:
+                for match in by_levels[tuple(self.points[number][axis] for axis in axes)]:
+                    yield number, match
 
-        def by_active(numbers: Sequence[int]) -> Any:
-            groups = defaultdict(list)
-            for number in numbers:
-                point = self.points[number]
-                groups[frozenset(a for a in point if point[a] is not None or a == "temperature")].append(number)
-            return groups.items()
-
-        for (active, first), (other, second) in itertools.product(by_active(ours), by_active(theirs)):
-            shared, index = sorted(active & other - set(but)), defaultdict(list)
-            for number in second:
-                index[tuple(self.points[number][axis] for axis in shared)].append(number)
-            yield from ((a, b) for a in first for b in index[tuple(self.points[a][axis] for axis in shared)])
+    def _by_active_axes(self, numbers: Sequence[int]) -> dict[frozenset[str], list[int]]:
+        groups = defaultdict(list)
+        for number in numbers:
+            active = [axis for axis, level in self.points[number].items() if level is not None or axis == "temperature"]
+            groups[frozenset(active)].append(number)
+        return groups
 
     def effect(self, axis: str) -> Effect:
-        """Measured from the value that pairs with the most others, which is the baseline's if that does as well."""
+        """Measured from the level that pairs with the most others, which is the baseline's if that does as well."""
         levels = self.levels(axis)
 
-        def paired_with(reference: str) -> dict[str, list[tuple[int, int]]]:
-            pairs = {n: list(self.alike(its, levels[reference], [axis])) for n, its in levels.items() if n != reference}
-            return {name: found for name, found in pairs.items() if found}
+        def pairs_with(reference: str) -> dict[str, list[tuple[int, int]]]:
+            found = {}
+            for level, numbers in levels.items():
+                if level != reference:
+                    found[level] = list(self.matching_pairs(numbers, levels[reference], free=[axis]))
+            return {level: pairs for level, pairs in found.items() if pairs}
 
-        own = self.label(BASELINE, axis)
-        options = {name: paired_with(name) for name in [own, *sorted(levels, key=lambda n: -len(levels[n]))[:8]]}
-        reference = max(options, key=lambda name: len(options[name]))
-        return Effect(reference, {n: [self.gain(*pair) for pair in pairs] for n, pairs in options[reference].items()})
+        commonest = sorted(levels, key=lambda level: -len(levels[level]))[:MOST_REFERENCES]
+        options = {level: pairs_with(level) for level in [self.label(BASELINE, axis), *commonest]}
+        reference = max(options, key=lambda level: len(options[level]))
+        gains = {level: [self.gain(*pair) for pair in pairs] for level, pairs in options[reference].items()}
+        return Effect(reference, gains)
 
     def plane(self, x: str, y: str) -> pd.DataFrame:
-        """The numbers of settings that differ only in `x` and `y`: the most that do, and then those with the best."""
-        best: dict[tuple[str, str], int] = {}
-        for anchor in self.numbers[:100]:
-            members = [number for number, _ in self.alike(self.numbers, [anchor], [x, y])]
+        """The numbers of the largest set of settings that differ only in `x` and `y`. Of equal sets, the best one."""
+        largest: dict[tuple[str, str], int] = {}
+        for anchor in self.numbers[:MOST_ANCHORS]:
+            members = [number for number, _ in self.matching_pairs(self.numbers, [anchor], free=[x, y])]
             cells = {(self.label(number, y), self.label(number, x)): number for number in members}
-            best = cells if len(members) == len(cells) > len(best) else best
-        rows, columns = (list(self.levels(axis, best.values())) for axis in (y, x))
-        return pd.DataFrame([[best.get((row, column), np.nan) for column in columns] for row in rows], rows, columns)
+            if len(cells) == len(members) and len(cells) > len(largest):
+                largest = cells
+        rows = list(self.levels(y, largest.values()))
+        columns = list(self.levels(x, largest.values()))
+        return pd.DataFrame([[largest.get((row, column), np.nan) for column in columns] for row in rows], rows, columns)
+
+
+def axis_of(parameter: Any) -> Any:
+    return "temperature" if parameter == "do_sample" else parameter

@@ -1,10 +1,11 @@
-"""Everything that a sweep found, as plain data: what the store keeps and `Results` reads."""
+"""Everything that a sweep found, as plain data. The store keeps it, and `Results` reads it."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeAlias
 
+import numpy as np
 import pandas as pd
 
 from ..backends.deployment import deployment_of
@@ -12,56 +13,57 @@ from ..backends.protocol import Deployment, Identity
 from ..common.fingerprints import fingerprint
 from ..common.markup import TextFrame
 from ..common.messages import count
+from ..examples.few_shot import with_shots
 from ..examples.splits import HOLDOUT, TUNING, Example
-from ..examples.worked import filled
-from ..serving.parameters import Setting
+from ..serving.parameters import PARAMETERS, Setting
 from ..serving.profile import Profile, Resolver
-from ..space import RUN, Labels, Names, own_value, prompt_of
+from ..space import PROMPT_AXES, RUN, Labels, Names, own_value, resolve
 from . import bounds, stats
-from .verdict import Scale
+from .verdict import ROUNDING, MetricSpec
+
+Row = dict[str, Any]  # one generation: id, split, setting, seed, output, finish_reason, new_tokens, and the scores
+SettingLike: TypeAlias = Mapping[str, Any] | pd.Series | int  # parameters, a row of the table, or a setting's number
 
 BASELINE = 0  # its number among the settings
-SHARES = ("cut_off", "think_cut_off")
-AS_THEY_ARE = (
-    "description",
-    "settings",
-    "options",
-    "versions",
-    "notes",
-    "work",
-    "names",
-    "worked",
-    "switched",
-    "served",
-)
+SHARES = ("cut_off", "think_cut_off")  # the columns that hold a share of the outputs
+STORED_AS = {  # the fields that a record holds as they are, and their keys there
+    **{name: name for name in ("description", "settings", "options", "versions", "notes", "work", "names")},
+    "few_shot": "worked",
+    "method_switched": "switched",
+    "server_results": "served",
+}
 
 
 @dataclass
 class Run:
+    """A setting's number is its index in `settings`. A unit is an example, or a group of them that counts as one."""
+
     description: dict[str, Any]  # from the back end: "model", "profile", "token_ids", and what else it needs to export
     resolver: Resolver
-    scales: list[Scale]
+    metrics: list[MetricSpec]  # the first one ranks
     examples: list[Example]
     settings: list[Setting]
-    options: dict[str, Any]  # holdout, group, seed, samples, name, as_served, and any verdict and require
+    options: dict[str, Any]  # holdout, group, seed, samples, name, as_served, and any verdict, require and target
     versions: dict[str, str]
-    rows: list[dict[str, Any]] = field(default_factory=list)
+    rows: list[Row] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     work: dict[str, Any] = field(default_factory=dict)
-    tried_before: dict[int, int] = field(default_factory=dict)  # for each setting that the held-out side has judged
-    replays: dict[int, list[bool]] = field(default_factory=dict)  # if held out in 16-bit batches: which agreed
+    tried_before: dict[int, int] = field(default_factory=dict)  # for each setting that has a verdict
+    replays: dict[int, list[bool]] = field(default_factory=dict)  # for those judged in 16-bit batches: which agreed
     names: Names = field(default_factory=dict)  # of the prompt axes' values
-    worked: list[dict[str, Any]] = field(default_factory=list)  # the examples for which a number of shots stands
-    switched: bool = False  # whether these examples have given a verdict by the other method
-    served: dict[str, Any] = field(default_factory=dict)  # by setting: where it was confirmed ("on"), and the "rows"
+    few_shot: list[dict[str, Any]] = field(default_factory=list)  # `shots=n` stands for the first n of these
+    method_switched: bool = False  # whether these examples have given a verdict by the other method
+    server_results: dict[str, Any] = field(default_factory=dict)  # by setting: where it was confirmed, "on", and "rows"
     number: int | None = None  # in its store
+
+    # Storing
 
     def to_record(self) -> dict[str, Any]:
         resolver = self.resolver
         return {
-            **{name: getattr(self, name) for name in AS_THEY_ARE},
+            **{key: getattr(self, name) for name, key in STORED_AS.items()},
             "resolver": {"configured": resolver.configured, "seq2seq": resolver.seq2seq, "baseline": resolver.baseline},
-            "scales": [scale._asdict() for scale in self.scales],
+            "scales": [metric._asdict() for metric in self.metrics],
             "cases": [{"example": e.columns, "key": e.key, "unit": e.unit, "split": e.split} for e in self.examples],
             "rows": {name: [row[name] for row in self.rows] for name in self.rows[0]},
             "tried_before": list(self.tried_before.items()),
@@ -70,58 +72,36 @@ class Run:
 
     @classmethod
     def from_record(cls, number: int, record: dict[str, Any]) -> "Run":
+        columns = record["rows"]
         return cls(
-            **{name: record[name] for name in AS_THEY_ARE if name in record},
+            **{name: record[key] for name, key in STORED_AS.items() if key in record},
             resolver=Resolver(Profile.from_dict(record["description"]["profile"]), **record["resolver"]),
-            scales=[Scale(**scale) for scale in record["scales"]],
+            metrics=[MetricSpec(**metric) for metric in record["scales"]],
             examples=[Example(e["example"], e["key"], e["unit"], e["split"]) for e in record["cases"]],
-            rows=[
-                dict(zip(record["rows"], values, strict=True)) for values in zip(*record["rows"].values(), strict=True)
-            ],
+            rows=[dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)],
             tried_before=dict(record["tried_before"]),
             replays=dict(record.get("replays", ())),
             number=number,
         )
 
-    def add(self, rows: list[dict[str, Any]]) -> None:
-        self.rows += rows
-        for derived in ("frame", "table", "labels", "critical"):
-            vars(self).pop(derived, None)
+    # Growing
 
-    def number_of(self, setting: Setting) -> int | None:
-        return self.settings.index(setting) if setting in self.settings else None
+    def add(self, rows: list[Row]) -> None:
+        self.rows += rows
+        self._clear_cache()
 
     def include(self, setting: Setting) -> int:
         """The setting's number, which is a new one if the run does not hold it yet."""
         if setting not in self.settings:
             self.settings.append(dict(setting))
+            self._clear_cache()
         return self.settings.index(setting)
 
-    def deployment(self, target: str | None = None) -> Deployment:
-        return deployment_of(
-            self.description, self.resolver.defaults, self.versions, target or self.options.get("target")
-        )
+    def _clear_cache(self) -> None:
+        for name in ("frame", "table", "labels", "critical_value"):
+            vars(self).pop(name, None)
 
-    def judging(self, number: int) -> "Run":
-        """The run whose rows judge this setting: this one, unless it was confirmed on a server."""
-        if (served := self.served.get(str(number))) is None:
-            return self
-        return replace(self, rows=[*(row for row in self.rows if row["split"] != self.judging_side), *served["rows"]])
-
-    def filled(self, setting: Setting) -> Setting:
-        return filled(setting, self.worked)
-
-    @property
-    def origins(self) -> dict[str, str]:
-        """Where each of the baseline's values came from."""
-        baseline, known = self.settings[BASELINE], self.resolver.origins
-        own = [axis for axis, value in prompt_of(baseline).items() if value == own_value(axis, self.resolver.profile)]
-        return {name: "profile" if name in own else known[name] for name in baseline if name != RUN}
-
-    @property
-    def handle(self) -> str:
-        """What the user's variable is likely to be called, for advice."""
-        return "comparison" if RUN in self.settings[BASELINE] else "results"
+    # How it was run
 
     @property
     def stand_in(self) -> bool:
@@ -132,134 +112,228 @@ class Run:
         return self.options.get("verdict") == "simultaneous"
 
     @property
-    def judging_side(self) -> str:
+    def verdict_split(self) -> str:
         return HOLDOUT if self.options["holdout"] else TUNING
 
     @property
     def bounds(self) -> list[bounds.Bound]:
         return bounds.parse(self.options.get("require"))
 
-    def side(self, split: str) -> list[Example]:
+    @property
+    def model_label(self) -> str:
+        merged_runs = {setting[RUN] for setting in self.settings if RUN in setting}
+        if merged_runs:
+            return count(len(merged_runs), "run")
+        return Identity(**self.description["model"]).label
+
+    @property
+    def variable_name(self) -> str:
+        """What the user's variable is likely to be called, for advice."""
+        return "comparison" if RUN in self.settings[BASELINE] else "results"
+
+    def deployment(self, target: str | None = None) -> Deployment:
+        target = target or self.options.get("target")
+        return deployment_of(self.description, self.resolver.defaults, self.versions, target)
+
+    # Its examples
+
+    def examples_in(self, split: str) -> list[Example]:
         return [example for example in self.examples if example.split == split]
 
     @property
-    def model_label(self) -> str:
-        runs = dict.fromkeys(setting[RUN] for setting in self.settings if RUN in setting)
-        return count(len(runs), "run") if runs else Identity(**self.description["model"]).label
-
-    @property
     def unit_name(self) -> str:
-        copies = len({example.unit for example in self.examples}) < len(self.examples)
-        return "group" if self.options["group"] else "input" if copies else "example"
+        if self.options["group"]:
+            return "group"
+        if len({example.unit for example in self.examples}) < len(self.examples):  # some are copies
+            return "input"
+        return "example"
 
     @property
     def data_fingerprint(self) -> str:
-        return fingerprint(
-            sorted(fingerprint(example.key, example.columns["references"]) for example in self.examples)
-        )[:16]
+        parts = [fingerprint(example.key, example.columns["references"]) for example in self.examples]
+        return fingerprint(sorted(parts))[:16]
+
+    # Its settings
+
+    def number_of(self, setting: Setting) -> int | None:
+        if setting not in self.settings:
+            return None
+        return self.settings.index(setting)
+
+    def setting(self, given: SettingLike) -> Setting:
+        """The complete setting that the user means. It need not be one of this run's."""
+        if isinstance(given, pd.Series) and "setting" in given:
+            given = int(given["setting"])
+        if isinstance(given, int | np.integer):
+            if not 0 <= int(given) < len(self.settings):
+                raise ValueError(f"there is no setting number {given}; they run from 0 to {len(self.settings) - 1}")
+            return dict(self.settings[int(given)])
+        if isinstance(given, pd.Series):
+            given = given[given.index.isin([*PARAMETERS, *PROMPT_AXES])].dropna().to_dict()
+        for axis, named in self.names.items():
+            if isinstance(given, Mapping) and isinstance(given.get(axis), str):
+                given = {**given, axis: named.get(given[axis], given[axis])}
+        return resolve(given, self.resolver)
+
+    def with_shots(self, setting: Setting) -> Setting:
+        return with_shots(setting, self.few_shot)
+
+    @property
+    def origins(self) -> dict[str, str]:
+        """Where each of the baseline's values came from."""
+        origins = {}
+        for name, value in self.settings[BASELINE].items():
+            if name in PROMPT_AXES and value == own_value(name, self.resolver.profile):
+                origins[name] = "profile"
+            elif name != RUN:
+                origins[name] = self.resolver.origins[name]
+        return origins
 
     @functools.cached_property
     def labels(self) -> Labels:
         return Labels(self.settings, self.names)
 
     @property
-    def shown(self) -> list[str]:
-        return self.labels.shown
+    def varied(self) -> list[str]:
+        """The parameters in which the settings differ."""
+        return self.labels.varied
 
     def label(self, number: int) -> str:
         return self.labels(self.settings[number])
+
+    def parameters(self, numbers: Iterable[int]) -> pd.DataFrame:
+        return self.labels.table(self.settings).loc[list(numbers)].reset_index(drop=True)
+
+    # Its generations
 
     @functools.cached_property
     def frame(self) -> pd.DataFrame:
         frame = pd.DataFrame(self.rows)
         return frame.assign(seed=frame["seed"].astype("Int64"))
 
-    def parameters(self, numbers: Iterable[int]) -> pd.DataFrame:
-        return self.labels.table(self.settings).loc[list(numbers)].reset_index(drop=True)
+    def rows_of(self, split: str, number: int | None = None) -> pd.DataFrame:
+        rows = self.frame[self.frame["split"] == split]
+        if number is None:
+            return rows
+        return rows[rows["setting"] == number]
 
     def outputs(self) -> pd.DataFrame:
-        elsewhere = {
-            (e["on"], r["setting"], r["id"], r["seed"]): {**r, "on": e["on"]}
-            for e in self.served.values()
-            for r in e["rows"]
-        }
-        rows = replace(self, rows=[*self.rows, *elsewhere.values()]).frame if elsewhere else self.frame
+        """Every generation with its setting's parameters. Those from a server name it in the column `on`."""
+        from_servers = {}  # two confirmations on one server share the baseline's rows
+        for result in self.server_results.values():
+            for row in result["rows"]:
+                from_servers[result["on"], row["setting"], row["id"], row["seed"]] = {**row, "on": result["on"]}
+        rows = self.frame
+        if from_servers:
+            rows = replace(self, rows=[*self.rows, *from_servers.values()]).frame
         return TextFrame(pd.concat([rows.iloc[:, :3], self.parameters(rows["setting"]), rows.iloc[:, 3:]], axis=1))
 
-    def by_unit(self, rows: pd.DataFrame) -> pd.DataFrame:
+    def for_verdict(self, number: int) -> "Run":
+        """The run whose rows judge this setting: this one, unless the setting was confirmed on a server."""
+        if str(number) not in self.server_results:
+            return self
+        kept = [row for row in self.rows if row["split"] != self.verdict_split]
+        return replace(self, rows=kept + self.server_results[str(number)]["rows"])
+
+    # Its scores
+
+    def unit_means(self, rows: pd.DataFrame) -> pd.DataFrame:
         """Means indexed by setting and unit: over an example's samples first, then over a group's examples."""
         rows = rows.assign(cut_off=rows["finish_reason"] == "length")
-        columns = [*(scale.name for scale in self.scales), "new_tokens", *(name for name in SHARES if name in rows)]
-        examples = rows[columns].astype(float).groupby([rows["setting"], rows["id"]], sort=False).mean()
-        units = examples.index.get_level_values("id").map({example.id: example.unit for example in self.examples})
-        return examples.groupby([examples.index.get_level_values("setting"), units.rename("unit")]).mean()
+        columns = [metric.name for metric in self.metrics]
+        columns += [name for name in ("new_tokens", *SHARES) if name in rows]
+        by_example = rows[columns].astype(float).groupby([rows["setting"], rows["id"]], sort=False).mean()
+        units = by_example.index.get_level_values("id").map({example.id: example.unit for example in self.examples})
+        return by_example.groupby([by_example.index.get_level_values("setting"), units.rename("unit")]).mean()
 
-    def generations(self, split: str, number: int | None = None) -> pd.DataFrame:
-        rows = self.frame[self.frame["split"] == split]
-        return rows if number is None else rows[rows["setting"] == number]
+    def unit_scores(self, split: str, number: int) -> pd.DataFrame:
+        """One setting's means, with a row per unit."""
+        return self.unit_means(self.rows_of(split, number)).droplevel("setting")
 
-    def units(self, split: str, number: int) -> pd.DataFrame:
-        return self.by_unit(self.generations(split, number)).droplevel("setting")
+    def score_matrix(self, metric: MetricSpec, rows: pd.DataFrame) -> pd.DataFrame:
+        """[units, settings], signed so that higher is better."""
+        return metric.sign * self.unit_means(rows)[metric.name].unstack("setting")
 
     @functools.cached_property
-    def critical(self) -> float:
+    def critical_value(self) -> float:
         """For simultaneous intervals: how many standard errors the luckiest setting may be from the baseline."""
-        scores = self.by_unit(self.generations(TUNING))[self.scales[0].name].unstack("setting")
+        scores = self.unit_means(self.rows_of(TUNING))[self.metrics[0].name].unstack("setting")
         return stats.luckiest(scores.sub(scores[BASELINE], axis=0))
 
     @functools.cached_property
     def table(self) -> pd.DataFrame:
         return self.summary(TUNING)
 
-    def line(self, number: int, split: str = TUNING) -> dict[str, Any]:
-        table = self.table if split == TUNING else self.summary(split)
-        return table[table["setting"] == number].iloc[0].to_dict()
-
-    def summary(self, split: str) -> pd.DataFrame:
-        """A line per setting that ran on this side, best first."""
-        rows, required = self.generations(split), self.bounds
-        seen, means = rows.groupby("setting")["id"].nunique().to_dict(), self.by_unit(rows)
-        columns, lines = {name: means[name].to_numpy() for name in means}, []
-        for number, places in means.groupby("setting").indices.items():
-            units = {name: values[places] for name, values in columns.items()}
-            line: dict[str, Any] = {"setting": number}
-            for scale in self.scales:
-                low, high = stats.mean_interval(units[scale.name], bounded=scale.kind == "built-in")
-                line |= {scale.name: units[scale.name].mean(), f"{scale.name}_low": low, f"{scale.name}_high": high}
-            line |= {name: units[name].mean() for name in ("new_tokens", *SHARES) if name in units}
-            cost = line["new_tokens"] * self.settings[number]["num_beams"]
-            lines.append(line | {"cost": cost, "examples": seen[number], "baseline": number == BASELINE})
-            if required:
-                lines[-1]["meets"] = not bounds.breaches(required, self.settings[number] | lines[-1])
-        first = self.scales[0]
-        # Settings that a race dropped saw other examples, so they rank below all that finished.
-        lines.sort(
-            key=lambda line: (
-                -line["examples"],
-                not line.get("meets"),
-                -round(first.sign * line[first.name], 12),
-                line["cost"],
-                line["setting"],
-            )
-        )
-        table = pd.DataFrame(lines)
-        return TextFrame(pd.concat([table[["setting"]], self.parameters(table["setting"]), table.iloc[:, 1:]], axis=1))
-
     @property
     def best(self) -> int:
         return int(self.table["setting"].iloc[0])
 
-    def stalemate(self) -> str | None:
-        """Why the tuning side cannot tell the settings apart, or None."""
-        rows, first = self.generations(TUNING), self.scales[0]
+    def summary_of(self, number: int, split: str = TUNING) -> dict[str, Any]:
+        table = self.table if split == TUNING else self.summary(split)
+        return table[table["setting"] == number].iloc[0].to_dict()
+
+    def summary(self, split: str) -> pd.DataFrame:
+        """A row for each setting that ran on this split, best first."""
+        rows = self.rows_of(split)
+        examples = rows.groupby("setting")["id"].nunique().to_dict()
+        means = self.unit_means(rows)
+        columns = {name: means[name].to_numpy() for name in means}
+        required = self.bounds
+        summaries = []
+        for number, indices in means.groupby("setting").indices.items():
+            summary = self._summarise(number, {name: values[indices] for name, values in columns.items()})
+            summary |= {"examples": examples[number], "baseline": number == BASELINE}
+            if required:
+                summary["meets"] = not bounds.breaches(required, self.settings[number] | summary)
+            summaries.append(summary)
+        table = pd.DataFrame(sorted(summaries, key=self._rank))
+        return TextFrame(pd.concat([table[["setting"]], self.parameters(table["setting"]), table.iloc[:, 1:]], axis=1))
+
+    def _summarise(self, number: int, columns: Mapping[str, np.ndarray]) -> dict[str, Any]:
+        summary: dict[str, Any] = {"setting": number}
+        for metric in self.metrics:
+            low, high = stats.mean_interval(columns[metric.name], bounded=metric.kind == "built-in")
+            summary[metric.name] = columns[metric.name].mean()
+            summary[f"{metric.name}_low"] = low
+            summary[f"{metric.name}_high"] = high
+        summary |= {name: columns[name].mean() for name in ("new_tokens", *SHARES) if name in columns}
+        summary["cost"] = summary["new_tokens"] * self.settings[number]["num_beams"]
+        return summary
+
+    def _rank(self, summary: Mapping[str, Any]) -> tuple:
+        """Settings that a race dropped saw other examples, so they rank below all that finished."""
+        metric = self.metrics[0]
+        score = round(metric.sign * summary[metric.name], 12)
+        return -summary["examples"], not summary.get("meets"), -score, summary["cost"], summary["setting"]
+
+    def cheapest(self, margin: float) -> int:
+        """The setting of lowest cost among those that score within `margin` of the best."""
+        if not margin >= 0:
+            raise ValueError(f"margin is how much of the score you would give up, so 0 or more, got {margin!r}")
+        metric = self.metrics[0]
+        scores = metric.sign * self.table[metric.name]
+        is_close = scores >= scores.iloc[0] - margin - ROUNDING
+        finished = self.table["examples"] == self.table["examples"].max()
+        close = self.table[is_close & finished]
+        if self.bounds:
+            close = close[close["meets"] == close["meets"].iloc[0]]
+        return close.loc[close["cost"].idxmin(), "setting"]
+
+    def why_all_tie(self) -> str | None:
+        """Why the tuning examples cannot tell the settings apart, or None if they can."""
         if len(self.table) == 1:
             return None
+        rows = self.rows_of(TUNING)
+        metric = self.metrics[0].name
+        all_zero = (rows[metric] == 0).all()
         if (rows.groupby("id")["output"].nunique() == 1).all():
-            zero = f", and scored 0 on {first.name}" * bool((rows[first.name] == 0).all())
-            return f"every setting gave the same outputs{zero}, so there is no winner. Widen the space."
-        if (rows[first.name] == 0).all():
+            reason = "every setting gave the same outputs"
+            if all_zero:
+                reason += f", and scored 0 on {metric}"
+            return f"{reason}, so there is no winner. Widen the space."
+        if all_zero:
             return (
-                f"every setting scored 0 on {first.name}, so there is no winner. Read the outputs, and check the "
+                f"every setting scored 0 on {metric}, so there is no winner. Read the outputs, and check the "
                 "template, the references and the metric."
             )
         return None

@@ -1,22 +1,23 @@
-"""What the held-out examples say about a candidate, against the baseline."""
+"""What a set of examples says about a candidate, against a baseline."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
 
 from ..common.markup import paragraph
-from ..common.messages import count
+from ..common.messages import count, with_remarks
 from . import stats
 
-FEWEST_UNITS = 10
-NOISE = 1e-12  # a mean this close to 0 is rounding
+FEWEST_UNITS = 10  # for any verdict but "unclear"
+ROUNDING = 1e-12  # a mean this close to 0 is 0
 
 
-class Scale(NamedTuple):
-    """A metric as a finished run knows it."""
+class MetricSpec(NamedTuple):
+    """What a finished run knows of a metric."""
 
     name: str
     lower_is_better: bool = False
@@ -24,24 +25,40 @@ class Scale(NamedTuple):
 
     @property
     def sign(self) -> int:
+        """Times this, a higher score is always better."""
         return -1 if self.lower_is_better else 1
 
-    def size(self, scores: Any) -> float:
-        """How large a win could be, where none was seen."""
-        return 1.0 if self.kind == "built-in" else float(abs(scores).max()) or 1.0
+    def largest_win(self, scores: Any) -> float:
+        """How large a win on one example could be, for when none was seen."""
+        if self.kind == "built-in":
+            return 1.0
+        return float(abs(scores).max()) or 1.0
 
     @property
     def label(self) -> str:
-        remarks = ["mean of examples"] * (self.kind == "evaluate") + ["lower is better"] * self.lower_is_better
-        return f"{self.name} ({', '.join(remarks)})" if remarks else self.name
+        remarks = []
+        if self.kind == "evaluate":
+            remarks.append("mean of examples")
+        if self.lower_is_better:
+            remarks.append("lower is better")
+        return with_remarks(self.name, remarks)
 
 
 @dataclass(frozen=True, repr=False)
 class Verdict:
-    """`outcome` is "better", "unclear", "keep" or "unconfirmed". A positive `gain` is good for every metric."""
+    """Whether a candidate beats the baseline. Print it to read the answer as a sentence.
+
+    `outcome` is one of:
+
+    - "better": the 95% interval of the gain lies above 0;
+    - "unclear": there is a gain that could be luck, or there are too few examples;
+    - "keep": there is no gain;
+    - "unconfirmed": nothing was held out, so the gain was not tested.
+
+    A positive `gain` is good, also for a metric on which lower is better.
+    """
 
     outcome: str
-    sentence: str
     metric: str
     gain: float = 0.0
     interval: tuple[float, float] = (math.nan, math.nan)
@@ -56,33 +73,47 @@ class Verdict:
     margin: float = 0.0
     meets: bool | None = None  # whether the candidate meets the sweep's bounds on the examples that judged it
     required: bool = False  # the candidate is exported whatever the outcome, since the baseline breaks a bound
+    explanation: str = ""  # all of the above in words
 
-    def __str__(self) -> str:
+    @property
+    def headline(self) -> str:
+        if self.required and self.outcome != "better":
+            return "Required"
+        return self.outcome.capitalize()
+
+    @property
+    def sentence(self) -> str:
+        return f"{self.headline}: {self.explanation}"
+
+    def __repr__(self) -> str:
         return self.sentence
 
-    __repr__ = __str__
-
     def _repr_html_(self) -> str:
-        head, _, rest = self.sentence.partition(": ")
-        return paragraph(rest, lead=head + ":")
+        return paragraph(self.explanation, lead=f"{self.headline}:")
 
-    def adding(self, *sentences: str) -> "Verdict":
-        return replace(self, sentence=" ".join([self.sentence, *sentences]))
+    def explained(self, *sentences: str) -> "Verdict":
+        """This verdict with these sentences as its explanation. Empty ones are left out."""
+        return replace(self, explanation=" ".join(sentence for sentence in sentences if sentence))
 
     def to_dict(self) -> dict[str, Any]:
-        """JSON-ready: a number that is not finite becomes None."""
+        """The fields and the sentence as JSON data. A number that is not finite becomes None."""
+        fields = {"outcome": self.outcome, "sentence": self.sentence, **asdict(self)}
+        del fields["explanation"]
+        fields["interval"] = [_finite(end) for end in self.interval]
+        return {name: _finite(value) for name, value in fields.items()}
 
-        def finite(value: Any) -> Any:
-            return None if isinstance(value, float) and not math.isfinite(value) else value
 
-        return {
-            **{name: finite(value) for name, value in asdict(self).items()},
-            "interval": [*map(finite, self.interval)],
-        }
+class Design(NamedTuple):
+    """How two settings are compared."""
+
+    examples: str | None = "held-out"  # what they are called. None if they also chose the candidate, uncorrected.
+    critical_value: float | None = None  # for a simultaneous interval
+    margin: float = 0.0  # the loss that still counts as "no worse"
+    identical: bool = False  # whether the two gave the same outputs throughout
 
 
 class Parties(NamedTuple):
-    """How a verdict speaks of the two sides."""
+    """What the explanation calls the two settings and a unit, and what it advises after each outcome."""
 
     candidate: str
     baseline: str = "the baseline"
@@ -92,75 +123,135 @@ class Parties(NamedTuple):
     if_keep: str = "Stay with the baseline."
 
 
-class Trial(NamedTuple):
-    """On what terms the two sides meet."""
-
-    side: str | None = "held-out"  # what its examples are called. None if they chose the candidate, uncorrected.
-    critical: float | None = None  # for a simultaneous interval
-    margin: float = 0.0
-    identical: bool = False  # whether the two gave the same outputs throughout
-
-
-HELD_OUT = Trial()
+HELD_OUT = Design()
 
 
 def judge(
-    candidate: pd.DataFrame, baseline: pd.DataFrame, scales: Sequence[Scale], parties: Parties, trial: Trial = HELD_OUT
+    candidate: pd.DataFrame, baseline: pd.DataFrame, metrics: Sequence[MetricSpec], design: Design = HELD_OUT
 ) -> Verdict:
-    """Compare two tables with a row per unit and a column per metric, and `new_tokens`. The first scale decides."""
-    scale = scales[0]
+    """Compare two tables with a row per unit, and a column for each metric and `new_tokens`. The first metric decides.
+
+    The verdict has no explanation yet: `explain` words it.
+    """
+    metric = metrics[0]
     if candidate.empty:
-        text = (
-            f"Unclear: no {parties.unit} fell on the held-out side, and a verdict takes {FEWEST_UNITS}. Add examples."
-        )
-        return Verdict("unclear", f"{text} {parties.if_unclear}".strip(), scale.name, needed=FEWEST_UNITS)
+        return Verdict("unclear", metric.name, needed=FEWEST_UNITS)
     baseline = baseline.loc[candidate.index]
-    ours, theirs = candidate[scale.name].to_numpy(), baseline[scale.name].to_numpy()
-    differences = scale.sign * (ours - theirs)
-    gain = float(differences.mean()) if abs(differences.mean()) > NOISE else 0.0
-    size = scale.size(theirs)
-    interval, units, needed = stats.paired_interval(differences, size, trial.critical), len(differences), None
+    scores = candidate[metric.name].to_numpy()
+    baseline_scores = baseline[metric.name].to_numpy()
+    gains = metric.sign * (scores - baseline_scores)
+    gain = float(gains.mean())
+    if abs(gain) <= ROUNDING:
+        gain = 0.0
+    largest_win = metric.largest_win(baseline_scores)
+    low, high = _interval(gains, largest_win, design)
+    enough = len(gains) >= FEWEST_UNITS
+    no_worse = design.identical or (enough and low > -design.margin)
 
-    side = f"{'tuning' if trial.side is None else trial.side} {parties.unit}".strip()
-    facts = (
-        f"on {count(units, side)}, {parties.candidate} scored {ours.mean():.3f} {scale.label} against "
-        f"{theirs.mean():.3f} for {parties.baseline}, a gain of {gain:+.3f}"
-    )
-    if trial.identical:
-        outcome, interval, advice = "keep", (0.0, 0.0), "The outputs are the same on every shared example."
-    elif trial.side is None:
-        outcome, advice = "unconfirmed", "Nothing was held out, so part of any gain is luck."
-        interval = (math.nan, math.nan)
-    elif units < FEWEST_UNITS:
-        outcome, needed = "unclear", FEWEST_UNITS
-        advice = f"A verdict takes at least {count(FEWEST_UNITS, side)}; add examples. {parties.if_unclear}"
-    elif interval[0] > 0:
-        outcome, advice = "better", parties.if_better
+    needed = None
+    if design.identical:
+        outcome = "keep"
+    elif design.examples is None:
+        outcome = "unconfirmed"
+    elif not enough:
+        outcome = "unclear"
+        needed = FEWEST_UNITS
+    elif low > 0:
+        outcome = "better"
     elif gain > 0:
-        outcome, needed = "unclear", stats.units_to_settle(differences, trial.critical)
-        advice = f"That could be luck; about {count(needed, side)} would settle it. {parties.if_unclear}"
+        outcome = "unclear"
+        needed = stats.units_to_settle(gains, design.critical_value)
     else:
-        outcome, advice = "keep", "That is worse, beyond luck. " * (interval[1] < 0) + parties.if_keep
-    if math.isfinite(interval[0]) and not trial.identical:
-        facts += f" (95% {'simultaneous ' * bool(trial.critical)}interval {interval[0]:+.3f} to {interval[1]:+.3f})"
+        outcome = "keep"
+    if design.margin and not no_worse and design.examples is not None:
+        needed = stats.units_for_margin(gains, design.margin, largest_win)
+        if needed:
+            needed = max(needed, FEWEST_UNITS)
 
-    enough = units >= FEWEST_UNITS
-    worse, no_worse = enough and interval[1] < 0, trial.identical or (enough and interval[0] > -trial.margin)
-    if trial.margin and no_worse:
+    others = [*(other.name for other in metrics[1:]), "new_tokens"]
+    return Verdict(
+        outcome=outcome,
+        metric=metric.name,
+        gain=gain,
+        interval=(low, high),
+        units=len(gains),
+        score=float(scores.mean()),
+        baseline_score=float(baseline_scores.mean()),
+        changes={name: float((candidate[name] - baseline[name]).mean()) for name in others},
+        needed=needed,
+        worse=bool(enough and high < 0),
+        no_worse=bool(no_worse),
+        margin=design.margin,
+    )
+
+
+def _interval(gains: np.ndarray, largest_win: float, design: Design) -> tuple[float, float]:
+    if design.identical:
+        return 0.0, 0.0
+    if design.examples is None:
+        return math.nan, math.nan
+    return stats.paired_interval(gains, largest_win, design.critical_value)
+
+
+def explain(verdict: Verdict, metric: MetricSpec, parties: Parties, design: Design) -> str:
+    """What `judge` found, in words that follow the headline."""
+    if not verdict.units:
+        text = f"no {parties.unit} fell on the held-out side, and a verdict takes {FEWEST_UNITS}. Add examples."
+        return f"{text} {parties.if_unclear}".strip()
+    unit = f"{design.examples} {parties.unit}".strip()
+    if design.examples is None:
+        unit = f"tuning {parties.unit}"
+    facts = (
+        f"on {count(verdict.units, unit)}, {parties.candidate} scored {verdict.score:.3f} {metric.label} against "
+        f"{verdict.baseline_score:.3f} for {parties.baseline}, a gain of {verdict.gain:+.3f}"
+    )
+    if math.isfinite(verdict.interval[0]) and not design.identical:
+        facts += f" ({interval_in_words(verdict, simultaneous=bool(design.critical_value))})"
+    changes = [f"{name} {change:+.3f}" for name, change in verdict.changes.items() if name != "new_tokens"]
+    changes.append(f"new tokens {verdict.changes['new_tokens']:+.1f}")
+    text = f"{facts}. Also changed: {', '.join(changes)}. {_advice(verdict, parties, design, unit)}"
+    return " ".join(text.split())
+
+
+def interval_in_words(verdict: Verdict, simultaneous: bool) -> str:
+    low, high = verdict.interval
+    kind = "simultaneous interval" if simultaneous else "interval"
+    return f"95% {kind} {low:+.3f} to {high:+.3f}"
+
+
+def _advice(verdict: Verdict, parties: Parties, design: Design, unit: str) -> str:
+    if not design.margin or (design.examples is None and not verdict.no_worse):
+        return _advice_on_outcome(verdict, parties, design, unit)
+    if verdict.no_worse:
+        advice = f"It is no worse, within a margin of {design.margin:g}."
+    elif verdict.needed:
         advice = (
-            f"{advice * (outcome == 'better' or trial.identical)} It is no worse, within a margin of {trial.margin:g}."
+            f"It is not shown to be within a margin of {design.margin:g}: about {count(verdict.needed, unit)} would do."
         )
-    elif trial.margin and trial.side is not None:
-        needed = stats.units_for_margin(differences, trial.margin, size)
-        needed = needed and max(needed, FEWEST_UNITS)
-        advice = f"{advice * worse} It is not shown to be within a margin of {trial.margin:g}: " + (
-            f"about {count(needed, side)} would do." if needed else "the loss that was seen is larger."
-        )
+    else:
+        advice = f"It is not shown to be within a margin of {design.margin:g}: the loss that was seen is larger."
+    if design.identical or verdict.outcome == "better" or (verdict.worse and not verdict.no_worse):
+        return f"{_advice_on_outcome(verdict, parties, design, unit)} {advice}"
+    return advice
 
-    others = [other.name for other in scales[1:]]
-    changes = {name: float((candidate[name] - baseline[name]).mean()) for name in [*others, "new_tokens"]}
-    listed = [f"{name} {changes[name]:+.3f}" for name in others] + [f"new tokens {changes['new_tokens']:+.1f}"]
-    sentence = " ".join(f"{outcome.capitalize()}: {facts}. Also changed: {', '.join(listed)}. {advice}".split())
-    scores = float(ours.mean()), float(theirs.mean())
-    verdict = Verdict(outcome, sentence, scale.name, gain, interval, units, *scores, changes, needed)
-    return replace(verdict, worse=bool(worse), no_worse=bool(no_worse), margin=trial.margin)
+
+def _advice_on_outcome(verdict: Verdict, parties: Parties, design: Design, unit: str) -> str:
+    if design.identical:
+        return "The outputs are the same on every shared example."
+    if verdict.outcome == "unconfirmed":
+        return "Nothing was held out, so part of any gain is luck."
+    if verdict.units < FEWEST_UNITS:
+        return f"A verdict takes at least {count(FEWEST_UNITS, unit)}; add examples. {parties.if_unclear}"
+    if verdict.outcome == "better":
+        return parties.if_better
+    if verdict.outcome == "unclear":
+        return f"That could be luck; about {count(verdict.needed or 0, unit)} would settle it. {parties.if_unclear}"
+    if verdict.worse:
+        return f"That is worse, beyond luck. {parties.if_keep}"
+    return parties.if_keep
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value

@@ -7,6 +7,7 @@ import os
 import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -30,28 +31,41 @@ class Check(NamedTuple):
 
     @property
     def passed(self) -> bool:
+        if self.error is not None:
+            return False
+        if self.expected is None or self.expected == self.got:
+            return True
         text = text_at(self.expected, self.fields)
-        same_text = text is not None and text == text_at(self.got, self.fields)
-        return self.error is None and (same_text or self.expected in (None, self.got))
+        return text is not None and text == text_at(self.got, self.fields)
 
 
 def check(folder: str | os.PathLike) -> list[Check]:
     """Replay the saved pairs, from another directory and on a worker thread. Without any, send one plain request."""
     file = handler_file(folder)
-    saved = file.with_name(CHECKS_NAME)
-    try:
-        pairs = [(pair["request"], pair["reply"]) for pair in json.loads(saved.read_bytes())] if saved.exists() else []
-    except (ValueError, KeyError, TypeError) as error:
-        raise ValueError(f"{saved} is damaged ({error}); export again with checks=") from None
-    config = read_config(file.parent) if file.with_name(CONFIG_NAME).exists() else {}
-    results, fields = [], config.get("original", {}).get("fields", ())
+    pairs = _saved_pairs(file.with_name(CHECKS_NAME))
+    sample = {"inputs": "Hello"}
+    fields = ()
+    if file.with_name(CONFIG_NAME).exists():
+        config = read_config(file.parent)
+        sample = sample_request(config)
+        fields = config.get("original", {}).get("fields", ())
+    results = []
     with tempfile.TemporaryDirectory() as elsewhere, contextlib.chdir(elsewhere), ThreadPoolExecutor(1) as worker:
         endpoint = Endpoint(file)
-        for request, expected in pairs or [(sample_request(config) if config else {"inputs": "Hello"}, None)]:
+        for request, expected in pairs or [(sample, None)]:
             try:
                 with seeded(0, torch.device(choose_device())):  # as at export, for a handler that takes no seed
-                    reply = json.loads(json.dumps(worker.submit(endpoint, copy.deepcopy(request)).result()))
-                results.append(Check(request, expected, reply, None, fields))
+                    reply = worker.submit(endpoint, copy.deepcopy(request)).result()
+                results.append(Check(request, expected, json.loads(json.dumps(reply)), None, fields))
             except Exception as error:  # the endpoint would answer 400
                 results.append(Check(request, expected, None, f"{type(error).__name__}: {error}"))
     return results
+
+
+def _saved_pairs(file: Path) -> list[tuple[Any, Any]]:
+    if not file.exists():
+        return []
+    try:
+        return [(pair["request"], pair["reply"]) for pair in json.loads(file.read_bytes())]
+    except (ValueError, KeyError, TypeError) as error:
+        raise ValueError(f"{file} is damaged ({error}); export again with checks=") from None

@@ -197,6 +197,10 @@ class Checkpoint:
                 tokenizer.chat_template = json.loads(file.read_bytes())["chat_template"]
         return tokenizer
 
+    @property
+    def is_quantised(self) -> bool:
+        return bool(getattr(self.config, "quantization_config", None))
+
     def skeleton(self) -> Any:
         """The model without its weights, built from its config alone."""
         config = copy.deepcopy(self.config)
@@ -244,7 +248,7 @@ class Checkpoint:
                 f"{missing[0]}, which would stay random; name the class that saved it as the profile's `loader`"
             )
         if self.adapter:
-            model = with_adapter(model, self.own.name, **self.own.options)
+            model = with_adapter(model, self.own.name, self.is_quantised, **self.own.options)
         return model.eval()
 
     def weight_files(self) -> list[Path]:
@@ -264,12 +268,12 @@ class Checkpoint:
         return digest.hexdigest()[:16]
 
 
-def with_adapter(model: Any, name: str, **options: Any) -> Any:
+def with_adapter(model: Any, name: str, is_quantised: bool, **options: Any) -> Any:
     """The model with a PEFT adapter applied."""
     import peft
 
     adapted = peft.PeftModel.from_pretrained(model, name, **options)
-    if getattr(model.config, "quantization_config", None):  # merging would round the adapter into these weights
+    if is_quantised:  # merging would round the adapter into these weights
         return adapted.get_base_model()
     return adapted.merge_and_unload()
 

@@ -22,7 +22,7 @@ class Job(NamedTuple):
 
 
 @functools.lru_cache(maxsize=8)
-def _stop_criteria(tokenizer: Any, strings: tuple[str, ...]) -> Any:
+def stop_criteria_for(tokenizer: Any, strings: tuple[str, ...]) -> Any:
     """None if the tokenizer cannot write any of them. Cached, because building it reads the whole vocabulary."""
     if not strings:
         return None
@@ -34,7 +34,7 @@ def _stop_criteria(tokenizer: Any, strings: tuple[str, ...]) -> Any:
 
 
 def stop_criteria(job: Job, tokenizer: Any) -> Any:
-    return _stop_criteria(tokenizer, tuple(job.keywords.get("stop_strings") or ()))
+    return stop_criteria_for(tokenizer, tuple(job.keywords.get("stop_strings") or ()))
 
 
 @contextlib.contextmanager

@@ -26,27 +26,35 @@ def varying(settings: Sequence[Setting]) -> list[str]:
 
 def describe(setting: Setting, shown: Collection[str]) -> str:
     """A short label: the way of decoding, and the values of the parameters in `shown`."""
-    beams = f"{setting['num_beams']} beams" if setting["num_beams"] > 1 else ""
-    sampling = f"temperature {setting['temperature']:g}" if setting["do_sample"] else ""
+    parts = []
+    if setting["num_beams"] > 1:
+        parts.append(f"{setting['num_beams']} beams")
+    if setting["do_sample"]:
+        parts.append(f"temperature {setting['temperature']:g}")
+    if not parts:
+        parts.append("greedy")
     said = ("do_sample", "num_beams", "temperature", RUN, *PROMPT_AXES)
-    parts = [*(filter(None, (beams, sampling)) if beams or sampling else ["greedy"])]
-    return ", ".join(
-        parts + [f"{name} {value}" for name, value in setting.items() if name in shown and name not in said]
-    )
+    parts += [f"{name} {value}" for name, value in setting.items() if name in shown and name not in said]
+    return ", ".join(parts)
 
 
 class Labels:
     """Labels that tell these settings apart."""
 
     def __init__(self, settings: Sequence[Setting], names: Names) -> None:
-        self.shown, self.names = varying(settings), names
-        self._values = {
-            axis: list({repr(s[axis]): s[axis] for s in settings if axis in s}.values()) for axis in PROMPT_AXES
-        }
+        self.varied = varying(settings)
+        self.names = names
+        self._values = {}  # the distinct ones of each prompt axis
+        for axis in PROMPT_AXES:
+            distinct = {repr(setting[axis]): setting[axis] for setting in settings if axis in setting}
+            self._values[axis] = list(distinct.values())
 
     def __call__(self, setting: Setting) -> str:
-        parts = [self._phrase(axis, setting[axis]) for axis in PROMPT_AXES if axis in setting and axis in self.shown]
-        return (f"{setting[RUN]}: " if RUN in setting else "") + ", ".join([*parts, describe(setting, self.shown)])
+        parts = [self._phrase(axis, setting[axis]) for axis in PROMPT_AXES if axis in setting and axis in self.varied]
+        label = ", ".join([*parts, describe(setting, self.varied)])
+        if RUN in setting:
+            return f"{setting[RUN]}: {label}"
+        return label
 
     def _name(self, axis: str, value: Any) -> str | None:
         return next((name for name, named in self.names.get(axis, {}).items() if named == value), None)
@@ -55,12 +63,17 @@ class Labels:
         return f"#{[*self._values[axis], value].index(value) + 1}"
 
     def cell(self, axis: str, value: Any) -> Any:
-        """For a table: the user's name for the value, else the value as one number or text."""
-        if axis not in PROMPT_AXES or (name := self._name(axis, value)) is None and not isinstance(value, list | dict):
+        """For a table: the user's name for the value, or else the value as one number or text."""
+        if axis not in PROMPT_AXES:
             return value
-        if name is None and isinstance(value, list):
+        name = self._name(axis, value)
+        if name is not None:
+            return name
+        if isinstance(value, list):
             return f"{self._number(axis, value)} ({count(len(value), 'example')})"
-        return json.dumps(value, ensure_ascii=False) if name is None else name
+        if isinstance(value, dict):
+            return json.dumps(value, ensure_ascii=False)
+        return value
 
     def table(self, settings: Sequence[Setting]) -> pd.DataFrame:
         """A column per parameter, empty where it is inactive."""
@@ -73,8 +86,11 @@ class Labels:
         text = str(self.cell(axis, value))
         if axis not in PROMPT_AXES or self._name(axis, value) is not None:
             return text
-        text = repr(text) if isinstance(value, str) else text
-        return text if len(text) <= LONGEST else f"{self._number(axis, value)} {text[: LONGEST - 5]}…"
+        if isinstance(value, str):
+            text = repr(text)
+        if len(text) <= LONGEST:
+            return text
+        return f"{self._number(axis, value)} {text[: LONGEST - 5]}…"
 
     def _phrase(self, axis: str, value: Any) -> str:
         if axis == "shots" and isinstance(value, int) and self._name(axis, value) is None:

@@ -29,38 +29,46 @@ def decoding_of(setting: Setting) -> Setting:
 
 def as_axis(name: str, values: Any) -> Any:
     """Tell one value that is itself a dict or a list from several."""
-    if name == "shots" and (hasattr(values, "columns") or isinstance(values, list) and _are_dicts(values)):
+    if name == "shots" and (hasattr(values, "columns") or (isinstance(values, list) and _are_dicts(values))):
         return [values]
     if not isinstance(values, Mapping):
         return values
-    if name == "chat_options" and not _are_dicts(values.values(), or_none=True):
-        if lists := [option for option, value in values.items() if isinstance(value, list) and option != "documents"]:
-            tries = [{lists[0]: value} for value in values[lists[0]]]
+    if name != "chat_options" or _are_dicts({} if value is None else value for value in values.values()):
+        return Named(values)
+    for option, value in values.items():
+        if isinstance(value, list) and option != "documents":
+            tries = [{option: item} for item in value]
             raise ValueError(f"to try several chat_options, list a dict for each, as in {tries!r:.200}")
-        return [values]
-    return Named(values)
+    return [values]
 
 
-def _are_dicts(values: Iterable[Any], or_none: bool = False) -> bool:
-    kinds = {isinstance(value, Mapping) or (or_none and value is None) for value in values}
-    return kinds == {True}
+def _are_dicts(values: Iterable[Any]) -> bool:
+    """False if there are none."""
+    return {isinstance(value, Mapping) for value in values} == {True}
 
 
 def checked_value(name: str, value: Any) -> Any:
-    """As plain data, and in one spelling: no worked examples are 0, and no chat options are {}."""
+    """As plain data, and in one spelling: no shots are 0, and no chat options are {}."""
     if name == "shots":
-        if isinstance(value, str) and value.isdecimal() or isinstance(value, Integral) and not isinstance(value, bool):
-            if int(value) >= 0:
-                return int(value)
-        elif value is None or isinstance(value, list | tuple) or hasattr(value, "columns"):
-            rows = value.to_dict("records") if hasattr(value, "columns") else list(value or ())
-            if not rows or _are_dicts(rows):
-                return coerce(name, rows) or 0
-        raise ValueError(f"shots must be a number of worked examples, or a list of examples, got {value!r:.80}")
+        return _checked_shots(value)
     if name == "chat_options":
         return Profile(chat_options={} if value is None else value).to_dict().get(name, {})
     check_text(name, getattr(Profile(**{name: value}), name) or "")
     return value
+
+
+def _checked_shots(value: Any) -> int | list[dict[str, Any]]:
+    if hasattr(value, "columns"):
+        value = value.to_dict("records")
+    if isinstance(value, str) and value.isdecimal():
+        return int(value)
+    if isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 0:
+        return int(value)
+    if value is None or (isinstance(value, list | tuple) and not value):
+        return 0
+    if isinstance(value, list | tuple) and _are_dicts(value):
+        return coerce("shots", value)
+    raise ValueError(f"shots must be a number of worked examples, or a list of examples, got {value!r:.80}")
 
 
 def own_value(name: str, profile: Profile) -> Any:
@@ -70,10 +78,14 @@ def own_value(name: str, profile: Profile) -> Any:
 def names_in(space: Iterable[Mapping[str, Any]], baseline: Setting) -> Names:
     """Where an axis has names and the baseline's value has none, that is called "today's"."""
     names: Names = {}
-    for axis, values in (item for grid in space for item in grid.items() if isinstance(item[1], Named)):
-        for name, value in zip(values.names, (checked_value(axis, value) for value in values), strict=True):
-            if names.setdefault(axis, {}).setdefault(name, value) != value:
+    named_axes = [(axis, values) for grid in space for axis, values in grid.items() if isinstance(values, Named)]
+    for axis, values in named_axes:
+        named = names.setdefault(axis, {})
+        for name, given in zip(values.names, values, strict=True):
+            value = checked_value(axis, given)
+            if named.get(name, value) != value:
                 raise ValueError(f"the space calls two values of {axis} {name!r}; rename one")
+            named[name] = value
     for axis, named in names.items():
         if baseline[axis] not in named.values():
             named.setdefault("today's", baseline[axis])

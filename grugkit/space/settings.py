@@ -20,7 +20,12 @@ INSTEAD = {"seed": "seed=", "num_return_sequences": "samples="}
 
 @dataclass(frozen=True)
 class Range:
-    """An axis to search, not to list: any number from `low` to `high`, whole if the parameter is."""
+    """In a space, stands for any number from `low` to `high`. The sweep searches it, and needs `trials=` for that.
+
+        gk.sweep(model, examples, {"temperature": gk.Range(0.2, 1.2)}, metric="rougeL", trials=24)
+
+    The numbers are whole if the parameter is. With `log=True`, the search is on a logarithmic scale.
+    """
 
     low: float
     high: float
@@ -31,7 +36,8 @@ def checked(values: Mapping[str, Any], resolver: Resolver) -> Setting:
     """`values` in their right types, if every name is a parameter that may take that value."""
     if not isinstance(values, Mapping):
         raise TypeError(f"a setting must be a dict such as {{'num_beams': 2}}, got {values!r:.80}")
-    profile, changes = resolver.profile, {}
+    profile = resolver.profile
+    changes = {}
     for name, value in values.items():
         name = profile.aliases.get(name, name)
         if name in INSTEAD:
@@ -42,12 +48,13 @@ def checked(values: Mapping[str, Any], resolver: Resolver) -> Setting:
         if name not in PARAMETERS:
             hint = suggestion(name, [*PARAMETERS, *PROMPT_AXES])
             raise ValueError(f"{name!r} is not a generation parameter that a handler config can hold{hint}")
-        changes[name] = value = coerce(name, value)
+        value = coerce(name, value)
+        changes[name] = value
         if name in profile.clamps and clamp(value, *profile.clamps[name]) != value:
             raise ValueError(
                 f"{name}={value} is outside the profile's clamps, {profile.clamps[name]}; widen them or keep within"
             )
-    for name, value in spelt_out(changes).items():
+    for name, value in with_implied(changes).items():
         if is_locked(name, profile) and value != profile.locked.get(name):
             unlock = "locked={}" if name in profile.locked else f"{name}=None"
             raise ValueError(
@@ -57,9 +64,12 @@ def checked(values: Mapping[str, Any], resolver: Resolver) -> Setting:
     return changes
 
 
-def spelt_out(point: Setting) -> Setting:
-    """As for a request, and besides: one beam is greedy, unless the point itself asks for sampling."""
-    return {"do_sample": False, **spell_out(point)} if "num_beams" in point else spell_out(point)
+def with_implied(point: Setting) -> Setting:
+    """As `spell_out` does for a request, and besides: one beam is greedy, unless the point asks for sampling."""
+    changes = spell_out(point)
+    if "num_beams" in point:
+        return {"do_sample": False, **changes}
+    return changes
 
 
 def check_values(space: Sequence[Grid], profile: Profile) -> None:
@@ -67,7 +77,8 @@ def check_values(space: Sequence[Grid], profile: Profile) -> None:
     resolver = Resolver(profile, {}, seq2seq=False)
     for grid in space:
         for name, axis in grid.items():
-            for value in (axis.low, axis.high) if isinstance(axis, Range) else axis:
+            values = [axis.low, axis.high] if isinstance(axis, Range) else axis
+            for value in values:
                 checked({name: value}, resolver)
 
 
@@ -78,16 +89,20 @@ def resolve(values: Mapping[str, Any], resolver: Resolver) -> Setting:
 
 def _complete(point: Setting, resolver: Resolver) -> Setting:
     """Its prompt axes are those of the baseline, and any other in which the point departs from the profile."""
-    named = prompt_of(resolver.baseline)
-    asked = {n: v for n, v in prompt_of(point).items() if n in named or v != own_value(n, resolver.profile)}
-    return {**prompt_of(named | asked), **decoding_of(resolver.setting(spelt_out(decoding_of(point))))}
+    prompt = prompt_of(resolver.baseline)
+    for axis, value in prompt_of(point).items():
+        if axis in prompt or value != own_value(axis, resolver.profile):
+            prompt[axis] = value
+    decoding = resolver.setting(with_implied(decoding_of(point)))
+    return prompt_of(prompt) | decoding_of(decoding)
 
 
 def with_baseline(own: Resolver, baseline: Mapping[str, Any], space: Sequence[Grid] = ()) -> Resolver:
     """The resolver for a sweep of this space, whose baseline holds each prompt axis that the space names."""
-    given = spelt_out(checked(baseline, own))
-    unsaid = [name for name in PROMPT_AXES if name not in given and any(name in grid for grid in space)]
-    return Resolver(own.profile, own.configured, own.seq2seq, {n: own_value(n, own.profile) for n in unsaid} | given)
+    given = with_implied(checked(baseline, own))
+    swept = [axis for axis in PROMPT_AXES if any(axis in grid for grid in space)]
+    from_profile = {axis: own_value(axis, own.profile) for axis in swept if axis not in given}
+    return Resolver(own.profile, own.configured, own.seq2seq, from_profile | given)
 
 
 def key(setting: Setting) -> str:
@@ -100,7 +115,7 @@ def grids(space: Space, max_settings: int = MAX_SETTINGS) -> list[Grid]:
     if not isinstance(given, list | tuple) or not all(isinstance(grid, Mapping) for grid in given):
         raise TypeError(f"space must be a dict of lists, or a list of such dicts, got {space!r:.80}")
     result = [{name: _axis(name, values) for name, values in grid.items()} for grid in given]
-    size = sum(math.prod(1 if isinstance(axis, Range) else len(axis) for axis in grid.values()) for grid in result)
+    size = sum(math.prod(len(axis) for axis in grid.values() if not isinstance(axis, Range)) for grid in result)
     if size > max_settings:
         raise ValueError(
             f"the space has {size:,} settings, over the limit of {max_settings:,} (max_settings=); "
@@ -112,7 +127,8 @@ def grids(space: Space, max_settings: int = MAX_SETTINGS) -> list[Grid]:
 def _axis(name: str, values: Any) -> Any:
     if isinstance(values, Range):
         return values
-    values = as_axis(name, values) if name in PROMPT_AXES else values
+    if name in PROMPT_AXES:
+        values = as_axis(name, values)
     if isinstance(values, str | Mapping) or not isinstance(values, Iterable):
         return [values]
     if not isinstance(values, Collection):
@@ -131,12 +147,14 @@ class Plan(NamedTuple):
 
 
 def plan(space: Sequence[Grid], resolver: Resolver) -> Plan:
-    settings, active = [], set()
+    settings = []
+    active = set()
     for grid in space:
         for values in itertools.product(*grid.values()):
             point = checked(dict(zip(grid, values, strict=True)), resolver)
-            settings.append(_complete(point, resolver))
-            active |= {name for name, value in point.items() if has_effect(name, value, settings[-1])}
+            setting = _complete(point, resolver)
+            settings.append(setting)
+            active |= {name for name, value in point.items() if has_effect(name, value, setting)}
     named = dict.fromkeys(resolver.profile.aliases.get(name, name) for grid in space for name in grid)
     distinct = {key(setting): setting for setting in [_complete({}, resolver), *settings]}
     merged = len(settings) - len(set(map(key, settings)))
@@ -149,12 +167,15 @@ def has_effect(name: str, value: Any, setting: Setting) -> bool:
 
 def default_space(resolver: Resolver) -> list[Grid]:
     """Beams, temperature and the repetition penalty, at usual values and the baseline's own, less what is locked."""
-    base, profile = resolver.setting({}), resolver.profile
+    baseline = resolver.setting({})
+    profile = resolver.profile
 
     def axis(name: str, *usual: float) -> Grid:
+        if name in profile.locked:
+            return {}
         low, high = profile.clamps.get(name, (None, None))
-        values = {clamp(value, low, high) for value in (*usual, base.get(name, usual[0]))}
-        return {} if name in profile.locked else {name: sorted(values)}
+        values = {clamp(value, low, high) for value in (*usual, baseline.get(name, usual[0]))}
+        return {name: sorted(values)}
 
     space = []
     if profile.locked.get("do_sample") is not True:

@@ -1,1 +1,6 @@
-"""The steps of a sweep: plan, measure, store, race, search ranges, confirm."""
+"""The steps of a sweep, in the order in which `sweeps.py` takes them.
+
+`planning` checks the arguments and lists the settings. `ranking` runs them on the tuning examples, with the help of
+`racing` and `search`. `confirming` runs the winner and the baseline on the held-out examples. Both generate through
+`evaluator`, which keeps its generations in the `store` and has them scored by `scoring`.
+"""

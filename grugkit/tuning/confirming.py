@@ -1,77 +1,107 @@
-"""Putting one setting and the baseline to the held-out examples."""
+"""Running one setting and the baseline on the examples that give the verdict."""
+
+from typing import Any
 
 from ..backends.deployment import prompts_are_hidden
-from ..backends.protocol import Backend, Options, Task
+from ..backends.protocol import ModelBackend, Options, Task
 from ..backends.remote.deployment import for_a_server
 from ..common.fingerprints import fingerprint
 from ..common.messages import warn
-from ..evidence.run import BASELINE, Run
+from ..evidence.run import BASELINE, Row, Run
 from ..examples.splits import HOLDOUT, TUNING
 from ..profiles import LOADING_FIELDS
 from ..serving.parameters import Setting
-from .bench import REPLAYS, Bench
-from .scoring import Row
+from .evaluator import REPLAYS, Evaluator, Settings
 
 
-def confirm(run: Run, bench: Bench, setting: Setting) -> None:
-    """Measure what the verdict on `setting` needs, and store the run. If measuring fails, the run is as it was."""
-    bench.backend.check_settings([run.settings[BASELINE], setting], [])
-    known = run.number_of(setting)
-    number, split = len(run.settings) if known is None else known, run.judging_side
+def confirm(run: Run, evaluator: Evaluator, setting: Setting, server: ModelBackend | None = None) -> None:
+    """Measure what the verdict on `setting` needs, and store the run. If measuring fails, the run is as it was.
+
+    With `server`, both settings run there, under this run's prompts and metrics.
+    """
+    is_new = setting not in run.settings
+    number = len(run.settings) if is_new else run.settings.index(setting)
     pair = {BASELINE: run.settings[BASELINE], number: setting}
-    todo = {n: each for n, each in pair.items() if run.generations(split, n).empty}
+
+    if server is None:
+        measured_by = evaluator
+        rows, replays = _evaluate_missing(run, evaluator, pair, setting)
+    else:
+        measured_by = _evaluator_on(server, run, evaluator, pair)
+        with measured_by.backend.opened():
+            rows = measured_by.evaluate(run, run.examples_in(run.verdict_split), pair, "Confirming")
+        if run.simultaneous and is_new:  # the interval must allow for one more setting
+            confirm(run, evaluator, setting)
+
+    run.tried_before[number] = _count_earlier_tries(run, measured_by, number, setting)
+    run.include(setting)
+    if server is None:
+        run.add(rows)
+        run.replays |= replays
+        run.work = {**evaluator.backend.work(), "reused": len(evaluator.reused)}
+    else:
+        run.server_results[str(number)] = {"on": measured_by.backend.identity.label, "rows": rows}
+    run.number = evaluator.store.save_run(run.to_record(), run.options["name"], run.number)
+
+
+def _evaluate_missing(
+    run: Run, evaluator: Evaluator, pair: Settings, setting: Setting
+) -> tuple[list[Row], dict[int, list[bool]]]:
+    """The rows that the run lacks for this verdict, and the replays of the settings that ran in 16-bit batches."""
+    evaluator.backend.check_settings([run.settings[BASELINE], setting], [])
+    split = run.verdict_split
+    missing = {number: each for number, each in pair.items() if run.rows_of(split, number).empty}
     rows: list[Row] = []
     replays: dict[int, list[bool]] = {}
-    if todo and split == HOLDOUT:
-        rows, replays = bench.hold_out(run, run.side(split), todo)
-    elif todo:
-        rows = bench.measure(run, run.side(split), todo, "Confirming")
-    if run.simultaneous and bench.backend.batches(Task(run.examples[0].columns, run.filled(setting), 0)):
-        replays = bench.hold_out(run, run.side(TUNING)[:REPLAYS], pair)[1]
-    tried = _note_the_try(run, bench, number, setting)
-    run.include(setting)
-    run.add(rows)
-    run.replays |= replays
-    run.tried_before[number], run.work = tried, {**bench.backend.work(), "reused": len(bench.reused)}
-    run.number = bench.store.save_run(run.to_record(), run.options["name"], run.number)
+    if missing and split == HOLDOUT:
+        rows, replays = evaluator.evaluate_held_out(run, run.examples_in(split), missing)
+    elif missing:
+        rows = evaluator.evaluate(run, run.examples_in(split), missing, "Confirming")
+    if run.simultaneous and evaluator.batch_can_change(Task(run.examples[0].columns, run.with_shots(setting), 0)):
+        _, replays = evaluator.evaluate_held_out(run, run.examples_in(TUNING)[:REPLAYS], pair)
+    return rows, replays
 
 
-def confirm_on(run: Run, own: Bench, backend: Backend, setting: Setting) -> None:
-    """As `confirm`, with both settings measured by another back end, under this run's prompts and metrics."""
-    if backend.builds_prompts and prompts_are_hidden(run.description):
-        raise ValueError("this run's prompts come from its handler.py, so confirm it on a deployment of that handler")
-    if backend.builds_prompts:
-        loading = {name: getattr(backend.profile, name) for name in LOADING_FIELDS}
-        backend = backend.with_profile(for_a_server(run.description).replace(**loading))
-    number = len(run.settings) if (known := run.number_of(setting)) is None else known
-    pair = {BASELINE: run.settings[BASELINE], number: setting}
-    for caution in backend.check_settings([*pair.values()], [], [name for each in pair.values() for name in each]):
+def _evaluator_on(server: ModelBackend, run: Run, evaluator: Evaluator, pair: Settings) -> Evaluator:
+    if server.builds_prompts:
+        if prompts_are_hidden(run.description):
+            raise ValueError(
+                "this run's prompts come from its handler.py, so confirm it on a deployment of that handler"
+            )
+        loading = {name: getattr(server.profile, name) for name in LOADING_FIELDS}
+        server = server.with_profile(for_a_server(run.description).replace(**loading))
+    stated = [name for setting in pair.values() for name in setting]
+    for caution in server.check_settings(list(pair.values()), [], stated):
         warn(caution)
-    bench = Bench(backend.for_sweep(Options()), own.store, own.scorer.metrics, own.seed, own.samples, own.progress)
-    with bench.backend.opened():
-        rows = bench.measure(run, run.side(run.judging_side), pair, "Confirming")
-    if run.simultaneous and known is None:  # the interval must allow for it
-        confirm(run, own, setting)
-    tried = _note_the_try(run, bench, number, setting)
-    run.include(setting)
-    run.add([])
-    run.tried_before[number], run.served[str(number)] = tried, {"on": bench.backend.identity.label, "rows": rows}
-    run.number = own.store.save_run(run.to_record(), run.options["name"], run.number)
+    backend = server.for_sweep(Options())
+    return Evaluator(
+        backend, evaluator.store, evaluator.scorer.metrics, evaluator.seed, evaluator.samples, evaluator.progress
+    )
 
 
-def _note_the_try(run: Run, bench: Bench, number: int, setting: Setting) -> int:
-    """How many other candidates the judging examples have seen. A simultaneous verdict tries its settings as one."""
-    if run.simultaneous and run.tried_before:
+def _count_earlier_tries(run: Run, evaluator: Evaluator, number: int, setting: Setting) -> int:
+    """Note this try in the store, and count the other candidates that the same examples have judged."""
+    if run.simultaneous and run.tried_before:  # all its settings are one try
         return max(run.tried_before.values())
-    judges = [example.key for example in run.side(TUNING if run.simultaneous else HOLDOUT)]
-    tried = run.settings if run.simultaneous else [setting]
-    # Another draw is another try. The default draw adds nothing, as stores of format 1 know candidates without one.
-    draw = [bench.seed, bench.samples]
-    redrawn = draw != [0, 1] and any(each["do_sample"] for each in (run.settings[BASELINE], *tried))
-    what = sorted(fingerprint(run.filled(each)) for each in tried) if run.simultaneous else run.filled(setting)
-    candidate = fingerprint(bench.backend.fingerprint(), run.description["profile"], what, *draw * redrawn)
-    others = bench.store.note_judged(judges if run.simultaneous or number != BASELINE else [], candidate)
-    if len(run.table) > 1:  # also a verdict for the baseline uses up the choice of a method
+    if run.simultaneous:
+        keys = [example.key for example in run.examples_in(TUNING)]
+        tried = run.settings
+        identifier: list[Any] = [sorted(fingerprint(run.with_shots(each)) for each in tried)]
+    else:
+        keys = [example.key for example in run.examples_in(HOLDOUT)]
+        tried = [run.settings[BASELINE], setting]
+        identifier = [run.with_shots(setting)]
+
+    # Other samples are another try. The default seed and count add nothing, as stores of the first release lack them.
+    is_default_draw = evaluator.seed == 0 and evaluator.samples == 1
+    if not is_default_draw and any(each["do_sample"] for each in tried):
+        identifier += [evaluator.seed, evaluator.samples]
+    candidate = fingerprint(evaluator.backend.fingerprint(), run.description["profile"], *identifier)
+
+    others = 0
+    if run.simultaneous or number != BASELINE:
+        others = evaluator.store.note_judged(keys, candidate)
+    if len(run.table) > 1:  # a verdict for the baseline also uses up the choice of a method
         method = run.options.get("verdict", "holdout")
-        run.switched = bool(bench.store.note_judged([f"method {key}" for key in judges], method))
-    return max(others, run.switched)
+        run.method_switched = bool(evaluator.store.note_judged([f"method {key}" for key in keys], method))
+    return max(others, run.method_switched)

@@ -13,8 +13,8 @@ from ..backends.protocol import ENGINES, Backend, Options
 from ..backends.remote import servers
 from ..evidence import bounds
 from ..evidence.run import BASELINE, SHARES, Run
-from ..evidence.verdict import Scale
-from ..examples import worked
+from ..evidence.verdict import MetricSpec
+from ..examples import few_shot
 from ..examples.splits import Example, split
 from ..metrics import Metric, as_metrics
 from ..serving.parameters import NUMBERS, PARAMETERS
@@ -22,7 +22,6 @@ from ..serving.profile import Resolver, suggestion
 from .search import Search, corners, has_range
 
 COLUMNS = {"id", "split", "setting", "seed", "output", "finish_reason", "new_tokens", "cost", "examples", "baseline"}
-Divided = tuple[list[dict[str, Any]], list[Example]]  # the worked examples that were drawn, and the rest
 METHODS = ("holdout", "simultaneous")
 
 
@@ -49,57 +48,53 @@ def check_options(options: Options, seed: Any, **counts: Any) -> None:
 def plan_sweep(
     backend: Backend,
     given: space.Space | None,
-    baseline: Mapping[str, Any] | None,
-    trials: int | None,
-    seed: int,
-    max_settings: int,
+    baseline: Mapping[str, Any] | None = None,
+    trials: int | None = None,
+    seed: int = 0,
+    max_settings: int = space.MAX_SETTINGS,
     target: str = servers.HANDLER,
 ) -> SweepPlan:
+    """Spell out the space, and refuse settings that the model or the target cannot run."""
     resolver = space.with_baseline(backend.resolver, baseline or {})
     if target != servers.HANDLER:
         check_target(backend.describe(), target)
-    given = servers.servable(target, backend.default_space(resolver)) if given is None else given
+    if given is None:
+        given = servers.servable(target, backend.default_space(resolver))
     grids = space.grids(given, max_settings)
     resolver = space.with_baseline(backend.resolver, baseline or {}, grids)
+
     ranged = [grid for grid in grids if has_range(grid)]
     if bool(ranged) != bool(trials) or (trials or 0) > max_settings:
         raise ValueError(
             f"a space with a gk.Range needs trials= (at most max_settings, {max_settings:,}), and trials= needs a Range"
         )
     listed = space.plan([grid for grid in grids if not has_range(grid)], resolver)
-    widest = space.plan([corners(grid, resolver) for grid in grids], resolver) if ranged else listed
-    search = Search(ranged, resolver, trials, seed) if trials else None
+    widest = listed
+    search = None
+    if trials:
+        widest = space.plan([corners(grid, resolver) for grid in grids], resolver)
+        search = Search(ranged, resolver, trials, seed)
+
     cautions = servers.check(target, widest.settings, resolver.profile)
     if resolver.seq2seq and target != servers.HANDLER:
         cautions.append(f"This is an encoder-decoder, which {target} is unlikely to load.")
-    cautions += backend.check_settings(widest.settings, [name for grid in grids for name in grid], resolver.baseline)
+    axes = [name for grid in grids for name in grid]
+    cautions += backend.check_settings(widest.settings, axes, resolver.baseline)
     names = space.names_in(grids, listed.settings[BASELINE])
     return SweepPlan(resolver, listed, widest, search, list(dict.fromkeys(cautions)), names)
 
 
-def recorded(
-    holdout: float,
-    group: str | None,
-    seed: int,
-    samples: int,
-    name: str | None,
-    as_served: bool,
-    require: Any,
-    verdict: str,
-    target: str,
-) -> dict[str, Any]:
-    """The options that a run keeps. A simultaneous verdict holds nothing out."""
-    options = {
-        "holdout": holdout,
-        "group": group,
-        "seed": seed,
-        "samples": samples,
-        "name": name,
-        "as_served": bool(as_served),
-    }
-    options |= {"require": require} if require else {}
-    options |= {"holdout": 0, "verdict": verdict} if verdict == "simultaneous" else {}
-    return options | ({} if target == servers.HANDLER else {"target": target})
+def run_options(require: Any, verdict: str, target: str, **always: Any) -> dict[str, Any]:
+    """The options that a run keeps. The three named ones are left out at their default."""
+    options = dict(always)
+    if require:
+        options["require"] = require
+    if verdict == "simultaneous":
+        options["holdout"] = 0
+        options["verdict"] = verdict
+    if target != servers.HANDLER:
+        options["target"] = target
+    return options
 
 
 def check_method(verdict: str, race: bool, trials: int | None) -> None:
@@ -113,36 +108,63 @@ def check_method(verdict: str, race: bool, trials: int | None) -> None:
 
 
 def checked_metrics(metric: Any, plan: SweepPlan, require: Mapping[str, Any] | None) -> list[Metric]:
-    """With the bounds, which may name them."""
-    metrics, settings = as_metrics(metric), plan.widest.settings
-    columns = {*COLUMNS, *PARAMETERS, *SHARES, *space.prompt_of(settings[BASELINE]), *["meets"] * bool(require)}
-    if taken := [m.name for m in metrics if m.name in columns]:
-        raise ValueError(
-            f"a metric cannot be called {taken[0]!r}, as a column is; rename it with gk.Metric(metric, name=...)"
-        )
-    measured = [*(m.name + end for m in metrics for end in ("", "_low", "_high")), "new_tokens", "cost", "examples"]
-    shares = SHARES if plan.resolver.profile.think_tags else SHARES[:1]
-    numeric = dict.fromkeys(name for setting in settings for name in setting if name in NUMBERS)
-    bounds.check(bounds.parse(require), [*measured, *shares, *numeric])
+    """The metrics, if no column has one's name, and if every bound names a numeric column."""
+    metrics = as_metrics(metric)
+    settings = plan.widest.settings
+    taken = {*COLUMNS, *PARAMETERS, *SHARES, *space.prompt_of(settings[BASELINE])}
+    if require:
+        taken.add("meets")
+    numeric = []
+    for each in metrics:
+        if each.name in taken:
+            raise ValueError(
+                f"a metric cannot be called {each.name!r}, as a column is; rename it with gk.Metric(metric, name=...)"
+            )
+        numeric += [each.name, f"{each.name}_low", f"{each.name}_high"]
+    numeric += ["new_tokens", "cost", "examples", "cut_off"]
+    if plan.resolver.profile.think_tags:
+        numeric.append("think_cut_off")
+    numeric += dict.fromkeys(name for setting in settings for name in setting if name in NUMBERS)
+    bounds.check(bounds.parse(require), numeric)
     return metrics
 
 
-def divide(table: pd.DataFrame, plan: SweepPlan, asked: list[str], options: Mapping[str, Any]) -> Divided:
-    """The examples on their sides, less any that a prompt of the sweep shows as a worked example."""
-    examples = split(table, options["holdout"], options["group"], asked)
-    shots = [setting.get("shots", list(plan.resolver.profile.shots)) for setting in plan.widest.settings]
-    given = {repr(shot): shot for each in shots if isinstance(each, list) for shot in each}
-    examples = worked.without(examples, given.values(), asked)
-    most = max((each for each in shots if isinstance(each, int)), default=0)
-    return worked.draw(examples, most, options["seed"])
+def divide(
+    table: pd.DataFrame, plan: SweepPlan, prompt_columns: list[str], options: Mapping[str, Any]
+) -> tuple[list[dict[str, Any]], list[Example]]:
+    """The few-shot examples that `shots=n` draws, and the examples to score, each in its split.
+
+    No example that a prompt of the sweep shows is scored.
+    """
+    examples = split(table, options["holdout"], options["group"], prompt_columns)
+    given: dict[str, Any] = {}
+    to_draw = 0
+    for setting in plan.widest.settings:
+        shots = setting.get("shots", plan.resolver.profile.shots)
+        if isinstance(shots, int):
+            to_draw = max(to_draw, shots)
+        else:
+            given |= {repr(shot): shot for shot in shots}
+    examples = few_shot.without(examples, given.values(), prompt_columns)
+    return few_shot.draw(examples, to_draw, options["seed"])
 
 
 def new_run(
-    backend: Backend, plan: SweepPlan, metrics: Sequence[Metric], divided: Divided, options: dict[str, Any]
+    backend: Backend,
+    plan: SweepPlan,
+    metrics: Sequence[Metric],
+    shots: list[dict[str, Any]],
+    examples: list[Example],
+    options: dict[str, Any],
 ) -> Run:
-    scales = [Scale(metric.name, metric.lower_is_better, metric.kind) for metric in metrics]
-    settings, (shots, examples) = [dict(setting) for setting in plan.listed.settings], divided
-    versions = {"grugkit": __version__, "transformers": version("transformers"), "torch": version("torch")}
-    run = Run(backend.describe(), plan.resolver, scales, examples, settings, options, versions)
-    run.names, run.worked = plan.names, shots
-    return run
+    return Run(
+        description=backend.describe(),
+        resolver=plan.resolver,
+        metrics=[MetricSpec(metric.name, metric.lower_is_better, metric.kind) for metric in metrics],
+        examples=examples,
+        settings=[dict(setting) for setting in plan.listed.settings],
+        options=options,
+        versions={"grugkit": __version__, "transformers": version("transformers"), "torch": version("torch")},
+        names=plan.names,
+        few_shot=shots,
+    )

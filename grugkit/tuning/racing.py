@@ -1,4 +1,4 @@
-"""Racing: measure in rounds, and go on with as few settings as are likely to hold one that is about the best."""
+"""Racing: evaluate in rounds, and go on with as few settings as are likely to hold one that is about the best."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 
@@ -8,12 +8,12 @@ import pandas as pd
 from ..serving.parameters import Setting
 from ..space import prompt_of
 
-FIRST_ROUND = 16
-GROWTH = 1.5
-ENDINGS = 1000
-CAUTION = 2.0  # times the noise that was seen, since early leads are mostly luck
-UNSEEN = 0.5  # standard deviations: a difference of each setting's own, so that two which tied so far may yet part
-READING = 4  # beams that cost as much as one more prompt
+FIRST_ROUND = 16  # units
+GROWTH = 1.5  # of the units seen, in each further round
+BOOTSTRAP_SAMPLES = 1000
+NOISE_FACTOR = 2.0  # times the noise that was seen, since early leads are mostly luck
+OWN_NOISE = 0.5  # standard deviations, drawn for each setting alone, so that two which tied so far may yet differ
+PROMPT_COST = 4  # the beams that cost as much as one more prompt
 TOLERANCE = 0.1  # the expected loss that a round accepts, in standard errors of a full sweep's score
 
 
@@ -29,40 +29,50 @@ def race(
     `measure(units, settings)` returns their scores, higher being better, with a row per unit and a column per setting.
     A `barred` setting cannot win as things stand, so nothing is dropped in its favour.
     """
-    alive, scores, seen = list(settings), pd.DataFrame(), 0
+    alive = list(settings)
+    scores = pd.DataFrame()
+    seen = 0
     while seen < len(units):
-        upto = max(FIRST_ROUND, int(seen * GROWTH))
-        upto = (
-            len(units) if seen and len(units) - upto < (upto - seen) / 2 else upto
-        )  # too few for a round of their own
-        scores = pd.concat([scores, measure(units[seen:upto], alive)])[alive]
-        seen = upto
+        end = max(FIRST_ROUND, int(seen * GROWTH))
+        if seen and len(units) - end < (end - seen) / 2:  # the rest are too few for a round of their own
+            end = len(units)
+        scores = pd.concat([scores, measure(units[seen:end], alive)])[alive]
+        seen = end
         if seen < len(units):
-            running, may_win = [settings[number] for number in alive], ~np.isin(alive, list(barred()))
-            lasting = _contenders(scores.to_numpy(), len(units), running, may_win, alive.index(keep))
-            alive = [number for number, lasts in zip(alive, lasting, strict=True) if lasts]
+            running = [settings[number] for number in alive]
+            may_win = ~np.isin(alive, list(barred()))
+            kept = _survivors(scores.to_numpy(), len(units), running, may_win, alive.index(keep))
+            alive = [number for number, is_kept in zip(alive, kept, strict=True) if is_kept]
     return alive
 
 
-def _contenders(scores: np.ndarray, total: int, settings: list[Setting], may_win: np.ndarray, keep: int) -> np.ndarray:
-    """Take the leader, and then whichever adds most to the expected best score for its cost, until little is lost.
+def _survivors(scores: np.ndarray, total: int, settings: list[Setting], may_win: np.ndarray, keep: int) -> np.ndarray:
+    """Keep the leader, and then whichever adds most to the expected best score for its cost, until little is lost.
 
-    Near copies rise and fall together in the imagined endings, so one of them stands for all.
+    It draws bootstrap samples of the final scores. Near copies rise and fall together in them, so one stands for all.
     """
-    seen, spread, means = len(scores), scores.std(), scores.mean(axis=0)
-    if not spread or not may_win.any():
+    seen = len(scores)  # [units, settings]
+    deviation = scores.std()
+    means = scores.mean(axis=0)
+    if not deviation or not may_win.any():
         return np.ones(len(means), bool)
-    rng, tolerance = np.random.default_rng(0), TOLERANCE * spread / np.sqrt(total)
-    noise = rng.standard_normal((ENDINGS, seen)) @ (scores - means)
-    noise += UNSEEN * spread * rng.standard_normal(noise.shape)
-    endings = means + CAUTION * noise * np.sqrt((1 / seen - 1 / total) / seen)  # [endings, settings]
-    lasting = np.isin(np.arange(len(means)), [keep, int(np.where(may_win, means, -np.inf).argmax())])
+    rng = np.random.default_rng(0)
+    noise = rng.standard_normal((BOOTSTRAP_SAMPLES, seen)) @ (scores - means)
+    noise += OWN_NOISE * deviation * rng.standard_normal(noise.shape)
+    final = means + NOISE_FACTOR * noise * np.sqrt((1 / seen - 1 / total) / seen)  # [samples, settings]
+
+    tolerance = TOLERANCE * deviation / np.sqrt(total)
     beams = np.array([setting["num_beams"] for setting in settings])
     prompts = np.array([repr(prompt_of(setting)) for setting in settings])
+    leader = int(np.where(may_win, means, -np.inf).argmax())
+    kept = np.zeros(len(means), bool)
+    kept[[keep, leader]] = True
     while True:
-        best = endings[:, lasting & may_win].max(axis=1)
-        gains = np.maximum(endings - best[:, None], 0)
-        if gains[:, may_win].max(axis=1).mean() <= tolerance:
-            return lasting | (~may_win & (gains.mean(axis=0) > tolerance))
-        costs = beams + READING * ~np.isin(prompts, prompts[lasting])
-        lasting[(may_win * gains.mean(axis=0) / costs).argmax()] = True
+        best_kept = final[:, kept & may_win].max(axis=1)
+        gains = np.maximum(final - best_kept[:, None], 0)
+        expected_loss = gains[:, may_win].max(axis=1).mean()
+        if expected_loss <= tolerance:
+            return kept | (~may_win & (gains.mean(axis=0) > tolerance))
+        costs = beams + PROMPT_COST * ~np.isin(prompts, prompts[kept])
+        gain_per_cost = may_win * gains.mean(axis=0) / costs
+        kept[gain_per_cost.argmax()] = True

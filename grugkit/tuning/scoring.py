@@ -1,55 +1,123 @@
 """Scoring generations: each distinct text once, in batches, and from the store where a metric has a version."""
 
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from ..backends.protocol import Task
 from ..common.fingerprints import fingerprint
+from ..evidence.run import Row
 from ..metrics import BATCH, Metric
 from ..metrics.builtins import SAMPLES
 from .store import Store
 
-Row = dict[str, Any]
-TOLD = ("finish_reason", "new_tokens")  # what a metric learns of the generation, unless the example has such a column
+Examples = Mapping[Any, Mapping[str, Any]]  # the columns of each, by its id
 
 
 class Scorer:
     def __init__(self, metrics: Sequence[Metric], store: Store, samples: int) -> None:
-        self.metrics, self.store, self.samples = metrics, store, samples
-        self.wants = BATCH if any(metric.batched for metric in metrics) else 1  # distinct texts at a time
+        self.metrics = metrics
+        self.store = store
+        self.samples = samples
 
-    def __call__(self, rows: Sequence[Row], examples: Mapping[Any, Mapping[str, Any]]) -> None:
-        """Add the scores to `rows`, which hold all samples of an example under a setting or none."""
-        alike, drawn = defaultdict(list), defaultdict(list)
-        for row in rows:
-            alike[row["id"], row["output"], row["finish_reason"], row["new_tokens"]].append(row)  # settings often agree
-            drawn[row["id"], row["setting"]].append(row)
-        texts = [same[0]["output"] for same in alike.values()]
-        seen = [{**{name: same[0][name] for name in TOLD}, **examples[same[0]["id"]]} for same in alike.values()]
+    def __call__(self, rows: Sequence[Row], examples: Examples) -> list[Row]:
+        """The rows with their scores. They must hold all samples of an example under a setting, or none."""
+        scored = [dict(row) for row in rows]
+        same_output = defaultdict(list)  # settings often agree
+        same_setting = defaultdict(list)
+        for row in scored:
+            same_output[row["id"], row["output"], row["finish_reason"], row["new_tokens"]].append(row)
+            same_setting[row["id"], row["setting"]].append(row)
+
+        texts = []
+        shown = []  # to the metric: the example's columns, and how the generation ended
+        for example_id, output, finish_reason, new_tokens in same_output:
+            texts.append(output)
+            shown.append({"finish_reason": finish_reason, "new_tokens": new_tokens, **examples[example_id]})
+
         for metric in self.metrics:
             if metric.across_samples:
-                groups, scores = drawn, [self._across(metric, same, examples) for same in drawn.values()]
+                groups = list(same_setting.values())
+                scores = [self._score_samples(metric, group, examples[group[0]["id"]]) for group in groups]
             else:
-                groups, scores = alike, self._scores(metric, texts, seen)  # type: ignore[assignment]
-            for same, score in zip(groups.values(), scores, strict=True):
-                for row in same:
+                groups = list(same_output.values())
+                scores = self._score_texts(metric, texts, shown)
+            for group, score in zip(groups, scores, strict=True):
+                for row in group:
                     row[metric.name] = score
+        return scored
 
-    def _across(self, metric: Metric, rows: list[Row], examples: Mapping[Any, Mapping[str, Any]]) -> float:
+    def _score_samples(self, metric: Metric, rows: list[Row], example: Mapping[str, Any]) -> float:
         """A setting that does not sample runs once, and would have written that text each time."""
         texts = [row["output"] for row in rows] * max(self.samples // len(rows), 1)
-        return metric(texts[0], {**examples[rows[0]["id"]], SAMPLES: texts})
+        return metric(texts[0], {**example, SAMPLES: texts})
 
-    def _scores(self, metric: Metric, texts: list[str], seen: list[dict[str, Any]]) -> list[float]:
-        stored = metric.stored_as
-        keys: list[Any] = [
-            fingerprint(stored, *pair) if stored else n for n, pair in enumerate(zip(texts, seen, strict=True))
-        ]
-        known = self.store.scores(keys) if stored else {}
-        todo, size = [n for n, key in enumerate(keys) if key not in known], BATCH if metric.batched else 1
-        for part in (todo[start : start + size] for start in range(0, len(todo), size)):
-            scores = metric.batch([texts[n] for n in part], [seen[n] for n in part])
-            known |= (new := dict(zip([keys[n] for n in part], scores, strict=True)))
-            if stored:
+    def _score_texts(self, metric: Metric, texts: list[str], examples: list[dict[str, Any]]) -> list[float]:
+        keys: Sequence[Any] = range(len(texts))
+        scores = {}
+        stored_as = metric.stored_as
+        if stored_as:
+            keys = [fingerprint(stored_as, text, example) for text, example in zip(texts, examples, strict=True)]
+            scores = self.store.scores(keys)
+        missing = [index for index, key in enumerate(keys) if key not in scores]
+        size = _batch_size(metric)
+        for start in range(0, len(missing), size):
+            batch = missing[start : start + size]
+            values = metric.batch([texts[index] for index in batch], [examples[index] for index in batch])
+            new = {keys[index]: value for index, value in zip(batch, values, strict=True)}
+            if stored_as:
                 self.store.add_scores(new)
-        return [known[key] for key in keys]
+            scores |= new
+        return [scores[key] for key in keys]
+
+
+def _batch_size(metric: Metric) -> int:
+    return BATCH if metric.batched else 1
+
+
+class ScoreBuffer:
+    """Holds rows until their example is complete and there are enough for a batch. It also knows the leader so far."""
+
+    def __init__(self, scorer: Scorer, numbers: Sequence[int], label: Callable[[int], str]) -> None:
+        """`numbers` holds the setting's number for each generation of one example."""
+        self._scorer = scorer
+        self._label = label
+        self._rows_per_example = len(numbers)
+        self._samples = Counter(numbers)
+        self._batch_size = max(map(_batch_size, scorer.metrics))
+        self._incomplete: dict[Any, dict[Task, Row]] = defaultdict(dict)  # by example
+        self._complete: dict[Task, Row] = {}
+        self._distinct_texts = 0  # among the complete ones
+        self._totals = dict.fromkeys(numbers, 0.0)  # of the first metric, by setting
+        self._scored_examples = 0
+
+    def add(self, task: Task, row: Row) -> None:
+        rows = self._incomplete[row["id"]]
+        rows[task] = row
+        if len(rows) == self._rows_per_example:
+            self._complete |= self._incomplete.pop(row["id"])
+            self._distinct_texts += len({each["output"] for each in rows.values()})
+
+    @property
+    def is_full(self) -> bool:
+        return self._distinct_texts >= self._batch_size
+
+    def flush(self) -> dict[Task, Row]:
+        """Score the rows of the complete examples, and return them."""
+        examples = {row["id"]: task.example for task, row in self._complete.items()}
+        rows = self._scorer(list(self._complete.values()), examples)
+        for row in rows:
+            self._totals[row["setting"]] += row[self._scorer.metrics[0].name] / self._samples[row["setting"]]
+        scored = dict(zip(self._complete, rows, strict=True))
+        self._scored_examples += len(examples)
+        self._complete = {}
+        self._distinct_texts = 0
+        return scored
+
+    def leader(self) -> str:
+        """For the progress bar."""
+        if not self._scored_examples or len(self._totals) < 2:
+            return ""
+        best = min if self._scorer.metrics[0].lower_is_better else max
+        number = best(self._totals, key=lambda number: self._totals[number])
+        return f"leader: {self._label(number)} ({self._totals[number] / self._scored_examples:.3f})"

@@ -7,13 +7,14 @@ import os
 import sqlite3
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 DEFAULT_PATH = ".grugkit/store.sqlite"
 FORMAT_VERSION = 1
-WRITING_SHARE, LONGEST_WAIT = 0.02, 2.0  # of the time; seconds
+WRITING_SHARE = 0.02  # of a sweep's time
+LONGEST_WAIT = 2.0  # seconds for which a finished generation may stay unwritten
 APPLICATION_ID = 0x67727567  # "grug"
 SCHEMA = (
     "CREATE TABLE generations (key TEXT PRIMARY KEY, value TEXT NOT NULL) WITHOUT ROWID",
@@ -32,30 +33,30 @@ class Store:
     """Every write is one transaction, so a killed process loses only that write. Several processes may share a file."""
 
     def __init__(self, path: str | os.PathLike | None, create: bool = True) -> None:
-        self.path = None if path is None else Path(path).expanduser().resolve()
-        if self.path and self.path.is_dir():
-            raise StoreError(f"the store must be a file, and {path} is a folder; try {self.path / 'store.sqlite'}")
-        if self.path and not self.path.exists():
-            if not create:
-                raise FileNotFoundError(f"there is no store at {path}")
-            try:
-                self.path.parent.mkdir(parents=True, exist_ok=True)
-                self.path.touch()
-            except OSError as error:
-                raise StoreError(
-                    f"cannot create the store {self.path}: {error.strerror}. Pass store= (--store) a path that you "
-                    "can write to, or store=None to keep nothing.",
-                ) from None
+        self.path = None
+        if path is not None:
+            self.path = Path(path).expanduser().resolve()
+            if self.path.is_dir():
+                raise StoreError(f"the store must be a file, and {path} is a folder; try {self.path / 'store.sqlite'}")
+            if not self.path.exists():
+                if not create:
+                    raise FileNotFoundError(f"there is no store at {path}")
+                _create_file(self.path)
         with self._explained():
             self._db = sqlite3.connect(
                 self.path or ":memory:", timeout=120, isolation_level=None, check_same_thread=False
             )
             weakref.finalize(self, self._db.close)
             if self._is_new():
-                with self._writing():
-                    for statement in SCHEMA if self._is_new() else ():  # another process may have been quicker
-                        self._db.execute(statement)
+                self._create_tables()
             self._check()
+
+    def _create_tables(self) -> None:
+        with self._writing():
+            if not self._is_new():  # another process was quicker
+                return
+            for statement in SCHEMA:
+                self._db.execute(statement)
 
     def _value(self, query: str) -> Any:
         return self._db.execute(query).fetchone()[0]
@@ -66,16 +67,19 @@ class Store:
     def _check(self) -> None:
         if self._value("PRAGMA application_id") != APPLICATION_ID:
             raise StoreError(f"{self.path} is another program's database, and was left untouched; pass another store=")
-        if (version := self._value("PRAGMA user_version")) > FORMAT_VERSION:
+        version = self._value("PRAGMA user_version")
+        if version > FORMAT_VERSION:
             raise StoreError(
                 f"{self.path} has format version {version}, newer than the {FORMAT_VERSION} that this grugkit reads. "
                 "It was left untouched; upgrade grugkit, or pass another store=."
             )
-        if (fault := self._value("PRAGMA quick_check(1)")) != "ok":
+        fault = self._value("PRAGMA quick_check(1)")
+        if fault != "ok":
             raise sqlite3.DatabaseError(fault)
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
+        """Turns SQLite's errors into ones that give the cause and the fix."""
         try:
             yield
         except (sqlite3.DatabaseError, json.JSONDecodeError) as error:
@@ -112,10 +116,8 @@ class Store:
 
     def generations(self, keys: Iterable[str]) -> dict[str, Any]:
         with self._explained():
-            return {
-                key: json.loads(value)
-                for key, value in self._select("SELECT * FROM generations WHERE key IN ({})", keys)
-            }
+            rows = self._select("SELECT * FROM generations WHERE key IN ({})", keys)
+            return {key: json.loads(value) for key, value in rows}
 
     def add_generations(self, values: Mapping[str, Any]) -> None:
         with self._writing():
@@ -123,29 +125,18 @@ class Store:
             self._db.executemany("INSERT OR IGNORE INTO generations VALUES (?, ?)", rows)
 
     @contextlib.contextmanager
-    def adding(self) -> Iterator[Callable[[Mapping[str, Any]], None]]:
-        """Gives a function that takes generations. It writes them at once, unless writing would slow the sweep."""
-        unsaved: dict[str, Any] = {}
-        due = 0.0
-
-        def add(values: Mapping[str, Any]) -> None:
-            nonlocal due
-            unsaved.update(values)
-            if unsaved and (start := time.monotonic()) >= due:
-                self.add_generations(unsaved)
-                unsaved.clear()
-                due = start + min((time.monotonic() - start) / WRITING_SHARE, LONGEST_WAIT)
-
+    def writer(self) -> Iterator["GenerationWriter"]:
+        writer = GenerationWriter(self)
         try:
-            yield add
+            yield writer
         finally:
-            if unsaved:
-                self.add_generations(unsaved)
+            writer.write()
 
     def scores(self, keys: Iterable[str]) -> dict[str, float]:
         with self._explained():
-            held = self._value("SELECT count(*) FROM sqlite_master WHERE name = 'scores'")
-            return dict(self._select("SELECT * FROM scores WHERE key IN ({})", keys)) if held else {}
+            if not self._value("SELECT count(*) FROM sqlite_master WHERE name = 'scores'"):
+                return {}
+            return dict(self._select("SELECT * FROM scores WHERE key IN ({})", keys))
 
     def add_scores(self, values: Mapping[str, float]) -> None:
         """The table comes with the first score. A release that does not know it passes over it."""
@@ -156,10 +147,8 @@ class Store:
     def note_judged(self, examples: list[str], candidate: str) -> int:
         """Record that these held-out examples judged a candidate, and return how many others they have judged."""
         with self._writing():
-            earlier = {
-                other
-                for (other,) in self._select("SELECT DISTINCT candidate FROM judged WHERE example IN ({})", examples)
-            }
+            rows = self._select("SELECT DISTINCT candidate FROM judged WHERE example IN ({})", examples)
+            earlier = {row[0] for row in rows}
             self._db.executemany("INSERT OR IGNORE INTO judged VALUES (?, ?)", [(key, candidate) for key in examples])
         return len(earlier - {candidate})
 
@@ -175,17 +164,53 @@ class Store:
             return self._db.execute("SELECT number, name, finished FROM runs ORDER BY number DESC").fetchall()
 
     def run(self, which: int | str | None) -> tuple[int, dict[str, Any]]:
-        """The latest run with this number or name, or the latest of all."""
-        with self._explained():
-            runs = self.runs()
-            number = next((number for number, name, _ in runs if which is None or which in (number, name)), None)
-            if number is None:
-                listed = "; ".join(f"{n}{f' {name!r}' if name else ''} ({when} UTC)" for n, name, when in runs[:20])
-                raise LookupError(
-                    f"{self.path} has no run {which!r}. Its runs are: {listed}"
-                    if runs
-                    else f"{self.path} holds no finished run; call the same sweep again to finish it"
-                )
-            return number, json.loads(
-                self._db.execute("SELECT record FROM runs WHERE number = ?", (number,)).fetchone()[0]
-            )
+        """The number and the record of the latest run with this number or name, or of the latest of all."""
+        runs = self.runs()
+        if not runs:
+            raise LookupError(f"{self.path} holds no finished run; call the same sweep again to finish it")
+        for number, name, _ in runs:
+            if which is None or which in (number, name):
+                with self._explained():
+                    (record,) = self._db.execute("SELECT record FROM runs WHERE number = ?", (number,)).fetchone()
+                    return number, json.loads(record)
+        listed = []
+        for number, name, finished in runs[:20]:
+            title = f"{number} {name!r}" if name else number
+            listed.append(f"{title} ({finished} UTC)")
+        raise LookupError(f"{self.path} has no run {which!r}. Its runs are: {'; '.join(listed)}")
+
+
+class GenerationWriter:
+    """Writes each generation at once, unless writing is so slow that it would hold up the sweep."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._unwritten: dict[str, Any] = {}
+        self._due = 0.0
+
+    def add(self, key: str, record: Any) -> None:
+        self._unwritten[key] = record
+        self.write_if_due()
+
+    def write_if_due(self) -> None:
+        start = time.monotonic()
+        if self._unwritten and start >= self._due:
+            self.write()
+            seconds = time.monotonic() - start
+            self._due = start + min(seconds / WRITING_SHARE, LONGEST_WAIT)
+
+    def write(self) -> None:
+        if self._unwritten:
+            self._store.add_generations(self._unwritten)
+            self._unwritten.clear()
+
+
+def _create_file(path: Path) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+    except OSError as error:
+        raise StoreError(
+            f"cannot create the store {path}: {error.strerror}. Pass store= (--store) a path that you can write to, "
+            "or store=None to keep nothing.",
+        ) from None

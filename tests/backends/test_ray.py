@@ -25,7 +25,7 @@ def sweep(model, examples, **options):
 def test_two_workers_equal_a_local_run_even_when_one_is_killed(model, examples, monkeypatch):
     import ray
 
-    monkeypatch.setattr(workers, "PROMPTS_A_DEAL", 2)
+    monkeypatch.setattr(workers, "PROMPTS_A_CHUNK", 2)
     add, start, actors, killed, listening = Store.add_generations, workers.Cluster._start, [], [], []
     monkeypatch.setattr(workers.Cluster, "_start", lambda cluster: actors.extend(start(cluster)) or list(actors))
 

@@ -11,7 +11,7 @@ import tiny
 
 import grugkit as gk
 from grugkit.display.plots.settings import frontier
-from grugkit.evidence.verdict import Scale
+from grugkit.evidence.verdict import MetricSpec
 
 NASTY = "=1+1 <script>alert(1)</script> $x^$ \\(y\\)"
 
@@ -92,8 +92,8 @@ def test_figures_show_the_tables_numbers(results):
 
 def test_the_frontier():
     table = pd.DataFrame({"cost": [1, 2, 2, 3, 4], "m": [0.2, 0.1, 0.5, 0.5, 0.6]})
-    assert frontier(table, Scale("m")).index.tolist() == [0, 2, 4]
-    assert frontier(table, Scale("m", lower_is_better=True)).index.tolist() == [0, 1]
+    assert frontier(table, MetricSpec("m")).index.tolist() == [0, 2, 4]
+    assert frontier(table, MetricSpec("m", lower_is_better=True)).index.tolist() == [0, 1]
 
 
 def test_the_report_needs_no_other_file(results):

@@ -13,8 +13,8 @@ from test_display import Page
 import grugkit as gk
 from grugkit import standins
 from grugkit.backends.local.backend import LocalBackend
+from grugkit.display.diffs import marked
 from grugkit.display.exploration import Exploration
-from grugkit.display.wording import marked
 
 QUIET = {"store": None, "progress": False}
 

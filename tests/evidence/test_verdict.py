@@ -6,12 +6,12 @@ import pytest
 from scipy import stats as scipy_stats
 
 from grugkit.evidence import stats
-from grugkit.evidence.verdict import Parties, Scale, judge
+from grugkit.evidence.verdict import MetricSpec, judge
 
 
 def outcome(candidate, baseline, scale=None):
     tables = [pd.DataFrame({"m": scores, "new_tokens": 5.0}) for scores in (candidate, baseline)]
-    return judge(*tables, [scale or Scale("m")], Parties("the winner"))
+    return judge(*tables, [scale or MetricSpec("m")])
 
 
 def equal_settings(rng, kind, size):
@@ -62,8 +62,8 @@ def test_outcomes():
     assert outcome(zeros + 1, zeros).outcome == "better"
     assert outcome(zeros[:9] + 1, zeros[:9]).outcome == "unclear"
     assert outcome(zeros, zeros).outcome == "keep"
-    assert outcome(zeros + 1, zeros, Scale("m", lower_is_better=True)).outcome == "keep"
-    assert outcome(zeros, zeros + 2, Scale("m", lower_is_better=True)).gain == 2
+    assert outcome(zeros + 1, zeros, MetricSpec("m", lower_is_better=True)).outcome == "keep"
+    assert outcome(zeros, zeros + 2, MetricSpec("m", lower_is_better=True)).gain == 2
     close = outcome(np.r_[1, 1, 1, zeros[3:]], np.r_[zeros[1:], 1])
     assert (close.outcome, close.needed) == ("unclear", 160)  # (2.8 * 0.447 / 0.1) ** 2
     assert "about 160 held-out examples" in str(close)

@@ -37,11 +37,15 @@ def known_to_pinned(kind: str) -> set[str]:
     return set(Path(__file__).with_name(f"endpoint_{kind}.txt").read_text().split())
 
 
-def unlike_pinned(setting: Setting, dormant: Collection[str] = ()) -> list[str]:
-    """What the pinned transformers makes otherwise of this setting, or of other parameters that a config names."""
-    lacking = sorted({*setting, *dormant} - known_to_pinned("parameters") - {*PENALTIES, *PROMPT_AXES})
-    beams = setting["do_sample"] and setting["num_beams"] > 1
-    return [f"has no {', '.join(lacking)}"] * bool(lacking) + ["samples beams differently"] * beams
+def unlike_pinned(setting: Setting, inactive: Collection[str] = ()) -> list[str]:
+    """How the pinned transformers would treat this setting differently, or the other parameters that a config names."""
+    reasons = []
+    lacking = sorted({*setting, *inactive} - known_to_pinned("parameters") - {*PENALTIES, *PROMPT_AXES})
+    if lacking:
+        reasons.append(f"has no {', '.join(lacking)}")
+    if setting["do_sample"] and setting["num_beams"] > 1:
+        reasons.append("samples beams differently")
+    return reasons
 
 
 def quantiser_of(config: Any) -> str | None:
@@ -56,10 +60,13 @@ def quantiser_of(config: Any) -> str | None:
 class ProfileDeployment:
     defaults_from = "the profile"
 
-    def __init__(self, description: dict[str, Any], defaults: Setting, transformers: str) -> None:
-        self.identity, self.profile = description["model"], description["profile"]
+    def __init__(self, description: dict[str, Any], defaults: Setting, transformers_version: str) -> None:
+        self.identity = description["model"]
+        self.profile = description["profile"]
         self.stand_in = description.get("stand_in", False)
-        self.quantiser, self.defaults, self.transformers = description.get("quantiser"), defaults, transformers
+        self.quantiser = description.get("quantiser")
+        self.defaults = defaults
+        self.transformers_version = transformers_version
 
     def knows(self, setting: Setting) -> bool:
         return True
@@ -67,8 +74,11 @@ class ProfileDeployment:
     def stage(self, setting: Setting, staged: Path, folder: Path) -> tuple[dict[str, Any], dict[str, str]]:
         (staged / "handler.py").write_text(handler_source(), encoding="utf-8")
         reasons = self._unlike_pinned(setting)
-        needs = [f"transformers>={self.transformers if reasons else PINNED_TRANSFORMERS}", "accelerate"]
-        needs += [*["peft"] * self.identity["adapter"], *QUANTISERS.get(self.quantiser or "", [])]
+        version = self.transformers_version if reasons else PINNED_TRANSFORMERS
+        needs = [f"transformers>={version}", "accelerate"]
+        if self.identity["adapter"]:
+            needs.append("peft")
+        needs += QUANTISERS.get(self.quantiser or "", [])
         if reasons and not self.stand_in:  # which nobody should deploy
             warn(
                 f"The endpoint's transformers {PINNED_TRANSFORMERS} {' and '.join(reasons)}, so requirements.txt asks "
@@ -80,7 +90,8 @@ class ProfileDeployment:
 
     def _unlike_pinned(self, setting: Setting) -> list[str]:
         """Why the pinned transformers would not start, or would write other text than was measured."""
-        architecture, reasons = self.identity["architecture"], []
+        architecture = self.identity["architecture"]
+        reasons = []
         if architecture not in known_to_pinned("architectures") and not self.identity["trust_remote_code"]:
             reasons.append(f"does not know {architecture} models")
         if self.quantiser and self.quantiser not in QUANTISERS:

@@ -1,4 +1,4 @@
-"""The modules of `serving/` as one `handler.py`, with nothing changed but their import lines."""
+"""The full handler: the modules of `serving/` as one `handler.py`, with nothing changed but their import lines."""
 
 import ast
 from pathlib import Path
@@ -9,26 +9,37 @@ OPENING = '''"""Serve a model on Hugging Face Inference Endpoints, as `handler_c
 
 This is the code that grugkit measured through. To change its behaviour, edit the config. It needs only torch and
 transformers (4.51 or later), and peft for adapters.
+
+A request goes from `EndpointHandler` to `Server.__call__`, which calls `parse_request`, `Prompter`, `run_generate` and
+`Server.read` in turn. The sections of this file are:
+
+{sections}
 """
 '''
 
 
 def handler_source() -> str:
-    return joined(OPENING, [Path(serving.__file__).with_name(f"{name}.py") for name in serving.MODULES])
+    files = [Path(serving.__file__).with_name(f"{name}.py") for name in serving.MODULES]
+    sections = [f"    {file.stem:12}{ast.get_docstring(ast.parse(file.read_bytes()))}" for file in files]
+    return joined(OPENING.format(sections="\n".join(sections)), files)
 
 
 def joined(opening: str, files: list[Path]) -> str:
-    imports, parts = set(), []
+    """One module of several. Their imports of each other are dropped, and the rest go to the top."""
+    imports = set()
+    from_imports = set()
+    sections = []
     for file in files:
-        text, name = file.read_text(encoding="utf-8"), file.stem
+        text = file.read_text(encoding="utf-8")
         module = ast.parse(text)
-        heads = [node for node in module.body if isinstance(node, ast.Import | ast.ImportFrom)]
-        for node in heads:
-            if not getattr(node, "level", 0):
-                start = f"from {node.module} " if isinstance(node, ast.ImportFrom) else ""
-                imports |= {f"{start}import {ast.unparse(alias)}" for alias in node.names}
-        body = "\n".join(text.split("\n")[heads[-1].end_lineno :]).strip()
-        parts.append(f"# {f' {name}':->100}\n# {ast.get_docstring(module)}\n\n{body}\n")
-    return "\n".join(
-        [opening, *sorted(imports, key=lambda line: (line.startswith("from"), line)), "\n", "\n\n".join(parts)]
-    )
+        statements = [node for node in module.body if isinstance(node, ast.Import | ast.ImportFrom)]
+        for node in statements:
+            names = [ast.unparse(alias) for alias in node.names]
+            if isinstance(node, ast.Import):
+                imports |= {f"import {name}" for name in names}
+            elif not node.level:
+                from_imports |= {f"from {node.module} import {name}" for name in names}
+        body = "\n".join(text.split("\n")[statements[-1].end_lineno :]).strip()
+        title = f" {file.stem}".rjust(100, "-")
+        sections.append(f"# {title}\n# {ast.get_docstring(module)}\n\n{body}\n")
+    return "\n".join([opening, *sorted(imports), *sorted(from_imports), "\n", "\n\n".join(sections)])

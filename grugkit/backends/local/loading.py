@@ -26,7 +26,7 @@ TOKENIZER_FILES = ("tokenizer*", "vocab*", "merges.txt", "*.model")
 
 @dataclass
 class Loaded:
-    """The weights that a model shares with its `with_profile` siblings."""
+    """The weights, which all models that `with_profile` makes from one another share."""
 
     model: Any
     tokenizer: Any
@@ -52,7 +52,7 @@ def load(
         chosen = hardware.dtype_for(dtype, device)
         checkpoint = Checkpoint(os.path.expanduser(model), profile, revision, None, trust_remote_code)
         if device == "meta":
-            return _outline(checkpoint, "auto" if dtype in (None, "auto") else hardware.dtype_name(chosen))
+            return _without_weights(checkpoint, "auto" if dtype in (None, "auto") else hardware.dtype_name(chosen))
         loaded = read_checkpoint(checkpoint, device, chosen)
     else:
         raise TypeError(f"model must be a Hub id, a folder or a (model, tokenizer) pair, got a {type(model).__name__}")
@@ -69,39 +69,34 @@ def _adopt(model: Any, tokenizer: Any, profile: Profile) -> Loaded:
     return Loaded(model.eval(), tokenizer, identity_of(model), stamp=None)
 
 
-def _pins(checkpoint: Checkpoint) -> dict[str, Any]:
-    own, base = checkpoint.own, checkpoint.base
-    weights_revision = None if base == own else base.revision
-    return {
-        "name": own.name,
-        "revision": own.revision,
-        "weights_revision": weights_revision,
-        "adapter": checkpoint.adapter,
-        **checkpoint.trust,
-    }
+def _source(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The fields of an identity by which a handler or a worker loads the same files."""
+    source = {"name": checkpoint.own.name, "revision": checkpoint.own.revision, "adapter": checkpoint.adapter}
+    if checkpoint.base != checkpoint.own:
+        source["weights_revision"] = checkpoint.base.revision
+    return source | checkpoint.trust
 
 
-def _outline(checkpoint: Checkpoint, dtype: str) -> Loaded:
-    model, base = checkpoint.skeleton(), checkpoint.base
+def _without_weights(checkpoint: Checkpoint, dtype: str) -> Loaded:
+    model = checkpoint.skeleton()
+    base = checkpoint.base
     read = functools.partial(transformers.GenerationConfig.from_pretrained, base.name, **base.options)
     try:
         model.generation_config = read()
     except OSError:  # as a real load does: older models keep their defaults in config.json
         model.generation_config = read(config_file_name="config.json", _from_model_config=True)
-    return Loaded(
-        model, checkpoint.tokenizer, replace(identity_of(model, **_pins(checkpoint)), dtype=dtype), stamp=None
-    )
+    identity = replace(identity_of(model, **_source(checkpoint)), dtype=dtype)
+    return Loaded(model, checkpoint.tokenizer, identity, stamp=None)
 
 
 def read_checkpoint(checkpoint: Checkpoint, device: str, dtype: torch.dtype) -> Loaded:
-    own, base = checkpoint.own, checkpoint.base
     hardware.check_room(checkpoint, device, dtype)
     with without_loading_noise():
         model = checkpoint.load(device, dtype)
     if device == "cuda" and {"cpu", "disk"} & set(getattr(model, "hf_device_map", {}).values()):
-        warn(f"part of {own.name} did not fit on the GPUs and was offloaded, which is many times slower")
-    identity = identity_of(model, digest=checkpoint.digest(), **_pins(checkpoint))
-    stamps = [place.revision or folder_stamp(place.folder) for place in (own, base)]
+        warn(f"part of {checkpoint.own.name} did not fit on the GPUs and was offloaded, which is many times slower")
+    identity = identity_of(model, digest=checkpoint.digest(), **_source(checkpoint))
+    stamps = [place.revision or folder_stamp(place.folder) for place in (checkpoint.own, checkpoint.base)]
     return Loaded(model, checkpoint.tokenizer, identity, fingerprint(identity.digest, type(model).__name__, stamps))
 
 

@@ -1,8 +1,9 @@
-"""Decoding on Ray: a model for each actor, examples dealt out, results sent back to the process that stores them."""
+"""Decoding on Ray: each actor loads the model and decodes chunks of jobs. This process stores what they send back."""
 
 import contextlib
 import itertools
 import logging
+import math
 import os
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -21,7 +22,7 @@ from ..protocol import Identity, Options
 from ..tokens import NO_WORKERS
 from .loading import Loaded, read_checkpoint
 
-PROMPTS_A_DEAL = 64
+PROMPTS_A_CHUNK = 64
 RESTARTS = 3  # for each worker, before the sweep gives up
 LOCAL_ONLY = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
@@ -29,21 +30,20 @@ LOCAL_ONLY = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER
 class Worker:
     """Runs in an actor."""
 
-    def __init__(self, identity: dict[str, Any], profile: dict[str, Any], kind: str, max_rows: int | None) -> None:
-        self.wanted, self.profile, self.kind, self.max_rows = Identity(**identity), profile, kind, max_rows
+    def __init__(self, identity: dict[str, Any], profile: dict[str, Any], engine: str, max_rows: int | None) -> None:
+        self.wanted = Identity(**identity)
+        self.profile = Profile.from_dict(profile)
+        self.engine_kind = engine
+        self.max_rows = max_rows
 
     def load(self) -> tuple[Identity, str | None]:
-        wanted: Any = self.wanted
+        wanted = self.wanted
         checkpoint = Checkpoint(
-            wanted.name,
-            Profile.from_dict(self.profile),
-            wanted.revision,
-            wanted.weights_revision,
-            wanted.trust_remote_code,
+            str(wanted.name), self.profile, wanted.revision, wanted.weights_revision, wanted.trust_remote_code
         )
         device = hardware.device_name(None if wanted.device == "meta" else wanted.device)
-        self.loaded = loaded = read_checkpoint(checkpoint, device, hardware.dtype_for(wanted.dtype, device))
-        self.engine = Engine(loaded.model, loaded.tokenizer, self.kind, self.max_rows)
+        loaded = read_checkpoint(checkpoint, device, hardware.dtype_for(wanted.dtype, device))
+        self.engine = Engine(loaded.model, loaded.tokenizer, self.engine_kind, self.max_rows)
         return loaded.identity, loaded.stamp
 
     def run(self, jobs: Sequence[Job], alone: Sequence[str | None]) -> tuple[dict[int, tuple[int, ...]], Work]:
@@ -60,59 +60,65 @@ class Cluster:
         if loaded.identity.name is None:
             raise ValueError(NO_WORKERS)
         self.ray = import_extra("ray", "workers= or cluster=")
-        self.identity, self.profile = loaded.identity, profile
-        self.kind, self.max_rows, self.workers, self.address, self.gpus = options
+        self.identity = loaded.identity
+        self.profile = profile
+        self.options = options
         self.actors: list[Any] = []
         self.work = Work()
-        self.fallback_reason = Engine(loaded.model, loaded.tokenizer, self.kind).fallback_reason
+        self.fallback_reason = Engine(loaded.model, loaded.tokenizer, options.engine).fallback_reason
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[tuple[Identity, str | None]]:
         """Start the actors. Gives the identity and the stamp that they report."""
-        ray, ours = self.ray, not self.ray.is_initialized()
-        if ours and self.address:
-            ray.init(self.address, logging_level=logging.ERROR)
-        elif ours:
-            start_local_ray(max(os.cpu_count() or 1, self.workers or 1))
+        ray = self.ray
+        was_running = ray.is_initialized()
+        if not was_running:
+            if self.options.cluster:
+                ray.init(self.options.cluster, logging_level=logging.ERROR)
+            else:
+                start_local_ray(max(os.cpu_count() or 1, self.options.workers or 1))
         try:
             self.actors = self._start()
-            yield self._agreed()
+            yield self._load_everywhere()
         finally:
             for actor in self.actors:
                 ray.kill(actor)
             self.actors = []
-            if ours:
+            if not was_running:
                 ray.shutdown()
 
     def _start(self) -> list[Any]:
-        resources, identity = self.ray.cluster_resources(), self.identity
-        cards = int(resources.get("GPU", 0))
-        on_gpus = identity.device == "cuda" or (identity.device == "meta" and cards > 0)
-        places = cards // self.gpus if on_gpus else int(resources.get("CPU", 0))
-        nodes = [
-            node["Resources"].get("CPU", 0)
-            for node in self.ray.nodes()
-            if node["Alive"] and node["Resources"].get("CPU")
-        ]
-        workers = self.workers or (places if on_gpus else len(nodes))
-        if not 0 < workers <= places:
-            each = count(self.gpus, "GPU") if on_gpus else "a CPU core"
-            raise ValueError(f"each worker takes {each}, and the cluster has room for {places}, not {workers or 1}")
-        share = (
-            {"num_gpus": self.gpus} if on_gpus else {"num_cpus": max(int(min(nodes) // -(-workers // len(nodes))), 1)}
-        )
+        options = self.options
+        resources = self.ray.cluster_resources()
+        gpus = int(resources.get("GPU", 0))
+        on_gpus = self.identity.device == "cuda" or (self.identity.device == "meta" and gpus > 0)
+        if on_gpus:
+            room = gpus // options.gpus_per_worker
+            workers = options.workers or room
+            each_takes = count(options.gpus_per_worker, "GPU")
+            share = {"num_gpus": options.gpus_per_worker}
+        else:
+            cores = [node["Resources"].get("CPU") for node in self.ray.nodes() if node["Alive"]]
+            cores = [number for number in cores if number]
+            room = int(resources.get("CPU", 0))
+            workers = options.workers or len(cores)
+            each_takes = "a CPU core"
+        if not 0 < workers <= room:
+            raise ValueError(f"each worker takes {each_takes}, and the cluster has room for {room}, not {workers or 1}")
+        if not on_gpus:
+            workers_per_node = math.ceil(workers / len(cores))
+            share = {"num_cpus": max(int(min(cores) // workers_per_node), 1)}
         actor = self.ray.remote(Worker).options(**share, max_restarts=RESTARTS, max_task_retries=RESTARTS)
-        return [
-            actor.remote(asdict(identity), self.profile.to_dict(), self.kind, self.max_rows) for _ in range(workers)
-        ]
+        arguments = (asdict(self.identity), self.profile.to_dict(), options.engine, options.max_rows)
+        return [actor.remote(*arguments) for _ in range(workers)]
 
-    def _agreed(self) -> tuple[Identity, str | None]:
+    def _load_everywhere(self) -> tuple[Identity, str | None]:
         reports = self._get([actor.load.remote() for actor in self.actors])
-        (identity, stamp), own = reports[0], self.identity
-        if any(other != identity for other, _ in reports) or own.digest not in (None, identity.digest):
+        identity, stamp = reports[0]
+        if any(other != identity for other, _ in reports) or self.identity.digest not in (None, identity.digest):
             raise ValueError(
-                f"the workers did not all load the same weights on the same kind of device; check {own.name} on each "
-                "machine"
+                "the workers did not all load the same weights on the same kind of device; check "
+                f"{self.identity.name} on each machine"
             )
         say(f"{count(len(self.actors), 'worker')} loaded {identity.label} in {identity.dtype} on {identity.device}.")
         return identity, stamp
@@ -134,26 +140,33 @@ class Cluster:
             with self.opened():
                 yield from self.run(jobs, alone, on_progress)
             return
-        trees: dict[tuple[int, ...], list[int]] = {}
-        for index, job in sorted(enumerate(jobs), key=lambda pair: len(pair[1].prompt.ids)):
-            trees.setdefault(job.prompt.ids, []).append(index)
-        size = min(PROMPTS_A_DEAL, -(-len(trees) // (2 * len(self.actors))))
-        whole = list(trees.values())
-        deals = deque([*itertools.chain(*whole[start : start + size])] for start in range(0, len(whole), size))
-        idle, dealt = list(self.actors), len(deals)
+        waiting = deque(self._chunks(jobs))
+        total = len(waiting)
+        idle = list(self.actors)
         busy: dict[Any, tuple[Any, list[int]]] = {}
-        while deals or busy:
-            while deals and idle:
-                actor, deal = idle.pop(), deals.popleft()
-                busy[actor.run.remote([jobs[index] for index in deal], [alone[index] for index in deal])] = actor, deal
+        while waiting or busy:
+            while waiting and idle:
+                actor = idle.pop()
+                chunk = waiting.popleft()
+                pending = actor.run.remote([jobs[index] for index in chunk], [alone[index] for index in chunk])
+                busy[pending] = (actor, chunk)
             (ready,), _ = self.ray.wait(list(busy))
-            actor, deal = busy.pop(ready)
-            done, work = self._get(ready)  # Ray deals a killed actor's work again, once it has restarted
+            actor, chunk = busy.pop(ready)
+            finished, work = self._get(ready)  # Ray runs a killed actor's chunk again, once it has restarted
             self.work.add(work)
-            for place, tokens in done.items():
-                yield deal[place], tokens
+            for position, tokens in finished.items():
+                yield chunk[position], tokens
             idle.append(actor)
-            on_progress(1 - (len(deals) + len(busy)) / dealt)
+            on_progress(1 - (len(waiting) + len(busy)) / total)
+
+    def _chunks(self, jobs: Sequence[Job]) -> list[list[int]]:
+        """The jobs' indices, shortest prompts first. Jobs with one prompt stay together, since they share work."""
+        by_prompt: dict[tuple[int, ...], list[int]] = {}
+        for index, job in enumerate(jobs):
+            by_prompt.setdefault(job.prompt.ids, []).append(index)
+        groups = [by_prompt[ids] for ids in sorted(by_prompt, key=len)]
+        size = min(PROMPTS_A_CHUNK, math.ceil(len(groups) / (2 * len(self.actors))))
+        return [list(itertools.chain(*groups[start : start + size])) for start in range(0, len(groups), size)]
 
 
 def start_local_ray(cpus: int) -> Any:

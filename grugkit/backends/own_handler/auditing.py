@@ -13,7 +13,7 @@ from ...serving.parameters import Setting
 from ...serving.profile import Profile, Resolver
 from .. import forms
 from .findings import Finding, find
-from .probing import OwnHandler
+from .probing import ProbedHandler
 
 
 @dataclass(frozen=True, repr=False)
@@ -26,45 +26,53 @@ class Audit:
     notes: list[str]
 
     def _facts(self) -> dict[str, str]:
-        return {
+        facts = {
             "Request": f"{self.form}, answered in {self.field}",
             "Defaults": ", ".join(f"{name}={value}" for name, value in self.defaults.items()) or "none were seen",
             "Ignored parameters": ", ".join(self.ignored) or "none",
-            **({"Note": " ".join(self.notes)} if self.notes else {}),
-            "Findings": str(len(self.findings) or "none"),
         }
+        if self.notes:
+            facts["Note"] = " ".join(self.notes)
+        facts["Findings"] = str(len(self.findings) or "none")
+        return facts
 
     def __repr__(self) -> str:
         lines = [textwrap.fill(f"{name}: {text}", 100, subsequent_indent="  ") for name, text in self._facts().items()]
         for number, finding in enumerate(self.findings, 1):
-            parts = (
-                textwrap.fill(text, 100, initial_indent="   ", subsequent_indent="   ")
-                for text in (finding.evidence, f"Fix: {finding.fix}")
-            )
-            lines += ["", f"{number}. {finding.title}", *parts]
+            lines += ["", f"{number}. {finding.title}"]
+            for text in (finding.evidence, f"Fix: {finding.fix}"):
+                lines.append(textwrap.fill(text, 100, initial_indent="   ", subsequent_indent="   "))
         return "\n".join(lines)
 
     def _repr_html_(self) -> str:
         facts = "".join(markup.paragraph(text, lead=f"{name}:") for name, text in self._facts().items())
-        table = pd.DataFrame([finding[1:] for finding in self.findings], columns=["finding", "evidence", "fix"])
-        return facts + (markup.table(table) if self.findings else "")
+        if not self.findings:
+            return facts
+        rows = [(finding.title, finding.evidence, finding.fix) for finding in self.findings]
+        return facts + markup.table(pd.DataFrame(rows, columns=["finding", "evidence", "fix"]))
 
 
 def audit(folder: str | os.PathLike, *, form: Any = None, field: str | None = None) -> Audit:
-    """Load a folder's `handler.py` as the endpoint does, and probe it. This runs its code."""
-    report = _report(OwnHandler(folder, form, field))
+    """Find out what a folder's `handler.py` really does, by sending it requests. This runs its code.
+
+    Print the result to see the defaults that reach `generate`, the request parameters that have no effect, and each
+    fault with its evidence and its fix. `form` and `field` are as for `gk.load_handler`.
+    """
+    report = _report(ProbedHandler(folder, form, field))
     hardware.release_memory()
     return report
 
 
-def _report(probed: OwnHandler) -> Audit:
+def _report(probed: ProbedHandler) -> Audit:
     findings = find(probed)
-    if probed.opaque:
+    if probed.is_opaque:
         defaults = probed.defaults
         notes = [
             "It makes no call of generate, so only its replies and the parameters that it looks up could be checked."
         ]
     else:
         defaults = Resolver(Profile(defaults=probed.defaults), {}, seq2seq=False).setting({})
-        notes = [f"It calls generate {len(probed.first.calls)} times a request."] * (len(probed.first.calls) > 1)
+        notes = []
+        if len(probed.first.calls) > 1:
+            notes.append(f"It calls generate {len(probed.first.calls)} times a request.")
     return Audit(defaults, probed.ignored, findings, probed.form, forms.spell(probed.field), notes)

@@ -5,7 +5,7 @@ import copy
 import os
 import uuid
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -18,21 +18,23 @@ from ...common.messages import say
 from ...common.progress import ProgressCallback, no_progress
 from ...decoding import hardware
 from ...examples.columns import for_template
+from ...serving.jobs import Job
 from ...serving.parameters import SAMPLING_ONLY, Setting
 from ...serving.profile import Profile, Resolver
 from .. import forms
 from ..protocol import Generation, Identity, Options, Task
-from ..tokens import NO_WORKERS, identity_of, own_token_ids, reason_to_run_alone, rounds, stored_apart, undated
-from . import deployment, wiring, wrapper
-from .probing import ASKED, PROBES, OwnHandler
-from .runner import Request, Runner
-from .tap import Call
+from ..tokens import NO_WORKERS, identity_of, own_token_ids, reason_to_run_alone, stored_apart, undated
+from . import deployment, wrapper
+from .interceptor import GenerateCall
+from .probing import ASKED, PROBES, ProbedHandler
+from .runner import HandlerRequest, RequestRunner
+from .settings import check_overrides, facts_of, overrides_for, request_parameters
 
 SOURCE_FILES = (".py", ".json", ".txt", ".jinja", ".yaml", ".yml", ".toml", ".model")
 
 
 def load_handler(folder: str | os.PathLike, form: Any, field: str | None) -> "HandlerBackend":
-    probed = OwnHandler(folder, form, field)
+    probed = ProbedHandler(folder, form, field)
     backend = HandlerBackend(probed)
     say(
         f"Loaded the handler in {backend.identity.label}. It takes {probed.form}, and its text is "
@@ -44,23 +46,26 @@ def load_handler(folder: str | os.PathLike, form: Any, field: str | None) -> "Ha
 class HandlerBackend:
     builds_prompts = False
 
-    def __init__(self, probed: OwnHandler) -> None:
-        self._probed, self._runner = probed, Runner(probed, "generate", None)
-        folder, self._engine = probed.file.parent, "auto"
-        self._columns = sorted(
-            forms.placeholders([probed.form, probed.chat_form]) - {"input", "messages", "parameters"}
-        )
-        unknown = Identity(None, "unknown", "unknown", "unknown")
-        self.identity = replace(unknown if probed.model is None else identity_of(probed.model), name=str(folder))
+    def __init__(self, probed: ProbedHandler) -> None:
+        folder = probed.file.parent
+        self.identity = Identity(str(folder), "unknown", "unknown", "unknown")
+        if probed.model is not None:
+            self.identity = identity_of(probed.model, str(folder))
         self.profile = Profile(defaults=probed.defaults)
         self.resolver = Resolver(self.profile, {}, bool(probed.model and probed.model.config.is_encoder_decoder))
-        self._requests: dict[str, Setting] = {}  # for each setting, the request parameters that bring it about
-        self._facts, self._overlaid = wiring.facts(probed), set[str]()  # the settings that no request can
+        placeholders = forms.placeholders([probed.form, probed.chat_form])
+        self.prompt_columns = sorted(placeholders - {"input", "messages", "parameters"})
+        self._probed = probed
+        self._engine = "auto"
+        self._runner = RequestRunner(probed, "generate", None)
+        self._facts = facts_of(probed)
+        self._requests: dict[str, Setting] = {}  # for each setting, the parameters that its requests carry
+        self._overridden: set[str] = set()  # the settings that no request can ask for
         self._original = self._describe_original(folder)
         self._stamp = self._take_stamp(folder)
 
     @property
-    def probed(self) -> OwnHandler:
+    def probed(self) -> ProbedHandler:
         if not vars(self._probed):
             raise RuntimeError(f"the handler in {self.identity.label} is closed; load it again")
         return self._probed
@@ -73,19 +78,21 @@ class HandlerBackend:
     def generate(self, input: Any, seed: int | None, parameters: Mapping[str, Any]) -> str:
         self._refuse_ignored(parameters)
         probed = self.probed
-        if probed.opaque or parameters.keys() <= probed.wire_names.keys():
-            named = {probed.wire_names.get(name, name): value for name, value in parameters.items()}
-            request = Request(probed.body(input, named), seed, {})
+        if probed.is_opaque or parameters.keys() <= probed.request_names.keys():
+            named = {probed.request_names.get(name, name): value for name, value in parameters.items()}
+            request = HandlerRequest(probed.body(input, named), seed, {})
         else:
             setting = space.resolve(parameters, self.resolver)
-            request = Request(probed.body(input, self._parameters(setting)), seed, wiring.laid(setting, self._facts))
+            request = HandlerRequest(
+                probed.body(input, self._parameters(setting)), seed, overrides_for(setting, self._facts)
+            )
         return self._runner.call(request, seed)["output"]
 
     def prompt(self, input: Any) -> str:
-        exchange = self.probed.probe(self.probed.body(input), really=False)
+        exchange = self.probed.probe(self.probed.body(input), real_step=False)
         if not exchange.calls:
             raise ValueError(f"no prompt reached generate: {exchange.failure or 'the handler does not call it'}")
-        return self.probed.text_of(exchange.calls[self.probed.main])
+        return self.probed.text_of(exchange.calls[self.probed.main_call])
 
     def with_profile(self, profile: Any) -> "HandlerBackend":
         raise ValueError(
@@ -93,16 +100,14 @@ class HandlerBackend:
         )
 
     def close(self) -> None:
-        vars(self._probed).clear()  # which every sweep's sibling shares
+        vars(self._probed).clear()  # the copies that `for_sweep` made share it
         hardware.release_memory()
 
-    def columns(self) -> list[str]:
-        return self._columns
-
     def default_space(self, resolver: Resolver) -> list[space.Grid]:
-        """Without a call of `generate` to lay values over, only as far as the handler reads them."""
-        grids, honoured = space.default_space(resolver), self.probed.wire_names
-        if self.probed.opaque:
+        """Where there is no call of `generate` to override, only the parameters that the handler reads."""
+        grids = space.default_space(resolver)
+        honoured = self.probed.request_names
+        if self.probed.is_opaque:
             grids = [{n: values for n, values in grid.items() if n == "do_sample" or n in honoured} for grid in grids]
             grids = [grid for grid in grids if grid["do_sample"] == [False] or "temperature" in honoured]
         if len(space.plan(grids, resolver).settings) < 2:
@@ -114,15 +119,17 @@ class HandlerBackend:
 
     def _refuse_ignored(self, names: Any) -> None:
         names = list(names)
-        if prompts := [name for name in names if name in space.PROMPT_AXES]:
+        prompts = [name for name in names if name in space.PROMPT_AXES]
+        if prompts:
             raise ValueError(
                 f"this model's prompts come from its handler.py, so {prompts[0]} cannot vary; to tune the prompt, "
                 "describe the handler as a gk.Profile and use gk.load"
             )
-        if ignored := [name for name in names if self.probed.opaque and name in self.probed.ignored]:
+        ignored = [name for name in names if name in self.probed.ignored]
+        if ignored and self.probed.is_opaque:
             raise ValueError(
                 f"the handler ignores {', '.join(ignored)} in a request, so every value would give the same outputs. "
-                f"It honours {', '.join(self.probed.wire_names) or 'no parameter'}. "
+                f"It honours {', '.join(self.probed.request_names) or 'no parameter'}. "
                 "It makes no call of generate to lay a value over; make it pass the parameter on, or leave it out."
             )
 
@@ -132,12 +139,13 @@ class HandlerBackend:
         probed = self.probed
         self._refuse_ignored(name for setting in settings for name in space.prompt_of(setting))
         varied = space.varying(settings)
-        self._refuse_ignored(
-            n for n in dict.fromkeys(axes) if n in varied and (n != "do_sample" or not probed.wire_names)
-        )
+        swept = [name for name in dict.fromkeys(axes) if name in varied]
+        if probed.request_names:  # a temperature can stand for do_sample
+            swept = [name for name in swept if name != "do_sample"]
+        self._refuse_ignored(swept)
         for setting in settings:
             self._parameters(setting)
-        if probed.opaque:
+        if probed.is_opaque:
             return [
                 "The handler makes no call of generate, so each request runs by itself and nothing confirms that it "
                 "applies a setting. Baseline values that it does not show are assumed to be transformers'; state them "
@@ -148,41 +156,39 @@ class HandlerBackend:
             "gets, leave that to it; any other value is fixed."
             for name, value in self._facts["by_input"].items()
         ]
-        stated = {*stated, *["temperature"] * ("do_sample" in stated)}
-        if unstated := [name for name in probed.unstated() if name not in stated]:
+        if "do_sample" in stated:
+            stated = [*stated, "temperature"]
+        unstated = [name for name in probed.unstated() if name not in stated]
+        if unstated:
             cautions.append(
                 f"Which baseline is served? The handler leaves {', '.join(unstated)} to its pipeline, which is greedy "
                 "with 20 new tokens under transformers 4.51.3, as on Inference Endpoints, and samples at 0.7 with 256 "
                 "under 5. This sweep takes the latter. If the former is served, pass "
                 "baseline={'temperature': 0, 'max_new_tokens': 20}."
             )
-        echoes = ASKED in forms.follow(probed.first.reply, probed.field)
-        return (
-            cautions
-            + ["The handler's reply repeats the prompt, and the scores count that text; see gk.audit."] * echoes
-        )
+        if ASKED in forms.follow(probed.first.reply, probed.field):
+            cautions.append("The handler's reply repeats the prompt, and the scores count that text; see gk.audit.")
+        return cautions
 
     def _parameters(self, setting: Setting) -> Setting:
-        if (key := space.key(setting)) not in self._requests:
-            parameters = wiring.by_request(self.probed, setting, self.resolver.setting({}))
+        key = space.key(setting)
+        if key not in self._requests:
+            parameters = request_parameters(self.probed, setting, self.resolver.setting({}))
             if parameters is None:
-                wiring.check_overlay(self.probed, setting, self._facts)
-                self._overlaid.add(key)
+                check_overrides(self.probed, setting, self._facts)
+                self._overridden.add(key)
             self._requests[key] = parameters or {}
         return self._requests[key]
 
     def _take_stamp(self, folder: Path) -> str:
         """A handler may load anything, so this goes by its files, its weights and what it sends to `generate`."""
         probed = self.probed
-        if probed.opaque:  # nothing shows what it depends on
+        if probed.is_opaque:  # nothing shows what it depends on
             return uuid.uuid4().hex
-        folders = {folder, Path(self._original["folder"])}
-        files = sorted(
-            file
-            for each in folders
-            for file in {*each.glob("*"), *each.glob("[!.]*/*.py")}
-            if file.suffix in SOURCE_FILES and file.is_file()
-        )
+        files: list[Path] = []
+        for each in {folder, Path(self._original["folder"])}:
+            files += {*each.glob("*"), *each.glob("[!.]*/*.py")}
+        files = sorted(file for file in files if file.suffix in SOURCE_FILES and file.is_file())
         with undated():
             calls = [(call.ids, call.values, _weights(call)) for call in probed.probe(probed.first.request).calls]
         return fingerprint(
@@ -196,38 +202,38 @@ class HandlerBackend:
     def for_sweep(self, options: Options) -> "HandlerBackend":
         if options.workers or options.cluster:
             raise ValueError(NO_WORKERS)
-        sibling = copy.copy(self)
-        sibling._runner, sibling._engine = Runner(self.probed, options.engine, options.max_rows), options.engine
-        return sibling
+        backend = copy.copy(self)
+        backend._engine = options.engine
+        backend._runner = RequestRunner(self.probed, options.engine, options.max_rows)
+        return backend
 
     def opened(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
     def _given(self, task: Task) -> dict[str, Any]:
-        return {
-            name: value for name, value in for_template(task.example, self._columns).items() if name != "references"
-        }
+        columns = for_template(task.example, self.prompt_columns)
+        return {name: value for name, value in columns.items() if name != "references"}
 
-    def _request(self, task: Task) -> Request:
+    def _request(self, task: Task) -> HandlerRequest:
         body = self.probed.body(self._given(task), self._parameters(task.setting))
-        return Request(body, task.seed, wiring.laid(task.setting, self._facts))
-
-    def check(self, task: Task) -> None:
-        self._runner.plan(self._request(task))
+        return HandlerRequest(body, task.seed, overrides_for(task.setting, self._facts))
 
     def shortens(self, task: Task) -> bool:
         self._request(task)
         return False  # as far as anyone can tell
 
     def batches(self, task: Task) -> bool:
-        return rounds(self.identity) and not isinstance(self._runner.plan(self._request(task)), str)
+        return isinstance(self._runner.plan(self._request(task)), Job)
 
     def fingerprint(self) -> str:
         return self._stamp
 
     def key(self, task: Task) -> str:
-        request = self._request(task)[: 3 if space.key(task.setting) in self._overlaid else 2]
-        return fingerprint(self._stamp, request, stored_apart(task, self.identity, self._engine))
+        request = self._request(task)
+        parts = [request.body, request.seed]
+        if space.key(task.setting) in self._overridden:
+            parts.append(request.overrides)
+        return fingerprint(self._stamp, parts, stored_apart(task, self.identity, self._engine))
 
     def run(
         self, tasks: Sequence[Task], on_progress: ProgressCallback = no_progress
@@ -245,17 +251,14 @@ class HandlerBackend:
     def request(self, task: Task) -> dict[str, Any]:
         return self.probed.body(self._given(task))
 
-    def save(self, folder: Path) -> None:
-        raise ValueError("a handler of your own loads its weights itself, so grugkit cannot save them")
-
     def serving(self, defaults: Setting) -> Callable[[dict[str, Any]], Any]:
         setting = self.resolver.setting(defaults)
         self._parameters(setting)
         section = deployment.section(self._original, setting)
 
         def serve(body: dict[str, Any]) -> Any:
-            request, overlay = wrapper.prepare(body, section)
-            exchange = self.probed.send(request, Call.run, seed=0, overlay=overlay)
+            request, overrides = wrapper.prepare(body, section)
+            exchange = self.probed.send(request, GenerateCall.run, seed=0, overrides=overrides)
             if exchange.error:
                 raise exchange.error
             return exchange.reply
@@ -264,25 +267,29 @@ class HandlerBackend:
 
     def _describe_original(self, folder: Path) -> dict[str, Any]:
         """If the handler is itself an export, the next export wraps the same original, not the wrapper."""
-        probed, earlier = self.probed, deployment.earlier_export(folder) or {}
+        probed = self.probed
+        earlier = deployment.earlier_export(folder) or {}
         source = folder / earlier.get("file", "handler.py")
-        sampling = {name: value for name, value in self.resolver.defaults.items() if name in SAMPLING_ONLY and value}
-        sampling = {"do_sample": True, "num_beams": 1, **sampling}
-        warmed = probed.reaching({"temperature": PROBES["temperature"][0][0]}) or self.resolver.defaults
+        sampling = {"do_sample": True, "num_beams": 1}
+        sampling |= {name: value for name, value in self.resolver.defaults.items() if name in SAMPLING_ONLY and value}
+        for_sampling = {name: value for name, value in sampling.items() if name in probed.request_names}
+        with_temperature = probed.effective_setting({"temperature": PROBES["temperature"].values[0]})
+        temperature_samples = bool((with_temperature or self.resolver.defaults)["do_sample"])
+        facts = dict(self._facts)
+        if facts:
+            facts |= {name: earlier[name] for name in ("names", "written") if name in earlier}
         return {
             "source": str(source),
             "digest": file_digest(source),
             "folder": earlier.get("folder") or str(folder),
-            "home": list(probed.home),
-            "temperature_samples": earlier.get("temperature_samples", bool(warmed["do_sample"])),
-            "for_sampling": earlier.get("for_sampling")
-            or {n: v for n, v in sampling.items() if n in probed.wire_names},
+            "home": list(probed.parameter_path),
+            "temperature_samples": earlier.get("temperature_samples", temperature_samples),
+            "for_sampling": earlier.get("for_sampling") or for_sampling,
             "sample_request": probed.body(),
             "earlier_parameters": earlier.get("parameters", {}),
             "requests": self._requests,
             "fields": probed.fields,
-            "facts": self._facts
-            | {name: earlier[name] for name in ("names", "written") if name in earlier and self._facts},
+            "facts": facts,
         }
 
     def describe(self) -> dict[str, Any]:
@@ -295,7 +302,7 @@ class HandlerBackend:
         }
 
 
-def _weights(call: Call) -> list[Any]:
+def _weights(call: GenerateCall) -> list[Any]:
     """A sum and a few values of every tensor: any training changes them."""
     tensors = [tensor.detach() for tensor in call.model.parameters() if not tensor.is_meta]
     return [(tensor.sum(dtype=torch.float32).item(), tensor.flatten()[:8].tolist()) for tensor in tensors]

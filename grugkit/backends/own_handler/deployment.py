@@ -12,7 +12,8 @@ from ...serving.profile import CONFIG_NAME, read_config
 from ...space import key
 from ..local.deployment import PINNED_TRANSFORMERS, unlike_pinned
 from ..local.joining import joined
-from . import wiring, wrapper
+from . import wrapper
+from .settings import overrides_for
 
 ORIGINAL_NAME = "original_handler.py"
 OPENING = '''"""Serve the handler that lies beside this file, with the tuned defaults of `handler_config.json`.
@@ -24,9 +25,12 @@ Whatever a request could set before, it still can. The original handler is uncha
 
 def earlier_export(folder: Path) -> dict[str, Any] | None:
     """The `original` section, if `folder` is an export whose wrapper is still in place."""
-    config = read_config(folder) if (folder / CONFIG_NAME).is_file() else {}
-    ours = config.get("files", {}).get("handler.py") == file_digest(folder / "handler.py")
-    return config.get("original") if ours else None
+    if not (folder / CONFIG_NAME).is_file():
+        return None
+    config = read_config(folder)
+    if config.get("files", {}).get("handler.py") != file_digest(folder / "handler.py"):
+        return None
+    return config.get("original")
 
 
 def has_own_handler(folder: Path) -> bool:
@@ -46,7 +50,7 @@ def section(original: dict[str, Any], setting: Setting) -> dict[str, Any]:
         "samples": setting["do_sample"],
         **{name: original[name] for name in kept},
         "fields": original.get("fields", []),
-        **wiring.laid(setting, original.get("facts", {})),
+        **overrides_for(setting, original.get("facts", {})),
     }
 
 
@@ -74,5 +78,7 @@ class WrapperDeployment:
             shutil.copyfile(requirements, staged / requirements.name)
         for reason in unlike_pinned(setting):
             warn(f"The endpoint's transformers {PINNED_TRANSFORMERS} {reason}; serve this export under transformers 5.")
-        in_place = {"folder": None} if Path(original["folder"]) == folder.resolve() else {}
-        return {"original": section(original, setting) | in_place}, {"handler.py": original["digest"]}
+        config = section(original, setting)
+        if Path(original["folder"]) == folder.resolve():
+            config["folder"] = None
+        return {"original": config}, {"handler.py": original["digest"]}

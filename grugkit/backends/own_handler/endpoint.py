@@ -2,11 +2,26 @@
 
 import contextlib
 import os
+import re
 import sys
 import types
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+import torch
+import transformers
+
+# Errors by which transformers 5 refuses what 4 took, and the change that runs under both.
+REMOVED_IN_VERSION_5 = {
+    r"task (summarization|translation|text2text-generation)": (
+        "Replace the pipeline with AutoModelForSeq2SeqLM and its generate"
+    ),
+    r"load_in_[48]bit": "Pass quantization_config=BitsAndBytesConfig(...) in place of load_in_*bit",
+}
+NO_GPU = (
+    r"not compiled with CUDA|no NVIDIA driver|No CUDA GPUs|CUDA.{0,20}(not available|required)|(needs|requires) a GPU"
+)
 
 
 def handler_file(folder: str | os.PathLike) -> Path:
@@ -17,14 +32,31 @@ def handler_file(folder: str | os.PathLike) -> Path:
     return file
 
 
+def known_cause(failure: str) -> str | None:
+    """Why a handler that works on its endpoint fails like this here, and what to do. None if that is not known."""
+    for pattern, change in REMOVED_IN_VERSION_5.items():
+        if re.search(pattern, failure):
+            return (
+                f"It needs transformers 4, as on the endpoint, and this is {transformers.__version__}. {change}; that "
+                "also runs under 4.51.3. Or tune it where it runs, with gk.connect(url, kind='handler')."
+            )
+    if not torch.cuda.is_available() and re.search(NO_GPU, failure, re.I):
+        return (
+            "It needs a CUDA GPU, and there is none here. Run grugkit on a machine with one, or have the handler ask "
+            "torch.cuda.is_available() first, or tune it where it runs, with gk.connect(url, kind='handler')."
+        )
+    return None
+
+
 class Endpoint:
     """The `EndpointHandler` of a file. Making one runs the file's code."""
 
     def __init__(self, file: Path) -> None:
-        self.folder, self._modules = file.parent, {"handler": types.ModuleType("handler")}
-        self._paths = [str(self.folder)]
-        module = self._modules["handler"]
+        module = types.ModuleType("handler")
         module.__file__ = str(file)
+        self.folder = file.parent
+        self._modules = {"handler": module}
+        self._paths = [str(self.folder)]
         with self._own_imports():
             exec(compile(file.read_bytes(), file, "exec", dont_inherit=True), vars(module))
             if not hasattr(module, "EndpointHandler"):
@@ -37,8 +69,10 @@ class Endpoint:
 
     @contextlib.contextmanager
     def _own_imports(self) -> Iterator[None]:
-        """A handler may import the modules beside it. Only it sees them, as the next one may have namesakes."""
-        path, bytecode, before = sys.path[:], sys.dont_write_bytecode, sys.modules.copy()
+        """A handler may import the modules beside it. Only it sees them, as another's may have those names."""
+        path = sys.path.copy()
+        bytecode = sys.dont_write_bytecode
+        before = sys.modules.copy()
         sys.path[:0] = self._paths
         sys.modules.update(self._modules)
         sys.dont_write_bytecode = True
@@ -48,12 +82,17 @@ class Endpoint:
             added = [entry for entry in sys.path if entry not in path]
             libraries = [entry for entry in added if "site-packages" in str(entry)]  # some extend the path themselves
             self._paths = [entry for entry in added if entry not in libraries]
-            homes = [Path(entry) for entry in self._paths]
             for name in sys.modules.keys() - before.keys() - self._modules.keys():
-                top = name.partition(".")[0]
-                if any((home / f"{top}.py").is_file() or (home / top / "__init__.py").is_file() for home in homes):
+                if self._is_own_module(name):
                     self._modules[name] = sys.modules[name]
             for name in self._modules:
                 sys.modules.pop(name, None)
             sys.modules.update({name: before[name] for name in self._modules if name in before})
-            sys.path[:], sys.dont_write_bytecode = path + libraries, bytecode
+            sys.path[:] = path + libraries
+            sys.dont_write_bytecode = bytecode
+
+    def _is_own_module(self, name: str) -> bool:
+        top = name.partition(".")[0]
+        return any(
+            Path(path, f"{top}.py").is_file() or Path(path, top, "__init__.py").is_file() for path in self._paths
+        )

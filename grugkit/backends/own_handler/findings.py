@@ -1,14 +1,14 @@
 """The faults of a handler, each shown by a request."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
 from ...serving.checkpoint import as_ids
-from ...serving.parameters import Setting
+from ...serving.parameters import SAME_LENGTH, Setting
 from .. import forms
-from .probing import ASKED, PROBES, WRITTEN, OwnHandler, active
+from .probing import ASKED, PROBES, WRITTEN, ProbedHandler, active
 
 LONGEST_PROBE = 140_000  # tokens
 EARLIER = "Where do otters sleep"
@@ -24,27 +24,23 @@ class Finding(NamedTuple):
         return f"{self.title}. {self.evidence} Fix: {self.fix}"
 
 
-def find(probed: OwnHandler) -> list[Finding]:
+def find(probed: ProbedHandler) -> list[Finding]:
     """Each kind once, with its first evidence."""
-    usable = [] if probed.opaque else _working_forms(probed)
-    prompts = tuple(partial(check, usable=usable) for check in (_doubled_bos, _lost_tail, _dropped_turns, _no_end))
-    settings = (
-        _false_as_true,
-        _inactive_temperature,
-        _discarded_defaults,
-        _leaking_parameters,
-        _ignored_seed,
-        _unstated,
-    )
+    checks: list[Callable[[ProbedHandler], Iterator[Finding]]] = [_no_parameters, _echo, _crashes]
+    if not probed.is_opaque:
+        usable = _working_forms(probed)
+        checks += [partial(check, usable=usable) for check in (_doubled_bos, _lost_tail, _dropped_turns, _no_end)]
+        checks += [_false_as_true, _inactive_temperature, _discarded_defaults, _leaking_parameters]
+        checks += [_ignored_seed, _unstated]
     found: dict[str, Finding] = {}
-    for check in (_no_parameters, _echo, _crashes, *(() if probed.opaque else prompts + settings)):
+    for check in checks:
         for finding in check(probed):
             found.setdefault(finding.kind, finding)
     return list(found.values())
 
 
-def _no_parameters(probed: OwnHandler) -> Iterator[Finding]:
-    if not probed.wire_names:
+def _no_parameters(probed: ProbedHandler) -> Iterator[Finding]:
+    if not probed.request_names:
         yield Finding(
             "ignores_parameters",
             "The request's parameters are ignored",
@@ -53,7 +49,7 @@ def _no_parameters(probed: OwnHandler) -> Iterator[Finding]:
         )
 
 
-def _echo(probed: OwnHandler) -> Iterator[Finding]:
+def _echo(probed: ProbedHandler) -> Iterator[Finding]:
     text = forms.follow(probed.first.reply, probed.field)
     if ASKED in text:
         yield Finding(
@@ -65,22 +61,28 @@ def _echo(probed: OwnHandler) -> Iterator[Finding]:
         )
 
 
-def _working_forms(probed: OwnHandler) -> list[Any]:
+def _working_forms(probed: ProbedHandler) -> list[Any]:
     """Every usual request form whose input reaches a prompt, since handlers often build each one's apart."""
-    candidates = [probed.form, *filter(None, [probed.chat_form]), *forms.TEXT_FORMS, *forms.CHAT_FORMS]
-    prompts = [(form, _prompt(probed, ASKED, form)) for n, form in enumerate(candidates) if form not in candidates[:n]]
-    return [form for form, prompt in prompts if ASKED in prompt and f"'{ASKED}'" not in prompt]
+    usable = []
+    for form in (probed.form, probed.chat_form, *forms.TEXT_FORMS, *forms.CHAT_FORMS):
+        if form and form not in usable:
+            prompt = _prompt(probed, ASKED, form)
+            if ASKED in prompt and f"'{ASKED}'" not in prompt:
+                usable.append(form)
+    return usable
 
 
-def _prompt(probed: OwnHandler, given: Any, form: Any) -> str:
-    calls = probed.probe(probed.asking(given, form), really=False).calls
-    return probed.text_of(calls[probed.main]) if len(calls) == len(probed.first.calls) else ""
+def _prompt(probed: ProbedHandler, given: Any, form: Any) -> str:
+    calls = probed.probe(probed.probe_body(given, form), real_step=False).calls
+    if len(calls) != len(probed.first.calls):
+        return ""
+    return probed.text_of(calls[probed.main_call])
 
 
-def _doubled_bos(probed: OwnHandler, usable: list[Any]) -> Iterator[Finding]:
+def _doubled_bos(probed: ProbedHandler, usable: list[Any]) -> Iterator[Finding]:
     bos = probed.tokenizer.bos_token_id
     for form in usable:
-        for call in probed.probe(probed.body(form=form), really=False).calls:
+        for call in probed.probe(probed.body(form=form), real_step=False).calls:
             if call.ids[:2] == (bos, bos):
                 yield Finding(
                     "doubled_bos",
@@ -91,13 +93,15 @@ def _doubled_bos(probed: OwnHandler, usable: list[Any]) -> Iterator[Finding]:
                 )
 
 
-def _lost_tail(probed: OwnHandler, usable: list[Any]) -> Iterator[Finding]:
+def _lost_tail(probed: ProbedHandler, usable: list[Any]) -> Iterator[Finding]:
     context = getattr(probed.model.config.get_text_config(decoder=True), "max_position_embeddings", None) or 4096
     words = min(context, LONGEST_PROBE) + 64
     for form in usable:
         tail = _prompt(probed, ASKED, form).rpartition(ASKED)[2]
-        long = "word " * words + ASKED
-        if tail.strip() and (text := _prompt(probed, long, form)) and not text.endswith(tail.lstrip()):
+        if not tail.strip():
+            continue
+        text = _prompt(probed, "word " * words + ASKED, form)
+        if text and not text.endswith(tail.lstrip()):
             yield Finding(
                 "lost_tail",
                 "Truncating a long input cuts off the template's tail",
@@ -106,12 +110,15 @@ def _lost_tail(probed: OwnHandler, usable: list[Any]) -> Iterator[Finding]:
             )
 
 
-def _dropped_turns(probed: OwnHandler, usable: list[Any]) -> Iterator[Finding]:
+def _dropped_turns(probed: ProbedHandler, usable: list[Any]) -> Iterator[Finding]:
     turns = [("user", EARLIER), ("assistant", WRITTEN), ("user", ASKED)]
-    for form in (form for form in usable if "messages" in forms.placeholders(form)):
-        both = "input" in forms.placeholders(form)
-        prompt = "" if both else _prompt(probed, [{"role": role, "content": text} for role, text in turns], form)
-        if ASKED in prompt and (lost := [text for _, text in turns if text not in prompt]):
+    for form in usable:
+        placeholders = forms.placeholders(form)
+        if "messages" not in placeholders or "input" in placeholders:
+            continue
+        prompt = _prompt(probed, [{"role": role, "content": text} for role, text in turns], form)
+        lost = [text for _, text in turns if text not in prompt]
+        if ASKED in prompt and lost:
             yield Finding(
                 "dropped_turns",
                 "Turns of a conversation never reach the model",
@@ -120,8 +127,9 @@ def _dropped_turns(probed: OwnHandler, usable: list[Any]) -> Iterator[Finding]:
             )
 
 
-def _no_end(probed: OwnHandler, usable: list[Any]) -> Iterator[Finding]:
-    call, words = probed.first.calls[probed.main], probed.tokenizer
+def _no_end(probed: ProbedHandler, usable: list[Any]) -> Iterator[Finding]:
+    call = probed.first.calls[probed.main_call]
+    tokenizer = probed.tokenizer
     ends = as_ids(call.values.get("eos_token_id"))
     if call.keywords.get("stopping_criteria") or call.values.get("stop_strings"):
         return
@@ -132,11 +140,12 @@ def _no_end(probed: OwnHandler, usable: list[Any]) -> Iterator[Finding]:
             "generate gets eos_token_id=None, so it always writes max_new_tokens.",
             "pass the tokenizer's eos_token_id, or leave the keyword out.",
         )
-    for form in usable if ends else ():
+        return
+    for form in usable:
         prompt = _prompt(probed, ASKED, form)
-        after = words.encode(prompt.rpartition(ASKED)[2], add_special_tokens=False)
-        special = [token for token in after if token in words.added_tokens_decoder]
-        marker = words.decode(special[:1])
+        after = tokenizer.encode(prompt.rpartition(ASKED)[2], add_special_tokens=False)
+        special = [token for token in after if token in tokenizer.added_tokens_decoder]
+        marker = tokenizer.decode(special[:1])
         if re.search(r"end|eot", marker, re.I) and "header" not in marker and special[0] not in ends:
             yield Finding(
                 "runs_past_the_end",
@@ -146,10 +155,10 @@ def _no_end(probed: OwnHandler, usable: list[Any]) -> Iterator[Finding]:
             )
 
 
-def _ignored_seed(probed: OwnHandler) -> Iterator[Finding]:
-    exchanges = [probed.probe(probed.body(parameters={"seed": seed}), really=False) for seed in (11, 12)]
-    seeds = {exchange.calls[probed.main].seed for exchange in exchanges if exchange.calls}
-    if len(seeds) == 1 and None not in seeds and "seed" in probed.looks_up():
+def _ignored_seed(probed: ProbedHandler) -> Iterator[Finding]:
+    exchanges = [probed.probe(probed.body(parameters={"seed": seed}), real_step=False) for seed in (11, 12)]
+    seeds = {exchange.calls[probed.main_call].seed for exchange in exchanges if exchange.calls}
+    if len(seeds) == 1 and None not in seeds and "seed" in probed.looked_up_names():
         yield Finding(
             "ignored_seed",
             "A request's seed is read, and has no effect",
@@ -158,8 +167,9 @@ def _ignored_seed(probed: OwnHandler) -> Iterator[Finding]:
         )
 
 
-def _unstated(probed: OwnHandler) -> Iterator[Finding]:
-    if unstated := probed.unstated():
+def _unstated(probed: ProbedHandler) -> Iterator[Finding]:
+    unstated = probed.unstated()
+    if unstated:
         yield Finding(
             "version_dependent_defaults",
             "The defaults depend on the transformers version",
@@ -169,12 +179,12 @@ def _unstated(probed: OwnHandler) -> Iterator[Finding]:
         )
 
 
-def _false_as_true(probed: OwnHandler) -> Iterator[Finding]:
+def _false_as_true(probed: ProbedHandler) -> Iterator[Finding]:
     def samples(value: Any) -> bool:
-        return bool((probed.reaching({"do_sample": value}) or {}).get("do_sample"))
+        return bool((probed.effective_setting({"do_sample": value}) or {}).get("do_sample"))
 
     def echoes(value: Any) -> bool:
-        return ASKED in repr(probed.probe(probed.body(parameters={"return_full_text": value}), really=False).reply)
+        return ASKED in repr(probed.probe(probed.body(parameters={"return_full_text": value}), real_step=False).reply)
 
     for name, is_on in (("do_sample", samples), ("return_full_text", echoes)):
         if is_on("False") and not is_on(False):
@@ -186,40 +196,40 @@ def _false_as_true(probed: OwnHandler) -> Iterator[Finding]:
             )
 
 
-def _crashes(probed: OwnHandler) -> Iterator[Finding]:
-    honoured = {wire: PROBES[name] for name, wire in probed.wire_names.items()}
-    nulls = [probed.body(parameters={wire: None}) for wire in honoured]
-    if probed.home == ("parameters",):
+def _crashes(probed: ProbedHandler) -> Iterator[Finding]:
+    honoured = {alias: PROBES[name] for name, alias in probed.request_names.items()}
+    nulls = [probed.body(parameters={alias: None}) for alias in honoured]
+    if probed.parameter_path == ("parameters",):
         nulls.insert(0, {**probed.body(), "parameters": None})
-    strings = [
-        probed.body(parameters={**{n: v for n, v in needs.items() if n in honoured}, wire: str(values[0])})
-        for wire, (values, needs) in honoured.items()
-        if isinstance(values[0], float)  # the endpoint converts whole numbers
-    ]
-    for kind, requests, fix in (
-        ("null", nulls, 'use data.get("parameters") or {}, and drop the values that are None.'),
-        (
-            "string",
-            strings,
-            "convert it with float(): a fraction in a query string, as in ?temperature=0.5, arrives as text.",
-        ),
-    ):
-        if failed := next((exchange for exchange in map(probed.probe, requests) if exchange.failure), None):
-            yield Finding(
-                f"crash_on_{kind}",
-                f"A {kind} parameter crashes the handler",
-                f"{failed.request} gave {failed.failure}.".replace("..", "."),
-                fix,
-            )
+    yield from _crash(probed, "null", nulls, 'use data.get("parameters") or {}, and drop the values that are None.')
+
+    strings = []
+    for alias, (values, needs) in honoured.items():
+        if isinstance(values[0], float):  # the endpoint converts whole numbers
+            others = {name: value for name, value in needs.items() if name in honoured}
+            strings.append(probed.body(parameters={**others, alias: str(values[0])}))
+    fix = "convert it with float(): a fraction in a query string, as in ?temperature=0.5, arrives as text."
+    yield from _crash(probed, "string", strings, fix)
 
 
-def _inactive_temperature(probed: OwnHandler) -> Iterator[Finding]:
-    call = probed.first.calls[probed.main]
+def _crash(probed: ProbedHandler, kind: str, requests: list[Any], fix: str) -> Iterator[Finding]:
+    for exchange in map(probed.probe, requests):
+        if exchange.failure:
+            evidence = f"{exchange.request} gave {exchange.failure}.".replace("..", ".")
+            yield Finding(f"crash_on_{kind}", f"A {kind} parameter crashes the handler", evidence, fix)
+            return
+
+
+def _inactive_temperature(probed: ProbedHandler) -> Iterator[Finding]:
+    call = probed.first.calls[probed.main_call]
     own = call.keywords.get("temperature", None if call.from_pipeline else call.passed.get("temperature"))
-    warmed = probed.reaching({"temperature": 0.83, **({"do_sample": True} if "do_sample" in probed.wire_names else {})})
+    parameters: Setting = {"temperature": 0.83}
+    if "do_sample" in probed.request_names:
+        parameters["do_sample"] = True
+    seen = probed.effective_setting(parameters)
     if own not in (None, 0, 1) and not probed.defaults["do_sample"]:
         evidence = f"generate gets temperature={own} with do_sample off, so it decodes without sampling."
-    elif "temperature" in probed.wire_names and warmed and not warmed["do_sample"]:
+    elif "temperature" in probed.request_names and seen and not seen["do_sample"]:
         evidence = "A request's temperature reaches generate, but nothing turns do_sample on."
     else:
         return
@@ -231,27 +241,27 @@ def _inactive_temperature(probed: OwnHandler) -> Iterator[Finding]:
     )
 
 
-def _one_change(probed: OwnHandler) -> tuple[str, Setting] | None:
-    """A parameter that implies no other, and a request for it."""
-    name = next(
-        (
-            n
-            for n in ("repetition_penalty", "no_repeat_ngram_size", "max_new_tokens", "top_p")
-            if n in probed.wire_names
-        ),
-        None,
-    )
-    return (name, {probed.wire_names[name]: PROBES[name][0][0]}) if name else None
+def _independent_parameter(probed: ProbedHandler) -> str | None:
+    """One that the handler honours, and that implies no other."""
+    names = ("repetition_penalty", "no_repeat_ngram_size", "max_new_tokens", "top_p")
+    return next((name for name in names if name in probed.request_names), None)
 
 
-def _discarded_defaults(probed: OwnHandler) -> Iterator[Finding]:
-    if not (change := _one_change(probed)):
+def _asking_for(probed: ProbedHandler, name: str) -> Setting:
+    return {probed.request_names.get(name, name): PROBES[name].values[0]}
+
+
+def _discarded_defaults(probed: ProbedHandler) -> Iterator[Finding]:
+    first = _independent_parameter(probed)
+    if not first:
         return
-    for name in dict.fromkeys((change[0], "max_new_tokens")):  # two, in case the first was its only default
-        parameters = {probed.wire_names.get(name, name): PROBES[name][0][0]}
-        before, after = probed.defaults, probed.reaching(parameters) or probed.defaults
-        besides = {name, "max_length"} if name == "max_new_tokens" else {name}
-        if lost := [n for n in before if n not in besides and active(before).get(n) != active(after).get(n)]:
+    before = probed.defaults
+    for name in dict.fromkeys((first, "max_new_tokens")):  # two, in case the first was its only default
+        parameters = _asking_for(probed, name)
+        after = probed.effective_setting(parameters) or before
+        others = [other for other in before if other not in (name, SAME_LENGTH.get(name))]
+        lost = [other for other in others if active(before).get(other) != active(after).get(other)]
+        if lost:
             yield Finding(
                 "discarded_defaults",
                 "One parameter discards the other defaults",
@@ -262,13 +272,14 @@ def _discarded_defaults(probed: OwnHandler) -> Iterator[Finding]:
             return
 
 
-def _leaking_parameters(probed: OwnHandler) -> Iterator[Finding]:
-    if not (change := _one_change(probed)):
+def _leaking_parameters(probed: ProbedHandler) -> Iterator[Finding]:
+    name = _independent_parameter(probed)
+    if not name:
         return
-    name, parameters = change
+    parameters = _asking_for(probed, name)
     with probed.snapshot.restoring():
-        probed.probe(probed.body(parameters=parameters), really=False, restore=False)
-        after = probed.reaching(None) or probed.defaults
+        probed.probe(probed.body(parameters=parameters), real_step=False, restore=False)
+        after = probed.effective_setting(None) or probed.defaults
     if after.get(name) != probed.defaults.get(name):
         yield Finding(
             "leaking_parameters",

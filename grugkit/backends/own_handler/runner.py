@@ -1,6 +1,11 @@
-"""A handler's requests on the tree: record each call of `generate`, decode all together, hand the tokens back."""
+"""A handler's requests on the decode tree.
 
-from collections.abc import Iterator, Sequence
+Each request runs twice. The first time records its call of `generate`. All those calls are then decoded together, and
+the second time the call is answered with its tokens, so that the handler builds its own reply.
+"""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ...common.progress import ProgressCallback
@@ -9,97 +14,106 @@ from ...decoding.hardware import is_out_of_memory
 from ...serving.jobs import Job
 from .. import forms
 from ..tokens import finish_reason
-from .probing import Exchange, OwnHandler, quietly
-from .tap import Call
-from .wrapper import Overlay
+from .interceptor import GenerateCall
+from .probing import Exchange, ProbedHandler, quietly
+from .wrapper import Overrides
 
 
-class Request(NamedTuple):
-    """One request to the handler."""
-
+class HandlerRequest(NamedTuple):
     body: Any
     seed: int | None
-    laid: dict[str, Any]  # over its call of `generate`, as an export's config says it
-
-    def overlay(self) -> Overlay:
-        return Overlay(self.laid, {})
+    overrides: dict[str, Any]  # for its call of `generate`, as an export's config holds them
 
 
-class Runner:
-    def __init__(self, probed: OwnHandler, kind: str, max_rows: int | None) -> None:
-        self.probed, self.kind = probed, kind
-        self.engine = None if probed.opaque else Engine(probed.model, probed.tokenizer, kind, max_rows)
-        self.work = self.engine.work if self.engine else Work()
+class RequestRunner:
+    def __init__(self, probed: ProbedHandler, engine_kind: str, max_rows: int | None) -> None:
+        self.probed = probed
+        self.engine_kind = engine_kind
+        self.engine = None
+        self.work = Work()
+        if not probed.is_opaque:
+            self.engine = Engine(probed.model, probed.tokenizer, engine_kind, max_rows)
+            self.work = self.engine.work
 
-    def plan(self, request: Request) -> Job | str:
+    def plan(self, request: HandlerRequest) -> Job | str:
         """The job that answers the request's call of `generate`, or why the handler must run as it is."""
-        if self.kind == "generate":
+        if self.engine_kind == "generate":
             return "engine='generate'"
         if self.engine is None:
-            return self._plainly("the handler makes no call of generate")
-        with quietly():
-            calls = self.probed.send(
-                request.body, self.probed.pretend, request.seed or 0, overlay=request.overlay()
-            ).calls
-        if len(calls) != 1 or calls[0].model is not self.probed.model:
-            return self._plainly(
-                "the handler calls generate several times"
-                if calls
-                else "the handler answers some requests without the model"
-            )
+            return self._fall_back("the handler makes no call of generate")
+        calls = self._send_quietly(request, self.probed.fake_answer).calls
+        if not calls:
+            return self._fall_back("the handler answers some requests without the model")
+        if len(calls) > 1 or calls[0].model is not self.probed.model:
+            return self._fall_back("the handler calls generate several times")
         reason = calls[0].fallback_reason() or self.engine.fallback_reason(calls[0].job())
-        return self._plainly(reason) if reason else calls[0].job()
+        if reason:
+            return self._fall_back(reason)
+        return calls[0].job()
 
-    def _plainly(self, reason: str) -> str:
-        if self.kind == "tree":
+    def _fall_back(self, reason: str) -> str:
+        if self.engine_kind == "tree":
             raise ValueError(
                 f"engine='tree' cannot run this exactly ({reason}); engine='auto' calls the handler as it is"
             )
         return reason
 
     def run(
-        self, requests: Sequence[Request], alone: Sequence[str | None], on_progress: ProgressCallback
+        self, requests: Sequence[HandlerRequest], alone: Sequence[str | None], on_progress: ProgressCallback
     ) -> Iterator[tuple[int, dict[str, Any]]]:
-        """Each request's number and record as it finishes. `alone` holds any reason to call the handler as it is."""
+        """Each request's index and record as it finishes. `alone` holds any reason to call the handler as it is."""
         plans = [reason or self.plan(request) for request, reason in zip(requests, alone, strict=True)]
         on_tree = [(index, plan) for index, plan in enumerate(plans) if isinstance(plan, Job)]
-        jobs, share = [job for _, job in on_tree], len(on_tree) / len(plans)
-        for place, tokens in self.engine.run(jobs, (), lambda done: on_progress(share * done)) if self.engine else ():
-            index, job = on_tree[place]
-            exchange = self._hand_back(requests[index], tokens)
-            if [call.job() for call in exchange.calls] == [job]:
-                yield index, self.record(exchange)
-            else:
-                plans[index] = self._plainly("the handler's calls of generate depend on what it wrote, or on chance")
-                self.work.tree -= 1
+        tree_share = len(on_tree) / len(plans)
+        if self.engine:
+            jobs = [job for _, job in on_tree]
+            for position, tokens in self.engine.run(jobs, (), lambda done: on_progress(tree_share * done)):
+                index, job = on_tree[position]
+                exchange = self._send_quietly(requests[index], functools.partial(GenerateCall.answer, tokens=tokens))
+                if [call.job() for call in exchange.calls] == [job]:
+                    yield index, self._record(exchange)
+                else:
+                    plans[index] = self._fall_back(
+                        "the handler's calls of generate depend on what it wrote, or on chance"
+                    )
+                    self.work.tree -= 1
         for index, (request, plan) in enumerate(zip(requests, plans, strict=True)):
-            if isinstance(plan, str) and (record := unless_out_of_memory(self.call, request, request.seed or 0)):
-                self.work.generate += 1
-                self.work.reasons[plan] += 1
-                yield index, record
-            on_progress(share + (1 - share) * (index + 1) / len(plans))
+            if isinstance(plan, str):
+                record = unless_out_of_memory(self.call, request, request.seed or 0)
+                if record:
+                    self.work.generate += 1
+                    self.work.reasons[plan] += 1
+                    yield index, record
+            on_progress(tree_share + (1 - tree_share) * (index + 1) / len(plans))
 
-    def _hand_back(self, request: Request, tokens: Sequence[int]) -> Exchange:
+    def call(self, request: HandlerRequest, seed: int | None) -> dict[str, Any]:
+        """Run the handler as it is."""
+        overrides = Overrides(request.overrides, {})
+        return self._record(self.probed.send(request.body, GenerateCall.run, seed, overrides=overrides))
+
+    def _send_quietly(self, request: HandlerRequest, respond: Callable[[GenerateCall], Any]) -> Exchange:
         with quietly():
             return self.probed.send(
-                request.body, lambda call: call.answer(tokens), request.seed or 0, overlay=request.overlay()
+                request.body, respond, request.seed or 0, overrides=Overrides(request.overrides, {})
             )
 
-    def call(self, request: Request, seed: int | None) -> dict[str, Any]:
-        return self.record(self.probed.send(request.body, Call.run, seed, overlay=request.overlay()))
-
-    def record(self, exchange: Exchange) -> dict[str, Any]:
+    def _record(self, exchange: Exchange) -> dict[str, Any]:
         probed = self.probed
-        error = exchange.error or next((call.error for call in exchange.calls if call.error), None)
+        error = exchange.first_error
         if error and is_out_of_memory(error):
             raise error
-        text = None if exchange.failure else forms.text_at(exchange.reply, probed.fields)
-        if text is None:
+        text = forms.text_at(exchange.reply, probed.fields)
+        if exchange.failure or text is None:
             fault = exchange.failure or f"{forms.spell(probed.field)} is no text in {exchange.reply!r:.200}"
             raise RuntimeError(f"the handler failed on {exchange.request!r:.300}: {fault}") from error
+
         calls = [call for call in exchange.calls if call.tokens is not None]
-        if not calls:  # the count is of the reply, as the model's own is not known
-            count = len(probed.tokenizer.encode(text, add_special_tokens=False) if probed.tokenizer else text.split())
-            return {"output": text, "finish_reason": "unknown", "new_tokens": count}
-        reason = finish_reason(calls[-1].job(), calls[-1].tokens, probed.tokenizer)
-        return {"output": text, "finish_reason": reason, "new_tokens": sum(len(call.tokens or ()) for call in calls)}
+        reason = "unknown"
+        if calls:
+            reason = finish_reason(calls[-1].job(), calls[-1].tokens, probed.tokenizer)
+            new_tokens = sum(len(call.tokens or ()) for call in calls)
+        elif probed.tokenizer:  # the model's own count is not known, so the reply is counted
+            new_tokens = len(probed.tokenizer.encode(text, add_special_tokens=False))
+        else:
+            new_tokens = len(text.split())
+        return {"output": text, "finish_reason": reason, "new_tokens": new_tokens}

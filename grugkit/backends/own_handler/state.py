@@ -19,8 +19,9 @@ def contents(endpoint: Any) -> list[Any]:
     found: dict[int, Any] = {}
     level = [endpoint]
     for _ in range(DEPTH):
-        level = [found.setdefault(id(item), item) for item in level if id(item) not in found]
-        level = [part for item in level for part in _parts(item)]
+        new = {id(item): item for item in level if id(item) not in found}
+        found |= new
+        level = [part for item in new.values() for part in _parts(item)]
     return list(found.values())
 
 
@@ -36,8 +37,12 @@ def _is_users(item: Any) -> bool:
 
 
 def _parts(item: Any) -> list[Any]:
-    if isinstance(item, dict | list | tuple):
-        return [] if len(item) > LARGEST else list(item.values() if isinstance(item, dict) else item)
+    if isinstance(item, dict | list | tuple) and len(item) > LARGEST:
+        return []
+    if isinstance(item, dict):
+        return list(item.values())
+    if isinstance(item, list | tuple):
+        return list(item)
     if isinstance(item, torch.nn.Module):
         return [getattr(item, "generation_config", None)]
     if isinstance(item, HOLDERS):

@@ -1,4 +1,4 @@
-"""Tuned values go into the request where the handler reads them, and are laid over its call of `generate`."""
+"""Tuned values go into the request where the handler reads them, and override those in its call of `generate`."""
 
 import contextlib
 import json
@@ -15,16 +15,17 @@ from ...serving.penalties import penalised
 
 FORMAT_VERSION = 1
 LENGTHS = {"max_new_tokens", "max_tokens", "max_length"}
+MIN_LENGTHS = {"min_new_tokens", "min_length"}
 BEAMS = {"num_beams", "length_penalty", "early_stopping"}
 # `generate` is replaced for the length of a request, so requests take turns, also between several handlers.
-TURNS = vars(transformers).setdefault("_grugkit_turns", threading.RLock())
+LOCK = vars(transformers).setdefault("_grugkit_turns", threading.RLock())
 
 
-def with_parameters(body: Mapping[str, Any], home: Sequence[Any], parameters: Mapping[str, Any]) -> dict[str, Any]:
-    """A copy of `body` with `parameters` added at `home`, the keys that lead to where this handler reads them."""
-    if not home:
+def with_parameters(body: Mapping[str, Any], path: Sequence[Any], parameters: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy of `body` with `parameters` added. `path` holds the keys that lead to where this handler reads them."""
+    if not path:
         return {**body, **parameters}
-    return {**body, home[0]: with_parameters(body.get(home[0]) or {}, home[1:], parameters)}
+    return {**body, path[0]: with_parameters(body.get(path[0]) or {}, path[1:], parameters)}
 
 
 def _number(value: Any) -> float | None:
@@ -49,52 +50,66 @@ def fill_in(asked: Mapping[str, Any], original: Mapping[str, Any]) -> dict[str, 
 
 def _asks_to_sample(asked: Mapping[str, Any], original: Mapping[str, Any]) -> bool | None:
     """None if the request leaves it open."""
-    sample, temperature, beams = (_number(asked.get(name)) for name in ("do_sample", "temperature", "num_beams"))
+    sample = _number(asked.get("do_sample"))
+    temperature = _number(asked.get("temperature"))
+    beams = _number(asked.get("num_beams"))
     if sample is not None:
         return bool(sample)
     if temperature == 0 or (beams or 1) > 1:
         return False
-    return True if temperature and original["temperature_samples"] else None
+    if temperature and original["temperature_samples"]:
+        return True
+    return None
 
 
-class Overlay:
-    """The values to lay over one request's main call of `generate`, and over any later call that is written alike."""
+class Overrides:
+    """Puts the tuned values into one request's main call of `generate`, and into any later call that is like it."""
 
     def __init__(self, original: Mapping[str, Any], asked: Mapping[str, Any], unusual: bool = False) -> None:
         """`asked` holds the request's parameters. An `unusual` request has options that only the handler knows."""
-        self.original, self.asked, self.unusual = original, asked, unusual
+        self.original = original
+        self.asked = asked
+        self.unusual = unusual
         self.calls: list[dict[str, Any]] = []
 
     def __call__(self, keywords: dict[str, Any]) -> dict[str, Any]:
-        pinned, main = self.original.get("pinned", {}), self.original.get("call", 0)
-        self.calls.append(own := {name: keywords.get(name) for name in pinned})
-        if not pinned or len(self.calls) <= main or own != self.calls[main]:
+        pinned = self.original.get("pinned", {})
+        main = self.original.get("call", 0)
+        self.calls.append({name: keywords.get(name) for name in pinned})
+        if not pinned or len(self.calls) <= main or self.calls[-1] != self.calls[main]:
             return keywords
         names = self.original["names"]  # in a request, for each parameter that was probed; None if it is ignored
-        asked = {name: self.asked[wire] for name, wire in names.items() if wire in self.asked}
+        asked = {name: self.asked[alias] for name, alias in names.items() if alias in self.asked}
         asked |= {name: value for name, value in self.asked.items() if name not in names and name in keywords}
-        theirs = {*asked, *(LENGTHS if asked.keys() & LENGTHS else ())}
-        theirs |= {"min_length", "min_new_tokens"} if asked.keys() & {"min_length", "min_new_tokens"} else set()
-        if self.unusual:
-            written = self.original["written"]
-            theirs |= {
-                name for name in pinned if name in keywords and keywords[name] != written.get(name, pinned[name])
-            }
+
+        left_alone = set(asked)
+        for lengths in (LENGTHS, MIN_LENGTHS):
+            if asked.keys() & lengths:
+                left_alone |= lengths
+        if self.unusual:  # a value that is not the handler's usual one may come from such an option
+            usual = pinned | self.original["written"]
+            left_alone |= {name for name in pinned if name in keywords and keywords[name] != usual[name]}
         samples = _asks_to_sample(asked, self.original)
         if samples and not self.original["samples"]:
-            theirs |= {"do_sample", *BEAMS}
-        values = {**pinned, **({"do_sample": False} if samples is False else {})}
-        return {**keywords, **{name: value for name, value in values.items() if name not in theirs}}
+            left_alone |= {"do_sample", *BEAMS}
+        if samples is False:
+            pinned = {**pinned, "do_sample": False}
+        return keywords | {name: value for name, value in pinned.items() if name not in left_alone}
 
 
 def run(generate: Callable[..., Any], model: Any, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
-    """Call `generate`, also with what it would refuse: the two penalties, and a streamer under beams."""
+    """GenerateCall `generate`, also with what it would refuse: the two penalties, and a streamer under beams."""
     if getattr(generate, "takes_any_setting", False):  # grugkit's own, when an export is tuned again
         return generate(model, *args, **keywords)
-    ids = next((x for x in (*args[:1], keywords.get("input_ids"), keywords.get("inputs")) if x is not None), None)
-    start = 1 if model.config.is_encoder_decoder else 0 if ids is None else ids.shape[1]
+    prompts = [*args[:1], keywords.get("input_ids"), keywords.get("inputs")]
+    if model.config.is_encoder_decoder:
+        start = 1
+    else:
+        start = next((ids.shape[1] for ids in prompts if ids is not None), 0)
     keywords = penalised(keywords, start)
-    streamer = keywords.pop("streamer", None) if (keywords.get("num_beams") or 1) > 1 else None
+    streamer = None
+    if (keywords.get("num_beams") or 1) > 1:
+        streamer = keywords.pop("streamer", None)
     try:
         output = generate(model, *args, **keywords)
         if streamer:
@@ -106,19 +121,23 @@ def run(generate: Callable[..., Any], model: Any, args: Sequence[Any], keywords:
             streamer.end()
 
 
-def prepare(data: Any, original: Mapping[str, Any]) -> tuple[Any, Overlay]:
-    """The request for the original handler, and what to lay over its call."""
+def prepare(data: Any, original: Mapping[str, Any]) -> tuple[Any, Overrides]:
+    """The request for the original handler, and the overrides for its call of `generate`."""
+    path = original["home"]
     asked = data
-    for key in original["home"]:
-        asked = asked.get(key) if isinstance(asked, dict) else False
-        asked = {} if asked is None else asked
+    for key in path:
+        if isinstance(asked, dict):
+            asked = {} if asked.get(key) is None else asked[key]
     if not isinstance(asked, dict):
-        return data, Overlay(original, {})  # the original knows best what to say to this
+        return data, Overrides(original, {})  # the original knows best what to say to this
     asked = {name: value for name, value in asked.items() if value is not None}
-    parameters, names = fill_in(asked, original), original.get("names", {})
-    usual = {"seed", *original.get("keys", ()), *original["home"], *names, *names.values()}
-    overlay = Overlay(original, asked, unusual=bool({*data, *asked} - usual))
-    return with_parameters(data, original["home"], parameters) if parameters else data, overlay
+    names = original.get("names", {})
+    usual = {"seed", *original.get("keys", ()), *path, *names, *names.values()}
+    overrides = Overrides(original, asked, unusual=bool({*data, *asked} - usual))
+    parameters = fill_in(asked, original)
+    if parameters:
+        data = with_parameters(data, path, parameters)
+    return data, overrides
 
 
 class EndpointHandler:
@@ -134,28 +153,33 @@ class EndpointHandler:
         if not folder.is_dir() or any((here / name).is_file() for name in ("config.json", "adapter_config.json")):
             folder = here  # these files were put beside the weights
         source = here / self.original["file"]
-        module = sys.modules["original_handler"] = types.ModuleType("original_handler")
+        module = types.ModuleType("original_handler")
+        sys.modules["original_handler"] = module
         module.__file__ = str(folder / "handler.py")  # it may look for its own files beside itself
         sys.path.insert(0, str(folder))
-        self._overlay: Overlay | None = None
-        with self._laying(None):  # already now, since the handler may keep a reference to `generate`
+        self._overrides: Overrides | None = None
+        with self._overriding(None):  # already now, since the handler may keep a reference to `generate`
             exec(compile(source.read_bytes(), source, "exec", dont_inherit=True), vars(module))
             self.handler = module.EndpointHandler(str(folder))
 
     @contextlib.contextmanager
-    def _laying(self, overlay: Overlay | None) -> Iterator[None]:
+    def _overriding(self, overrides: Overrides | None) -> Iterator[None]:
         def generate(model: Any, *args: Any, **keywords: Any) -> Any:
-            return run(before, model, args, self._overlay(keywords) if self._overlay else keywords)
+            if self._overrides:
+                keywords = self._overrides(keywords)
+            return run(before, model, args, keywords)
 
-        with TURNS:
-            before, self._overlay = transformers.GenerationMixin.generate, overlay
+        with LOCK:
+            before = transformers.GenerationMixin.generate
             transformers.GenerationMixin.generate = generate
+            self._overrides = overrides
             try:
                 yield
             finally:
-                transformers.GenerationMixin.generate, self._overlay = before, None
+                transformers.GenerationMixin.generate = before
+                self._overrides = None
 
     def __call__(self, data: Any) -> Any:
-        request, overlay = prepare(data, self.original)
-        with self._laying(overlay):
+        request, overrides = prepare(data, self.original)
+        with self._overriding(overrides):
             return self.handler(request)

@@ -3,13 +3,12 @@
 import contextlib
 import copy
 import functools
-import itertools
 import os
 import threading
+from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 from ... import space
@@ -20,7 +19,7 @@ from ...examples.cells import transcript
 from ...profiles import as_profile
 from ...serving.parameters import IN_REQUESTS, Setting, coerce
 from ...serving.profile import Profile, Resolver
-from ..prompts import as_example, given_for, prompted
+from ..prompts import as_example, given_for, prompt_columns, prompted
 from ..protocol import Generation, Identity, Options, Task
 from . import bodies, probing, servers
 from .bodies import Post, Record, Unusable
@@ -28,6 +27,7 @@ from .client import Client, ServerError
 from .servers import HANDLER, SERVERS
 
 USUAL_LENGTH = 256  # new tokens, where nobody names a limit
+WAY_OF_DECODING = {"do_sample", "num_beams", "temperature"}  # each of them implies something for the others
 
 
 def connect(
@@ -42,16 +42,20 @@ def connect(
     retries: int,
 ) -> "RemoteBackend":
     servers.check_choice("kind", kind, servers.KINDS)
-    if not (isinstance(concurrency, int) and isinstance(retries, int) and concurrency > 0 and timeout > 0 <= retries):
+    are_whole = isinstance(concurrency, int) and isinstance(retries, int)
+    if not (are_whole and concurrency > 0 and timeout > 0 and retries >= 0):
         raise ValueError("concurrency and timeout must be above 0, and retries a whole number of 0 or more")
     if field and kind != HANDLER:
         raise ValueError("field= says where a handler's reply holds its text, so it needs kind='handler'")
-    profile, client = as_profile(profile), Client(url, token, servers.token_variables(kind), timeout, retries)
+    profile = as_profile(profile)
+    client = Client(url, token, servers.token_variables(kind), timeout, retries)
     served = {"id": model or client.url} if kind == HANDLER else _served_model(client, model)
     backend = RemoteBackend(client, kind, served, profile, field, concurrency)
     backend.fingerprint()  # its first request shows that the server answers
-    with_token = f", with the token in {client.token_source}" * bool(client.token_source)
-    say(f"Connected to {backend.identity.label}{with_token}.")
+    if client.token_source:
+        say(f"Connected to {backend.identity.label}, with the token in {client.token_source}.")
+    else:
+        say(f"Connected to {backend.identity.label}.")
     return backend
 
 
@@ -86,20 +90,33 @@ class RemoteBackend:
     def __init__(
         self, client: Client, kind: str, served: dict[str, Any], profile: Profile, field: str | None, concurrency: int
     ) -> None:
-        self._client, self.kind, self._served, self._field, self._concurrency = client, kind, served, field, concurrency
-        self.identity, self.builds_prompts = Identity(served["id"], "unknown", client.url, kind), kind != HANDLER
-        hidden = {} if kind == HANDLER else {"do_sample": True, "max_new_tokens": USUAL_LENGTH, **SERVERS[kind].hidden}
-        self.profile, self.resolver = profile, Resolver(profile, hidden, seq2seq=False)
+        self.kind = kind
+        self.identity = Identity(served["id"], "unknown", client.url, kind)
+        self.profile = profile
+        self.prompt_columns = prompt_columns(profile)
+        self.builds_prompts = kind != HANDLER
+        assumed = {}
+        if kind != HANDLER:
+            assumed = {"do_sample": True, "max_new_tokens": USUAL_LENGTH, **SERVERS[kind].defaults}
+        self.resolver = Resolver(profile, assumed, seq2seq=False)
+        self._client = client
+        self._served = served
+        self._field = field
+        self._concurrency = concurrency
         self._named: set[str] = set()  # what this sweep sets, which for a handler is all that it sends
         self._probes: dict[str, str] = {}
-        self._fingerprint, self._made, self._retried, self._sweeping = "", 0, 0, False
+        self._fingerprint = ""
+        self._is_sweeping = False
+        self._generated = 0
+        self._retried_before = 0  # by the client, when the sweep began
 
     def generate(self, input: Any, seed: int | None, parameters: Mapping[str, Any]) -> str:
         given = {name: value for name, value in parameters.items() if value is not None or name == "system"}
-        setting, named = space.resolve(given, self.resolver), space.checked(given, self.resolver)
+        setting = space.resolve(given, self.resolver)
+        named = space.checked(given, self.resolver)
         for note in self._check([setting]):
             warn(note)
-        task = Task(as_example(input), setting, None if seed is None else coerce("seed", seed))
+        task = Task(as_example(input), setting, coerce("seed", seed))
         return self.restore(task, self._send(self._post(task, named))).text
 
     def prompt(self, input: Any) -> str:
@@ -122,35 +139,38 @@ class RemoteBackend:
     def for_sweep(self, options: Options) -> "RemoteBackend":
         if options != Options():
             raise ValueError("engine, max_rows and workers are for a model in this process; use connect(concurrency=)")
-        sibling = copy.copy(self)
-        sibling._named, sibling._retried, sibling._fingerprint = set(self._named), self._client.retried, ""
-        sibling._sweeping = True
-        return sibling
+        backend = copy.copy(self)
+        backend._named = set(self._named)
+        backend._retried_before = self._client.retried
+        backend._fingerprint = ""
+        backend._is_sweeping = True
+        return backend
 
     def opened(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
-
-    def columns(self) -> list[str]:
-        return [*(name for name in self.profile.fields if name != "input"), "tools"]
 
     def default_space(self, resolver: Resolver) -> list[space.Grid]:
         return servers.servable(self.kind, space.default_space(resolver))
 
     def _check(self, settings: Sequence[Setting]) -> list[str]:
-        for setting in settings if self.kind == HANDLER else ():
+        if self.kind != HANDLER:
+            return servers.check(self.kind, settings, self.profile)
+        for setting in settings:
             if any(value != space.own_value(axis, self.profile) for axis, value in space.prompt_of(setting).items()):
                 raise ValueError("the handler builds its own prompts, so none can be sent; tune them with gk.load")
-            if unsent := [name for name in servers.in_effect(setting) if name not in IN_REQUESTS]:
-                raise ValueError(f"no request to a handler can set {unsent[0]}; leave it out")
-        return servers.check(self.kind, settings, self.profile)
+            for name in servers.in_effect(setting):
+                if name not in IN_REQUESTS:
+                    raise ValueError(f"no request to a handler can set {name}; leave it out")
+        return []
 
     def check_settings(
         self, settings: Sequence[Setting], axes: Sequence[str], stated: Collection[str] = ()
     ) -> list[str]:
         notes = self._check(settings)
         swept = ["temperature" if name == "do_sample" else name for name in space.varying(settings)]
-        if not self._sweeping:  # a new sweep is being planned
-            self._named, self._probes = set(), {}
+        if not self._is_sweeping:  # a new sweep is being planned
+            self._named = set()
+            self._probes = {}
         self._named |= {*axes, *stated, *swept}
         notes += [
             f"The server seems to ignore {name}: probe requests with extreme values did not show its effect. Settings "
@@ -159,16 +179,19 @@ class RemoteBackend:
             if probing.ignores(name, self._probe)
         ]
         told = {*self.profile.defaults, *self.profile.locked, *stated}
-        if not (told & {"do_sample", "temperature", "num_beams"} and "max_new_tokens" in told):
-            usual = "It keeps its own values for what this sweep does not name, whatever the tables show"
-            usual = usual if self.kind == HANDLER else f"The baseline assumes its usual ones, and {USUAL_LENGTH} tokens"
+        if not (told & WAY_OF_DECODING and "max_new_tokens" in told):
+            if self.kind == HANDLER:
+                usual = "It keeps its own values for what this sweep does not name, whatever the tables show"
+            else:
+                usual = f"The baseline assumes its usual ones, and {USUAL_LENGTH} tokens"
             notes.append(f"A server does not tell its defaults. {usual}; state today's with baseline=.")
         if self.builds_prompts and self.profile.chat_template:
             notes.append("The server applies its own chat template, and not the profile's; start it with that one.")
         return notes
 
     def _probe(self, values: Setting) -> str:
-        if (key := space.key(values)) not in self._probes:
+        key = space.key(values)
+        if key not in self._probes:
             self._probes[key] = self._ask(values)
         return self._probes[key]
 
@@ -179,9 +202,6 @@ class RemoteBackend:
         example = dict.fromkeys(["input", *plain.profile.fields], probing.PROMPT)
         record = self._send(plain._post(Task(example, setting, 1 if setting["do_sample"] else None), values))
         return record.get("reasoning", "") + record["output"]
-
-    def check(self, task: Task) -> None:
-        self._post(task)
 
     def shortens(self, task: Task) -> bool:
         self._post(task)
@@ -201,20 +221,29 @@ class RemoteBackend:
         return self._fingerprint
 
     def _post(self, task: Task, named: Collection[str] | None = None) -> Post:
+        """A handler is sent only the `named` parameters, so that it keeps its own values for the rest."""
         if self.builds_prompts:
             profile = prompted(self.profile, task.setting) if space.prompt_of(task.setting) else self.profile
             given = given_for(task.example, profile)
             return bodies.for_server(self.kind, self._served["id"], profile, given, task.setting, task.seed)
-        names = {*(self._named if named is None else named), *self.profile.defaults}
-        if names & {"do_sample", "num_beams", "temperature"}:
-            names |= {"do_sample", "num_beams", "temperature"}
-        values = {name: value for name, value in space.decoding_of(task.setting).items() if name in names}
-        values |= {} if task.seed is None else {"seed": task.seed}
-        return Post("", {"inputs": given_for(task.example, self.profile), **({"parameters": values} if values else {})})
+        if named is None:
+            named = self._named
+        names = {*named, *self.profile.defaults}
+        if names & WAY_OF_DECODING:
+            names |= WAY_OF_DECODING
+        parameters = {name: value for name, value in space.decoding_of(task.setting).items() if name in names}
+        if task.seed is not None:
+            parameters["seed"] = task.seed
+        body = {"inputs": given_for(task.example, self.profile)}
+        if parameters:
+            body["parameters"] = parameters
+        return Post("", body)
 
-    def _send(self, post: Post, stop: threading.Event | None = None) -> Record:
-        from_handler = functools.partial(bodies.from_handler, profile=self.profile, field=self._field)
-        return self._client.send(*post, bodies.from_server if self.builds_prompts else from_handler, stop)
+    def _send(self, post: Post, cancelled: threading.Event | None = None) -> Record:
+        if self.builds_prompts:
+            return self._client.send(post.path, post.body, bodies.from_server, cancelled)
+        read = functools.partial(bodies.from_handler, profile=self.profile, field=self._field)
+        return self._client.send(post.path, post.body, read, cancelled)
 
     def key(self, task: Task) -> str:
         reading = [] if self.builds_prompts else [self._field, self.profile.reply]
@@ -224,29 +253,30 @@ class RemoteBackend:
         self, tasks: Sequence[Task], on_progress: ProgressCallback = no_progress
     ) -> Iterator[tuple[Task, Generation]]:
         """After a failure nothing new is sent, and what is under way is still handed over."""
-        pool, stop, waiting = ThreadPoolExecutor(self._concurrency), threading.Event(), iter(tasks)
+        pool = ThreadPoolExecutor(self._concurrency)
+        cancelled = threading.Event()
+        waiting = deque(tasks)
         sent: dict[Future[Record], Task] = {}
-        failure, before = None, self._made
+        failure = None
+        finished = 0
         try:
-            while True:
-                for task in itertools.islice(waiting, 0 if failure else self._concurrency - len(sent)):
-                    sent[pool.submit(self._send, self._post(task), stop)] = task
-                if not sent:
-                    break
+            while sent or (waiting and not failure):
+                while waiting and not failure and len(sent) < self._concurrency:
+                    task = waiting.popleft()
+                    sent[pool.submit(self._send, self._post(task), cancelled)] = task
                 for future in wait(sent, return_when=FIRST_COMPLETED).done:
                     task = sent.pop(future)
-                    if error := future.exception():
-                        where = f"example {task.example['id']!r}: " if "id" in task.example else ""
-                        failure = failure or (
-                            ServerError(f"{where}{error}") if isinstance(error, ServerError) else error
-                        )
-                        stop.set()
+                    error = future.exception()
+                    if error:
+                        failure = failure or _with_example(error, task)
+                        cancelled.set()
                         continue
-                    self._made += 1
+                    self._generated += 1
+                    finished += 1
                     yield task, self.restore(task, future.result())
-                    on_progress(min((self._made - before) / len(tasks), 1))
+                    on_progress(finished / len(tasks))
         finally:
-            stop.set()
+            cancelled.set()
             pool.shutdown(wait=False)
         if failure:
             raise failure
@@ -256,12 +286,17 @@ class RemoteBackend:
         return Generation(text, record["finish_reason"], record["new_tokens"], record, think_cut_off)
 
     def work(self) -> dict[str, Any]:
-        retries = self._client.retried - self._retried
-        return {"tree": 0, "generate": self._made, "reasons": {}, "retries": retries, "server": self._client.url}
+        retries = self._client.retried - self._retried_before
+        return {"tree": 0, "generate": self._generated, "reasons": {}, "retries": retries, "server": self._client.url}
 
     def describe(self) -> dict[str, Any]:
-        described = {"model": asdict(self.identity), "profile": self.profile.to_dict(), "token_ids": {}}
-        return described | {"server": self.kind, "named": sorted(self._named)}
+        return {
+            "model": asdict(self.identity),
+            "profile": self.profile.to_dict(),
+            "token_ids": {},
+            "server": self.kind,
+            "named": sorted(self._named),
+        }
 
     def request(self, task: Task) -> dict[str, Any]:
         return self._post(task)._asdict()
@@ -269,5 +304,8 @@ class RemoteBackend:
     def serving(self, defaults: Setting) -> Callable[[dict[str, Any]], Any]:
         return lambda request: self._send(Post(**request))
 
-    def save(self, folder: Path) -> None:
-        raise ValueError("the weights are on the server, so grugkit cannot save them")
+
+def _with_example(error: BaseException, task: Task) -> BaseException:
+    if isinstance(error, ServerError) and "id" in task.example:
+        return ServerError(f"example {task.example['id']!r}: {error}")
+    return error

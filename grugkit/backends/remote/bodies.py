@@ -11,6 +11,8 @@ from .servers import SERVERS, translated
 
 Record = dict[str, Any]  # "output", "finish_reason" and "new_tokens", and "reasoning" if the server split that off
 
+FINISH_REASONS = {"length": "length", "stop": "eos", "eos": "eos", "tool_calls": "eos"}  # theirs, and ours
+
 
 class Unusable(Exception):
     """A reply that holds no generation."""
@@ -22,38 +24,53 @@ class Post(NamedTuple):
 
 
 def for_server(kind: str, model: str, profile: Profile, given: Any, setting: Setting, seed: int | None) -> Post:
-    server, (prompt, tools) = SERVERS[kind], Prompter(None, profile).unrendered(given)
+    server = SERVERS[kind]
     values = {server.names[name].field: value for name, value in translated(kind, setting, profile.stop).items()}
-    values |= {**server.fixed, **({} if seed is None else {"seed": seed})}
-    chats = isinstance(prompt, list)
-    body: dict[str, Any] = {"model": model, "messages" if chats else "prompt": prompt}
-    body |= {"tools": tools} if tools else {}
-    body |= {str(server.chat_options): dict(profile.chat_options)} if chats and profile.chat_options else {}
+    values |= server.fixed
+    if seed is not None:
+        values["seed"] = seed
+
+    prompt, tools = Prompter(None, profile).unrendered(given)
+    is_chat = isinstance(prompt, list)
+    body: dict[str, Any] = {"model": model, "messages" if is_chat else "prompt": prompt}
+    if tools:
+        body["tools"] = tools
+    if is_chat and profile.chat_options:
+        body[str(server.chat_options)] = dict(profile.chat_options)
+
     if kind == "ollama":  # its /v1 routes drop most options
-        body |= {"options": values, "stream": False, **({} if chats else {"raw": True})}
-        return Post("/api/chat" if chats else "/api/generate", body)
-    return Post("/v1/chat/completions" if chats else "/v1/completions", body | values)
+        body |= {"options": values, "stream": False}
+        if is_chat:
+            return Post("/api/chat", body)
+        return Post("/api/generate", body | {"raw": True})
+    return Post("/v1/chat/completions" if is_chat else "/v1/completions", body | values)
 
 
 def from_server(reply: Any) -> Record:
     try:
         choice = reply["choices"][0]
-        message, reason = choice.get("message") or {"content": choice["text"]}, choice.get("finish_reason")
+        message = choice.get("message") or {"content": choice["text"]}
+        text = message.get("content")
+        reasoning = str(message.get("reasoning_content") or message.get("reasoning") or "")
         calls = [json.dumps(_call(call["function"]), ensure_ascii=False) for call in message.get("tool_calls") or ()]
-        reasoning, text = (
-            str(message.get("reasoning_content") or message.get("reasoning") or ""),
-            message.get("content"),
-        )
-        text = "\n".join(filter(None, [text, *calls])) if calls or reasoning else text
-        count = (reply.get("usage") or {}).get("completion_tokens")
+        if calls or reasoning:
+            text = "\n".join(part for part in [text, *calls] if part)
+        new_tokens = (reply.get("usage") or {}).get("completion_tokens")
     except (LookupError, TypeError, AttributeError):
         raise Unusable from None
-    if not isinstance(text, str) or reply.get("error") or reason in ("error", "abort"):
+    if not isinstance(text, str) or reply.get("error") or choice.get("finish_reason") in ("error", "abort"):
         raise Unusable
-    reason = {"length": "length", "stop": "eos", "eos": "eos", "tool_calls": "eos"}.get(reason, "unknown")
-    reason = "stop" if isinstance(choice.get("stop_reason"), str) else reason
-    count = count if isinstance(count, int) else len(text.split())
-    return {"output": text, "finish_reason": reason, "new_tokens": count, "reasoning": reasoning}
+    reason = FINISH_REASONS.get(choice.get("finish_reason"), "unknown")
+    if isinstance(choice.get("stop_reason"), str):  # vLLM names the stop string
+        reason = "stop"
+    return _record(text, reason, new_tokens) | {"reasoning": reasoning}
+
+
+def _record(text: str, finish_reason: str, new_tokens: Any) -> Record:
+    """Where the server gives no count of tokens, the words are counted."""
+    if not isinstance(new_tokens, int):
+        new_tokens = len(text.split())
+    return {"output": text, "finish_reason": finish_reason, "new_tokens": new_tokens}
 
 
 def _call(function: dict[str, Any]) -> dict[str, Any]:
@@ -64,28 +81,35 @@ def _call(function: dict[str, Any]) -> dict[str, Any]:
 
 
 def from_handler(reply: Any, profile: Profile, field: str | None) -> Record:
-    """The text is in `field`, or where the profile says, or under a usual name."""
-    texts, fields = dict(forms.leaves(reply)), {value: key for key, value in profile.reply.items()}
+    """The text is in `field`, or where the profile says, or under a usual name, or it is the whole reply."""
     item = reply[0] if isinstance(reply, list) and reply else reply
-    if isinstance(item, dict) and item.get("error"):
+    if not isinstance(item, dict):
+        item = {}
+    if item.get("error"):
         raise Unusable
-    names = [field] if field else [fields.get("answer"), fields.get("text"), *forms.USUAL_FIELDS]
-    routes = [route for name in names for route in forms.routes_called(reply, name)]
-    routes += [route for route in [(), (0,)] if route in texts and not field]
-    if not routes:
+    keys = {value: key for key, value in profile.reply.items()}
+    if field:
+        routes = forms.routes_called(reply, field)
+    else:
+        names = [keys.get("answer"), keys.get("text"), *forms.USUAL_FIELDS]
+        routes = [route for name in names for route in forms.routes_called(reply, name)] + [(), (0,)]
+    text = forms.text_at(reply, routes)
+    if text is None:
         raise Unusable
-    count = item.get(fields.get("new_tokens")) if isinstance(item, dict) else None
-    count = count if isinstance(count, int) else len(texts[routes[0]].split())
-    return {"output": texts[routes[0]], "finish_reason": "unknown", "new_tokens": count}
+    return _record(text, "unknown", item.get(keys.get("new_tokens")))
 
 
 def answer_in(record: Record, profile: Profile) -> tuple[str, bool | None]:
     """What is scored, and whether reasoning was cut off."""
-    text = record["output"].strip() if profile.strip_output else record["output"]
+    text = record["output"]
+    if profile.strip_output:
+        text = text.strip()
     if not profile.think_tags:
         return text, None
     opening, closing = profile.think_tags
     _, closed, answer = text.partition(closing)
-    if not closed and (opening in text or (record.get("reasoning") and not text)):
+    if closed:
+        return answer.strip(), False
+    if opening in text or (record.get("reasoning") and not text):
         return "", True
-    return (answer if closed else text).strip(), False
+    return text.strip(), False

@@ -2,24 +2,27 @@
 
 import email.utils
 import ipaddress
-import itertools
 import json
 import os
 import random
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 import httpx2
+import tenacity
 
 from ...common.messages import count, say, warn
 from .bodies import Unusable
 
-FIRST_WAIT, LONGEST_WAIT = 0.5, 30.0  # seconds
+FIRST_WAIT = 0.5  # seconds
+LONGEST_WAIT = 30.0
 PATIENCE = 600.0  # seconds, for a server that says that it is starting or busy
-BUSY, PASSING = {429, 503}, {408, 500, 502, 504, 529}
+BUSY = {429, 503}  # these do not count against `retries`
+TRANSIENT = {408, 500, 502, 504, 529}
+RETRIES_UNANSWERED = 2  # so that a wrong URL does not take a minute
 
 
 class ServerError(OSError, ValueError):
@@ -28,88 +31,145 @@ class ServerError(OSError, ValueError):
         self.status = status
 
 
+class Failure(NamedTuple):
+    """An attempt that gave no usable reply. It is no exception, since one could carry the token in its context."""
+
+    description: str
+    status: int | None = None
+    retry_after: float = 0.0
+
+    @property
+    def is_permanent(self) -> bool:
+        return self.status is not None and self.status >= 300 and self.status not in BUSY | TRANSIENT
+
+
 class Client:
     def __init__(self, url: str, token: str | None, variables: Sequence[str], timeout: float, retries: int) -> None:
+        """Without `token`, it takes the first of the environment `variables` that is set."""
         parts = urlsplit(url if isinstance(url, str) else "")
         if parts.scheme not in ("http", "https") or not parts.hostname:
             raise ValueError("url must begin with http:// or https://, as in 'http://127.0.0.1:8000'")
         if "@" in parts.netloc or parts.query or parts.fragment:
             raise ValueError("url is stored with the run, so it may hold no password and no query; use token=")
-        self.url, self.retries, self.retried = url.rstrip("/"), retries, 0
-        variable = next((name for name in variables if os.environ.get(name)), None) if token is None else None
-        self._token = (os.environ[variable] if variable else token or "").strip()
-        self.token_source, self._variables = variable or ("token=" if self._token else None), variables
-        if not (self._token.isascii() and self._token.isprintable()):
-            raise ValueError(f"the token in {self.token_source} holds characters that no header can; copy it again")
-        local = _is_loopback(parts.hostname)
-        if self._token and parts.scheme == "http" and not local:
-            warn(f"The token goes to {parts.hostname} unencrypted; use https, or pass token='' to send none.")
-        headers = {"Accept": "application/json", **({"Authorization": f"Bearer {self._token}"} if self._token else {})}
+        self.url = url.rstrip("/")
+        self.retries = retries
+        self.retried = 0
+        self._variables = variables
+        self._token, self.token_source = _find_token(token, variables)
+        self._not_before = 0.0  # a busy server holds up all threads
+        self._has_answered = False
+
+        is_local = _is_loopback(parts.hostname)
+        headers = {"Accept": "application/json"}
+        if self._token:
+            headers["Authorization"] = f"Bearer {self._token}"
+            if parts.scheme == "http" and not is_local:
+                warn(f"The token goes to {parts.hostname} unencrypted; use https, or pass token='' to send none.")
         limits = httpx2.Limits(max_connections=None, max_keepalive_connections=None)  # the back end bounds them
-        self._http = httpx2.Client(headers=headers, timeout=timeout, limits=limits, trust_env=not local)
-        self._not_before, self._answered = 0.0, False
+        self._http = httpx2.Client(headers=headers, timeout=timeout, limits=limits, trust_env=not is_local)
 
     def close(self) -> None:
         self._http.close()
 
-    def send(self, path: str, body: Any, read: Callable[[Any], Any], stop: threading.Event | None = None) -> Any:
-        """`read` of the reply to a POST, or with no body a GET. No redirect is followed, for the token's sake."""
+    def send(self, path: str, body: Any, read: Callable[[Any], Any], cancelled: threading.Event | None = None) -> Any:
+        """`read` of the reply to a POST, or with no body to a GET. No redirect is followed, for the token's sake."""
         if self._http.is_closed:
             raise RuntimeError(f"the connection to {self.url} is closed; connect again")
         url = self.url.removesuffix("/v1") + path if path else self.url
-        stop, start, faults = stop or threading.Event(), time.monotonic(), 0
-        for attempt in itertools.count(1):
-            if stop.wait(max(self._not_before - time.monotonic(), 0)):
-                break
-            status, asked = None, 0.0
+        cancelled = cancelled or threading.Event()
+        failures: list[Failure] = []
+
+        def attempt() -> Any:
+            if cancelled.wait(max(self._not_before - time.monotonic(), 0)):
+                raise ServerError(f"the request to {url} was called off")
+            result = self._request(url, body, read)
+            if isinstance(result, Failure):
+                failures.append(result)
+            return result
+
+        def give_up(_: tenacity.RetryCallState) -> None:
+            last = failures[-1]
+            attempts = count(len(failures), "attempt")
+            raise ServerError(f"{url} {last.description}, after {attempts}. {self._remedy(last)}", last.status)
+
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_result(lambda result: isinstance(result, Failure)),
+            wait=lambda state: max(_backoff(state), failures[-1].retry_after),
+            stop=lambda state: self._is_hopeless(failures, state),
+            before_sleep=lambda state: self._note_retry(failures[-1], state.upcoming_sleep),
+            sleep=cancelled.wait,  # type: ignore[arg-type]
+            retry_error_callback=give_up,
+        )
+        return retrying(attempt)
+
+    def _request(self, url: str, body: Any, read: Callable[[Any], Any]) -> Any:
+        """What `read` makes of the reply, or a `Failure`."""
+        try:
+            response = self._http.request("GET" if body is None else "POST", url, json=body)
+        except httpx2.HTTPError as error:
+            return Failure(self._without_token(f"gave no reply ({type(error).__name__}: {error})"))
+        self._has_answered = True
+        text = self._without_token(response.text)
+        description = f"answered {response.status_code}: {' '.join(text.split())[:300]!r}"
+        if response.is_success:
             try:
-                response = self._http.request("GET" if body is None else "POST", url, json=body)
-                status, asked, self._answered = response.status_code, _retry_after(response), True
-                text = self._hidden(response.text)
-                fault = f"answered {status}: {' '.join(text.split())[:300]!r}"
-                if response.is_success:
-                    return read(json.loads(text))
+                return read(json.loads(text))
             except (Unusable, json.JSONDecodeError):
-                fault += ", which holds no generated text"
-            except httpx2.HTTPError as error:
-                fault = self._hidden(f"gave no reply ({type(error).__name__}: {error})")
-            wait = max(
-                asked,
-                min(FIRST_WAIT * 2 ** min(attempt - 1, 20), LONGEST_WAIT) * random.SystemRandom().uniform(0.75, 1),
-            )
-            faults += status not in BUSY
-            hopeless = status is not None and status >= 300 and status not in BUSY | PASSING
-            allowed = self.retries if self._answered else min(self.retries, 2)  # a wrong URL should not take a minute
-            too_long = (status in BUSY or asked) and time.monotonic() - start + wait > PATIENCE
-            if hopeless or too_long or faults > allowed:
-                raise ServerError(f"{url} {fault}, after {count(attempt, 'attempt')}. {self._remedy(status)}", status)
-            self.retried += 1
-            if status in BUSY:  # which holds for the other threads too
-                if wait > 5 and time.monotonic() > self._not_before:
-                    say(f"{self.url} is starting or busy ({status}); waiting {wait:.0f} s.")
-                self._not_before = max(self._not_before, time.monotonic() + wait)
-            elif stop.wait(wait):
-                break
-        raise ServerError(f"the request to {url} was called off")
+                description += ", which holds no generated text"
+        return Failure(description, response.status_code, _retry_after(response))
 
-    def _hidden(self, text: str) -> str:
-        """Some servers quote the request's headers back."""
-        return text.replace(self._token, "[token]") if len(self._token) > 7 else text
+    def _is_hopeless(self, failures: list[Failure], state: tenacity.RetryCallState) -> bool:
+        last = failures[-1]
+        was_asked_to_wait = last.status in BUSY or last.retry_after
+        if was_asked_to_wait and (state.seconds_since_start or 0) + state.upcoming_sleep > PATIENCE:
+            return True
+        allowed = self.retries if self._has_answered else min(self.retries, RETRIES_UNANSWERED)
+        return last.is_permanent or sum(failure.status not in BUSY for failure in failures) > allowed
 
-    def _remedy(self, status: int | None) -> str:
+    def _note_retry(self, failure: Failure, wait: float) -> None:
+        self.retried += 1
+        if failure.status in BUSY:
+            if wait > 5 and time.monotonic() > self._not_before:
+                say(f"{self.url} is starting or busy ({failure.status}); waiting {wait:.0f} s.")
+            self._not_before = max(self._not_before, time.monotonic() + wait)
+
+    def _without_token(self, text: str) -> str:
+        """Some servers quote the request's headers back. A very short token could be any word."""
+        if len(self._token) < 8:
+            return text
+        return text.replace(self._token, "[token]")
+
+    def _remedy(self, failure: Failure) -> str:
+        status = failure.status or 0
         if status in (401, 403):
-            return (
-                f"Check the token in {self.token_source}."
-                if self._token
-                else f"Set {self._variables[0]}, or pass token=."
-            )
-        if status and 300 <= status < 400:
+            if self._token:
+                return f"Check the token in {self.token_source}."
+            return f"Set {self._variables[0]}, or pass token=."
+        if 300 <= status < 400:
             return "Redirects are not followed; give the URL that it points to."
-        if status == 404 or not self._answered:
+        if status == 404 or not self._has_answered:
             return "Check the URL and kind=, and that the server is running."
-        if status and 400 <= status < 500 and status not in BUSY | PASSING:
+        if status < 500 and failure.is_permanent:
             return "Mend what it names; a sweep then resumes from its store."
         return "Check the server, lower concurrency= or raise timeout=; a sweep then resumes from its store."
+
+
+def _find_token(given: str | None, variables: Sequence[str]) -> tuple[str, str | None]:
+    """The token, and where it comes from."""
+    source = "token="
+    if given is None:
+        source = next((name for name in variables if os.environ.get(name)), "")
+        given = os.environ.get(source, "")
+    token = given.strip()
+    if not (token.isascii() and token.isprintable()):
+        raise ValueError(f"the token in {source} holds characters that no header can; copy it again")
+    return token, source if token else None
+
+
+def _backoff(state: tenacity.RetryCallState) -> float:
+    """tenacity's own jitter would draw from the user's random numbers."""
+    wait = tenacity.wait_exponential(multiplier=FIRST_WAIT, max=LONGEST_WAIT)
+    return wait(state) * random.SystemRandom().uniform(0.75, 1)
 
 
 def _is_loopback(host: str) -> bool:
@@ -120,7 +180,11 @@ def _is_loopback(host: str) -> bool:
 
 
 def _retry_after(response: Any) -> float:
+    """The header holds a date or a number of seconds."""
     value = response.headers.get("Retry-After", "").strip()
-    if date := email.utils.parsedate_tz(value):
+    date = email.utils.parsedate_tz(value)
+    if date:
         return email.utils.mktime_tz(date) - time.time()
-    return float(value) if value.replace(".", "", 1).isdecimal() else 0.0
+    if value.replace(".", "", 1).isdecimal():
+        return float(value)
+    return 0.0

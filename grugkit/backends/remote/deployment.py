@@ -27,23 +27,26 @@ class ServerDeployment:
     defaults_from = "the profile"
 
     def __init__(self, description: dict[str, Any], kind: str) -> None:
-        self.description, self.kind = description, kind
+        self.description = description
+        self.kind = kind
         self.profile = for_a_server(description)
 
     def knows(self, setting: Setting) -> bool:
         return True
 
     def stage(self, setting: Setting, staged: Path, folder: Path) -> tuple[dict[str, Any], dict[str, str]]:
-        profile, model = prompted(self.profile, setting), self.description["model"]["name"] or "MODEL"
+        profile = prompted(self.profile, setting)
         for note in servers.check(self.kind, [setting], profile):
             say(note)
         given = given_for({name: f"{{{name}}}" for name in ("input", *profile.fields)}, profile)
         if self.kind == HANDLER:
             named = {*self.description["named"], *profile.defaults, *servers.in_effect(setting)}
-            named |= {"do_sample", "num_beams"} if named & {"temperature", "num_beams"} else set()
+            if named & {"temperature", "num_beams"}:
+                named |= {"do_sample", "num_beams"}
             parameters = {name: value for name, value in decoding_of(setting).items() if name in named}
             post = bodies.Post("/", {"inputs": given, "parameters": parameters})
         else:
+            model = self.description["model"]["name"] or "MODEL"
             post = bodies.for_server(self.kind, model, profile, given, setting, None)
         files = {REQUEST: _json(post._asdict()), **self._defaults(setting, profile)}
         if TEMPLATE in files and (holds_model(folder) or holds_model(staged)):
@@ -59,23 +62,25 @@ class ServerDeployment:
         if self.kind not in WRITERS:
             say(f"grugkit cannot set this server's defaults, so clients must send the values in {REQUEST}.")
             return {}
-        server, values = SERVERS[self.kind], servers.translated(self.kind, setting, profile.stop)
+        server = SERVERS[self.kind]
+        values = servers.translated(self.kind, setting, profile.stop)
         defaults = {
             str(server.names[name].default): value for name, value in values.items() if server.names[name].default
         }
-        loose = [name for name in servers.in_effect(values) if not server.names[name].default]
-        loose += ["the prompt"] * bool(
-            profile.template != "{input}" or profile.system or profile.shots or profile.chat_options
-        )
-        if loose:
-            say(f"{server.title} has no default for {' or '.join(loose)}, so clients must send what {REQUEST} holds.")
+        to_send = [name for name in servers.in_effect(values) if not server.names[name].default]
+        if profile.template != "{input}" or profile.system or profile.shots or profile.chat_options:
+            to_send.append("the prompt")
+        if to_send:
+            say(f"{server.title} has no default for {' or '.join(to_send)}, so clients must send what {REQUEST} holds.")
         return WRITERS[self.kind](defaults, profile, self.description["token_ids"])
 
 
 def for_a_server(description: dict[str, Any]) -> Profile:
     """The run's profile. A server cannot know that the tokenizer which was measured had no chat template."""
     profile = Profile.from_dict(description["profile"])
-    return profile.replace(chat=False) if description.get("chats") is False else profile
+    if description.get("chats") is False:
+        return profile.replace(chat=False)
+    return profile
 
 
 def _json(data: Any) -> str:
@@ -83,35 +88,42 @@ def _json(data: Any) -> str:
 
 
 def _script(command: str, usage: str, flags: list[str], profile: Profile, template_flag: str) -> dict[str, str]:
-    flags = flags + [f'{template_flag} "$here/{TEMPLATE}"'] * bool(profile.chat_template)
-    lines = " \\\n  ".join([f'exec {command} "$@"', *flags])
-    here = 'here=$(dirname "$0")\n' * ("$here" in lines)
-    script = f"#!/bin/sh\n# Serves with the tuned defaults. Usage: sh {SCRIPT} {usage}\n{here}{lines}\n"
-    return {SCRIPT: script, **({TEMPLATE: profile.chat_template} if profile.chat_template else {})}
+    """The script that starts the server, and any chat template that it names."""
+    files = {}
+    if profile.chat_template:
+        files[TEMPLATE] = profile.chat_template
+        flags = [*flags, f'{template_flag} "$here/{TEMPLATE}"']
+    start = " \\\n  ".join([f'exec {command} "$@"', *flags])
+    lines = ["#!/bin/sh", f"# Serves with the tuned defaults. Usage: sh {SCRIPT} {usage}"]
+    if "$here" in start:
+        lines.append('here=$(dirname "$0")')
+    files[SCRIPT] = "\n".join([*lines, start]) + "\n"
+    return files
 
 
 def _vllm(defaults: Setting, profile: Profile, token_ids: Setting) -> dict[str, str]:
-    ends = {name: value for name, value in token_ids.items() if name == "eos_token_id" and value is not None}
-    config = {"do_sample": defaults["temperature"] > 0, **defaults, **ends}
+    config = {"do_sample": defaults["temperature"] > 0, **defaults}
+    if token_ids.get("eos_token_id") is not None:
+        config["eos_token_id"] = token_ids["eos_token_id"]
     script = _script("vllm serve", "MODEL [options]", ['--generation-config "$here"'], profile, "--chat-template")
     return {"generation_config.json": _json(config), **script}
 
 
 def _llama_cpp(defaults: Setting, profile: Profile, token_ids: Setting) -> dict[str, str]:
     fixed = {f"--{name.replace('_', '-')}": value for name, value in SERVERS["llama.cpp"].fixed.items()}
-    values = {
-        flag: ";".join(value) if isinstance(value, list) else str(value) for flag, value in (defaults | fixed).items()
-    }
-    flags = [shlex.join(pair) for pair in values.items()]
+    flags = []
+    for flag, value in (defaults | fixed).items():
+        if isinstance(value, list):
+            value = ";".join(value)
+        flags.append(shlex.join([flag, str(value)]))
     return _script("llama-server", "-m MODEL.gguf [options]", flags, profile, "--chat-template-file")
 
 
 def _ollama(defaults: Setting, profile: Profile, token_ids: Setting) -> dict[str, str]:
     """A Modelfile has no escapes, so a text that could close its quotes is left to the request."""
-    texts = [
-        *(("PARAMETER stop", text) for text in defaults.pop("stop", ())),
-        *[("SYSTEM", profile.system or "")] * bool(profile.system),
-    ]
+    texts = [("PARAMETER stop", text) for text in defaults.pop("stop", ())]
+    if profile.system:
+        texts.append(("SYSTEM", profile.system))
     lines = ["# Point FROM at your model, then: ollama create NAME -f Modelfile", "FROM ./model.gguf"]
     lines += [f"PARAMETER {name} {value}" for name, value in (defaults | dict(SERVERS["ollama"].fixed)).items()]
     for command, text in texts:

@@ -28,8 +28,10 @@ def ignores(name: str, ask: Callable[[Setting], str]) -> bool:
             return False
         if name in COLLAPSES:
             return ask({**HOT, name: COLLAPSES[name]}) != ask(GREEDY)
-        if name in CHANGES or name in OPPOSITES:
-            first, second = OPPOSITES.get(name) or ({}, CHANGES[name])
+        if name in CHANGES:
+            return ask(GREEDY) == ask(GREEDY | CHANGES[name])
+        if name in OPPOSITES:
+            first, second = OPPOSITES[name]
             return ask(GREEDY | first) == ask(GREEDY | second)
     except ServerError as error:
         if error.status not in (400, 422):

@@ -5,10 +5,12 @@ from typing import Any, NamedTuple
 
 from ...serving.checkpoint import TOKEN_VARIABLES
 from ...serving.parameters import OFF, Setting
+from ...serving.penalties import PENALTIES
 from ...serving.profile import Profile, suggestion
 from ...space import Grid, decoding_of
 
 HANDLER = "handler"
+LARGEST_PENALTY = 2  # of presence and frequency, in OpenAI's API
 
 
 class Name(NamedTuple):
@@ -19,10 +21,10 @@ class Name(NamedTuple):
     note: str = ""  # how it reads it differently
 
 
-class Server(NamedTuple):
+class ServerSpec(NamedTuple):
     title: str
     names: Mapping[str, Name]
-    hidden: Setting  # what it does when a request and its start-up say nothing
+    defaults: Setting  # what it does when a request and its start-up say nothing
     fixed: Mapping[str, Any] = {}  # what else it must be told to behave as transformers does
     chat_options: str | None = None  # their field
     token_variables: Sequence[str] = ()
@@ -37,8 +39,8 @@ STANDARD = {
     "stop_strings": STOPS,
 }
 SERVERS = {
-    "openai": Server("an OpenAI-style server", STANDARD, {"top_k": 0}, token_variables=["OPENAI_API_KEY"]),
-    "vllm": Server(
+    "openai": ServerSpec("an OpenAI-style server", STANDARD, {"top_k": 0}, token_variables=["OPENAI_API_KEY"]),
+    "vllm": ServerSpec(
         "vLLM",
         {
             **STANDARD,
@@ -50,7 +52,7 @@ SERVERS = {
         chat_options="chat_template_kwargs",
         token_variables=["VLLM_API_KEY"],
     ),
-    "llama.cpp": Server(
+    "llama.cpp": ServerSpec(
         "llama.cpp",
         {
             "temperature": Name("temperature", "--temp"),
@@ -66,7 +68,7 @@ SERVERS = {
         chat_options="chat_template_kwargs",
         token_variables=["LLAMA_API_KEY"],
     ),
-    "ollama": Server(
+    "ollama": ServerSpec(
         "Ollama",
         {
             "temperature": Name("temperature", "temperature"),
@@ -93,7 +95,9 @@ def check_choice(what: str, given: Any, known: Sequence[str]) -> None:
 
 
 def token_variables(kind: str) -> list[str]:
-    return ["GRUGKIT_TOKEN", *(TOKEN_VARIABLES if kind == HANDLER else SERVERS[kind].token_variables)]
+    if kind == HANDLER:
+        return ["GRUGKIT_TOKEN", *TOKEN_VARIABLES]
+    return ["GRUGKIT_TOKEN", *SERVERS[kind].token_variables]
 
 
 def in_effect(setting: Setting) -> Setting:
@@ -105,27 +109,25 @@ def check(kind: str, settings: Sequence[Setting], profile: Profile) -> list[str]
     """Refuse what the server has nothing like. Returns notes on what it reads differently. The baseline is first."""
     if kind == HANDLER:
         return []
-    server, notes = SERVERS[kind], {}
-    for place, setting in enumerate(settings):
+    server = SERVERS[kind]
+    notes = {}
+    for index, setting in enumerate(settings):
         values = in_effect(setting)
         if "num_beams" in values:  # which is the cause of any other that goes with beams
             values = {"num_beams": values["num_beams"]}
-        options = setting.get("chat_options", profile.chat_options)
-        values |= {"chat_options": options} if options and not server.chat_options else {}
+        chat_options = setting.get("chat_options", profile.chat_options)
+        if chat_options and not server.chat_options:
+            values["chat_options"] = chat_options
+        remedy = "leave it out"
+        if index == 0 and len(settings) > 1:
+            remedy = "the baseline has it, so switch it off with baseline="
         for name, value in values.items():
-            if name not in server.names or (
-                name.endswith(("presence_penalty", "frequency_penalty")) and abs(value) > 2
-            ):
-                remedy = (
-                    "leave it out"
-                    if place or len(settings) == 1
-                    else "the baseline has it, so switch it off with baseline="
-                )
+            if name not in server.names or (name in PENALTIES and abs(value) > LARGEST_PENALTY):
                 raise ValueError(
                     f"{server.title} cannot serve {name}={value}; {remedy}. It takes {', '.join(server.names)}."
                 )
-            if note := server.names[name].note:
-                notes[name] = f"{name}: {server.title} {note}."
+            if server.names[name].note:
+                notes[name] = f"{name}: {server.title} {server.names[name].note}."
     return list(notes.values())
 
 

@@ -1,5 +1,7 @@
 """A run's figures."""
 
+from collections.abc import Callable
+
 from matplotlib import rc_context
 
 from ...evidence.run import Run
@@ -8,7 +10,7 @@ from . import gains, parameters, settings
 from .canvas import Plot, fonts
 
 # Each kind, and the options that it takes beside the metric.
-KINDS = {
+KINDS: dict[str, tuple[Callable[..., Plot], tuple[str, ...]]] = {
     "ranking": (settings.ranking, ()),
     "cost": (settings.cost, ()),
     "effects": (parameters.effects, ()),
@@ -19,14 +21,17 @@ KINDS = {
 
 
 def draw(run: Run, kind: str, metric: str | None = None, **options: str | int | None) -> Plot:
-    scales = {scale.name: scale for scale in run.scales}
-    if metric is not None and metric not in scales:
-        raise ValueError(f"this sweep has no metric {metric!r}, only {', '.join(scales)}")
+    metrics = {each.name: each for each in run.metrics}
+    if metric is None:
+        metric = run.metrics[0].name
+    if metric not in metrics:
+        raise ValueError(f"this sweep has no metric {metric!r}, only {', '.join(metrics)}")
     if kind not in KINDS:
         raise ValueError(f"kind must be one of {', '.join(KINDS)}, got {kind!r}{suggestion(kind, KINDS)}")
-    figure, takes = KINDS[kind]
-    for name in (name for name, value in options.items() if value is not None and name not in takes):
-        kinds = " and ".join(repr(other) for other, (_, its) in KINDS.items() if name in its)
-        raise ValueError(f"plot({kind!r}) takes no {name}=, which is for {kinds}")
+    function, takes = KINDS[kind]
+    for name, value in options.items():
+        if value is not None and name not in takes:
+            kinds = " and ".join(repr(other) for other, (_, its) in KINDS.items() if name in its)
+            raise ValueError(f"plot({kind!r}) takes no {name}=, which is for {kinds}")
     with rc_context({"font.family": fonts()}):
-        return figure(run, scales[metric] if metric else run.scales[0], *map(options.get, takes))  # type: ignore[operator]
+        return function(run, metrics[metric], *[options.get(name) for name in takes])

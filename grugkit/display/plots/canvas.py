@@ -11,7 +11,10 @@ from ...common.messages import count
 from ...evidence.run import Run
 from ...examples.splits import TUNING
 
-WINNER, BASE, OTHER, FAINT = "#0072B2", "#D55E00", "#6B7280", "#C4C9D1"
+WINNER = "#0072B2"  # blue
+BASE = "#D55E00"  # orange
+OTHER = "#6B7280"  # grey
+FAINT = "#C4C9D1"
 # For the scripts that matplotlib's own font lacks, as Linux, macOS and Windows name them.
 WIDER_FONTS = ("Noto Sans CJK", "Noto Sans Thai", "Noto Sans Devanagari", "Arial Unicode", "Microsoft YaHei", "Nirmala")
 
@@ -37,7 +40,7 @@ def text(value: Any) -> str:
 
 def new_figure(run: Run, title: str, width: float, height: float, source: str | None = None) -> Plot:
     figure = Plot(figsize=(width, height), layout=ConstrainedLayoutEngine(w_pad=0.12, h_pad=0.06), facecolor="white")
-    source = f"{run.model_label}, {source or count(len(run.side(TUNING)), 'tuning example')}"
+    source = f"{run.model_label}, {source or count(len(run.examples_in(TUNING)), 'tuning example')}"
     figure.suptitle(text(f"{title}\n{source}"), x=0.01, ha="left", fontsize=11)
     return figure
 

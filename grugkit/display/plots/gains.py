@@ -8,32 +8,35 @@ import numpy as np
 from ...common.messages import count
 from ...evidence import comparing, pairs
 from ...evidence.run import BASELINE, Run
-from ...evidence.verdict import Scale
-from ...examples.splits import SIDE_NAMES
+from ...evidence.verdict import MetricSpec, interval_in_words
+from ...examples.splits import SPLIT_NAMES
 from .canvas import BASE, FAINT, OTHER, WINNER, Plot, new_figure, text, tidy
 
 MOST_SLICES = 30
 
 
-def verdict(run: Run, scale: Scale, setting: int | None) -> Plot:
-    number, side = run.best if setting is None else setting, run.judging_side
-    if scale != run.scales[0]:
-        raise ValueError(f"the verdict goes by {run.scales[0].name}, so plot('verdict') takes no other metric")
-    if not run.side(side):
+def verdict(run: Run, metric: MetricSpec, setting: int | None) -> Plot:
+    number = run.best if setting is None else setting
+    side = run.verdict_split
+    if metric != run.metrics[0]:
+        raise ValueError(f"the verdict goes by {run.metrics[0].name}, so plot('verdict') takes no other metric")
+    if not run.examples_in(side):
         return new_figure(run, "Unclear: there is nothing to draw. Add examples.", 8, 0.8, "no held-out example")
-    pairs.check_ran(judged := run.judging(number), number, side)
-    gains = scale.sign * (judged.units(side, number) - judged.units(side, BASELINE))[scale.name].dropna().to_numpy()
+    judged = run.for_verdict(number)
+    pairs.check_ran(judged, number, side)
+    differences = judged.unit_scores(side, number) - judged.unit_scores(side, BASELINE)
+    gains = metric.sign * differences[metric.name].dropna().to_numpy()
     found = comparing.verdict_on(run, number)
-    rival = (
-        "the baseline won, so nothing differs" if number == BASELINE else f"{run.label(number)} against the baseline"
-    )
-    title = textwrap.fill(f"{found.sentence.partition(':')[0]}: {rival}", 90)
-    figure = new_figure(run, title, 8, 4.4, count(len(gains), f"{SIDE_NAMES[side]} {run.unit_name}"))
+    subject = f"{run.label(number)} against the baseline"
+    if number == BASELINE:
+        subject = "the baseline won, so nothing differs"
+    title = textwrap.fill(f"{found.headline}: {subject}", 90)
+    figure = new_figure(run, title, 8, 4.4, count(len(gains), f"{SPLIT_NAMES[side]} {run.unit_name}"))
     top, bottom = figure.subplots(2, sharex=True, height_ratios=[4, 1])
-    reach = float(np.abs(gains).max()) or 1.0
+    limit = 1.04 * (float(np.abs(gains).max()) or 1.0)
     kinds = {"lost": gains[gains < 0], "tied": gains[gains == 0], "gained": gains[gains > 0]}
     labels = [f"{len(values):,} {name}" for name, values in kinds.items()]
-    edges = np.linspace(-1.04 * reach, 1.04 * reach, 26)
+    edges = np.linspace(-limit, limit, 26)
     top.hist(list(kinds.values()), edges, stacked=True, color=[BASE, FAINT, WINNER], label=labels, rwidth=0.9)
     top.yaxis.get_major_locator().set_params(integer=True)
     top.set_ylabel(f"{run.unit_name}s")
@@ -42,39 +45,45 @@ def verdict(run: Run, scale: Scale, setting: int | None) -> Plot:
     said = f"mean gain {found.gain:+.3f}"
     if np.isfinite(low):
         bottom.hlines(0, low, high, color="black", linewidth=2)
-        said += f", 95% {'simultaneous ' * run.simultaneous}interval {low:+.3f} to {high:+.3f}"
+        said += f", {interval_in_words(found, run.simultaneous)}"
     bottom.scatter([found.gain], [0], color="black", zorder=3)
     bottom.axvline(0, color=OTHER, linestyle=":", linewidth=1)
     bottom.set_title(said, fontsize=9)
-    bottom.set(xlabel=text(f"gain in {scale.name}"), yticks=[])
+    bottom.set(xlabel=text(f"gain in {metric.name}"), yticks=[])
     bottom.spines[["top", "left", "right"]].set_visible(False)
     tidy(top, "y")
     return figure
 
 
-def slices(run: Run, scale: Scale, by: str | None, setting: int | None, side: str | None) -> Plot:
+def slices(run: Run, metric: MetricSpec, by: str | None, setting: int | None, side: str | None) -> Plot:
     if by is None:
         raise ValueError("plot('slices') needs x=, which is a column of the examples or 'input_length'")
     number = run.best if setting is None else setting
-    whole = pairs.slices(replace(run, scales=[scale]), by, number, side)
-    table, side = whole.nlargest(MOST_SLICES, "examples").sort_index(), whole["side"][0]
-    source = count(whole["examples"].sum(), f"{SIDE_NAMES[side]} example")
-    source += ", which flatter the winner" * (side == "tuning")
-    source += f"; the {len(table)} largest of {len(whole)} slices" * (len(table) < len(whole))
+    whole = pairs.slices(replace(run, metrics=[metric]), by, number, side)
+    table = whole.nlargest(MOST_SLICES, "examples").sort_index()
+    side = whole["side"][0]
+    source = count(whole["examples"].sum(), f"{SPLIT_NAMES[side]} example")
+    if side == "tuning":
+        source += ", which flatter the winner"
+    if len(table) < len(whole):
+        source += f"; the {len(table)} largest of {len(whole)} slices"
     title = textwrap.fill(f"Where {run.label(number)} gains on the baseline", 90)
     figure = new_figure(run, title, 8, 1.7 + 0.36 * len(table), source)
-    axes, places = figure.subplots(), range(len(table))
+    axes = figure.subplots()
+    places = range(len(table))
     ends = table[["gain_low", "gain_high"]].replace([np.inf, -np.inf], np.nan)
-    colours = [WINNER if low > 0 else BASE if high < 0 else OTHER for low, high in ends.to_numpy()]
+    colours = np.select([ends["gain_low"] > 0, ends["gain_high"] < 0], [WINNER, BASE], default=OTHER).tolist()
     axes.axvline(0, color=OTHER, linestyle=":", linewidth=1)
     axes.hlines(places, ends["gain_low"], ends["gain_high"], colors=colours, linewidth=1.5)
     axes.scatter(table["gain"], places, c=colours, zorder=3)
-    names = [" ".join(str(value).split()) for value in table.iloc[:, 0]]
-    labels = [
-        f"{name[:40]}{'…' * (len(name) > 40)} (n = {n:,})" for name, n in zip(names, table["examples"], strict=True)
-    ]
+    labels = []
+    for value, examples in zip(table.iloc[:, 0], table["examples"], strict=True):
+        name = " ".join(str(value).split())
+        if len(name) > 40:
+            name = name[:40] + "…"
+        labels.append(f"{name} (n = {examples:,})")
     axes.set_yticks(places, map(text, labels), fontsize=9)
-    axes.set(xlabel=text(f"gain in {scale.name}, mean and 95% interval"), ylim=(len(table) - 0.4, -0.6))
+    axes.set(xlabel=text(f"gain in {metric.name}, mean and 95% interval"), ylim=(len(table) - 0.4, -0.6))
     axes.set_ylabel(text("characters" if by == "input_length" else by))
     tidy(axes, "x")
     return figure

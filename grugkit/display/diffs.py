@@ -20,12 +20,20 @@ def words(text: str) -> list[str]:
 
 def marked(first: str, second: str) -> tuple[Html, Html]:
     """Each text, with the words that the other lacks marked."""
-    a, b = words(first), words(second)
-    sides: tuple[list[str], list[str]] = ([], [])
-    matcher = difflib.SequenceMatcher(None, [w.strip() for w in a], [w.strip() for w in b], autojunk=False)
-    for kind, a_from, a_to, b_from, b_to in matcher.get_opcodes():
-        for side, part, style in zip(sides, (a[a_from:a_to], b[b_from:b_to]), (ONLY_FIRST, ONLY_SECOND), strict=True):
-            text = "".join(part)
-            body = text.lstrip()
-            side.append(escape(text) if kind == "equal" else text[: len(text) - len(body)] + styled(body, style))
-    return Html("".join(sides[0])), Html("".join(sides[1]))
+    a = words(first)
+    b = words(second)
+    matcher = difflib.SequenceMatcher(None, [word.strip() for word in a], [word.strip() for word in b], autojunk=False)
+    html_a = ""
+    html_b = ""
+    for kind, a_start, a_end, b_start, b_end in matcher.get_opcodes():
+        html_a += _part(a[a_start:a_end], kind, ONLY_FIRST)
+        html_b += _part(b[b_start:b_end], kind, ONLY_SECOND)
+    return Html(html_a), Html(html_b)
+
+
+def _part(parts: list[str], kind: str, style: str) -> str:
+    text = "".join(parts)
+    if kind == "equal":
+        return escape(text)
+    body = text.lstrip()
+    return text.removesuffix(body) + styled(body, style)

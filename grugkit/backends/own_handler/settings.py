@@ -1,0 +1,93 @@
+"""Making the user's handler use a setting.
+
+The values go into the request where the handler reads them. In any case they also override its call of `generate`.
+"""
+
+from typing import Any
+
+from ... import space
+from ...serving.parameters import OFF, SAME_LENGTH, Setting
+from .probing import ASKED, PROBES, ProbedHandler, active
+from .wrapper import Overrides
+
+SIMPLE_TYPES = (bool, int, float, str, type(None))
+
+
+def facts_of(probed: ProbedHandler) -> dict[str, Any]:
+    """What `Overrides` must know of the handler. It is plain data, since an export needs it too."""
+    if probed.is_opaque:
+        return {}
+    forms = [probed.form]
+    other_bodies = [probed.probe_body(f"{ASKED}, and why " * 9)]
+    if probed.chat_form:
+        forms.append(probed.chat_form)
+        other_bodies.append(probed.body(form=probed.chat_form))
+
+    by_input: Setting = {}  # the defaults that the handler works out from each input
+    for body in other_bodies:
+        calls = probed.probe(body, real_step=False).calls
+        if len(calls) == len(probed.first.calls):
+            other = calls[probed.main_call].effective()
+            by_input |= {name: value for name, value in probed.defaults.items() if other.get(name) != value}
+
+    keys = set()
+    for form in forms:
+        keys.update(form)
+        if isinstance(form.get("inputs"), dict):
+            keys.update(form["inputs"])
+
+    call = probed.first.calls[probed.main_call]
+    written = {name: value for name, value in call.keywords.items() if name in call.values}
+    return {
+        "call": len(probed.first.calls) + probed.main_call,
+        "names": {name: probed.request_names.get(name) for name in PROBES},
+        "written": {name: value for name, value in written.items() if type(value) in SIMPLE_TYPES},
+        "by_input": by_input,
+        "keys": sorted(keys),
+    }
+
+
+def overrides_for(setting: Setting, facts: dict[str, Any]) -> dict[str, Any]:
+    """The data for `Overrides`. Every value is pinned, except today's value of one that depends on the input."""
+    if not facts:
+        return {}
+    pinned = {name: value for name, value in setting.items() if (name, value) not in facts["by_input"].items()}
+    for new, total in SAME_LENGTH.items():  # the handler's own way to give this length must not win
+        if new in pinned:
+            pinned[total] = None
+        elif total in pinned:
+            pinned[new] = None
+    if pinned.get("min_p") == OFF["min_p"]:
+        pinned["min_p"] = None
+    copied = {name: facts[name] for name in ("call", "names", "written", "keys")}
+    return {"pinned": pinned, "samples": setting["do_sample"], **copied}
+
+
+def request_parameters(probed: ProbedHandler, setting: Setting, own: Setting) -> Setting | None:
+    """Those under which exactly `setting` reaches `generate`, or None if none do. `own` is the handler's default."""
+
+    def renamed(values: Setting) -> Setting:
+        return {probed.request_names.get(name, name): value for name, value in values.items()}
+
+    greedy = {}
+    if not setting["do_sample"] and "temperature" in probed.request_names:
+        greedy = {"temperature": 0.0}
+    if active(setting) == active(own):
+        if probed.is_opaque and "temperature" not in probed.defaults:
+            return greedy  # an API that the handler forwards to may sample unless it is told not to
+        return {}
+    honoured = renamed({name: value for name, value in setting.items() if name not in probed.ignored})
+    if probed.is_opaque:
+        return honoured | greedy
+    changed = renamed({name: value for name, value in setting.items() if value != own.get(name)})
+    for parameters in (honoured, honoured | greedy, changed):
+        seen = probed.effective_setting(parameters)
+        if seen is not None and active(seen) == active(setting):
+            return parameters
+    return None
+
+
+def check_overrides(probed: ProbedHandler, setting: Setting, facts: dict[str, Any]) -> None:
+    exchange = probed.probe(probed.body(), overrides=Overrides(overrides_for(setting, facts), {}))
+    if exchange.failure:
+        raise ValueError(f"the handler fails under {space.describe(setting, setting)}: {exchange.failure}")

@@ -1,0 +1,57 @@
+"""Few-shot examples. They go into prompts, and are therefore scored under no setting."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from ..common.fingerprints import unit_interval
+from ..common.messages import count
+from .splits import TUNING, Example
+
+
+def without(
+    examples: Sequence[Example], shots: Iterable[Mapping[str, Any]], prompt_columns: Sequence[str]
+) -> list[Example]:
+    """The examples less those that the user gave as shots, and less the rest of their units."""
+
+    def is_same(shot: Mapping[str, Any], example: Example) -> bool:
+        shared = [name for name in ("input", *prompt_columns) if name in shot and name in example.columns]
+        return bool(shared) and all(shot[name] == example.columns[name] for name in shared)
+
+    units = {example.unit for shot in shots for example in examples if is_same(shot, example)}
+    rest = [example for example in examples if example.unit not in units]
+    if not any(example.split == TUNING for example in rest):
+        raise ValueError("every tuning example is also one of the shots, so none is left to score; add other examples")
+    return rest
+
+
+def draw(examples: Sequence[Example], number: int, seed: int) -> tuple[list[dict[str, Any]], list[Example]]:
+    """`number` shots, from as few units of the tuning split as can be, and the examples of all other units."""
+    tuning = {example.key: example for example in examples if example.split == TUNING}
+    by_unit: dict[str, list[Example]] = {}
+    for example in sorted(tuning.values(), key=lambda example: unit_interval("shots", seed, example.key)):
+        by_unit.setdefault(example.unit, []).append(example)
+    drawn = [example for members in by_unit.values() for example in members][:number]
+    units = {example.unit for example in drawn}
+    if number and units == by_unit.keys():
+        raise ValueError(
+            f"shots={number} takes worked examples from the tuning side, which has only {len(tuning):,} distinct ones "
+            "and must keep some to score; ask for fewer, add examples, or give the shots as a list"
+        )
+    for example in drawn:
+        if not example.columns["references"]:
+            raise ValueError(
+                f"a worked example needs a reference, and example {example.id!r} has none; give shots as a list"
+            )
+    return [example.columns for example in drawn], [example for example in examples if example.unit not in units]
+
+
+def with_shots(setting: Mapping[str, Any], drawn: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """The setting as a back end takes it: with a number of shots replaced by the examples themselves."""
+    number = setting.get("shots")
+    if not isinstance(number, int):
+        return dict(setting)
+    if number > len(drawn):
+        raise ValueError(
+            f"this sweep set aside {count(len(drawn), 'worked example')}; to try shots={number}, name it in the space"
+        )
+    return {**setting, "shots": list(drawn[:number])}

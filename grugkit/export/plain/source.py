@@ -1,0 +1,196 @@
+"""The code of a plain handler, rendered from `handler.py.jinja` for one profile and model."""
+
+import inspect
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from ...serving.checkpoint import MODEL_MARKERS, TOKEN_VARIABLES, choose_loader, hub_token, with_adapter
+from ...serving.jobs import stop_criteria_for
+from ...serving.penalties import PENALTIES, penalised
+from ...serving.profile import Profile
+from ...serving.requests import clamp
+from ...serving.server import before_stop, special_tokens_in, split_reasoning
+from .facts import Facts
+
+LINE_LENGTH = 120
+TUNED_FIELDS = ("defaults", "template", "system", "shots", "chat_options")  # a retune changes these
+DATA_FIELDS = ("chat_template", "locked", "clamps", "aliases", "stop")  # the code reads these, if it has them at all
+
+
+def handler_source(config: dict[str, Any], facts: Facts) -> str:
+    profile = Profile.from_dict(config["profile"])
+    variables = {"profile": profile, "penalties": PENALTIES[0] in config["plain"]["parameters"]}
+    variables |= _loading_variables(config, profile, facts)
+    variables |= _request_variables(profile, facts)
+    variables |= _reply_variables(profile, facts)
+
+    tunable = [*TUNED_FIELDS, *(name for name in DATA_FIELDS if name in config["profile"])]
+    if variables["reasoning"]:
+        tunable.append("think_tags")
+    variables["tunable"] = set(tunable)
+    variables["fixed"] = {name: value for name, value in config["profile"].items() if name not in tunable}
+    variables["functions"] = [inspect.getsource(function).strip() for function in _functions(profile, variables)]
+
+    environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined)
+    environment.filters |= {"literal": _literal, "assigned_to": _assignment, "mapping": _mapping}
+    template = environment.from_string(Path(__file__).with_name("handler.py.jinja").read_text(encoding="utf-8"))
+    return template.render(variables, call=_call)
+
+
+def _loading_variables(config: dict[str, Any], profile: Profile, facts: Facts) -> dict[str, Any]:
+    checkpoint = facts.checkpoint
+    own_tokenizer = checkpoint.tokenizer_place == checkpoint.own
+    marker = None  # the file which shows that the handler's own folder holds the model
+    if checkpoint.adapter:
+        marker = "adapter_config.json"
+    elif own_tokenizer:
+        marker = next(name for name in MODEL_MARKERS if (checkpoint.own.folder / name).is_file())
+    variables = {
+        "loader": choose_loader(checkpoint.config, profile).__name__,
+        "tokenizer_class": facts.tokenizer_class,
+        "version_4": facts.version_4,
+        "marker": marker,
+        "own_tokenizer": own_tokenizer,
+        "separate_weights": "weights" in config["plain"],
+        "adapter": checkpoint.adapter,
+        "is_quantised": checkpoint.is_quantised,
+        "seq2seq": facts.server.seq2seq,
+        "gated": bool(profile.weights),
+        "token_variables": TOKEN_VARIABLES,
+        "token": "",
+        "trust": "",
+    }
+    if profile.weights:
+        variables["token"] = ', "token": hub_token()'
+    if config["model"].get("trust_remote_code"):
+        variables["trust"] = ", trust_remote_code=True"
+    return variables
+
+
+def _request_variables(profile: Profile, facts: Facts) -> dict[str, Any]:
+    tokenizer = facts.checkpoint.tokenizer
+    can_chat = facts.server.prompter.can_chat
+    chat = profile.chat
+    if chat is None:
+        chat = can_chat
+    takes_text = "text" in profile.accepts
+    takes_messages = "messages" in profile.accepts and can_chat
+    if takes_text and takes_messages:
+        input_types, input_kinds = "str | list | dict", "a text, a list of messages, or an object of fields"
+    elif takes_messages:
+        input_types, input_kinds = "list | dict", "messages"
+    else:
+        input_types, input_kinds = "str | dict", "a text, or an object with the template's fields"
+    top_level = [name for name in profile.top_level if name != "messages"]
+    has_bos = tokenizer.bos_token_id is not None
+    return {
+        "takes_text": takes_text,
+        "takes_messages": takes_messages,
+        "input_types": input_types,
+        "input_kinds": input_kinds,
+        "renders_chat": chat or takes_messages,
+        "renders_text": not chat and (takes_text or not takes_messages),
+        "adds_bos": profile.add_special_tokens and has_bos and tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id,
+        "top_level": sorted(
+            top_level, key=lambda name: name in profile.aliases
+        ),  # of two names for one, the later wins
+        "stops_early": stop_criteria_for(tokenizer, tuple(profile.stop)) is not None,
+    }
+
+
+def _reply_variables(profile: Profile, facts: Facts) -> dict[str, Any]:
+    values = set(profile.reply.values())
+    reasoning = bool(profile.think_tags and values & {"think", "answer"})
+    strip = ""
+    if profile.strip_output:
+        strip = ".strip()"
+    expressions = {
+        "text": "text" + strip,
+        "answer": "text" + strip,
+        "think": '""',
+        "new_tokens": "len(tokens)",
+        "requested_new_tokens": "requested",
+    }
+    if reasoning:
+        expressions |= {"think": 'parts["think"]', "answer": 'parts["answer"]'}
+    return {
+        "reasoning": reasoning,
+        "strip": strip,
+        "reply": {key: expressions[name] for key, name in profile.reply.items() if name != "full_text"},
+        "full_text_keys": [key for key, name in profile.reply.items() if name == "full_text"],
+        "needs_text": reasoning or "full_text" in values,  # of the prompt
+        "needs_completion": not reasoning or bool(values & {"text", "full_text"}),
+        "always_a_list": profile.reply_in_list and not profile.batch_key,
+    }
+
+
+def _functions(profile: Profile, variables: dict[str, Any]) -> list[Callable]:
+    """Those of the full handler that this one needs. They are copied as they stand."""
+    needed_for: dict[Callable, Any] = {
+        clamp: profile.clamps,
+        penalised: variables["penalties"],
+        before_stop: profile.stop,
+        special_tokens_in: variables["reasoning"],
+        split_reasoning: variables["reasoning"],
+        with_adapter: variables["adapter"],
+        hub_token: variables["gated"],
+    }
+    return [function for function, is_needed in needed_for.items() if is_needed]
+
+
+def _literal(value: Any) -> str:
+    """Python code for plain data, in the style of ruff's formatter."""
+    if isinstance(value, str):
+        return json.dumps(value, ensure_ascii=False)
+    if isinstance(value, dict | list | tuple | set):
+        opening, items, closing = _parts(value)
+        return opening + ", ".join(items) + closing
+    return repr(value)
+
+
+def _parts(value: Any) -> tuple[str, list[str], str]:
+    if isinstance(value, dict):
+        return "{", [f"{_literal(key)}: {_literal(item)}" for key, item in value.items()], "}"
+    if isinstance(value, set):
+        return "{", [_literal(item) for item in sorted(value)], "}"
+    return "[", [_literal(item) for item in value], "]"
+
+
+def _assignment(value: Any, name: str) -> str:
+    lines = _wrapped(f"{name} = ", *_parts(value))
+    if not isinstance(value, dict) or "\n" not in lines:
+        return lines
+    entries = []
+    for key, item in value.items():
+        start = f"    {_literal(key)}: "
+        if isinstance(item, dict | list):
+            opening, items, closing = _parts(item)
+            entries.append(_wrapped(start, opening, items, closing + ","))
+        else:
+            entries.append(f"{start}{_literal(item)},")
+    return "\n".join([f"{name} = {{", *entries, "}"])
+
+
+def _mapping(expressions: dict[str, str], start: str) -> str:
+    return _wrapped(start, "{", [f"{_literal(key)}: {code}" for key, code in expressions.items()], "}")
+
+
+def _call(function: str, arguments: str) -> str:
+    """A statement in a method."""
+    line = f"        {function}({arguments})"
+    if len(line) <= LINE_LENGTH:
+        return line
+    return f"        {function}(\n            {arguments}\n        )"
+
+
+def _wrapped(start: str, opening: str, items: list[str], closing: str) -> str:
+    """A collection on one line if it fits, and else with a line for each item."""
+    line = start + opening + ", ".join(items) + closing
+    if len(line) <= LINE_LENGTH:
+        return line
+    indent = start.removesuffix(start.lstrip())
+    return "\n".join([start + opening, *(f"{indent}    {item}," for item in items), indent + closing])
