@@ -11,7 +11,7 @@ from ..examples.splits import HOLDOUT, SPLIT_NAMES, TUNING, Example
 from ..space import RUN, own_value, prompt_of
 from . import comparing
 from .run import BASELINE, Row, Run
-from .verdict import Design, MetricSpec, Parties, Verdict, explain, judge
+from .verdict import Design, MetricSpec, Parties, Verdict, judge
 
 # Scores rows again with the first run's metrics, given the examples by id. Only a run that has its model has one.
 Rescore = Callable[[Sequence[Row], Mapping[Any, Mapping[str, Any]]], list[Row]]
@@ -190,5 +190,4 @@ def _judge_pair(pair: Run, candidate: int, baseline: int, ids: set[Any], parties
         outputs.append(rows.groupby("id")["output"].agg(frozenset).to_dict())
         scores.append(pair.unit_means(rows[rows["id"].isin(ids)]).droplevel("setting"))
     design = design._replace(identical=outputs[0] == outputs[1])
-    verdict = judge(scores[0], scores[1], pair.metrics, design)
-    return verdict.explained(explain(verdict, pair.metrics[0], parties, design))
+    return judge(scores[0], scores[1], pair.metrics, parties, design)

@@ -7,7 +7,7 @@ from ..common.messages import count
 from ..space import RUN
 from . import bounds
 from .run import BASELINE, Run
-from .verdict import Design, Parties, Verdict, explain, judge
+from .verdict import Design, Parties, Verdict, explain, find_facts
 
 STAND_IN = "This holds for the stand-in only; sweep the real model before you change its handler."
 FEW_EXAMPLES = 'For the next sweep on so few examples, verdict="simultaneous" finds real gains more often.'
@@ -19,7 +19,7 @@ def verdict_on(run: Run, number: int) -> Verdict:
     judged = run.for_verdict(number)
     candidate = judged.unit_scores(run.verdict_split, number)
     baseline = judged.unit_scores(run.verdict_split, BASELINE)
-    verdict = judge(candidate, baseline, run.metrics, design)
+    verdict = find_facts(candidate, baseline, run.metrics, design)
     required = _is_required(run, number)
     broken_bounds = ""
     meets = None

@@ -127,12 +127,21 @@ HELD_OUT = Design()
 
 
 def judge(
-    candidate: pd.DataFrame, baseline: pd.DataFrame, metrics: Sequence[MetricSpec], design: Design = HELD_OUT
+    candidate: pd.DataFrame,
+    baseline: pd.DataFrame,
+    metrics: Sequence[MetricSpec],
+    parties: Parties,
+    design: Design = HELD_OUT,
 ) -> Verdict:
-    """Compare two tables with a row per unit, and a column for each metric and `new_tokens`. The first metric decides.
+    """Compare two tables with a row per unit, and a column for each metric and `new_tokens`. The first decides."""
+    verdict = find_facts(candidate, baseline, metrics, design)
+    return verdict.explained(explain(verdict, metrics[0], parties, design))
 
-    The verdict has no explanation yet: `explain` words it.
-    """
+
+def find_facts(
+    candidate: pd.DataFrame, baseline: pd.DataFrame, metrics: Sequence[MetricSpec], design: Design
+) -> Verdict:
+    """A verdict that has no explanation yet."""
     metric = metrics[0]
     if candidate.empty:
         return Verdict("unclear", metric.name, needed=FEWEST_UNITS)
@@ -194,7 +203,7 @@ def _interval(gains: np.ndarray, largest_win: float, design: Design) -> tuple[fl
 
 
 def explain(verdict: Verdict, metric: MetricSpec, parties: Parties, design: Design) -> str:
-    """What `judge` found, in words that follow the headline."""
+    """A verdict's facts, in words that follow the headline."""
     if not verdict.units:
         text = f"no {parties.unit} fell on the held-out side, and a verdict takes {FEWEST_UNITS}. Add examples."
         return f"{text} {parties.if_unclear}".strip()

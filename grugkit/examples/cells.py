@@ -18,48 +18,64 @@ TOKEN = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|,\s*dtype=[\w'<>|]+|a
 
 
 def as_input(value: Any, column: str) -> str | list[dict[str, Any]]:
+    """A text, or a list of messages."""
     if is_blank(value):
         raise ValueError(f"{column} is empty; fill it in or drop the row")
-    if (
-        isinstance(value, str)
-        and value.lstrip().startswith("[")
-        and ("role" in value or plain_name(column) in CHAT_NAMES)
-    ):
-        parsed = literal(value)
-        if plain_name(column) in CHAT_NAMES and not isinstance(parsed, list):
-            raise ValueError(f"{column} is not a valid JSON list of messages: {value!r:.60}")
-        value = parsed if isinstance(parsed, list) and all(isinstance(turn, dict) for turn in parsed) else value
+    if isinstance(value, str) and value.lstrip().startswith("["):
+        value = _written_messages(value, column)
     if isinstance(value, dict) and "messages" in value:
         raise ValueError(f"{column} holds a dict; give its messages and tools as columns of their own")
     if not isinstance(value, list | dict):
         return as_text(value)
-    turns = [
-        {"role": ROLES.get(turn["from"], turn["from"]), "content": turn.get("value")}
-        if isinstance(turn, dict) and "from" in turn
-        else turn
-        for turn in value
-    ]
-    if not turns or not all(
-        isinstance(t, dict) and "role" in t and (t.get("content") is not None or t.get("tool_calls")) for t in turns
-    ):
+    turns = [_from_sharegpt(turn) for turn in value]
+    if not turns or not all(map(_is_turn, turns)):
         raise ValueError(
             f'{column} must be text, or messages like [{{"role": "user", "content": "Hi"}}], got {value!r:.60}'
         )
     return turns
 
 
+def _written_messages(text: str, column: str) -> Any:
+    """The messages that a text spells out, or else the text."""
+    is_chat_column = plain_name(column) in CHAT_NAMES
+    if not is_chat_column and "role" not in text:
+        return text
+    parsed = literal(text)
+    if is_chat_column and not isinstance(parsed, list):
+        raise ValueError(f"{column} is not a valid JSON list of messages: {text!r:.60}")
+    if isinstance(parsed, list) and all(isinstance(turn, dict) for turn in parsed):
+        return parsed
+    return text
+
+
+def _from_sharegpt(turn: Any) -> Any:
+    if isinstance(turn, dict) and "from" in turn:
+        return {"role": ROLES.get(turn["from"], turn["from"]), "content": turn.get("value")}
+    return turn
+
+
+def _is_turn(turn: Any) -> bool:
+    return (
+        isinstance(turn, dict) and "role" in turn and (turn.get("content") is not None or bool(turn.get("tool_calls")))
+    )
+
+
 def as_several(value: Any, column: str) -> Any:
     """A cell that holds a written-out list of references, or SQuAD's answers, as that list."""
-    written = isinstance(value, str)
-    if written and not re.match(r"[\[{]{1,2}['\"]", value):
+    if isinstance(value, dict):
+        parsed = plain(value)
+    elif isinstance(value, str) and re.match(r"[\[{]{1,2}['\"]", value):
+        parsed = literal(value)
+    else:
         return value
     name = plain_name(column)
-    parsed = literal(value) if written else plain(value) if isinstance(value, dict) else value
     if isinstance(parsed, dict) and isinstance(parsed.get("text"), list) and name.startswith("answer"):
         return parsed["text"]
+    if isinstance(value, dict):
+        return value
     items = parsed if isinstance(parsed, list) else [parsed]
-    if not written or all(map(_is_span, items)):
-        return parsed if written else value
+    if all(map(_is_span, items)):
+        return parsed
     if all(isinstance(item, dict) and "role" in item for item in items) and name in ("completion", "response"):
         return parsed
     if not isinstance(parsed, list) or not all(isinstance(item, str) for item in parsed):
@@ -80,8 +96,12 @@ def _is_span(value: Any) -> bool:
 
 def is_record(text: str) -> bool:
     """Whether a reference is a dict, or a list of them, written out."""
-    value = literal(text) if text.startswith(("{", "[{")) else None
-    return isinstance(value[0] if isinstance(value, list) and value else value, dict)
+    if not text.startswith(("{", "[{")):
+        return False
+    value = literal(text)
+    if isinstance(value, list):
+        value = value[0]
+    return isinstance(value, dict)
 
 
 def literal(text: str) -> Any:
@@ -96,29 +116,35 @@ def literal(text: str) -> Any:
 
 def _as_python(text: str) -> str:
     """numpy prints no comma between items, so Python would read ['a' 'b'] as ['ab'], and it names inner arrays."""
-    tokens = [
-        "(" if token == "array(" else token
-        for token in TOKEN.findall(text)
-        if not token.startswith(",") or token == ","
-    ]
-    pairs = zip(["(", *tokens], tokens, strict=False)
-    return "".join("," * (before not in "([{,:" and token not in ")]},:") + token for before, token in pairs)
+    tokens: list[str] = []
+    for token in TOKEN.findall(text):
+        if token.startswith(",") and token != ",":  # ", dtype=object"
+            continue
+        if token == "array(":
+            token = "("
+        if tokens and tokens[-1] not in "([{,:" and token not in ")]},:":
+            tokens.append(",")
+        tokens.append(token)
+    return "".join(tokens)
 
 
 def as_references(value: Any) -> list[str]:
     """Any usual way to give references, as a list of texts."""
-    value = value.tolist() if isinstance(value, np.ndarray) else value
+    if isinstance(value, np.ndarray):
+        value = value.tolist()
     items = value if isinstance(value, list | tuple) else [value]
-    if any(map(_is_span, items)):  # SQuAD's answers
-        return [text for item in items for text in as_references(item["text"] if _is_span(item) else item)]
-    return [
-        spoken(item) if isinstance(item, dict) and "role" in item else as_text(item)
-        for item in items
-        if not is_blank(item)
-    ]
+    references = []
+    for item in items:
+        if _is_span(item):  # SQuAD's answers
+            references += as_references(item["text"])
+        elif isinstance(item, dict) and "role" in item:
+            references.append(as_reference(item))
+        elif not is_blank(item):
+            references.append(as_text(item))
+    return references
 
 
-def spoken(message: dict[str, Any]) -> str:
+def as_reference(message: dict[str, Any]) -> str:
     """An assistant's turn as a reference."""
     content = message.get("content")
     if isinstance(content, list):
@@ -129,19 +155,24 @@ def spoken(message: dict[str, Any]) -> str:
 def as_text(value: Any) -> str:
     if isinstance(value, Written | Label):
         return value.text
-    return json.dumps(plain(value), ensure_ascii=False) if isinstance(value, dict | list | bool) else str(value)
+    if isinstance(value, dict | list | bool):
+        return json.dumps(plain(value), ensure_ascii=False)
+    return str(value)
 
 
 def plain(value: Any, padded: bool = False) -> Any:
     """Python's own types in place of numpy's, and None for a gap."""
-    value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
     if isinstance(value, Label):
         return int(value)
     if isinstance(value, dict):
         return {key: plain(item, padded) for key, item in value.items() if not (padded and item is None)}
     if isinstance(value, list | tuple):
         return [plain(item, padded) for item in value]
-    return None if not isinstance(value, str) and is_blank(value) else value
+    if not isinstance(value, str) and is_blank(value):
+        return None
+    return value
 
 
 def is_blank(value: Any) -> bool:

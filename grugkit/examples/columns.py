@@ -30,33 +30,47 @@ class Roles(NamedTuple):
 
 
 def roles(columns: list[str], input: str | None, reference: list[str]) -> Roles:
+    """What each column is for. `input` and `reference` are those that the user named."""
     references = [_named(name, columns, "reference") for name in reference]
     others = {plain_name(name): name for name in columns if name not in references}
-    ours = {"id", "input", "references"} <= set(columns)  # a table that `read_examples` made
-    addition = None if ours or "instruction" not in others else others.get("input") or others.get("inputs")
+    is_our_table = {"id", "input", "references"} <= set(columns)  # as `read_examples` makes it
+    addition = None
+    if "instruction" in others and not is_our_table:
+        addition = others.get("input") or others.get("inputs")
+
+    source: str | None
     if input:
         source = _named(input, columns, "input")
+    elif is_our_table:
+        source = "input"
     else:
-        usual = [name for name in columns if name not in (*references, addition)]
-        if (found := "input" if ours else _usual(usual, INPUT_NAMES, "input")) is None:
-            raise ValueError(
-                f"no column has a usual name for the input; pass input= with one of: {', '.join(map(str, columns))}"
-            )
-        source = found
-    if not references and (found := _usual([name for name in columns if name != source], REFERENCE_NAMES, "reference")):
-        references = [found]
+        source = _usual([name for name in columns if name not in (*references, addition)], INPUT_NAMES, "input")
+    if source is None:
+        raise ValueError(
+            f"no column has a usual name for the input; pass input= with one of: {', '.join(map(str, columns))}"
+        )
+    if plain_name(source) != "instruction":
+        addition = None
+
+    if not references:
+        usual = _usual([name for name in columns if name != source], REFERENCE_NAMES, "reference")
+        if usual:
+            references = [usual]
     special = {plain_name(name): name for name in columns if plain_name(name) in ("id", "tools")}
-    return Roles(source, addition if plain_name(source) == "instruction" else None, references, special)
+    return Roles(source, addition, references, special)
 
 
 def for_template(example: Mapping[str, Any], names: Collection[str]) -> Mapping[str, Any]:
     """A template that places Alpaca's instruction itself means by {input} only what follows it."""
-    placed = ORIGINAL_INPUT in example and any(plain_name(name) == "instruction" for name in names)
-    return {**example, "input": example[ORIGINAL_INPUT] or ""} if placed else example
+    if ORIGINAL_INPUT in example and any(plain_name(name) == "instruction" for name in names):
+        return {**example, "input": example[ORIGINAL_INPUT] or ""}
+    return example
 
 
 def _named(name: str, columns: list[str], role: str) -> str:
-    matches = [name] if name in columns else [column for column in columns if plain_name(column) == plain_name(name)]
+    if name in columns:
+        return name
+    matches = [column for column in columns if plain_name(column) == plain_name(name)]
     if len(matches) != 1:
         raise ValueError(f"{role}={name!r} names no single column; there are: {', '.join(map(str, columns))}")
     return matches[0]

@@ -8,9 +8,9 @@ from typing import Any
 
 import pandas as pd
 
-from .cells import as_input, as_references, as_several, as_text, is_blank, literal, plain, spoken
+from .cells import as_input, as_reference, as_references, as_several, as_text, is_blank, literal, plain
 from .columns import KNOWN_NAMES, ORIGINAL_INPUT, Roles, roles
-from .files import Row, arrow, read_rows
+from .files import SourceRow, arrow, read_rows
 from .files.rows import Unreadable, plain_name
 
 REFERENCE_COLUMNS = "reference_columns"  # in a table's attrs: what the user called them
@@ -31,17 +31,28 @@ def read_examples(
     encoding: str | None = None,
     sheet: str | None = None,
 ) -> pd.DataFrame:
-    """Read a file, a bundled set's name, a DataFrame, a list of dicts or a `datasets.Dataset`.
+    """Read examples into a table with the columns `id`, `input` and `references`, followed by any others.
 
-    `input` and `reference` name the columns where the usual names are not used. `reference` may name several.
+        examples = gk.read_examples("tickets.csv", input="body", reference="subject")
+
+    Args:
+        source: A CSV, TSV, JSON, JSONL, xlsx or Parquet file, a bundled set's name, a DataFrame, a list of dicts, or
+            a `datasets.Dataset`.
+        input: The column that the model reads, unless it has a usual name such as "question" or "article".
+        reference: The column with the right answer, unless it has a usual name such as "answer" or "summary". Give a
+            list if several columns hold answers.
+        encoding: That of a text file, such as "cp1252", if it is not detected rightly.
+        sheet: Which sheet of a workbook, if several could hold the examples.
     """
     wanted = [reference] if isinstance(reference, str) else list(reference or ())
     if not isinstance(source, str | os.PathLike):
         table = _table(_rows_in_memory(source), input, wanted)
-        table.attrs |= source.attrs if isinstance(source, pd.DataFrame) and not wanted else {}
+        if isinstance(source, pd.DataFrame) and not wanted:
+            table.attrs |= source.attrs
         return table
-    path, bundled = Path(source).expanduser(), bundled_sets()
+    path = Path(source).expanduser()
     if not path.is_file() and not arrow.is_saved_dataset(path):
+        bundled = bundled_sets()
         if str(source) not in bundled:
             raise FileNotFoundError(
                 f"{source} is neither a file, a folder from save_to_disk, nor a bundled set ({', '.join(bundled)})"
@@ -54,13 +65,13 @@ def read_examples(
         raise ValueError(f"{path.name}: {error}") from None
 
 
-def _rows_in_memory(source: Any) -> list[Row]:
+def _rows_in_memory(source: Any) -> list[SourceRow]:
     if isinstance(source, pd.DataFrame):
         if not source.columns.is_unique:
             raise ValueError(f"two columns are called {source.columns[source.columns.duplicated()][0]!r}; rename one")
-        source = (source.reset_index() if source.index.name == "id" and "id" not in source else source).to_dict(
-            "records"
-        )
+        if source.index.name == "id" and "id" not in source:
+            source = source.reset_index()
+        source = source.to_dict("records")
     if isinstance(source, Mapping) or not isinstance(source, Iterable):
         hint = "; from a DatasetDict, pick one split" if isinstance(source, Mapping) else ""
         raise TypeError(
@@ -72,11 +83,11 @@ def _rows_in_memory(source: Any) -> list[Row]:
             raise TypeError(
                 f"row {number} must be a dict such as {{'input': ..., 'reference': ...}}, got {record!r:.60}"
             )
-        rows.append(Row(f"row {number}", dict(record), padded=hasattr(source, "features")))
+        rows.append(SourceRow(f"row {number}", dict(record), padded=hasattr(source, "features")))
     return arrow.labelled(rows, getattr(source, "features", None) or {})
 
 
-def _table(rows: list[Row], input: str | None, reference: list[str]) -> pd.DataFrame:
+def _table(rows: list[SourceRow], input: str | None, reference: list[str]) -> pd.DataFrame:
     rows = [row for row in rows if not all(map(is_blank, row.values.values()))]
     if not rows:
         raise ValueError("there are no examples in it")
@@ -87,7 +98,7 @@ def _table(rows: list[Row], input: str | None, reference: list[str]) -> pd.DataF
     for index, row in enumerate(rows):
         try:
             record = _example(row, index, found)
-            ALL_TEXT(list(record.values())).encode()
+            ALL_TEXT(list(record.values())).encode()  # fails on a lone surrogate
             if str(record["id"]) in places:
                 raise ValueError(f"the id {record['id']!r} is used already, in {places[str(record['id'])]}")
         except UnicodeEncodeError as error:
@@ -115,48 +126,67 @@ def _column(values: list[Any]) -> pd.Series:
     return pd.Series(values, dtype=object if any(value is None for value in values) else None)
 
 
-def _one_spelling(rows: list[Row]) -> list[Row]:
-    """Rows that spell a key differently (Input, input) share its first spelling."""
+def _one_spelling(rows: list[SourceRow]) -> list[SourceRow]:
+    """Rows that spell a key differently (Input, input) share its first spelling, unless one row has both."""
     first: dict[str, Any] = {}
-    spelling = {
-        name: first.setdefault(plain_name(name), name) for name in dict.fromkeys(n for r in rows for n in r.values)
-    }
+    spelling = {}
+    for name in dict.fromkeys(name for row in rows for name in row.values):
+        spelling[name] = first.setdefault(plain_name(name), name)
     if len(first) == len(spelling):
         return rows
-    merged = [row._replace(values={spelling[name]: value for name, value in row.values.items()}) for row in rows]
-    return merged if all(len(a.values) == len(b.values) for a, b in zip(rows, merged, strict=True)) else rows
+    merged = []
+    for row in rows:
+        values = {spelling[name]: value for name, value in row.values.items()}
+        if len(values) < len(row.values):
+            return rows
+        merged.append(row._replace(values=values))
+    return merged
 
 
-def _example(row: Row, index: int, found: Roles) -> dict[str, Any]:
-    values, (source, addition, columns, special) = row.values, found
-    for name in (source, addition or source, *columns):
+def _example(row: SourceRow, index: int, found: Roles) -> dict[str, Any]:
+    values = row.values
+    for name in (found.source, found.addition or found.source, *found.references):
         if isinstance(values.get(name), Unreadable):
             raise ValueError(f"{name} holds {values[name]}; format the column as text and type it again")
-    given = as_input(plain(values.get(source), row.padded), source)
-    references = [text for name in columns for text in as_references(as_several(values.get(name), name))]
-    if isinstance(given, list) and given[-1]["role"] == "assistant" and len(given) > 1:
-        answer = spoken(given[-1])
-        if not references or answer in references:
-            given, references = given[:-1], references or [answer]
-    identifier = values.get(special["id"]) if "id" in special else index
-    if is_blank(identifier):
-        raise ValueError("the id is empty; give every row one, or remove the column")
-    used = {"id", "input", "references", addition, *special.values(), *columns}
-    if isinstance(given, list) or plain_name(source) == "input":  # the messages may hold the reference
-        used.add(source)
+    given = as_input(plain(values.get(found.source), row.padded), found.source)
+    references = [text for name in found.references for text in as_references(as_several(values.get(name), name))]
+    if isinstance(given, list) and len(given) > 1 and given[-1]["role"] == "assistant":
+        answer = as_reference(given[-1])
+        if not references:
+            references = [answer]
+        if answer in references:
+            given = given[:-1]
+    identifier = _identifier(values.get(found.special["id"])) if "id" in found.special else index
+
+    used = {"id", "input", "references", found.addition, *found.special.values(), *found.references}
+    if isinstance(given, list) or plain_name(found.source) == "input":  # the messages may hold the reference
+        used.add(found.source)
     rest = {name: plain(value, row.padded) for name, value in values.items() if name not in used}
-    if addition:
-        more = "" if is_blank(values.get(addition)) else as_text(values[addition])
-        given, rest[ORIGINAL_INPUT] = f"{given}\n\n{more}" if more else given, more
-    if "tools" in special:
-        tools = plain(values.get(special["tools"]), row.padded)
-        rest["tools"] = None if is_blank(tools) else literal(tools) if isinstance(tools, str) else tools
-        if not isinstance(rest["tools"], list | None):
-            raise ValueError(f"tools must be a list of JSON schemas, got {tools!r:.60}")
-    identifier = identifier.strip() if isinstance(identifier, str) else plain(identifier)
-    return {
-        "id": identifier if isinstance(identifier, int) else as_text(identifier),
-        "input": given,
-        "references": references,
-        **rest,
-    }
+    if found.addition:
+        rest[ORIGINAL_INPUT] = ""
+        if not is_blank(values.get(found.addition)):
+            rest[ORIGINAL_INPUT] = as_text(values[found.addition])
+            given = f"{given}\n\n{rest[ORIGINAL_INPUT]}"
+    if "tools" in found.special:
+        rest["tools"] = _tools(plain(values.get(found.special["tools"]), row.padded))
+    return {"id": identifier, "input": given, "references": references, **rest}
+
+
+def _identifier(value: Any) -> int | str:
+    if is_blank(value):
+        raise ValueError("the id is empty; give every row one, or remove the column")
+    if isinstance(value, str):
+        return value.strip()
+    value = plain(value)
+    if isinstance(value, int):
+        return value
+    return as_text(value)
+
+
+def _tools(value: Any) -> list[Any] | None:
+    if is_blank(value):
+        return None
+    tools = literal(value) if isinstance(value, str) else value
+    if not isinstance(tools, list | None):
+        raise ValueError(f"tools must be a list of JSON schemas, got {value!r:.60}")
+    return tools

@@ -1,9 +1,10 @@
 """Scoring predictions, with a score for each example."""
 
 import difflib
+import functools
 import math
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import pandas as pd
@@ -12,18 +13,26 @@ from ..common.messages import count, warn
 from ..examples.cells import as_references, is_record
 from ..examples.reading import REFERENCE_COLUMNS, read_examples
 from . import from_evaluate
-from .builtins import BUILT_IN
+from .builtins import BUILT_IN, Definition
 
-Example = Mapping[Any, Any]
+Columns = Mapping[Any, Any]  # of one example
 BATCH = 64  # texts in one call of a batched metric
 
 
 class Metric:
-    """A built-in's name, an `evaluate` metric (object, Hub name or path), or a function `f(prediction, example)`.
+    """A metric with options. Without options, pass its name or its function to `gk.sweep` directly.
 
-    Wrap one in `Metric` to name it, to say that lower is better, or, for `evaluate`, to pick one `key` of its result
-    and pass `options` to its `compute`. A `batched` function takes a list of predictions and a list of their examples.
-    With a `version`, a sweep stores the scores under the metric's name; change it whenever the metric changes.
+        words = gk.Metric(lambda output, example: len(output.split()), name="words", lower_is_better=True)
+
+    Args:
+        source: A built-in's name, a function of the output and the example's columns, or an `evaluate` metric (the
+            object, its Hub name or its path).
+        name: Its column in the tables.
+        lower_is_better: For a metric such as an error rate.
+        key: Which number to take, if an `evaluate` metric returns several.
+        options: Keywords for the `compute` of an `evaluate` metric, or for sacrebleu.
+        batched: The function takes a list of outputs and a list of their examples, and returns a list of scores.
+        version: With one, a sweep stores the scores and reuses them. Change it whenever the metric changes.
     """
 
     def __init__(
@@ -37,40 +46,27 @@ class Metric:
         batched: bool = False,
         version: str | int | None = None,
     ) -> None:
-        source = os.fspath(source) if isinstance(source, os.PathLike) else source
-        self._scores: Callable[[Any, Any], Iterable[Any]]
-        self.compares_text, lower = False, getattr(source, "lower_is_better", False)
-        if isinstance(source, str) and source in BUILT_IN and not os.path.isfile(f"{source}/{source}.py"):
-            own_name, (scores, self.needs_references, self.compares_text, lower, self.kind) = source, BUILT_IN[source]
-            self._scores = lambda prediction, example: scores(prediction, example, **options or {})
-        elif isinstance(source, str) or hasattr(source, "compute"):
-            module = _load(source) if isinstance(source, str) else source
-            evaluated = from_evaluate.Evaluated(module, key, options or {})
-            own_name = getattr(module, "name", type(module).__name__)
-            self.kind, self.needs_references, self.compares_text = "evaluate", evaluated.needs_references, True
-            lower = own_name in from_evaluate.ERROR_RATES
-            self._scores = lambda prediction, example: evaluated.scores(prediction, example["references"])
-        elif callable(source):
-            own_name = getattr(source, "__name__", type(source).__name__).strip("<>")
-            self.kind, self.needs_references = "function", False
-            self._scores = source if batched else lambda prediction, example: [source(prediction, example)]
-        else:
-            raise TypeError(
-                f"a metric is a name, an evaluate metric or a function(prediction, example), got {source!r:.80}"
-            )
-        if self.kind != "evaluate" and (key or options and self.kind != "sacrebleu"):
+        own_name, definition = _define(source, key, options or {}, batched)
+        self._scores = definition.scores
+        self.kind = definition.kind
+        self.needs_references = definition.needs_references
+        self.compares_text = definition.compares_text
+        if (key and self.kind != "evaluate") or (options and self.kind not in ("evaluate", "sacrebleu")):
             raise ValueError(f"key and options are for evaluate metrics, and {own_name} is not one")
         if batched and self.kind != "function":
             raise ValueError(f"batched=True is for a function of two lists, and {own_name} is not one")
         self.name: str = name or key or own_name
-        self.lower_is_better = bool(lower if lower_is_better is None else lower_is_better)
-        self.batched, self.version = bool(batched), version
+        if lower_is_better is None:
+            lower_is_better = definition.lower_is_better
+        self.lower_is_better = bool(lower_is_better)
+        self.batched = bool(batched)
+        self.version = version
         self.across_samples = self.kind == "built-in" and own_name == "distinct"
         self.stored_as = None if version is None else [self.name, own_name, str(version), key, options]
         if version is not None and self.name in ("lambda", "partial"):
             raise ValueError("scores with a version are stored under the metric's name, so give this one a name=")
 
-    def __call__(self, prediction: str, example: Example) -> float:
+    def __call__(self, prediction: str, example: Columns) -> float:
         """The score against the example's best reference."""
         if self.batched:
             return self.batch([prediction], [example])[0]
@@ -79,9 +75,10 @@ class Metric:
                 f"{self._on(example)}: there is no reference; name the column with read_examples(..., reference=...)"
             )
         scores = [self._finite(score, example) for score in self._call(prediction, example, self._on(example))]
-        return (min if self.lower_is_better else max)(scores)
+        return min(scores) if self.lower_is_better else max(scores)
 
-    def batch(self, predictions: Sequence[str], examples: Sequence[Example]) -> list[float]:
+    def batch(self, predictions: Sequence[str], examples: Sequence[Columns]) -> list[float]:
+        """A score for each prediction."""
         if not self.batched:
             return list(map(self, predictions, examples))
         where = f"{self.name} on {count(len(predictions), 'text')}, from example {examples[0]['id']!r} on,"
@@ -90,7 +87,7 @@ class Metric:
             raise ValueError(f"{where} gave {count(len(scores), 'score')}; a batched metric gives one for each text")
         return list(map(self._finite, scores, examples))
 
-    def _on(self, example: Example) -> str:
+    def _on(self, example: Columns) -> str:
         return f"{self.name} on example {example['id']!r}"
 
     def _call(self, predictions: Any, examples: Any, where: str) -> list[Any]:
@@ -99,20 +96,57 @@ class Metric:
         except Exception as error:
             raise ValueError(f"{where} failed: {type(error).__name__}: {error}") from error
 
-    def _finite(self, score: Any, example: Example) -> float:
+    def _finite(self, score: Any, example: Columns) -> float:
         if not (hasattr(score, "__float__") and math.isfinite(score)):
             raise ValueError(f"{self._on(example)} gave {score!r}; a score must be a finite number")
         return float(score)
 
-    def check(self, examples: Sequence[Example]) -> None:
+    def check(self, examples: Sequence[Columns]) -> None:
         """Fail now on references that could not be scored later. A function is never called with made-up text."""
         for index, example in enumerate(examples):
-            lacking = self.needs_references and not example["references"]
-            if lacking or self.kind == "built-in" or (self.kind != "function" and index == 0):
-                self("" if self.kind == "built-in" else next(iter(example["references"]), "text"), example)
+            references = example["references"]
+            if self.kind == "built-in" or (self.needs_references and not references):
+                self("", example)
+            elif self.kind != "function" and index == 0:  # these are slow, so one example stands for all
+                self(references[0] if references else "text", example)
 
     def __repr__(self) -> str:
-        return f"Metric({self.name!r}{', lower_is_better=True' * self.lower_is_better})"
+        if self.lower_is_better:
+            return f"Metric({self.name!r}, lower_is_better=True)"
+        return f"Metric({self.name!r})"
+
+
+def _define(source: Any, key: str | None, options: Mapping[str, Any], batched: bool) -> tuple[str, Definition]:
+    """The source's own name, and how it scores."""
+    if isinstance(source, os.PathLike):
+        source = os.fspath(source)
+    if isinstance(source, str) and source in BUILT_IN and not os.path.isfile(f"{source}/{source}.py"):
+        built_in = BUILT_IN[source]
+        return source, built_in._replace(scores=functools.partial(built_in.scores, **options))
+    if isinstance(source, str) or hasattr(source, "compute"):
+        module = _load(source) if isinstance(source, str) else source
+        wrapped = from_evaluate.Evaluated(module, key, options)
+        name = getattr(module, "name", type(module).__name__)
+        is_error_rate = name in from_evaluate.ERROR_RATES
+        return name, Definition(
+            wrapped.scores, wrapped.needs_references, lower_is_better=is_error_rate, kind="evaluate"
+        )
+    if not callable(source):
+        raise TypeError(
+            f"a metric is a name, an evaluate metric or a function(prediction, example), got {source!r:.80}"
+        )
+
+    def scores(prediction: str, example: Columns) -> list[float]:
+        return [source(prediction, example)]
+
+    name = getattr(source, "__name__", type(source).__name__).strip("<>")
+    return name, Definition(
+        source if batched else scores,
+        needs_references=False,
+        compares_text=False,
+        lower_is_better=getattr(source, "lower_is_better", False),
+        kind="function",
+    )
 
 
 def _load(name: str) -> Any:
@@ -132,15 +166,18 @@ def as_metrics(metrics: Any) -> list[Metric]:
     names = [metric.name for metric in result]
     if not names:
         raise ValueError("name at least one metric, such as 'rougeL' or 'exact_match'")
-    if twice := [name for name in names if names.count(name) > 1]:
-        raise ValueError(f"two metrics are called {twice[0]!r}; rename one with gk.Metric(metric, name=...)")
+    for name in names:
+        if names.count(name) > 1:
+            raise ValueError(f"two metrics are called {name!r}; rename one with gk.Metric(metric, name=...)")
     return result
 
 
 def misfits(table: pd.DataFrame, metrics: Sequence[Metric]) -> list[str]:
     """A caution if references are dicts, which a metric for text would score with their keys and braces."""
     names = [metric.name for metric in metrics if metric.compares_text and metric.needs_references]
-    dicts = [text for texts in table["references"] for text in texts if is_record(text)] if names else []
+    if not names:
+        return []
+    dicts = [text for texts in table["references"] for text in texts if is_record(text)]
     if not dicts:
         return []
     return [
@@ -150,9 +187,15 @@ def misfits(table: pd.DataFrame, metrics: Sequence[Metric]) -> list[str]:
 
 
 def score(predictions: Iterable[str], references: Any, metrics: Any) -> pd.DataFrame:
-    """A row per example and a column per metric.
+    """Score texts that you already have, with no model and no sweep. Gives a row per text and a column per metric.
 
-    `references` holds a text or a list of texts for each prediction, or is the table from `read_examples`, or None.
+        gk.score(["The cat sat."], ["A cat sat down."], ["rougeL", "exact_match"])
+
+    Args:
+        predictions: The texts to score.
+        references: For each of them a text or a list of texts. It may also be the table from `gk.read_examples`, whose
+            other columns the metrics then see, or None for metrics that need no reference.
+        metrics: One metric or a list of them, as `gk.sweep` takes them.
     """
     if isinstance(predictions, str) or isinstance(references, str):
         raise TypeError("predictions and references must be lists, with an entry for each example")
@@ -160,9 +203,12 @@ def score(predictions: Iterable[str], references: Any, metrics: Any) -> pd.DataF
     if isinstance(references, pd.DataFrame):
         table = read_examples(references)
     else:
-        given = [as_references(value) for value in ([None] * len(predictions) if references is None else references)]
+        if references is None:
+            references = [None] * len(predictions)
+        given = [as_references(value) for value in references]
         table = pd.DataFrame({"id": range(len(given)), "references": given})
-    examples, metrics = table.to_dict("records"), as_metrics(metrics)
+    examples = table.to_dict("records")
+    metrics = as_metrics(metrics)
     if len(examples) != len(predictions):
         raise ValueError(f"there are {len(predictions)} predictions and {len(examples)} references; give one for each")
     for prediction, example in zip(predictions, examples, strict=True):
@@ -170,6 +216,8 @@ def score(predictions: Iterable[str], references: Any, metrics: Any) -> pd.DataF
             raise TypeError(f"the prediction for example {example['id']!r} must be text, got {prediction!r:.80}")
     for caution in misfits(table, metrics):
         warn(caution)
-    parts = [slice(start, start + BATCH) for start in range(0, len(examples), BATCH)]
-    scores = {m.name: [s for part in parts for s in m.batch(predictions[part], examples[part])] for m in metrics}
+    scores: dict[str, list[float]] = {metric.name: [] for metric in metrics}
+    for metric in metrics:
+        for start in range(0, len(examples), BATCH):
+            scores[metric.name] += metric.batch(predictions[start : start + BATCH], examples[start : start + BATCH])
     return pd.DataFrame(scores, dtype=float)

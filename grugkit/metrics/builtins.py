@@ -9,20 +9,20 @@ from . import calls, choices, numbers, structured, text
 SAMPLES = object()  # in an example that is scored, the key of all its texts under this setting
 
 
-class BuiltIn(NamedTuple):
+class Definition(NamedTuple):
     scores: Callable[..., list[float]]  # of a prediction and its example: one, or one for each reference
     needs_references: bool = True
     compares_text: bool = True
     lower_is_better: bool = False
-    kind: str = "built-in"  # which runs from 0 to 1
+    kind: str = "built-in"  # which runs from 0 to 1; or "sacrebleu", "evaluate" or "function"
 
 
-def _each(compare: Callable[[str, str], float], **traits: Any) -> BuiltIn:
-    return BuiltIn(lambda prediction, example: [compare(prediction, r) for r in example["references"]], **traits)
+def _each(compare: Callable[[str, str], float], **traits: Any) -> Definition:
+    return Definition(lambda prediction, example: [compare(prediction, r) for r in example["references"]], **traits)
 
 
-def _alone(score: Callable[[str], float], **traits: Any) -> BuiltIn:
-    return BuiltIn(lambda prediction, _: [score(prediction)], needs_references=False, **traits)
+def _alone(score: Callable[[str], float], **traits: Any) -> Definition:
+    return Definition(lambda prediction, _: [score(prediction)], needs_references=False, **traits)
 
 
 def _sacrebleu(name: str, prediction: str, example: Mapping[str, Any], **options: Any) -> list[float]:
@@ -31,22 +31,20 @@ def _sacrebleu(name: str, prediction: str, example: Mapping[str, Any], **options
 
 BUILT_IN = {
     **{
-        kind + "_stock" * stock + "_stem" * stem: _each(
-            functools.partial(text.rouge, kind=kind, stem=stem, stock=stock)
-        )
-        for stock in (False, True)
-        for stem in (False, True)
+        kind + ending: _each(functools.partial(text.rouge, kind=kind, stem="stem" in ending, stock="stock" in ending))
+        for ending in ("", "_stem", "_stock", "_stock_stem")
         for kind in ("rouge1", "rouge2", "rougeL", "rougeLsum")
     },
     "exact_match": _each(text.exact_match),
     "exact_match_strict": _each(text.exact_match_strict),
     "f1": _each(text.f1),
     "number_match": _each(numbers.number_match),
-    "choice_match": BuiltIn(choices.choice_match),
+    "choice_match": Definition(choices.choice_match),
     "json_match": _each(structured.json_match, compares_text=False),
     "tool_call_match": _each(calls.tool_call_match, compares_text=False),
-    **{n: BuiltIn(functools.partial(_sacrebleu, n), kind="sacrebleu") for n in ("sentence_bleu", "sentence_chrf")},
+    "sentence_bleu": Definition(functools.partial(_sacrebleu, "sentence_bleu"), kind="sacrebleu"),
+    "sentence_chrf": Definition(functools.partial(_sacrebleu, "sentence_chrf"), kind="sacrebleu"),
     "repetition": _alone(text.repetition, lower_is_better=True),
     "valid_json": _alone(structured.valid_json),
-    "distinct": BuiltIn(lambda one, example: [text.distinct(example.get(SAMPLES, [one]))], needs_references=False),
+    "distinct": Definition(lambda one, example: [text.distinct(example.get(SAMPLES, [one]))], needs_references=False),
 }

@@ -12,8 +12,8 @@ from typing import Any
 from .structured import OPENING, UNREAD, Untyped, parse, same
 from .text import composed
 
-Call = list[Any]  # name and arguments; one that cannot be read holds UNREAD
-BROKEN: Call = [UNREAD, UNREAD]
+ToolCall = list[Any]  # name and arguments; one that cannot be read holds UNREAD
+BROKEN: ToolCall = [UNREAD, UNREAD]
 START = re.compile(
     r"<function=(?P<tagged>[^>\n]+)>"  # Llama 3.1, and Qwen3.5 with a tag for each argument
     r"|call:(?P<gemma>[\w.-]+)(?=\{)"
@@ -48,23 +48,29 @@ def tool_call_match(prediction: str, reference: str) -> float:
     return float(not predicted)
 
 
-def tool_calls(text: str) -> list[Call]:
+def tool_calls(text: str) -> list[ToolCall]:
     """Each call in a text, and each failed attempt at one."""
-    text, position = composed(text), 0
-    calls: list[Call] = []
+    text = composed(text)
+    position = 0
+    calls: list[ToolCall] = []
     while start := START.search(text, position):
         try:
             found, end = _read(text, start)
         except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
             return [*calls, BROKEN]
-        calls, position = calls + found, max(end, start.start() + 1)
-    unmet = len(MARKER.findall(text)) > len(calls) or (not calls and NAMED.search(text) and parse(text) is UNREAD)
-    return [*calls, BROKEN] if unmet else calls
+        calls += found
+        position = max(end, start.start() + 1)
+    has_marker_without_call = len(MARKER.findall(text)) > len(calls)
+    is_broken_json = not calls and NAMED.search(text) and parse(text) is UNREAD
+    if has_marker_without_call or is_broken_json:
+        calls.append(BROKEN)
+    return calls
 
 
-def _read(text: str, start: re.Match[str]) -> tuple[list[Call], int]:
+def _read(text: str, start: re.Match[str]) -> tuple[list[ToolCall], int]:
     """The calls that begin at `start`, and where they end."""
-    form, at = str(start.lastgroup), start.end()
+    form = str(start.lastgroup)
+    at = start.end()
     name = start[form].strip()
     if form == "python":
         return _python(text, at, listed=name.startswith("["))
@@ -72,20 +78,24 @@ def _read(text: str, start: re.Match[str]) -> tuple[list[Call], int]:
         arguments, end = _gemma(text, at, "}")
         return [[name, arguments]], end
     if form == "tagged":
-        body = text[at : (end := text.index("</function>", at))]
-        tagged = {key.strip(): Untyped(value) for key, value in XML_ARGUMENT.findall(body)}
-        return [[name, parse(body) if XML_ARGUMENT.sub("", body).strip() else tagged]], end
+        end = text.index("</function>", at)
+        body = text[at:end]
+        if XML_ARGUMENT.sub("", body).strip():  # it holds JSON, not tags
+            return [[name, parse(body)]], end
+        return [[name, {key.strip(): Untyped(value) for key, value in XML_ARGUMENT.findall(body)}]], end
     try:
         value, end = json.JSONDecoder().raw_decode(text, start.start() if form == "json" else at)
     except json.JSONDecodeError as error:
         if form != "json" or NAMED.search(text, start.start(), error.pos + 1):
             raise
         return [], error.pos
-    whole = form == "bare" and "name" in value and value.keys() & {"arguments", "parameters"}
-    return list(_calls_in(value)) if form == "json" or whole else [[name, value]], end
+    is_whole_call = form == "bare" and "name" in value and value.keys() & {"arguments", "parameters"}
+    if form == "json" or is_whole_call:
+        return list(_calls_in(value)), end
+    return [[name, value]], end
 
 
-def _calls_in(value: Any) -> Iterator[Call]:
+def _calls_in(value: Any) -> Iterator[ToolCall]:
     if isinstance(value, list):
         for item in value:
             yield from _calls_in(item)
@@ -93,53 +103,85 @@ def _calls_in(value: Any) -> Iterator[Call]:
         given = next((value[key] for key in ("arguments", "parameters", "args", "input") if key in value), None)
         if given is None:  # they may stand beside the name
             given = {key: item for key, item in value.items() if key not in ("name", "id", "type") and item is not None}
-        yield [value["name"], parse(given or "{}") if isinstance(given, str) else given]
+        if isinstance(given, str):
+            given = parse(given or "{}")
+        yield [value["name"], given]
     elif isinstance(value, dict):
         yield from _calls_in(next((value[k] for k in ("function", "tool_calls", "function_call") if k in value), None))
 
 
-def _python(text: str, at: int, listed: bool) -> tuple[list[Call], int]:
+def _python(text: str, at: int, listed: bool) -> tuple[list[ToolCall], int]:
     """`[add(n=1), ...]`, or one call that is the whole text. Nothing is run."""
-
-    def plain(node: ast.expr) -> Any:
-        word = parse(node.id) if isinstance(node, ast.Name) else UNREAD  # true, false or null
-        return json.loads(json.dumps(ast.literal_eval(node))) if word is UNREAD else word
-
-    ends = [at + found.end() for found in re.finditer(r"\)[\s,]*\]", text[at:])][:50] if listed else [len(text)]
-    for end in ends:
+    if listed:
+        ends = [at + found.end() for found in re.finditer(r"\)[\s,]*\]", text[at:])][:50]
+        candidates = {end: f"[{text[at:end]}" for end in ends}
+    else:
+        candidates = {len(text): f"[{text[at:]}]"}
+    for end, code in candidates.items():
         try:
-            nodes = ast.parse("[" + text[at:end] + "]" * (not listed), mode="eval").body.elts  # type: ignore[attr-defined]
+            nodes = ast.parse(code, mode="eval").body.elts  # type: ignore[attr-defined]
         except SyntaxError:  # the bracket lay inside a string or an argument
             continue
         if not all(isinstance(node, ast.Call) for node in nodes):
             break
-        return [
-            [
-                ast.unparse(n.func),
-                {**dict(enumerate(map(plain, n.args))), **{k.arg: plain(k.value) for k in n.keywords}},
-            ]
-            for n in nodes
-        ], end
+        return [_python_call(node) for node in nodes], end
     raise ValueError("no list of calls")
 
 
+def _python_call(node: ast.Call) -> ToolCall:
+    arguments: dict[Any, Any] = dict(enumerate(map(_python_value, node.args)))
+    arguments |= {keyword.arg: _python_value(keyword.value) for keyword in node.keywords}
+    return [ast.unparse(node.func), arguments]
+
+
+def _python_value(node: ast.expr) -> Any:
+    if isinstance(node, ast.Name) and parse(node.id) is not UNREAD:  # true, false or null
+        return parse(node.id)
+    return json.loads(json.dumps(ast.literal_eval(node)))
+
+
 def _gemma(text: str, at: int, within: str) -> tuple[Any, int]:
-    """JSON with bare keys, whose quotes are special tokens. Without them a text runs up to the next key."""
-    if quoted := GEMMA_TEXT.match(text, at):
+    """One value and its end, in JSON with bare keys whose quotes are special tokens.
+
+    Without those, a text runs up to the next key. `within` is the bracket that will close what holds the value.
+    """
+    quoted = GEMMA_TEXT.match(text, at)
+    if quoted:
         return quoted[2], quoted.end()
-    at += text.startswith(" ", at)
+    at = _skip(" ", text, at)
     if text.startswith('"', at):
         return json.JSONDecoder().raw_decode(text, at)
-    if not text.startswith(("{", "["), at):
-        if not (bare := GEMMA_BARE[within].match(text, at)):
+    if text.startswith("{", at):
+        return _gemma_object(text, at + 1)
+    if text.startswith("[", at):
+        return _gemma_list(text, at + 1)
+    bare = GEMMA_BARE[within].match(text, at)
+    if not bare:
+        raise ValueError("an open brace")
+    return Untyped(bare[0].strip()), bare.end()
+
+
+def _gemma_object(text: str, at: int) -> tuple[dict[str, Any], int]:
+    items = {}
+    while not text.startswith("}", at):
+        key = GEMMA_KEY.match(text, at)
+        if not key:
             raise ValueError("an open brace")
-        return Untyped(bare[0].strip()), bare.end()
-    closing, at = "}" if text[at] == "{" else "]", at + 1
-    items: dict[Any, Any] = {}
-    while not text.startswith(closing, at):
-        key = GEMMA_KEY.match(text, at) if closing == "}" else None
-        if at >= len(text) or (closing == "}" and not key):
+        items[key[1]], end = _gemma(text, key.end(), "}")
+        at = _skip(",", text, end)
+    return items, at + 1
+
+
+def _gemma_list(text: str, at: int) -> tuple[list[Any], int]:
+    items = []
+    while not text.startswith("]", at):
+        if at >= len(text):
             raise ValueError("an open bracket")
-        items[key[1] if key else len(items)], end = _gemma(text, key.end() if key else at, closing)
-        at = end + text.startswith(",", end)
-    return items if closing == "}" else list(items.values()), at + 1
+        item, end = _gemma(text, at, "]")
+        items.append(item)
+        at = _skip(",", text, end)
+    return items, at + 1
+
+
+def _skip(character: str, text: str, at: int) -> int:
+    return at + 1 if text.startswith(character, at) else at

@@ -7,7 +7,8 @@ from typing import Any
 
 from .text import exact_match
 
-OPEN, CLOSE = r"[\s*_(\[]*", r"(?![\w'’-])"
+OPEN = r"[\s*_(\[]*"
+CLOSE = r"(?![\w'’-])"
 NOT_A_WORD = r"(?!(?:A|I) (?!(?:is|or|and|because)\b)[a-z])"  # as in "A cat" and "I think"
 # The last match of the first of these that has one.
 STATED = [
@@ -21,7 +22,8 @@ ALONE = re.compile(rf"(?<![\w'’-]){NOT_A_WORD}([A-J]){CLOSE}")
 def picked(text: str, options: list[str]) -> str | None:
     """A letter, or None if the text picks none or several."""
     for form in STATED:
-        if found := form.findall(text):
+        found = form.findall(text)
+        if found:
             return found[-1].upper()
     spelt = {
         letter for letter, option in zip(string.ascii_uppercase, options, strict=False) if exact_match(text, option)
@@ -32,7 +34,8 @@ def picked(text: str, options: list[str]) -> str | None:
 
 def choice_match(prediction: str, example: Mapping[str, Any]) -> list[float]:
     given = example.get("choices") or example.get("options") or []
-    given = given.get("text", []) if isinstance(given, Mapping) else given
+    if isinstance(given, Mapping):
+        given = given.get("text", [])
     options = [str(option) for option in given] if isinstance(given, list) else []
     wanted = [picked(reference, options) for reference in example["references"]]
     if None in wanted:

@@ -20,7 +20,8 @@ def load(name: str) -> Any:
 
 class Evaluated:
     def __init__(self, module: Any, key: str | None, options: Mapping[str, Any]) -> None:
-        self.module, self.key = module, key
+        self.module = module
+        self.key = key
         self.options = {**FOR_ONE_EXAMPLE.get(getattr(module, "name", ""), {}), **options}
         features = getattr(module, "features", None) or {"predictions": None, "references": None}
         forms = features if isinstance(features, list) else [features]
@@ -28,12 +29,13 @@ class Evaluated:
         self.takes_several = any(hasattr(form.get("references"), "feature") for form in forms)
         self.text_column = next((name for name in forms[0] if name != "references"), "predictions")
 
-    def scores(self, prediction: str, references: list[str]) -> list[float]:
+    def scores(self, prediction: str, example: Mapping[str, Any]) -> list[float]:
         """One score, or one per reference if the metric takes them singly."""
         if not self.needs_references:
             return [self._compute(prediction)]
-        groups: list[Any] = [references] if self.takes_several else references
-        return [self._compute(prediction, references=[group]) for group in groups]
+        if self.takes_several:
+            return [self._compute(prediction, references=[example["references"]])]
+        return [self._compute(prediction, references=[reference]) for reference in example["references"]]
 
     def _compute(self, prediction: str, **references: Any) -> float:
         result = self.module.compute(**{self.text_column: [prediction]}, **references, **self.options)
@@ -44,7 +46,11 @@ class Evaluated:
         }
         numbers = [key for key, value in values.items() if isinstance(value, Real)]
         usual = [key for key in (getattr(self.module, "name", None), "score") if key in numbers]
-        key = self.key or next(iter(usual), numbers[0] if len(numbers) == 1 else None)
+        key = self.key
+        if not key and usual:
+            key = usual[0]
+        if not key and len(numbers) == 1:
+            key = numbers[0]
         if key not in numbers:
             raise ValueError(f"it returns {', '.join(numbers)}; choose one with gk.Metric(metric, key=...)")
         return values[key]

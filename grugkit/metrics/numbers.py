@@ -39,7 +39,8 @@ def number_match(prediction: str, reference: str) -> float:
 def answer(text: str) -> Fraction | None:
     """What the last box holds, or else the last number. None if that is no plain number."""
     boxes = [box for box in BOX.findall(text) if box[1:-1].strip()]
-    text = boxes[-1][1:-1].rpartition("=")[2] if boxes else text
+    if boxes:
+        _, _, text = boxes[-1][1:-1].rpartition("=")
     for pattern, plain in TYPESETTING:
         text = pattern.sub(plain, text)
     numbers = list(NUMBER.finditer(text))
@@ -49,4 +50,5 @@ def answer(text: str) -> Fraction | None:
     before = text[max(last.start() - 12, 0) : last.start()]
     if len(last[0]) > MOST_DIGITS or PART_BEFORE.search(before) or PART_AFTER.match(text, last.end()):
         return None
-    return (int(last["whole"] or 0) + Fraction(last["digits"].replace(",", ""))) * (-1 if last["minus"] else 1)
+    value = int(last["whole"] or 0) + Fraction(last["digits"].replace(",", ""))
+    return -value if last["minus"] else value

@@ -50,7 +50,8 @@ def same(a: Any, b: Any) -> bool:
 
 
 def json_match(prediction: str, reference: str) -> float:
-    expected, predicted = parse(composed(reference)), parse(composed(prediction))
+    expected = parse(composed(reference))
+    predicted = parse(composed(prediction))
     if expected is UNREAD:
         raise ValueError(f"json_match needs JSON as the reference, got {reference!r:.80}")
     if predicted is UNREAD:

@@ -45,7 +45,9 @@ class Words:
 
     def tokenize(self, text: str) -> list[str]:
         words = WORD.findall(folded(text))
-        return [self.stem(w) if len(w) > 3 and w.isascii() else w for w in words] if self.stem else words
+        if not self.stem:
+            return words
+        return [self.stem(word) if len(word) > 3 and word.isascii() else word for word in words]
 
 
 @functools.cache
@@ -57,7 +59,8 @@ def _scorer(kind: str, stem: bool, stock: bool) -> Any:
 
 def rouge(prediction: str, reference: str, *, kind: str, stem: bool, stock: bool) -> float:
     if kind == "rougeLsum" and not stock:
-        prediction, reference = _one_sentence_a_line(prediction), _one_sentence_a_line(reference)
+        prediction = _one_sentence_a_line(prediction)
+        reference = _one_sentence_a_line(reference)
     return float(_scorer(kind, stem, stock).score(reference, prediction)[kind].fmeasure)
 
 
@@ -73,11 +76,14 @@ def answer_words(text: str) -> list[str]:
 
 
 def exact_match(prediction: str, reference: str) -> float:
-    predicted, expected = (
-        words[1:] if len(words) > 1 and words[0] in ARTICLES else words
-        for words in map(answer_words, (prediction, reference))
-    )
-    return float(predicted == expected)
+    return float(_without_first_article(prediction) == _without_first_article(reference))
+
+
+def _without_first_article(text: str) -> list[str]:
+    words = answer_words(text)
+    if len(words) > 1 and words[0] in ARTICLES:
+        return words[1:]
+    return words
 
 
 def exact_match_strict(prediction: str, reference: str) -> float:
@@ -85,12 +91,18 @@ def exact_match_strict(prediction: str, reference: str) -> float:
 
 
 def f1(prediction: str, reference: str) -> float:
-    predicted, expected = (
-        Counter([word for word in words[:-1] if word not in ARTICLES] + words[-1:])  # "vitamin a" keeps its a
-        for words in map(answer_words, (prediction, reference))
-    )
+    predicted = _word_counts(prediction)
+    expected = _word_counts(reference)
     total = predicted.total() + expected.total()
-    return 2 * (predicted & expected).total() / total if total else 1.0
+    if not total:
+        return 1.0
+    return 2 * (predicted & expected).total() / total
+
+
+def _word_counts(text: str) -> Counter[str]:
+    """Without articles, except that "vitamin a" keeps its last word."""
+    words = answer_words(text)
+    return Counter([word for word in words[:-1] if word not in ARTICLES] + words[-1:])
 
 
 def _grams(text: str, size: int) -> list[tuple[str, ...]]:

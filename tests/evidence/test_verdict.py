@@ -6,12 +6,12 @@ import pytest
 from scipy import stats as scipy_stats
 
 from grugkit.evidence import stats
-from grugkit.evidence.verdict import MetricSpec, judge
+from grugkit.evidence.verdict import MetricSpec, Parties, judge
 
 
 def outcome(candidate, baseline, scale=None):
     tables = [pd.DataFrame({"m": scores, "new_tokens": 5.0}) for scores in (candidate, baseline)]
-    return judge(*tables, [scale or MetricSpec("m")])
+    return judge(*tables, [scale or MetricSpec("m")], Parties("the winner"))
 
 
 def equal_settings(rng, kind, size):

@@ -43,7 +43,8 @@ class Worker:
         )
         device = hardware.device_name(None if wanted.device == "meta" else wanted.device)
         loaded = read_checkpoint(checkpoint, device, hardware.dtype_for(wanted.dtype, device))
-        self.engine = Engine(loaded.model, loaded.tokenizer, self.engine_kind, self.max_rows)
+        self.model = loaded.model  # the engine holds it only weakly
+        self.engine = Engine(self.model, loaded.tokenizer, self.engine_kind, self.max_rows)
         return loaded.identity, loaded.stamp
 
     def run(self, jobs: Sequence[Job], alone: Sequence[str | None]) -> tuple[dict[int, tuple[int, ...]], Work]:

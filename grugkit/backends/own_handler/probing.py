@@ -71,7 +71,7 @@ class WorkingForm(NamedTuple):
 
 
 class RecordingDict(dict):
-    """HandlerRequest parameters that note which names the handler asks for, and the default that it gives."""
+    """Request parameters that note which names the handler asks for, and the default that it gives."""
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)

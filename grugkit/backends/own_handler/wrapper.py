@@ -98,7 +98,7 @@ class Overrides:
 
 
 def run(generate: Callable[..., Any], model: Any, args: Sequence[Any], keywords: dict[str, Any]) -> Any:
-    """GenerateCall `generate`, also with what it would refuse: the two penalties, and a streamer under beams."""
+    """Call `generate`, also with what it would refuse: the two penalties, and a streamer under beams."""
     if getattr(generate, "takes_any_setting", False):  # grugkit's own, when an export is tuned again
         return generate(model, *args, **keywords)
     prompts = [*args[:1], keywords.get("input_ids"), keywords.get("inputs")]

@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from .rows import Label, Row
+from .rows import Label, SourceRow
 
 MODULES = {b"PAR1": "parquet", b"ARROW1": "feather"}  # by a file's first bytes
 
 
-def read(data: bytes, kind: str) -> list[Row]:
+def read(data: bytes, kind: str) -> list[SourceRow]:
     import pyarrow
 
     try:
@@ -24,7 +24,7 @@ def is_saved_dataset(path: Path) -> bool:
     return (path / "state.json").is_file() or (path / "dataset_dict.json").is_file()
 
 
-def read_folder(path: Path) -> list[Row]:
+def read_folder(path: Path) -> list[SourceRow]:
     import datasets
 
     saved = datasets.load_from_disk(str(path))
@@ -35,8 +35,8 @@ def read_folder(path: Path) -> list[Row]:
     return _rows(saved.with_format("arrow")[:])
 
 
-def _rows(table: Any) -> list[Row]:
-    rows = [Row(f"row {number}", record, padded=True) for number, record in enumerate(table.to_pylist(), 1)]
+def _rows(table: Any) -> list[SourceRow]:
+    rows = [SourceRow(f"row {number}", record, padded=True) for number, record in enumerate(table.to_pylist(), 1)]
     if b"ClassLabel" not in (table.schema.metadata or {}).get(b"huggingface", b""):
         return rows
     import datasets
@@ -44,7 +44,7 @@ def _rows(table: Any) -> list[Row]:
     return labelled(rows, datasets.Features.from_arrow_schema(table.schema))
 
 
-def labelled(rows: list[Row], features: Mapping[str, Any]) -> list[Row]:
+def labelled(rows: list[SourceRow], features: Mapping[str, Any]) -> list[SourceRow]:
     """The rows, with a name on each number in a `ClassLabel` column."""
 
     def named(value: Any, names: list[str]) -> Any:
@@ -57,7 +57,9 @@ def labelled(rows: list[Row], features: Mapping[str, Any]) -> list[Row]:
         return label
 
     for column, feature in features.items():
-        if names := getattr(getattr(feature, "feature", feature), "names", None):
+        item = getattr(feature, "feature", feature)  # a column may hold lists of labels
+        names = getattr(item, "names", None)
+        if names:
             for row in rows:
                 row.values[column] = named(row.values[column], names)
     return rows

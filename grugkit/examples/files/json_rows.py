@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from .rows import Row, plain_name
+from .rows import SourceRow, plain_name
 
 BETWEEN = re.compile(r"(?:[\s,]+|(?://|#)[^\n]*)*")
 
@@ -29,17 +29,19 @@ def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return values
 
 
-def read(text: str, names: Collection[str]) -> list[Row]:
+def read(text: str, names: Collection[str]) -> list[SourceRow]:
     values = list(_values(text))
-    if len(values) == 1 and isinstance(values[0][1], dict) and (inner := _unwrap(values[0][1], names)) is not None:
-        records = [record for item in inner for record in _questions(item) or [item]]
-        return [Row(f"item {number}", record) for number, record in enumerate(records, 1)]
     for line, value in values:
         if not isinstance(value, dict):
             raise ValueError(
                 f'line {line}: a row must be an object such as {{"input": ..., "reference": ...}}, got {value!r:.60}'
             )
-    return [Row(f"line {line}", record) for line, value in values for record in _questions(value) or [value]]
+    if len(values) == 1:
+        items = _unwrap(values[0][1], names)
+        if items is not None:
+            records = [record for item in items for record in _questions(item) or [item]]
+            return [SourceRow(f"item {number}", record) for number, record in enumerate(records, 1)]
+    return [SourceRow(f"line {line}", record) for line, value in values for record in _questions(value) or [value]]
 
 
 def _questions(article: dict[str, Any]) -> list[dict[str, Any]]:
@@ -57,15 +59,21 @@ def _questions(article: dict[str, Any]) -> list[dict[str, Any]]:
 def _values(text: str) -> Iterator[tuple[int, Any]]:
     """Each top-level value, or item of a top-level array, with its line."""
     decoder = json.JSONDecoder(parse_float=Written, object_pairs_hook=unique_keys)
-    position, counted, line, in_array = 0, 0, 1, False
+    position = 0
+    line = 1
+    counted_up_to = 0
+    in_array = False
     while True:
         gap = BETWEEN.match(text, position)
-        position = gap.end() if gap else position
-        line, counted = line + text.count("\n", counted, position), position
+        if gap:
+            position = gap.end()
+        line += text.count("\n", counted_up_to, position)
+        counted_up_to = position
         if position == len(text):
             break
         if text[position] == ("]" if in_array else "["):
-            position, in_array = position + 1, not in_array
+            position += 1
+            in_array = not in_array
             continue
         try:
             value, position = decoder.raw_decode(text, position)
@@ -96,7 +104,11 @@ def _unwrap(value: dict[str, Any], names: Collection[str]) -> list[dict[str, Any
     lists = [key for key, part in value.items() if isinstance(part, list) and _are_records(part)]
     if len(lists) > 1:
         raise ValueError(f"it holds several lists of rows ({', '.join(lists)}); load the one you mean and pass it in")
-    return value[lists[0]] if lists else parts if _are_records(parts) else None
+    if lists:
+        return value[lists[0]]
+    if _are_records(parts):
+        return parts
+    return None
 
 
 def _are_records(values: list[Any]) -> bool:

@@ -5,7 +5,7 @@ import re
 from typing import Any, NamedTuple
 
 
-class Row(NamedTuple):
+class SourceRow(NamedTuple):
     place: str  # where a person would look for it: "line 7"
     values: dict[str, Any]
     padded: bool = False  # from a columnar format, which fills the keys that a nested dict lacks with None

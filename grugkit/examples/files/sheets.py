@@ -10,27 +10,28 @@ import zlib
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from .rows import Row, Unreadable, plain_name
+from .rows import SourceRow, Unreadable, plain_name
 
 Line = tuple[int, list[str]]
 SEPARATORS = ",\t;|"
 HEADER_WITHIN = 30  # rows of titles and notes that may stand above the header
 
 
-def read_delimited(text: str, names: Collection[str]) -> list[Row]:
+def read_delimited(text: str, names: Collection[str]) -> list[SourceRow]:
     hint = re.match(r'"?sep=(.)"?[,;\t]*\n', text, re.I)
     if hint:
         text = "\n" + text[hint.end() :]
 
     def header_under(separator: str) -> tuple[int, int]:
         top = list(itertools.islice(_split(text, separator, skipinitialspace=True), HEADER_WITHIN))
-        return _likeness(top[_header_at(top, names)][1], names) if top else (0, 0)
+        return _likeness(_header(top, names), names)
 
     limit = csv.field_size_limit(2**31 - 1)
     try:
         separator = hint[1] if hint else max(SEPARATORS, key=header_under)
         top = list(itertools.islice(_split(text, separator), HEADER_WITHIN))
-        spaced = bool(top) and all(cell.startswith(" ") for cell in top[_header_at(top, names)][1][1:] or [""])
+        later_cells = _header(top, names)[1:]
+        spaced = bool(later_cells) and all(cell.startswith(" ") for cell in later_cells)
         try:
             lines = list(_split(text, separator, strict=True, skipinitialspace=spaced))
         except ValueError:
@@ -44,7 +45,8 @@ def read_delimited(text: str, names: Collection[str]) -> list[Row]:
 
 def _split(text: str, separator: str, **dialect: Any) -> Iterator[Line]:
     """Each row that is not empty, with the line it starts on."""
-    reader, line = csv.reader(io.StringIO(text), delimiter=separator, **dialect), 1
+    reader = csv.reader(io.StringIO(text), delimiter=separator, **dialect)
+    line = 1
     try:
         for cells in reader:
             if any(cell.strip() for cell in cells):
@@ -65,17 +67,26 @@ def _header_at(lines: list[Line], names: Collection[str]) -> int:
     return top.index(max(top))
 
 
-def _rows(lines: list[Line], names: Collection[str], unit: str) -> list[Row]:
+def _header(lines: list[Line], names: Collection[str]) -> list[str]:
+    if not lines:
+        return []
+    _, cells = lines[_header_at(lines, names)]
+    return cells
+
+
+def _rows(lines: list[Line], names: Collection[str], unit: str) -> list[SourceRow]:
     if not lines:
         return []
     at = _header_at(lines, names)
-    header = [cell.strip() for cell in lines[at][1]]
-    if twice := [name for name in header if name and header.count(name) > 1]:
-        raise ValueError(f"{unit} {lines[at][0]}: two columns are called {twice[0]!r}; rename one")
+    header_number, header_cells = lines[at]
+    header = [cell.strip() for cell in header_cells]
+    for name in header:
+        if name and header.count(name) > 1:
+            raise ValueError(f"{unit} {header_number}: two columns are called {name!r}; rename one")
     width = max(index for index, name in enumerate(header) if name) + 1
     rows = []
     for number, cells in lines[at + 1 :]:
-        if cells == lines[at][1]:  # files pasted together repeat their header
+        if cells == header_cells:  # files pasted together repeat their header
             continue
         filled = max(index for index, cell in enumerate(cells) if cell.strip()) + 1
         if unit == "line" and filled > width:
@@ -84,11 +95,13 @@ def _rows(lines: list[Line], names: Collection[str], unit: str) -> list[Row]:
                 "quotes"
             )
         cells = cells + [""] * (width - len(cells))
-        rows.append(Row(f"{unit} {number}", {name: cell for name, cell in zip(header, cells, strict=False) if name}))
+        rows.append(
+            SourceRow(f"{unit} {number}", {name: cell for name, cell in zip(header, cells, strict=False) if name})
+        )
     return rows
 
 
-def read_xlsx(data: bytes, names: Collection[str], sheet: str | None) -> list[Row]:
+def read_xlsx(data: bytes, names: Collection[str], sheet: str | None) -> list[SourceRow]:
     import openpyxl
 
     try:
@@ -99,13 +112,17 @@ def read_xlsx(data: bytes, names: Collection[str], sheet: str | None) -> list[Ro
         ) from None
     if sheet is not None and sheet not in book.sheetnames:
         raise ValueError(f"it has no sheet {sheet!r}, only {', '.join(book.sheetnames)}")
-    visible = [page for page in book.worksheets if page.sheet_state == "visible"]
-    pages = {page.title: lines for page in ([book[sheet]] if sheet else visible) if (lines := _lines(page))}
-    hits = {title: _likeness(lines[_header_at(lines, names)][1], names)[0] for title, lines in pages.items()}
-    tables = [title for title in pages if hits[title] >= min(max(hits.values()), 2)]
+    if sheet:
+        return _rows(_lines(book[sheet]), names, "row")
+    pages = {page.title: _lines(page) for page in book.worksheets if page.sheet_state == "visible"}
+    known_names = {title: _likeness(_header(lines, names), names)[0] for title, lines in pages.items() if lines}
+    if not known_names:
+        return []
+    enough = min(max(known_names.values()), 2)
+    tables = [title for title, number in known_names.items() if number >= enough]
     if len(tables) > 1:
         raise ValueError(f"several sheets could hold the examples ({', '.join(tables)}); choose one with sheet=")
-    return _rows(pages[tables[0]], names, "row") if tables else []
+    return _rows(pages[tables[0]], names, "row")
 
 
 def _lines(page: Any) -> list[Line]:
@@ -117,7 +134,9 @@ def _lines(page: Any) -> list[Line]:
 
 
 def _shown(cell: Any) -> str:
-    value, layout = cell.value, cell.number_format.replace("\\", "").lower()
+    """The cell's text as the spreadsheet shows it."""
+    value = cell.value
+    layout = cell.number_format.replace("\\", "").lower()
     if cell.data_type == "e":
         return Unreadable(f"the spreadsheet error {value}")
     if value is None or isinstance(value, str):
@@ -134,6 +153,9 @@ def _shown(cell: Any) -> str:
     if not form:
         return Unreadable(f"the number {value} in the format {cell.number_format}")
     currency, grouped, whole, decimals, percent = form.groups("")
-    width = len(whole) + len(decimals) + bool(decimals)
-    digits = f"{abs(value) * (100 if percent else 1):0{width}{',' * bool(grouped)}.{len(decimals)}f}"
-    return "-" * (value < 0) + currency + digits + percent
+    width = len(f"{whole}.{decimals}".rstrip("."))
+    separator = "," if grouped else ""
+    sign = "-" if value < 0 else ""
+    if percent:
+        value *= 100
+    return f"{sign}{currency}{abs(value):0{width}{separator}.{len(decimals)}f}{percent}"

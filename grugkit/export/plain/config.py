@@ -42,8 +42,7 @@ def plain_config(run: Run, full_config: dict[str, Any], facts: Facts) -> dict[st
     token_ids = {name: value for name, value in run.description["token_ids"].items() if value is not None}
     plain: dict[str, Any] = {
         "token_ids": token_ids,
-        "limits": _limits(facts),
-        "parameters": _accepted_parameters(facts.server.profile, profile["defaults"]),
+        "limits": {**_limits(facts), "parameters": _accepted_parameters(facts.server.profile, profile["defaults"])},
     }
     if facts.checkpoint.base != facts.checkpoint.own:
         plain["weights"] = facts.checkpoint.base.name

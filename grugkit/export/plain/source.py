@@ -23,7 +23,7 @@ DATA_FIELDS = ("chat_template", "locked", "clamps", "aliases", "stop")  # the co
 
 def handler_source(config: dict[str, Any], facts: Facts) -> str:
     profile = Profile.from_dict(config["profile"])
-    variables = {"profile": profile, "penalties": PENALTIES[0] in config["plain"]["parameters"]}
+    variables = {"profile": profile, "penalties": PENALTIES[0] in config["plain"]["limits"]["parameters"]}
     variables |= _loading_variables(config, profile, facts)
     variables |= _request_variables(profile, facts)
     variables |= _reply_variables(profile, facts)
@@ -79,19 +79,11 @@ def _request_variables(profile: Profile, facts: Facts) -> dict[str, Any]:
         chat = can_chat
     takes_text = "text" in profile.accepts
     takes_messages = "messages" in profile.accepts and can_chat
-    if takes_text and takes_messages:
-        input_types, input_kinds = "str | list | dict", "a text, a list of messages, or an object of fields"
-    elif takes_messages:
-        input_types, input_kinds = "list | dict", "messages"
-    else:
-        input_types, input_kinds = "str | dict", "a text, or an object with the template's fields"
     top_level = [name for name in profile.top_level if name != "messages"]
     has_bos = tokenizer.bos_token_id is not None
     return {
         "takes_text": takes_text,
         "takes_messages": takes_messages,
-        "input_types": input_types,
-        "input_kinds": input_kinds,
         "renders_chat": chat or takes_messages,
         "renders_text": not chat and (takes_text or not takes_messages),
         "adds_bos": profile.add_special_tokens and has_bos and tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id,
@@ -160,19 +152,26 @@ def _parts(value: Any) -> tuple[str, list[str], str]:
     return "[", [_literal(item) for item in value], "]"
 
 
-def _assignment(value: Any, name: str) -> str:
-    lines = _wrapped(f"{name} = ", *_parts(value))
-    if not isinstance(value, dict) or "\n" not in lines:
-        return lines
-    entries = []
-    for key, item in value.items():
-        start = f"    {_literal(key)}: "
-        if isinstance(item, dict | list):
-            opening, items, closing = _parts(item)
-            entries.append(_wrapped(start, opening, items, closing + ","))
-        else:
-            entries.append(f"{start}{_literal(item)},")
-    return "\n".join([f"{name} = {{", *entries, "}"])
+def _assignment(value: Any, name: str, comment: str = "") -> str:
+    """The comment follows a short statement, and stands above a long one."""
+    line = f"{name} = {_literal(value)}"
+    if comment:
+        line += f"  # {comment}"
+    if len(line) <= LINE_LENGTH:
+        return line
+    statement = _wrapped(f"{name} = ", *_parts(value))
+    if isinstance(value, dict) and "\n" in statement:
+        entries = [_entry(key, item) for key, item in value.items()]
+        statement = "\n".join([f"{name} = {{", *entries, "}"])
+    return f"# {comment.capitalize()}.\n{statement}"
+
+
+def _entry(key: str, value: Any) -> str:
+    start = f"    {_literal(key)}: "
+    if not isinstance(value, dict | list):
+        return f"{start}{_literal(value)},"
+    opening, items, closing = _parts(value)
+    return _wrapped(start, opening, items, closing + ",")
 
 
 def _mapping(expressions: dict[str, str], start: str) -> str:
