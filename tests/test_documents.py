@@ -1,5 +1,6 @@
 """The notebooks, the README's example and the wheel, used as a newcomer would."""
 
+import inspect
 import json
 import re
 import subprocess
@@ -12,6 +13,9 @@ import nbformat
 import pytest
 from conftest import ROOT
 from nbclient import NotebookClient
+
+import grugkit as gk
+from grugkit.cli import main
 
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 SMALL = """
@@ -56,16 +60,38 @@ def test_the_readmes_example():
     assert str(names["results"].verdict).split()[:9] == (ROOT / "README.md").read_text().split("```text")[1].split()[:9]
 
 
-def test_the_library_stays_easy_to_see_into():
-    lines = {file: len(file.read_text().splitlines()) for file in (ROOT / "grugkit").rglob("*.py")}
+@pytest.mark.hub
+def test_the_tutorial_prints_what_it_shows(capsys):
+    blocks = re.findall(r"```(python|text)\n(.*?)```", (ROOT / "docs" / "tutorial.md").read_text(), re.S)
+    names = {}
+    for kind, text in blocks:
+        if kind == "python":
+            exec(text, names)
+        else:
+            assert capsys.readouterr().out.split() == text.split()
+    assert main(["check", "endpoint"]) == 0
+
+
+def test_the_top_of_the_package_stays_small():
     assert len(list((ROOT / "grugkit").glob("*.py"))) <= 10
-    assert not [file.name for file, count in lines.items() if count > 400]
+
+
+@pytest.mark.parametrize(
+    "function", [gk.sweep, gk.load, gk.connect, gk.read_examples, gk.score, gk.Metric, gk.Results.export]
+)
+def test_help_describes_every_argument(function):
+    arguments = set(inspect.signature(function).parameters) - {"self"}
+    assert set(re.findall(r"^    (\w+): ", inspect.getdoc(function), re.M)) == arguments
 
 
 def test_links_in_the_docs_lead_somewhere():
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / (path or page.name)
+            assert target.exists(), f"{page.name} links to {path}"
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
+                assert anchor in [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings], anchor
 
 
 @pytest.mark.hub

@@ -146,7 +146,7 @@ def _on_the_method(run: Run, verdict: Verdict) -> list[str]:
             f"These {rows} have judged {count(verdict.tried_before, 'other candidate')} before, and each try raises "
             "the odds of a lucky one."
         )
-    if verdict.outcome == "unclear" and not (run.simultaneous or run.method_switched or verdict.required):
+    if verdict.outcome == "unclear" and not (run.simultaneous or run.method_switched):
         sentences.append(FEW_EXAMPLES)
     return sentences
 
