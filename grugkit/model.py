@@ -8,6 +8,7 @@ import torch
 from .backends.local import loading
 from .backends.local.backend import LocalBackend
 from .backends.own_handler import backend as own_handler
+from .backends.prompts import as_input
 from .backends.protocol import ModelBackend
 from .display.exploration import Exploration
 from .profiles import as_profile
@@ -33,20 +34,21 @@ class Model:
 
             model.generate("The text to summarize", num_beams=4, max_new_tokens=60)
 
-        `input` is a text, a list of messages, or a dict of the template's fields. `seed` makes sampling repeatable.
+        `input` is a text, a list of messages, a dict of the template's fields, or a row of your examples.
+        `seed` makes sampling repeatable.
         """
-        return self.backend.generate(input, seed, parameters)
+        return self.backend.generate(as_input(input), seed, parameters)
 
     def explore(self, input: Any, space: Space | None = None, *, seed: int = 0) -> Exploration:
         """Show what each setting of the space, and the baseline, writes for one input. It needs no metric.
 
         model.explore("The text to summarize", {"num_beams": [1, 4], "repetition_penalty": [1.0, 1.3]})
         """
-        return Exploration(*exploring.explore(self.backend, input, space, seed))
+        return Exploration(*exploring.explore(self.backend, as_input(input), space, seed))
 
     def prompt(self, input: Any) -> str:
         """The exact text that the model would read for this input. A long input is shortened as the handler would."""
-        return self.backend.prompt(input)
+        return self.backend.prompt(as_input(input))
 
     def with_profile(self, profile: Profile | str | os.PathLike | None) -> "Model":
         """The same weights under another profile. Closing either model closes both."""

@@ -1,6 +1,7 @@
 """What a sweep returns."""
 
 import os
+import weakref
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
@@ -36,6 +37,7 @@ class Results:
     def __init__(self, run: Run, bench: Evaluator | None = None, number: int | None = None) -> None:
         self._run = run
         self._evaluator = bench  # None if the run was reopened without its model
+        self._browsers: weakref.WeakSet[Browser] = weakref.WeakSet()
         run.number = number or run.number
 
     @property
@@ -46,6 +48,10 @@ class Results:
     @classmethod
     def open(cls, store: str | os.PathLike = DEFAULT_PATH, run: int | str | None = None) -> "Results":
         """A finished sweep from a store, without its model: the latest, or the one with this number or name."""
+        if isinstance(store, int):
+            raise TypeError(
+                f"the first argument is the store's path; to open run {store}, use Results.open(run={store})"
+            )
         return cls(Run.from_record(*Store(store, create=False).run(run)))
 
     @property
@@ -101,6 +107,8 @@ class Results:
             confirm(self._run, self._live("confirming on a server"), chosen, server=on.backend)
         elif self._run.number_of(chosen) not in self._run.tried_before:
             confirm(self._run, self._live("confirming another setting"), chosen)
+        for browser in self._browsers:
+            browser.refresh()
         return comparing.verdict_on(self._run, self._run.include(chosen))
 
     def against(self, other: "Results", margin: float = 0.0) -> Verdict:
@@ -144,11 +152,13 @@ class Results:
         number = self._number(setting)
         if setting is None and number == BASELINE and len(self._run.table) > 1:
             number = int(self._run.table["setting"].iloc[1])  # the runner-up
-        return Browser(self._run, BASELINE, number)
+        browser = Browser(self._run, BASELINE, number)
+        self._browsers.add(browser)
+        return browser
 
     def slices(self, by: str, *, setting: SettingLike | None = None, side: str | None = None) -> pd.DataFrame:
         """The winner's gain for each value of a column, or by "input_length". Held-out, unless `side="tuning"`."""
-        return pairs.slices(self._run, by, self._number(setting), side)
+        return pairs.slices(self._run, by, self._number(setting), side, self._run.metrics[0])
 
     def plot(
         self,

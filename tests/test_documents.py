@@ -12,6 +12,7 @@ from pathlib import Path
 import nbformat
 import pytest
 from conftest import ROOT
+from jupyter import CHROMIUM, lab
 from nbclient import NotebookClient
 
 import grugkit as gk
@@ -50,6 +51,35 @@ def test_a_committed_notebook_is_small_and_holds_a_clean_run(file):
     assert not re.search("every setting (scored 0|gave the same)|Warning", file.read_text())
     assert "Stand-in model" not in file.read_text() or "Export it" not in file.read_text()
     assert file.stat().st_size < 500_000 and not re.search(r'["\s]/(home|root|tmp|work|Users)/', file.read_text())
+
+
+@pytest.mark.hub
+@pytest.mark.skipif(not CHROMIUM, reason="needs chromium on the PATH, or in GRUGKIT_CHROMIUM")
+def test_in_jupyterlab_the_quickstart_takes_other_headers_and_any_cell_runs_again(tmp_path):
+    from playwright.sync_api import expect
+
+    samples = gk.read_examples("summaries")[:8]
+    samples.assign(body=samples["input"], headline=samples["references"].str[0])[["body", "headline"]].to_csv("my.csv")
+    notebook = nbformat.read(ROOT / "notebooks" / "00_quickstart.ipynb", 4)
+    cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
+    cells[0].source += '\nDATA, INPUT, REFERENCE = "my.csv", "body", "headline"\nTODAY["max_new_tokens"] = 8'
+    for cell in cells:
+        cell.update(outputs=[], execution_count=None)
+    nbformat.write(notebook, "mine.ipynb")
+    expect.set_options(timeout=180_000)
+    with lab(tmp_path) as show:
+        page = show("mine.ipynb")
+        expect(page.locator("#jp-main-statusbar")).to_contain_text("Idle")
+        page.get_by_role("menuitem", name="Run", exact=True).click()
+        page.get_by_text("Run All Cells", exact=True).click()
+        prompts = page.locator(".jp-CodeCell .jp-InputPrompt")
+        expect(prompts.last).to_have_text(f"[{len(cells)}]:")
+        for count, index in enumerate(reversed(range(len(cells))), len(cells) + 1):
+            page.locator(".jp-CodeCell .cm-content").nth(index).click()
+            page.keyboard.press("Control+Enter")
+            expect(prompts.nth(index)).to_have_text(f"[{count}]:")
+        assert "Traceback" not in page.locator(".jp-Notebook").inner_text()
+        expect(page.locator(".jp-Notebook")).to_contain_text("too few for a verdict")
 
 
 @pytest.mark.hub

@@ -3,7 +3,11 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import pandas as pd
+
+from ..examples.cells import plain
 from ..examples.columns import for_template
+from ..examples.reading import read_shot
 from ..serving.parameters import Setting
 from ..serving.profile import Profile
 from ..space import prompt_of
@@ -17,6 +21,7 @@ def prompted(profile: Profile, setting: Setting) -> Profile:
         raise ValueError(f"only a sweep can draw shots={shots} from examples; here, give the examples as a list")
     bare = profile.replace(**changes, shots=())
     kept = (*bare.fields, "reference", "references", "output")
+    shots = [shot if shot in profile.shots else read_shot(shot) for shot in shots]
     shots = [for_template(shot, bare.fields) for shot in shots]
     return bare.replace(shots=[{name: shot[name] for name in kept if name in shot} for shot in shots])
 
@@ -34,6 +39,16 @@ def as_example(given: Any) -> dict[str, Any]:
     if not isinstance(question, list):
         question = str(question)
     return {**example, "input": question}
+
+
+def as_input(given: Any) -> Any:
+    """What the user passed as one input, which may be a row of their examples, as a request would hold it."""
+    if isinstance(given, pd.Series):
+        given = plain(given.to_dict())
+    if isinstance(given, Mapping) and isinstance(given.get("input"), list):
+        given = {**given, "messages": given["input"]}
+        del given["input"]
+    return given
 
 
 def prompt_columns(profile: Profile) -> list[str]:

@@ -148,6 +148,9 @@ def check(args: argparse.Namespace) -> int:
     from ..export import checking
 
     checks = checking.check(args.folder)
+    edited = checking.why_evidence_is_stale(args.folder)
+    if edited:
+        print(edited)
     for number, result in enumerate(checks, 1):
         if not result.passed:
             print(f"Request {number} failed: {result.request!r:.300}")
@@ -176,13 +179,7 @@ def compare(args: argparse.Namespace) -> int:
     from ..evidence.across import gate
 
     verdict = gate(_open(args.old, args.store)._run, _open(args.new, args.store)._run, args.margin)
-    if verdict.no_worse:
-        headline = "No worse"
-    elif verdict.worse:
-        headline = "Worse"
-    else:
-        headline = "Not shown to be no worse"
-    print(textwrap.fill(f"{headline}: {verdict.explanation}", 120))
+    print(textwrap.fill(f"{verdict.on_loss}: {verdict.explanation}", 120))
     return 0 if verdict.no_worse else 1
 
 
@@ -202,7 +199,7 @@ def _open(which: str, store: str | None) -> "gk.Results":
             f"{which} is neither a store nor a sweep's folder, and there is no store at {_store_at(store)} to hold a "
             "run of that name; see --store"
         )
-    return gk.Results.open(_store_at(store), int(which) if which.isdecimal() else which)
+    return gk.Results.open(_store_at(store), which)
 
 
 COMMANDS = {"demo": demo, "sweep": sweep, "audit": audit, "check": check, "runs": runs, "compare": compare}

@@ -16,6 +16,7 @@ NO_MATH = "tex2jax_ignore mathjax_ignore"
 # No fixed colours, so that tables read in a light and in a dark theme.
 CELL = "text-align:{};vertical-align:top;white-space:pre-wrap;padding:0.3em 0.7em;max-width:none"
 FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
+LONG_RUN = 3  # line breaks in a row, which is more than a gap between paragraphs
 LONGEST_CELL = 32_767
 NOT_IN_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
 
@@ -29,6 +30,16 @@ def escape(text: Any) -> str:
     if isinstance(text, Html):
         return text
     return re.sub(r"[$\\]", r"<span>\g<0></span>", html.escape(str(text)))
+
+
+def mark_line_breaks(text: str, shortest_run: int = 1) -> str:
+    """Each run of at least this many line breaks as one visible mark, so that blank lines take no room."""
+
+    def mark(run: re.Match) -> str:
+        breaks = run[0].count("\n")
+        return "⏎" if breaks == 1 else f"⏎×{breaks} "
+
+    return re.sub(rf"\n(?:[^\S\n]*\n){{{shortest_run - 1},}}", mark, text)
 
 
 def styled(text: str, style: str) -> str:
@@ -76,6 +87,8 @@ def _style(column: pd.Series) -> str:
 def _cell(value: Any) -> Any:
     if pd.api.types.is_scalar(value) and pd.isna(value):
         return ""
+    if isinstance(value, str) and not isinstance(value, Html):
+        return mark_line_breaks(value, LONG_RUN)
     if isinstance(value, float):
         return f"{round(value, 3):g}"
     return value

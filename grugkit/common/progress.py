@@ -8,7 +8,7 @@ from tqdm import tqdm
 from .messages import stream
 
 ProgressCallback = Callable[[float], None]  # is called from time to time with the share of some work that is done
-LAYOUT = "{desc}: {percentage:3.0f}%|{bar:10}| {finished:,}/{total:,} in {elapsed}, {remaining} left{postfix}"
+LAYOUT = "{desc}: {percentage:3.0f}%|{bar:10}| {done:,}/{total:,} in {elapsed}, {remaining} left{postfix}"
 
 
 def no_progress(share: float) -> None:
@@ -16,6 +16,8 @@ def no_progress(share: float) -> None:
 
 
 class Bar(tqdm):
+    """Its position counts work in generations, so two that are half done count as one."""
+
     finished = 0
 
     def __init__(self, label: str, total: int, show: bool) -> None:
@@ -24,13 +26,15 @@ class Bar(tqdm):
 
     @property
     def format_dict(self) -> dict[str, Any]:
-        return {**super().format_dict, "finished": self.finished}
+        done = max(int(self.n + 1e-6), self.finished)
+        return {**super().format_dict, "n": max(self.n, done), "done": done}
 
     def skip(self, count: int) -> None:
         """Stored generations took no time, and must not shorten the time left."""
         self.initial = getattr(self, "initial", 0) + count
         self.finished += count
         self.update(count)
+        self.refresh()
 
     def reach(self, position: float) -> None:
         self.update(max(position - self.n, 0))

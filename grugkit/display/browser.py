@@ -12,6 +12,7 @@ from ..common import markup
 from ..common.messages import count, with_remarks
 from ..evidence import pairs
 from ..evidence.run import BASELINE, Run
+from ..evidence.verdict import MetricSpec
 from ..examples.cells import transcript
 from ..examples.splits import SPLIT_NAMES, TUNING
 from .diffs import marked
@@ -27,9 +28,8 @@ class Browser(widgets.VBox):
     def __init__(self, run: Run, first: int, second: int) -> None:
         self._run = run
         self._css_class = f"grugkit-{uuid.uuid4().hex[:12]}"
-        self._paired = functools.lru_cache(maxsize=8)(functools.partial(pairs.paired, run))
-        numbers = dict.fromkeys([*run.table["setting"].tolist(), *range(len(run.settings))])
-        settings = [(f"{number}: {self._label(number)}", number) for number in numbers]
+        self._paired = functools.lru_cache(maxsize=8)(functools.partial(pairs.by_example, run))
+        settings = self._settings()
         splits = [(name, split) for split, name in SPLIT_NAMES.items() if run.examples_in(split)]
         columns = [(str(name), name) for name in ("input", "id", *pairs.own_columns(run))]
         wide = {"width": "46em"}
@@ -64,6 +64,19 @@ class Browser(widgets.VBox):
         self.next.on_click(lambda _: self._move(1))
         self._select()
 
+    def refresh(self) -> None:
+        """Take in the settings and the rows that the run has gained."""
+        self._paired.cache_clear()
+        for dropdown in (self.first, self.second):
+            chosen = dropdown.value
+            dropdown.options = self._settings()
+            dropdown.value = chosen
+        self._select()
+
+    def _settings(self) -> list[tuple[str, int]]:
+        numbers = dict.fromkeys([*self._run.table["setting"].tolist(), *range(len(self._run.settings))])
+        return [(f"{number}: {self._label(number)}", number) for number in numbers]
+
     def _move(self, steps: int) -> None:
         self.place.value += steps
 
@@ -85,17 +98,20 @@ class Browser(widgets.VBox):
         self._select()
 
     def _select(self, _: Any = None) -> None:
+        if None in (self.first.value, self.second.value):  # their options are being replaced
+            return
         rows = self._paired(self.first.value, self.second.value, self.side.value)
         self._ran = len(rows)
         wanted = self.wanted.value.casefold()
         if wanted:
             texts = self._texts(rows["example"]).map(str.casefold)
-            if (texts == wanted).any():  # a whole value stands for itself, and any other text is searched for
-                rows = rows[texts == wanted]
+            values = self._texts(self._run.examples).map(str.casefold)
+            if (values == wanted).any():  # a whole value stands for itself, and any other text is searched for
+                rows = rows.loc[[wanted == text for text in texts]]
             else:
                 rows = rows.loc[[wanted in text for text in texts]]
         if self.ending.value != "any":
-            cut = (rows["finish_reason_0"] == "length") | (rows["finish_reason_1"] == "length")
+            cut = (rows["cut_off_0"] > 0) | (rows["cut_off_1"] > 0)
             rows = rows[cut == (self.ending.value == "either cut off")]
         ascending = ORDERS[self.order.value]
         if ascending is not None:
@@ -120,23 +136,20 @@ class Browser(widgets.VBox):
 
     def _card(self, row: pd.Series, lead: str) -> str:
         example = row["example"].columns
-        metric = self._run.metrics[0].name
         lines = [("input", transcript(example["input"]))]
         for name in pairs.own_columns(self._run):
             if example[name] not in (None, example["input"]):  # not the column that the input came from
                 lines.append((name, example[name]))
         lines += [("reference", text) for text in example["references"]]
-        for n, text in enumerate(marked(row["output_0"], row["output_1"])):
-            length = count(row[f"new_tokens_{n}"], "token")
-            if row[f"finish_reason_{n}"] == "length":
-                length += ", cut off"
-            lines.append((f"{'AB'[n]}: {row[f'score_{n}']:.3f}\n{length}", text))
+        outputs = [markup.mark_line_breaks(row[f"output_{index}"], markup.LONG_RUN) for index in (0, 1)]
+        for index, text in enumerate(marked(*outputs)):
+            lines.append((_caption(row, index), text))
         cells = "".join(
             f'<div style="opacity:0.7;white-space:pre-wrap">{markup.escape(name)}</div><div dir="auto" '
             f'style="white-space:pre-wrap;overflow-wrap:anywhere;max-height:20em;overflow-y:auto">{markup.escape(text)}</div>'
             for name, text in lines
         )
-        heading = markup.paragraph(f"Id {example['id']}. B gains {row['gain']:+.3f} {metric} on A.", lead)
+        heading = markup.paragraph(f"Id {example['id']}. {_comparison(row, self._run.metrics[0])}", lead)
         style = "display:grid;grid-template-columns:10em 1fr;gap:0.5em 1em;max-width:60em;margin-bottom:1em"
         return (
             f'<div class="{markup.NO_MATH}" style="line-height:1.5">{heading}<div style="{style}">{cells}</div></div>'
@@ -152,7 +165,11 @@ class Browser(widgets.VBox):
         cards = "".join(self._card(rows.loc[index], lead) for index, lead in leads.items())
         sides = f"A is {self._label(self.first.value)}, and B is {self._label(self.second.value)}."
         heading = markup.paragraph(f"{sides} Run this cell to step through {count(len(rows), 'tuning example')}.")
-        return f'<div class="{self._css_class}">{heading}{cards}</div>'
+        output = ".jp-OutputArea-child"
+        hide_dead = (
+            f"<style>{output}:has(.{self._css_class}) + {output}:not(:has(.widget-vbox)) {{display: none}}</style>"
+        )
+        return f'<div class="{self._css_class}">{hide_dead}{heading}{cards}</div>'
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
         return {**super()._repr_mimebundle_(**options), "text/html": self._repr_html_()}
@@ -160,7 +177,7 @@ class Browser(widgets.VBox):
     def _ipython_display_(self) -> None:
         """JupyterLab prefers a widget even without a kernel, so the static view is an output of its own.
 
-        A running widget hides it.
+        A running widget hides it. It hides the error that a saved notebook shows in the widget's place.
         """
         bundle = self._repr_mimebundle_()
         display({"text/html": bundle.pop("text/html"), "text/plain": bundle["text/plain"]}, raw=True)
@@ -168,3 +185,27 @@ class Browser(widgets.VBox):
 
     def __repr__(self) -> str:
         return "<A browser of outputs, for a notebook. In a terminal, use results.compare().>"
+
+
+def _caption(row: pd.Series, index: int) -> str:
+    samples = row[f"samples_{index}"]
+    cut_off = round(row[f"cut_off_{index}"] * samples)
+    lines = [f"{'AB'[index]}: {row[f'score_{index}']:.3f}", count(round(row[f"new_tokens_{index}"]), "token")]
+    if cut_off:
+        lines[1] += ", cut off" if samples == 1 else f", {cut_off} cut off"
+    if samples > 1:
+        lines.append(f"means of {samples} samples; a typical one is shown")
+    return "\n".join(lines)
+
+
+def _comparison(row: pd.Series, metric: MetricSpec) -> str:
+    gain = row["gain"]
+    if not metric.lower_is_better:
+        text = f"B gains {gain:+.3f} {metric.name} on A."
+    elif gain == 0:
+        text = f"They tie on {metric.label}."
+    else:
+        text = f"{'B' if gain > 0 else 'A'} is better by {abs(gain):.3f} {metric.label}."
+    if row["server"]:
+        text += f" Both ran on {row['server']}."
+    return text

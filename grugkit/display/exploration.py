@@ -39,7 +39,9 @@ class Exploration:
             parts, _ = branch
             return [ranks.setdefault(tuple(parts[: end + 1]), len(ranks)) for end in range(len(parts))]
 
-        self._branches = sorted(((words(output), names) for output, names in found.items()), key=order)
+        self._branches = sorted(
+            ((words(markup.mark_line_breaks(output)), names) for output, names in found.items()), key=order
+        )
 
     def _heading(self) -> str:
         return f"{count(len(self.table), 'setting')} wrote {count(len(self._branches), 'distinct output')}"
@@ -67,7 +69,7 @@ class Exploration:
 
 def _tree(branches: list[Branch], lead: str, indent: str, width: int) -> Iterator[str]:
     stem = len(os.path.commonprefix([parts for parts, _ in branches]))
-    text = "".join(branches[0][0][:stem]).strip().replace("\n", "⏎")
+    text = "".join(branches[0][0][:stem]).strip()
     text = "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
     room = max(width, len(indent) + 40)
     if len(branches) == 1:

@@ -36,7 +36,8 @@ def write(run: Run, verdict: Verdict, path: Path, examples: int) -> Path:
         image = base64.b64encode(plots.draw(run, kind).png()).decode()
         parts.append(f'<img alt="{kind} figure" src="data:image/png;base64,{image}">')
     if examples and run.best != BASELINE:
-        parts += ["<h2>The biggest gains and losses</h2>", markup.table(side_by_side(run, run.best, most=examples))]
+        parts.append("<h2>The biggest gains and losses on the tuning examples</h2>")
+        parts.append(markup.table(side_by_side(run, run.best, most=examples)))
     parts += ["<h2>How it was run</h2>", markup.table(_facts(run)), "</html>"]
     with replacing(path) as draft:
         draft.write_text("\n".join(parts), encoding="utf-8", errors="replace")
@@ -56,7 +57,7 @@ def _figure_kinds(run: Run) -> list[str]:
 
 
 def _facts(run: Run) -> pd.DataFrame:
-    facts = {"model": run.model_label}
+    facts = {"model": run.model_label, "finished": run.finished and f"{run.finished} UTC"}
     for name in ("revision", "dtype", "device"):
         facts[name] = run.description["model"][name]
     for name in ("template", "system"):

@@ -71,6 +71,12 @@ def origins(run: Run) -> str:
     return f"Baseline: {'; '.join(parts)}."
 
 
+def _on_hidden_rows(run: Run, shown: pd.DataFrame) -> list[str]:
+    if len(shown) == len(run.table):
+        return []
+    return [f"This shows {len(shown)} of the {len(run.table):,} settings; {run.variable_name}.table has them all."]
+
+
 def as_text(run: Run, verdict: Verdict) -> str:
     width = min(shutil.get_terminal_size().columns, 120)
     rows = ranking(run, SHOWN_ROWS)
@@ -78,11 +84,12 @@ def as_text(run: Run, verdict: Verdict) -> str:
     rows["setting"] = rows["setting"].str.ljust(longest)
     gaps = {name: len(name) + 2 for name in rows.columns[2:]}
     table = rows.rename(columns={"setting": "setting".ljust(longest)}).to_string(index=False, col_space=gaps)
-    footer = "\n".join(textwrap.fill(line, width) for line in (origins(run), *notes(run)))
+    footer = "\n".join(textwrap.fill(line, width) for line in (*_on_hidden_rows(run, rows), origins(run), *notes(run)))
     return f"{heading(run)}:\n\n{table}\n\n{footer}\n\n{textwrap.fill(verdict.sentence, width)}"
 
 
 def as_html(run: Run, verdict: Verdict, most: int | None = SHOWN_ROWS) -> str:
-    footer = "".join(markup.paragraph(line) for line in (origins(run), *notes(run)))
-    table = markup.paragraph(heading(run) + ":") + markup.table(ranking(run, most))
+    rows = ranking(run, most)
+    footer = "".join(markup.paragraph(line) for line in (*_on_hidden_rows(run, rows), origins(run), *notes(run)))
+    table = markup.paragraph(heading(run) + ":") + markup.table(rows)
     return f'<div>{verdict._repr_html_()}{table}<div style="opacity:0.75;font-size:90%">{footer}</div></div>'

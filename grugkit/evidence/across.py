@@ -1,15 +1,17 @@
 """Comparing runs. Each way first joins them into one run with `merge`, on the examples that they share."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from numbers import Real
 from typing import Any, NamedTuple
 
-from ..common.fingerprints import fingerprint
 from ..common.messages import count, warn
-from ..examples.splits import HOLDOUT, SPLIT_NAMES, TUNING, Example
+from ..examples.sameness import Example, joined_units, matching, not_shown
+from ..examples.splits import HOLDOUT, SPLIT_NAMES, TUNING
 from ..space import RUN, own_value, prompt_of
 from . import comparing
+from .paired import paired_scores
 from .run import BASELINE, Row, Run
 from .verdict import Design, MetricSpec, Parties, Verdict, judge
 
@@ -39,9 +41,18 @@ def against(run: Run, other: Run, rescore: Rescore | None, margin: float) -> Ver
     else:
         design = Design(None, margin=margin)
         ids = {example.id for example in pair.examples}
-    parties = Parties(name, other_name, run.unit_name, if_keep=f"Stay with {other_name}.")
+    parties = Parties(
+        f"the best setting of {name} ({comparing.label_without_run(pair, 0)})",
+        f"the best of {other_name} ({comparing.label_without_run(pair, 1)})",
+        pair.unit_name,
+        if_keep="" if margin else f"Stay with {other_name}.",
+    )
     verdict = _judge_pair(pair, 0, 1, ids, parties, design)
-    return verdict.explained(verdict.explanation, comparing.on_batches(pair, [0, 1]))
+    explanation = verdict.explanation
+    if margin:
+        advice = f"ship {name}" if verdict.no_worse else f"stay with {other_name}"
+        explanation = f"{advice}. {explanation[0].upper()}{explanation[1:]}"
+    return verdict.explained(explanation, comparing.on_batches(pair, [0, 1]), *_on_servers(entries))
 
 
 def gate(old: Run, new: Run, margin: float) -> Verdict:
@@ -59,12 +70,12 @@ def gate(old: Run, new: Run, margin: float) -> Verdict:
     else:
         unbiased = _ids(pair, 1, HOLDOUT)
         design = Design("held-out" if unbiased else None, margin=margin)
-    parties = Parties(new_title, old_title, old.unit_name, if_keep="Stay with the old run.")
+    parties = Parties(new_title, old_title, pair.unit_name, if_keep="Stay with the old run.")
     verdict = _judge_pair(pair, 1, 0, unbiased or shared, parties, design)
+    sentences = [verdict.explanation, *_on_servers(entries)]
     if verdict.no_worse:
-        return verdict
+        return verdict.explained(*sentences)
 
-    sentences = [verdict.explanation]
     chose_the_old = unbiased & _ids(pair, 0, TUNING)
     if chose_the_old and before != BASELINE:
         sentences.append(f"The old setting was chosen on {len(chose_the_old):,} of these examples, which flatters it.")
@@ -89,78 +100,97 @@ def compare(runs: Mapping[str, Run], rescore: Rescore | None) -> tuple[Run, list
     for split, split_name in SPLIT_NAMES.items():
         if entries[0].run.examples_in(split) and not merged.examples_in(split):
             raise ValueError("the runs " + NOTHING_SHARED.format(split_name))
-    return merged, [(entry.name, number) for entry in entries for number in entry.numbers]
+    origins = [(entry.name, number) for entry in entries for number in entry.numbers]
+    for number, (name, _) in enumerate(origins):
+        merged.remarks[str(number)] = " ".join(_on_servers(entries, compared={name, entries[0].name}))
+    return merged, origins
 
 
 def merge(entries: Sequence[Entry], rescore: Rescore | None, same_split: bool) -> Run:
     """One run with the entries' settings in order, each with its run's name as an axis, under the first run's ids.
 
     It holds the examples that every run has. With `same_split`, only those that also lie in one split in all of them.
+    A run that was confirmed on a server brings the server's rows.
     """
     first = entries[0].run
     metrics = first.metrics
     if not rescore:
         metrics = _common_metrics(entries)
-    id_maps = [_matching_ids(first, entry.run, same_split, check_references=not rescore) for entry in entries]
-    shared = set.intersection(*(set(ids.values()) for ids in id_maps))
-    examples = [example for example in first.examples if example.id in shared]
+    partners = [_partners(entry, entries, same_split, check_references=not rescore) for entry in entries]
+    examples = [example for example in first.examples if all(example.id in each for each in partners)]
+    groupings = [[each[example.id].unit for example in examples] for each in partners]
+    examples = [replace(example, unit=unit) for example, unit in zip(examples, joined_units(*groupings), strict=True)]
     dropped = {metric.name for metric in first.metrics if metric not in metrics}
     require = {column: bound for column, bound in first.options.get("require", {}).items() if column not in dropped}
+    group = next((entry.run.options["group"] for entry in entries if entry.run.options["group"]), None)
     merged = Run(
         description=first.description | {"stand_in": any(entry.run.stand_in for entry in entries)},
         resolver=first.resolver,
         metrics=metrics,
         examples=examples,
         settings=[],
-        options=first.options | {"require": require},
+        options=first.options | {"require": require, "group": group},
         versions=first.versions,
         few_shot=first.few_shot,
         method_switched=any(entry.run.method_switched for entry in entries),
     )
 
     prompt_axes = dict.fromkeys(axis for entry in entries for each in entry.run.settings for axis in prompt_of(each))
-    for (name, _, run, numbers), ids in zip(entries, id_maps, strict=True):
+    for (name, _, run, numbers), partner in zip(entries, partners, strict=True):
         own_prompt = {axis: own_value(axis, run.resolver.profile) for axis in prompt_axes}
+        ids = {partner[example.id].id: example.id for example in examples}
         for number in numbers:
             new_number = len(merged.settings)
             merged.settings.append({RUN: name, **own_prompt, **run.settings[number]})
-            rows = [row for row in run.rows if row["setting"] == number and ids.get(row["id"]) in shared]
+            source = run.for_verdict(run.best if number == BASELINE else number)
+            rows = [row for row in source.rows if row["setting"] == number and row["id"] in ids]
             rows = [{**row, "id": ids[row["id"]], "setting": new_number} for row in rows]
             if rescore and run is not first:
                 rows = rescore(rows, {example.id: example.columns for example in examples})
             merged.add(rows)
             merged.tried_before[new_number] = run.tried_before.get(number, 0)
-            if number in run.replays:
+            if number in run.replays and source is run:
                 merged.replays[new_number] = run.replays[number]
         for axis, names in run.names.items():
             merged.names[axis] = names | merged.names.get(axis, {})
     return merged
 
 
-def _matching_ids(run: Run, other: Run, same_split: bool, check_references: bool) -> dict[Any, Any]:
-    """From the id of each of the other run's examples to the id of the one in `run` that asks the same."""
-
-    def identifiers(example: Example) -> list[Any]:
-        # The surest first. Templates that name different columns can give one row two keys. Ids tell copies apart.
-        return [fingerprint(example.columns), (example.key, example.id), example.key]
-
-    known = {identifier: example for example in run.examples for identifier in identifiers(example)}
-    ids = {}
-    other_references = 0
-    for theirs in other.examples:
-        ours = next((known[identifier] for identifier in identifiers(theirs) if identifier in known), None)
-        if ours is None:
-            continue
-        if ours.columns["references"] != theirs.columns["references"]:
-            other_references += 1
-        if ours.split == theirs.split or not same_split:
-            ids[theirs.id] = ours.id
+def _partners(entry: Entry, entries: Sequence[Entry], same_split: bool, check_references: bool) -> dict[Any, Example]:
+    """This entry's examples, by the ids that they have in the first run, less those that any entry's prompt shows."""
+    first = entries[0].run
+    run = entry.run
+    pairs = [(example, example) for example in run.examples]
+    if run is not first:
+        pairs = matching(first.examples, run.examples)
+    other_references = sum(ours.columns["references"] != theirs.columns["references"] for ours, theirs in pairs)
     if other_references and check_references:
         warn(
             f"The runs have different references for {count(other_references, 'shared input')}, so those scores are "
             "not alike."
         )
-    return ids
+    shots = [
+        shot for each in entries for number in each.numbers for shot in each.run.shots_of(each.run.settings[number])
+    ]
+    scorable = {example.id for example in not_shown(run.examples, shots, run.prompt_columns)}
+    if same_split:
+        pairs = [(ours, theirs) for ours, theirs in pairs if ours.split == theirs.split]
+    return {ours.id: theirs for ours, theirs in pairs if theirs.id in scorable}
+
+
+def _on_servers(entries: Sequence[Entry], compared: Collection[str] | None = None) -> list[str]:
+    """Say whose outputs come from a server, and which verdict from a server is set aside."""
+    sentences = []
+    for name, title, run, _ in entries:
+        if str(run.best) not in run.server_results:
+            continue
+        server = run.server_results[str(run.best)]["on"]
+        outcome = comparing.verdict_on(run, run.best).outcome
+        if compared is None or name in compared:
+            sentences.append(f"The outputs of {title} come from {server}, where its own verdict was {outcome!r}.")
+        else:
+            sentences.append(f"This sets aside that {title} was confirmed on {server}, with the verdict {outcome!r}.")
+    return sentences
 
 
 def _common_metrics(entries: Sequence[Entry]) -> list[MetricSpec]:
@@ -183,11 +213,9 @@ def _judge_pair(pair: Run, candidate: int, baseline: int, ids: set[Any], parties
     margin = design.margin
     if isinstance(margin, bool) or not (isinstance(margin, Real) and 0 <= margin < math.inf):
         raise ValueError(f"margin is the loss that you would accept, so 0 or more, got {margin!r}")
-    outputs = []
-    scores = []
-    for number in (candidate, baseline):
-        rows = pair.frame[pair.frame["setting"] == number]
-        outputs.append(rows.groupby("id")["output"].agg(frozenset).to_dict())
-        scores.append(pair.unit_means(rows[rows["id"].isin(ids)]).droplevel("setting"))
-    design = design._replace(identical=outputs[0] == outputs[1])
-    return judge(scores[0], scores[1], pair.metrics, parties, design)
+    paired = paired_scores(pair, candidate, baseline, split=None)
+    outputs = paired.rows.groupby(["setting", "id"])["output"].agg(frozenset)
+    design = design._replace(identical=outputs[candidate].to_dict() == outputs[baseline].to_dict())
+    parties = parties._replace(differences=comparing.differences(pair, candidate, baseline))
+    scores, baseline_scores = paired.only(ids).by_unit()
+    return judge(scores, baseline_scores, pair.metrics, parties, design)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
+from ..serving.parameters import NUMBERS, OFF, Setting, is_active
 from ..serving.profile import suggestion
 
 TESTS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt, "==": operator.eq}
@@ -51,6 +52,20 @@ def check(bounds: Sequence[Bound], columns: Collection[str]) -> None:
         if column not in columns:
             hint = suggestion(column, columns) or f"; there are: {', '.join(columns)}"
             raise ValueError(f"require names {column!r}, which is no numeric column of this sweep's table{hint}")
+
+
+def parameter_values(bounds: Sequence[Bound], setting: Setting) -> dict[str, Any]:
+    """The number that each bounded parameter has in this setting, or None where it is inactive."""
+    values: dict[str, Any] = {}
+    for column, _, _ in bounds:
+        if column == "shots":
+            shots = setting.get("shots", 0)
+            values[column] = shots if isinstance(shots, int) else len(shots)
+        elif column in NUMBERS and is_active(column, setting):
+            values[column] = setting.get(column, OFF.get(column))  # a setting leaves out what is switched off
+        elif column in NUMBERS:
+            values[column] = None
+    return values
 
 
 def breaches(bounds: Sequence[Bound], row: Mapping[str, Any]) -> str:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from ..common.messages import count
 from ..space import RUN
 from . import bounds
+from .paired import paired_scores
 from .run import BASELINE, Run
 from .verdict import Design, Parties, Verdict, explain, find_facts
 
@@ -15,11 +16,11 @@ FEW_EXAMPLES = 'For the next sweep on so few examples, verdict="simultaneous" fi
 
 def verdict_on(run: Run, number: int) -> Verdict:
     """The verdict on the setting with this number. The facts come first, and the explanation is made from them."""
-    design = _design(run)
-    judged = run.for_verdict(number)
-    candidate = judged.unit_scores(run.verdict_split, number)
-    baseline = judged.unit_scores(run.verdict_split, BASELINE)
+    paired = paired_scores(run, number, BASELINE, run.verdict_split)
+    design = _design(run, is_rerun=paired.server is not None)
+    candidate, baseline = paired.by_unit()
     verdict = find_facts(candidate, baseline, run.metrics, design)
+    judged = run.for_verdict(number)
     required = _is_required(run, number)
     broken_bounds = ""
     meets = None
@@ -43,10 +44,11 @@ def verdict_on(run: Run, number: int) -> Verdict:
         sentences += _on_the_method(run, verdict)
 
     sentences.append(_on_cut_off_outputs(judged, number))
-    if str(number) in run.server_results:
-        sentences.append(f"Both ran on {run.server_results[str(number)]['on']}.")
+    if paired.server:
+        sentences.append(f"Both ran on {paired.server}.")
     else:
         sentences.append(on_batches(run, {number, BASELINE}))
+        sentences.append(run.remarks.get(str(number), ""))
     if run.stand_in:
         sentences.append(STAND_IN)
     return verdict.explained(*sentences)
@@ -60,12 +62,12 @@ def supported(run: Run) -> int:
     return BASELINE
 
 
-def _design(run: Run) -> Design:
+def _design(run: Run, is_rerun: bool) -> Design:
     if run.simultaneous:
         return Design(examples="", critical_value=run.critical_value)
     if run.options["holdout"]:
         return Design(examples="held-out")
-    return Design(examples=None)
+    return Design(examples=None, is_rerun=is_rerun)
 
 
 def _is_required(run: Run, number: int) -> bool:
@@ -78,7 +80,7 @@ def _is_required(run: Run, number: int) -> bool:
 def _why_none_meets_the_bounds(run: Run) -> str | None:
     if not run.bounds or run.summary_of(run.best)["meets"]:
         return None
-    nearest = run.table.loc[bounds.shortfall(run.bounds, run.table).idxmin()].to_dict()
+    nearest = run.summary_of(int(run.shortfall().idxmin()))
     return (
         f"no setting meets the bounds, so export keeps the baseline. The nearest ({run.label(nearest['setting'])}) "
         f"breaks {bounds.breaches(run.bounds, nearest)}. Widen the space, or loosen the bounds."
@@ -119,11 +121,26 @@ def _parties(run: Run, number: int, verdict: Verdict) -> Parties:
         if_better = f"Export it with {export}."
     baseline = "the baseline"
     if RUN in run.settings[BASELINE]:
-        baseline += f" of {run.settings[BASELINE][RUN]!r}"
+        baseline += f" of {run.settings[BASELINE][RUN]!r} ({label_without_run(run, BASELINE)})"
+    parties = Parties(candidate, baseline, run.unit_name, differences=differences(run, number, BASELINE))
     if verdict.required or run.stand_in:
-        return Parties(candidate, baseline, run.unit_name, if_keep="")
+        return parties._replace(if_keep="")
     if_unclear = f"Export keeps the baseline; to ship this setting anyway, use {export}."
-    return Parties(candidate, baseline, run.unit_name, if_better, if_unclear)
+    return parties._replace(if_better=if_better, if_unclear=if_unclear)
+
+
+def label_without_run(run: Run, number: int) -> str:
+    return run.labels({name: value for name, value in run.settings[number].items() if name != RUN})
+
+
+def differences(run: Run, candidate: int, baseline: int) -> str:
+    """Every changed value, where the way of decoding changes. A label such as "2 beams" leaves some of them implied."""
+    new = run.settings[candidate]
+    old = {**run.resolver.defaults, **run.settings[baseline]}
+    if new["do_sample"] == old["do_sample"] and (new["num_beams"] > 1 or old["num_beams"] == 1):
+        return ""
+    changed = [name for name, value in new.items() if name != RUN and value != old.get(name)]
+    return f"It sets {', '.join(f'{name}={run.labels.short(name, new[name])}' for name in changed)}."
 
 
 def _on_bounds(run: Run, verdict: Verdict, broken: str) -> str:

@@ -1,7 +1,7 @@
 """Everything that a sweep found, as plain data. The store keeps it, and `Results` reads it."""
 
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
@@ -9,12 +9,14 @@ import numpy as np
 import pandas as pd
 
 from ..backends.deployment import deployment_of
+from ..backends.prompts import prompt_columns, template_fields
 from ..backends.protocol import Deployment, Identity
 from ..common.fingerprints import fingerprint
 from ..common.markup import TextFrame
 from ..common.messages import count
 from ..examples.few_shot import with_shots
-from ..examples.splits import HOLDOUT, TUNING, Example
+from ..examples.sameness import Example, not_shown
+from ..examples.splits import HOLDOUT, TUNING
 from ..serving.parameters import PARAMETERS, Setting
 from ..serving.profile import Profile, Resolver
 from ..space import PROMPT_AXES, RUN, Labels, Names, own_value, resolve
@@ -28,6 +30,7 @@ BASELINE = 0  # its number among the settings
 SHARES = ("cut_off", "think_cut_off")  # the columns that hold a share of the outputs
 STORED_AS = {  # the fields that a record holds as they are, and their keys there
     **{name: name for name in ("description", "settings", "options", "versions", "notes", "work", "names")},
+    **{name: name for name in ("searched", "remarks")},
     "few_shot": "worked",
     "method_switched": "switched",
     "server_results": "served",
@@ -54,7 +57,10 @@ class Run:
     few_shot: list[dict[str, Any]] = field(default_factory=list)  # `shots=n` stands for the first n of these
     method_switched: bool = False  # whether these examples have given a verdict by the other method
     server_results: dict[str, Any] = field(default_factory=dict)  # by setting: where it was confirmed, "on", and "rows"
+    searched: list[str] = field(default_factory=list)  # the parameters that were given as ranges
+    remarks: dict[str, str] = field(default_factory=dict)  # by setting: what else its verdict must say
     number: int | None = None  # in its store
+    finished: str | None = None  # when it was stored, in UTC
 
     # Storing
 
@@ -82,6 +88,7 @@ class Run:
             tried_before=dict(record["tried_before"]),
             replays=dict(record.get("replays", ())),
             number=number,
+            finished=record.get("finished"),
         )
 
     # Growing
@@ -139,6 +146,21 @@ class Run:
 
     def examples_in(self, split: str) -> list[Example]:
         return [example for example in self.examples if example.split == split]
+
+    def shots_of(self, setting: Setting) -> list[Mapping[str, Any]]:
+        return list(self.with_shots(setting).get("shots", self.resolver.profile.shots))
+
+    @property
+    def prompt_columns(self) -> list[str]:
+        return prompt_columns(self.resolver.profile) + template_fields(self.settings)
+
+    def scorable(self, settings: Sequence[Setting]) -> list[Example]:
+        """The examples that none of these settings shows in its prompt. Those that a sweep drew are gone already."""
+        listed = [setting for setting in settings if not isinstance(setting.get("shots"), int)]
+        shots = [shot for setting in listed for shot in self.shots_of(setting)]
+        if not shots or not self.examples:
+            return self.examples
+        return not_shown(self.examples, shots, self.prompt_columns + template_fields(settings))
 
     @property
     def unit_name(self) -> str:
@@ -237,18 +259,18 @@ class Run:
 
     # Its scores
 
-    def unit_means(self, rows: pd.DataFrame) -> pd.DataFrame:
-        """Means indexed by setting and unit: over an example's samples first, then over a group's examples."""
+    def example_means(self, rows: pd.DataFrame) -> pd.DataFrame:
+        """The means over each example's samples, indexed by setting and id."""
         rows = rows.assign(cut_off=rows["finish_reason"] == "length")
         columns = [metric.name for metric in self.metrics]
         columns += [name for name in ("new_tokens", *SHARES) if name in rows]
-        by_example = rows[columns].astype(float).groupby([rows["setting"], rows["id"]], sort=False).mean()
+        return rows[columns].astype(float).groupby([rows["setting"], rows["id"]], sort=False).mean()
+
+    def unit_means(self, rows: pd.DataFrame) -> pd.DataFrame:
+        """The means over each unit's examples, indexed by setting and unit."""
+        by_example = self.example_means(rows)
         units = by_example.index.get_level_values("id").map({example.id: example.unit for example in self.examples})
         return by_example.groupby([by_example.index.get_level_values("setting"), units.rename("unit")]).mean()
-
-    def unit_scores(self, split: str, number: int) -> pd.DataFrame:
-        """One setting's means, with a row per unit."""
-        return self.unit_means(self.rows_of(split, number)).droplevel("setting")
 
     def score_matrix(self, metric: MetricSpec, rows: pd.DataFrame) -> pd.DataFrame:
         """[units, settings], signed so that higher is better."""
@@ -258,7 +280,7 @@ class Run:
     def critical_value(self) -> float:
         """For simultaneous intervals: how many standard errors the luckiest setting may be from the baseline."""
         scores = self.unit_means(self.rows_of(TUNING))[self.metrics[0].name].unstack("setting")
-        return stats.luckiest(scores.sub(scores[BASELINE], axis=0))
+        return stats.luckiest(scores.sub(scores[BASELINE], axis=0).fillna(0))  # a setting has no score for its shots
 
     @functools.cached_property
     def table(self) -> pd.DataFrame:
@@ -270,7 +292,15 @@ class Run:
 
     def summary_of(self, number: int, split: str = TUNING) -> dict[str, Any]:
         table = self.table if split == TUNING else self.summary(split)
-        return table[table["setting"] == number].iloc[0].to_dict()
+        summary = table[table["setting"] == number].iloc[0].to_dict()
+        return summary | bounds.parameter_values(self.bounds, self.settings[number])
+
+    def shortfall(self) -> pd.Series:
+        """How far each setting of the table is from meeting the bounds, by its number."""
+        table = self.table.set_index("setting")
+        required = self.bounds
+        values = {number: bounds.parameter_values(required, self.settings[number]) for number in table.index}
+        return bounds.shortfall(required, table.assign(**pd.DataFrame(values).T))
 
     def summary(self, split: str) -> pd.DataFrame:
         """A row for each setting that ran on this split, best first."""
@@ -284,7 +314,8 @@ class Run:
             summary = self._summarise(number, {name: values[indices] for name, values in columns.items()})
             summary |= {"examples": examples[number], "baseline": number == BASELINE}
             if required:
-                summary["meets"] = not bounds.breaches(required, self.settings[number] | summary)
+                values = summary | bounds.parameter_values(required, self.settings[number])
+                summary["meets"] = not bounds.breaches(required, values)
             summaries.append(summary)
         table = pd.DataFrame(sorted(summaries, key=self._rank))
         return TextFrame(pd.concat([table[["setting"]], self.parameters(table["setting"]), table.iloc[:, 1:]], axis=1))

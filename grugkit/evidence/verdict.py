@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
-import numpy as np
 import pandas as pd
 
 from ..common.markup import paragraph
@@ -79,7 +78,18 @@ class Verdict:
     def headline(self) -> str:
         if self.required and self.outcome != "better":
             return "Required"
+        if self.margin and self.outcome != "better":
+            return self.on_loss
         return self.outcome.capitalize()
+
+    @property
+    def on_loss(self) -> str:
+        """The headline for the question whether the candidate is no worse."""
+        if self.no_worse:
+            return "No worse"
+        if self.worse:
+            return "Worse"
+        return "Not shown to be no worse"
 
     @property
     def sentence(self) -> str:
@@ -110,6 +120,7 @@ class Design(NamedTuple):
     critical_value: float | None = None  # for a simultaneous interval
     margin: float = 0.0  # the loss that still counts as "no worse"
     identical: bool = False  # whether the two gave the same outputs throughout
+    is_rerun: bool = False  # the examples chose the candidate, but these outputs did not, so they can show a loss
 
 
 class Parties(NamedTuple):
@@ -121,6 +132,7 @@ class Parties(NamedTuple):
     if_better: str = ""
     if_unclear: str = ""
     if_keep: str = "Stay with the baseline."
+    differences: str = ""  # a sentence on the values in which they differ
 
 
 HELD_OUT = Design()
@@ -153,7 +165,13 @@ def find_facts(
     if abs(gain) <= ROUNDING:
         gain = 0.0
     largest_win = metric.largest_win(baseline_scores)
-    low, high = _interval(gains, largest_win, design)
+    is_tested = design.examples is not None or (design.is_rerun and gain <= 0)
+    if design.identical:
+        low = high = 0.0
+    elif is_tested:
+        low, high = stats.paired_interval(gains, largest_win, design.critical_value)
+    else:
+        low = high = math.nan
     enough = len(gains) >= FEWEST_UNITS
     no_worse = design.identical or (enough and low > -design.margin)
 
@@ -161,7 +179,7 @@ def find_facts(
     if design.identical:
         outcome = "keep"
     elif design.examples is None:
-        outcome = "unconfirmed"
+        outcome = "keep" if is_tested else "unconfirmed"
     elif not enough:
         outcome = "unclear"
         needed = FEWEST_UNITS
@@ -194,14 +212,6 @@ def find_facts(
     )
 
 
-def _interval(gains: np.ndarray, largest_win: float, design: Design) -> tuple[float, float]:
-    if design.identical:
-        return 0.0, 0.0
-    if design.examples is None:
-        return math.nan, math.nan
-    return stats.paired_interval(gains, largest_win, design.critical_value)
-
-
 def explain(verdict: Verdict, metric: MetricSpec, parties: Parties, design: Design) -> str:
     """A verdict's facts, in words that follow the headline."""
     if not verdict.units:
@@ -218,7 +228,9 @@ def explain(verdict: Verdict, metric: MetricSpec, parties: Parties, design: Desi
         facts += f" ({interval_in_words(verdict, simultaneous=bool(design.critical_value))})"
     changes = [f"{name} {change:+.3f}" for name, change in verdict.changes.items() if name != "new_tokens"]
     changes.append(f"new tokens {verdict.changes['new_tokens']:+.1f}")
-    text = f"{facts}. Also changed: {', '.join(changes)}. {_advice(verdict, parties, design, unit)}"
+    text = (
+        f"{facts}. Also changed: {', '.join(changes)}. {parties.differences} {_advice(verdict, parties, design, unit)}"
+    )
     return " ".join(text.split())
 
 
@@ -249,7 +261,7 @@ def _advice_on_outcome(verdict: Verdict, parties: Parties, design: Design, unit:
         return "The outputs are the same on every shared example."
     if verdict.outcome == "unconfirmed":
         return "Nothing was held out, so part of any gain is luck."
-    if verdict.units < FEWEST_UNITS:
+    if verdict.units < FEWEST_UNITS and verdict.outcome == "unclear":
         return f"A verdict takes at least {count(FEWEST_UNITS, unit)}; add examples. {parties.if_unclear}"
     if verdict.outcome == "better":
         return parties.if_better

@@ -46,9 +46,10 @@ def roles(columns: list[str], input: str | None, reference: list[str]) -> Roles:
     else:
         source = _usual([name for name in columns if name not in (*references, addition)], INPUT_NAMES, "input")
     if source is None:
-        raise ValueError(
-            f"no column has a usual name for the input; pass input= with one of: {', '.join(map(str, columns))}"
-        )
+        wanted = "the input; pass input= with one of"
+        if not references and not _usual(columns, REFERENCE_NAMES, "reference"):
+            wanted = "the input or for the reference, which is the right answer; pass input= and reference= from"
+        raise ValueError(f"no column has a usual name for {wanted}: {', '.join(map(str, columns))}")
     if plain_name(source) != "instruction":
         addition = None
 

@@ -5,20 +5,15 @@ from typing import Any
 
 from ..common.fingerprints import unit_interval
 from ..common.messages import count
-from .splits import TUNING, Example
+from .sameness import Example, not_shown
+from .splits import TUNING
 
 
 def without(
     examples: Sequence[Example], shots: Iterable[Mapping[str, Any]], prompt_columns: Sequence[str]
 ) -> list[Example]:
-    """The examples less those that the user gave as shots, and less the rest of their units."""
-
-    def is_same(shot: Mapping[str, Any], example: Example) -> bool:
-        shared = [name for name in ("input", *prompt_columns) if name in shot and name in example.columns]
-        return bool(shared) and all(shot[name] == example.columns[name] for name in shared)
-
-    units = {example.unit for shot in shots for example in examples if is_same(shot, example)}
-    rest = [example for example in examples if example.unit not in units]
+    """The examples less those that the user gave as shots, if any are left to tune on."""
+    rest = not_shown(examples, shots, prompt_columns)
     if not any(example.split == TUNING for example in rest):
         raise ValueError("every tuning example is also one of the shots, so none is left to score; add other examples")
     return rest
@@ -26,13 +21,16 @@ def without(
 
 def draw(examples: Sequence[Example], number: int, seed: int) -> tuple[list[dict[str, Any]], list[Example]]:
     """`number` shots, from as few units of the tuning split as can be, and the examples of all other units."""
-    tuning = {example.key: example for example in examples if example.split == TUNING}
+    if not number:
+        return [], list(examples)
+    by_content = sorted(examples, key=lambda example: example.content)  # of several copies, always the same one
+    tuning = {example.key: example for example in by_content if example.split == TUNING}
     by_unit: dict[str, list[Example]] = {}
     for example in sorted(tuning.values(), key=lambda example: unit_interval("shots", seed, example.key)):
         by_unit.setdefault(example.unit, []).append(example)
     drawn = [example for members in by_unit.values() for example in members][:number]
     units = {example.unit for example in drawn}
-    if number and units == by_unit.keys():
+    if units == by_unit.keys():
         raise ValueError(
             f"shots={number} takes worked examples from the tuning side, which has only {len(tuning):,} distinct ones "
             "and must keep some to score; ask for fewer, add examples, or give the shots as a list"

@@ -65,6 +65,19 @@ def read_examples(
         raise ValueError(f"{path.name}: {error}") from None
 
 
+def read_shot(shot: Mapping[str, Any]) -> dict[str, Any]:
+    """A few-shot example, with the `input` and the `references` that it would have as a row of a file.
+
+    A shot that is no such row holds only the template's fields, and stays as it is.
+    """
+    try:
+        found = roles(list(shot), None, [])
+        example = _example(SourceRow("a shot", dict(shot)), 0, found)
+    except ValueError:
+        return dict(shot)
+    return {**shot, **example}
+
+
 def _rows_in_memory(source: Any) -> list[SourceRow]:
     if isinstance(source, pd.DataFrame):
         if not source.columns.is_unique:

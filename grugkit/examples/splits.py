@@ -1,33 +1,18 @@
-"""Which examples are independent of each other, which tune, and which are held out."""
+"""Which examples tune, and which are held out."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
-from scipy.cluster.hierarchy import DisjointSet
 
-from ..common.fingerprints import fingerprint, unit_interval
+from ..common.fingerprints import unit_interval
 from ..common.messages import count
+from .sameness import Example, joined_units, keys_of
 
 TUNING = "tuning"
 HOLDOUT = "holdout"
 SPLIT_NAMES = {TUNING: "tuning", HOLDOUT: "held-out"}
-
-
-@dataclass(frozen=True)
-class Example:
-    """An example in a sweep."""
-
-    columns: dict[str, Any]  # `id`, `input`, `references` and the user's own
-    key: str  # of what it asks: equal for copies, and the same in every run, whatever its id or the template's wording
-    unit: str  # examples with one unit count as one observation
-    split: str
-
-    @property
-    def id(self) -> Any:
-        return self.columns["id"]
 
 
 def split(table: pd.DataFrame, holdout: float, group: str | None, prompt_columns: Sequence[str] = ()) -> list[Example]:
@@ -40,19 +25,15 @@ def split(table: pd.DataFrame, holdout: float, group: str | None, prompt_columns
     if group is not None and group not in table:
         raise ValueError(f"group={group!r} is not a column; there are: {', '.join(map(str, table.columns))}")
     rows = table.to_dict("records")
-    keys = _keys(rows, prompt_columns)
-    if group is None:
-        first_ids: dict[str, str] = {}  # copies of an input are one unit, named by the id of the first
-        units = [first_ids.setdefault(key, str(row["id"])) for key, row in zip(keys, rows, strict=True)]
-        groups_were_joined = False
-    else:
+    keys = keys_of(rows, prompt_columns)
+    groups = keys  # copies of an input are one unit
+    units = keys
+    if group is not None:
         groups = [_group_of(row, group) for row in rows]
-        units = _joined(groups, keys)
-        groups_were_joined = units != groups
-    hashed = units if group else keys
-    splits = [HOLDOUT if unit_interval("split", name) < holdout else TUNING for name in hashed]
+        units = joined_units(groups, keys)
+    splits = [HOLDOUT if unit_interval("split", unit) < holdout else TUNING for unit in units]
     if TUNING not in splits:
-        if not groups_were_joined:
+        if units == groups:
             raise ValueError(
                 f"all {len(rows)} examples fell on the held-out side; add examples or groups, or lower holdout"
             )
@@ -60,35 +41,10 @@ def split(table: pd.DataFrame, holdout: float, group: str | None, prompt_columns
     return [Example(*parts) for parts in zip(rows, keys, units, splits, strict=True)]
 
 
-def _keys(rows: list[dict[str, Any]], prompt_columns: Sequence[str]) -> list[str]:
-    """A hash of the input alone, unless it takes the other columns to tell rows apart."""
-    inputs = [fingerprint(row["input"]) for row in rows]
-    if not prompt_columns:
-        return inputs
-    pairs = []
-    for key, row in zip(inputs, rows, strict=True):
-        others = {name: row[name] for name in prompt_columns if row.get(name) is not None}
-        pairs.append((key, fingerprint(key, others)))
-    variants = Counter(key for key, _ in set(pairs))
-    return [key if variants[key] == 1 else full_key for key, full_key in pairs]
-
-
 def _group_of(row: Mapping[str, Any], group: str) -> str:
     if row[group] is None or row[group] == "":
         raise ValueError(f"example {row['id']!r} has no {group}; every row needs one to be grouped by it")
     return str(row[group])
-
-
-def _joined(groups: list[str], keys: list[str]) -> list[str]:
-    """Groups that share an input are one unit, named after the first of them in the alphabet."""
-    units = DisjointSet(groups)
-    a_group_of = dict(zip(keys, groups, strict=True))
-    for group, key in zip(groups, keys, strict=True):
-        units.merge(group, a_group_of[key])
-    names = {}
-    for unit in units.subsets():
-        names.update(dict.fromkeys(unit, min(unit)))
-    return [names[group] for group in groups]
 
 
 def dependence(examples: Sequence[Example], group: str | None, prompt_columns: Sequence[str]) -> list[str]:

@@ -1,61 +1,166 @@
-"""Which files of a folder an export may replace or remove. Its config lists its own, each with a digest."""
+"""Which files of a folder an export may replace or remove.
 
+An export owns a file only if it made that file for itself, and lists those in its config, each with a digest. Without
+`overwrite`, it touches no other file. It never leaves a folder that would serve something else than was measured.
+"""
+
+import json
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from ..backends.remote.deployment import FILES, TEMPLATE
+from ..backends.own_handler.deployment import ORIGINAL_NAME
+from ..backends.protocol import Identity
+from ..backends.remote.deployment import FILES
 from ..common.files import files_in
 from ..common.fingerprints import file_digest
+from ..evidence.run import Run
 from ..serving.checkpoint import holds_model
 from ..serving.profile import CONFIG_NAME, read_config
-from .checking import CHECKS_NAME
+from .checking import CHECKS_NAME, was_edited
+from .destination import GENERATION_CONFIG, WEIGHTS, model_files, why_another_model
 from .plain import pull_request
 
 Digests = dict[str, str]  # by the file's name
 ABOUT_THE_DEFAULTS = {CHECKS_NAME, pull_request.NAME, *FILES}  # left over, these would be at odds with new ones
+OVERWRITE = "Export to another folder, or pass overwrite=True (--overwrite)."
 
 
 class Changes(NamedTuple):
     owned: Digests  # after the export
     kept: set[str]  # those of them that an earlier export wrote
     to_remove: set[str]
+    replaced_model: str | None  # that the earlier export served, if it was another one
 
 
-def written_before(folder: Path, overwrite: bool) -> Digests:
-    """The files that an earlier export put here."""
-    try:
-        return read_config(folder / CONFIG_NAME).get("files", {})
-    except (FileNotFoundError, NotADirectoryError):
-        return {}
-    except ValueError as error:
-        if overwrite:
+class Destination:
+    """A folder as an export of this run finds it. Making one refuses a folder that would serve another model."""
+
+    def __init__(self, folder: Path, run: Run, for_server: bool, overwrite: bool) -> None:
+        self.folder = folder
+        self.run = run
+        self.for_server = for_server
+        self.overwrite = overwrite
+        self.earlier = self._earlier_config()
+        self.owned = self._owned_files()
+        self.saves_model = run.description["model"]["name"] is None
+        self.drops_model = False  # that an earlier export saved here
+        if not self.saves_model and not for_server:
+            self._check_model()
+
+    @property
+    def keeps_model(self) -> bool:
+        return holds_model(self.folder) and not (self.saves_model or self.drops_model)
+
+    def _earlier_config(self) -> dict[str, Any]:
+        try:
+            config = read_config(self.folder / CONFIG_NAME)
+        except (FileNotFoundError, NotADirectoryError):
             return {}
-        raise FileExistsError(
-            f"{error} It was left untouched; pass overwrite=True (--overwrite) to replace it."
-        ) from None
+        except ValueError as error:
+            if self.overwrite:
+                return {}
+            raise FileExistsError(
+                f"{error} It was left untouched; pass overwrite=True (--overwrite) to replace it."
+            ) from None
+        was_tuned_again = config["profile"] == self.run.resolver.profile  # then the edits are in the new one
+        if was_edited(json.loads((self.folder / CONFIG_NAME).read_bytes())) and not (was_tuned_again or self.overwrite):
+            raise FileExistsError(
+                f"{self.folder} already holds {CONFIG_NAME}, which grugkit did not write or which changed since. "
+                f"Nothing was written. {OVERWRITE}"
+            )
+        return config
 
+    def _owned_files(self) -> Digests:
+        """The files of the earlier export that are unchanged, and that are still only an export's."""
+        listed = self.earlier.get("files", {})
+        owned = {name: digest for name, digest in listed.items() if self._digest(name) == digest}
+        if "original" in self.earlier and self.earlier["original"]["folder"] is None:
+            owned.pop(ORIGINAL_NAME, None)  # it was the user's handler.py in this folder
+        if Path(self.run.description["model"]["name"] or "").resolve() == self.folder.resolve():
+            for name in model_files(owned) - {GENERATION_CONFIG}:  # the user has since loaded them as a model
+                del owned[name]
+        if self.for_server and "target" not in self.earlier and holds_model(self.folder):
+            owned.pop(GENERATION_CONFIG, None)  # a server's file of that name lacks what the model needs
+        return owned
 
-def plan_changes(staged: Path, folder: Path, earlier: Digests, replaceable: Digests, overwrite: bool) -> Changes:
-    """Refuse to replace a file of the user's, unless it is `replaceable` or they asked for that."""
-    new = {name: file_digest(staged / name) for name in files_in(staged)}
-    present = {name: file_digest(folder / name) for name in {*new, *earlier} if (folder / name).is_file()}
-    may_go = set()
-    for name, digest in present.items():
-        if digest in (earlier.get(name), new.get(name), replaceable.get(name)):
-            may_go.add(name)
-    in_the_way = sorted(new.keys() & (present.keys() - may_go))
-    if in_the_way and not overwrite:
-        raise FileExistsError(
-            f"{folder} already holds {', '.join(in_the_way)}, which grugkit did not write or which changed since. "
-            "Nothing was written. Export to another folder, or pass overwrite=True (--overwrite)."
+    def _digest(self, name: str) -> str | None:
+        file = self.folder / name
+        return file_digest(file) if file.is_file() else None
+
+    def _model_files_present(self) -> set[str]:
+        return model_files(file.name for file in self.folder.glob("*"))
+
+    def _check_model(self) -> None:
+        source = self.folder
+        if not holds_model(source) and "original" not in self.run.description:
+            source = Path(self.run.description["model"]["name"])  # a local model may have changed since the sweep
+        cause = why_another_model(self.run, source)
+        if cause is None:
+            return
+        problem = (
+            f"the handler would serve the model in {source}, which is not the one that was measured ({cause}). "
+            "Nothing was written."
         )
+        if source != self.folder:
+            raise ValueError(f"{problem} Sweep it again.")
+        if not self._model_files_present() <= self.owned.keys():
+            raise FileExistsError(f"{problem} Export to another folder, or load that model and sweep it.")
+        if not self.overwrite:
+            raise FileExistsError(f"{problem} An earlier export saved that model, and it would be deleted. {OVERWRITE}")
+        self.drops_model = True
 
-    to_remove = (ABOUT_THE_DEFAULTS & may_go) - new.keys()
-    if holds_model(folder) and not holds_model(staged):  # its tokenizer reads that file
-        to_remove.discard(TEMPLATE)
-    # A file of the user's stays theirs, even if the export would have written the same bytes.
-    users = present.keys() - earlier.keys() - {"handler.py"}
-    owned = {name: digest for name, digest in new.items() if name not in users or digest != present[name]}
-    kept = may_go - to_remove - users - owned.keys()
-    owned |= {name: present[name] for name in kept}
-    return Changes(dict(sorted(owned.items())), kept, to_remove)
+    def plan_changes(self, staged: Path, replaceable: Digests) -> Changes:
+        """What moving the staged files in takes. A file of the user's may go only if it is `replaceable`."""
+        new = {name: file_digest(staged / name) for name in files_in(staged)}
+        users = {name: self._digest(name) for name in new if name not in self.owned and (self.folder / name).is_file()}
+        in_the_way = sorted(name for name, digest in users.items() if digest not in (new[name], replaceable.get(name)))
+        if in_the_way and not self.overwrite:
+            raise FileExistsError(
+                f"{self.folder} already holds {', '.join(in_the_way)}, which grugkit did not write or which changed "
+                f"since. Nothing was written. {OVERWRITE}"
+            )
+        if self.saves_model:
+            foreign = sorted(self._model_files_present() - new.keys() - self.owned.keys())
+            if foreign:
+                raise FileExistsError(
+                    f"{self.folder} holds {', '.join(foreign)}, which would be loaded with the model that this export "
+                    "saves. Nothing was written. Export to another folder."
+                )
+
+        to_remove = (self._outdated() & self.owned.keys()) - new.keys()
+        kept = self.owned.keys() - to_remove - new.keys()
+        # A file of the user's stays theirs, even if the export would have written the same bytes.
+        owned = {name: digest for name, digest in new.items() if users.get(name) != digest or name == "handler.py"}
+        owned |= {name: self.owned[name] for name in kept}
+        return Changes(dict(sorted(owned.items())), kept, to_remove, self._replaced_model(new))
+
+    def _outdated(self) -> set[str]:
+        names = set(ABOUT_THE_DEFAULTS)
+        if self.keeps_model:
+            names -= model_files(names)
+        elif self.saves_model or self.drops_model:
+            names |= model_files(self.owned)
+        elif "target" in self.earlier:  # it was written for vLLM
+            names.add(GENERATION_CONFIG)
+        if self.for_server and not self._handler_would_follow():
+            names |= {"handler.py", "requirements.txt"}
+        return names
+
+    def _handler_would_follow(self) -> bool:
+        """Whether the handler of an earlier export would serve this run, from the config of an export for a server."""
+        if self.earlier.keys() & {"plain", "original"} or "server" in self.run.description:
+            return False
+        return "handler.py" in self.owned and (self.saves_model or why_another_model(self.run, self.folder) is None)
+
+    def _replaced_model(self, new: Digests) -> str | None:
+        if "architecture" not in self.earlier.get("model", {}):
+            return None
+        fields: dict[str, Any] = {"name": None, **self.earlier["model"]}  # a plain config leaves out what is None
+        before = Identity(**fields)
+        now = Identity(**self.run.description["model"])
+        if before.name is None:
+            weights = model_files(self.earlier.get("files", {}), WEIGHTS)
+            is_same = self.keeps_model or all(new.get(name) == self.earlier["files"][name] for name in weights)
+        else:
+            is_same = (before.name, before.digest) == (now.name, now.digest)
+        return None if is_same else before.label

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, cast
 
 from ..backends.deployment import check_handler
 from ..backends.local.backend import LocalBackend
+from ..backends.local.deployment import ProfileDeployment
 from ..backends.prompts import prompted
 from ..backends.protocol import ModelBackend
 from ..backends.remote.deployment import ServerDeployment
@@ -20,12 +21,13 @@ from ..serving.parameters import LIBRARY, OFF, Setting
 from ..serving.profile import CONFIG_NAME, FORMAT_VERSION, Profile
 from ..serving.requests import valid_request
 from ..space import decoding_of, prompt_of
-from . import ownership, plain
-from .checking import CHECKS_NAME
+from . import plain
+from .checking import CHECKS_NAME, served_digest
+from .destination import GENERATION_CONFIG, why_other_defaults
 from .live import defaults_for, recorded_pairs
+from .ownership import Destination
 from .plain import pull_request
 
-GENERATION_CONFIG = "generation_config.json"
 READ_BY_VLLM = {"do_sample", "eos_token_id", *(name for name, its in SERVERS["vllm"].names.items() if its.default)}
 
 
@@ -77,27 +79,35 @@ def export(
         "model": run.description["model"],
         "evidence": _evidence(decision),
     }
-    earlier = ownership.written_before(folder, overwrite)
+    destination = Destination(folder, run, for_server, overwrite)
     with files.staging(folder) as staged:
         if in_memory:
             cast(LocalBackend, backend).save(staged)
         sections, replaceable = deployment.stage(run.with_shots(setting), staged, folder)
         if handler == "plain":
-            config = plain.stage(run, setting, config, staged, folder)
+            config = plain.stage(run, setting, config, staged, folder if destination.keeps_model else None)
             (staged / pull_request.NAME).write_text(pull_request.tuning_text(decision.run, config), encoding="utf-8")
         if generation_config:
             _write_json(staged / GENERATION_CONFIG, _generation_config(run, decoding_of(setting)))
         if checks:
             _write_json(staged / CHECKS_NAME, recorded_pairs(run, backend, defaults, checks))
-        changes = ownership.plan_changes(staged, folder, earlier, replaceable, overwrite)
-        if GENERATION_CONFIG in changes.kept and not in_memory:
+        changes = destination.plan_changes(staged, replaceable)
+        if isinstance(deployment, ProfileDeployment) and handler == "full" and not generation_config:
+            _check_generation_config(run, config, setting, destination)
+        if GENERATION_CONFIG in changes.kept and for_server:
+            say(f"{folder} keeps the {GENERATION_CONFIG} of an earlier export, which this server does not read.")
+        elif GENERATION_CONFIG in changes.kept and "config.json" not in destination.earlier["files"]:
             warn(
                 f"{folder} keeps the {GENERATION_CONFIG} of an earlier export; pass generation_config=True to update it"
             )
-        _write_json(staged / CONFIG_NAME, {**config, **sections, "files": changes.owned})
+        config |= {**sections, "files": changes.owned}
+        config["evidence"]["digest"] = served_digest(config)
+        _write_json(staged / CONFIG_NAME, config)
         files.move_in(staged, folder, last=CONFIG_NAME, remove=changes.to_remove)
 
     _tell_why(decision, config["evidence"]["exported"], folder)
+    if changes.replaced_model:
+        say(f"It replaced an export of another model, {changes.replaced_model}.")
     _tell_of_the_prompt(profile, run.resolver.profile, generation_config)
     confirmed = {row["setting"] for result in run.server_results.values() for row in result["rows"]}
     if not for_server:
@@ -105,6 +115,18 @@ def export(
     elif "server" not in run.description and run.number_of(setting) not in confirmed:
         say("A server may write other text than was measured here; check with results.confirm(setting, on=...).")
     return folder
+
+
+def _check_generation_config(run: Run, config: dict[str, Any], setting: Setting, destination: Destination) -> None:
+    """The full handler also reads the generation config of the model in its folder."""
+    if not destination.keeps_model:
+        return
+    cause = why_other_defaults(run, Profile.from_dict(config["profile"]), decoding_of(setting), destination.folder)
+    if cause:
+        raise FileExistsError(
+            f"the {GENERATION_CONFIG} in {destination.folder} would change what is served: {cause}, which was not "
+            'measured. Nothing was written. Pass generation_config=True to replace it, or use handler="plain".'
+        )
 
 
 def _write_json(path: Path, data: Any) -> None:

@@ -71,8 +71,10 @@ class Metric:
         if self.batched:
             return self.batch([prediction], [example])[0]
         if self.needs_references and not example["references"]:
+            others = ", ".join(str(name) for name in example if name not in ("id", "input", "references")) or "none"
             raise ValueError(
-                f"{self._on(example)}: there is no reference; name the column with read_examples(..., reference=...)"
+                f"{self._on(example)}: there is no reference; name the column with read_examples(..., reference=...). "
+                f"The other columns are: {others}"
             )
         scores = [self._finite(score, example) for score in self._call(prediction, example, self._on(example))]
         return min(scores) if self.lower_is_better else max(scores)
@@ -157,7 +159,14 @@ def _load(name: str) -> Any:
         raise ValueError(
             f"there is no metric {name!r}; did you mean {by_lower[close[0]]!r}? For one on the Hub, write 'owner/name'."
         )
-    return from_evaluate.load(name)
+    try:
+        return from_evaluate.load(name)
+    except Exception as error:  # `evaluate` raises many kinds, also when it is offline
+        related = [known for known in BUILT_IN if name.lower() in known.lower()] or list(BUILT_IN)
+        raise ValueError(
+            f"metric {name!r} is not built in, and `evaluate` could not load it: {error!s:.300}. That takes the Hub, "
+            f"or the path of the metric's folder. These need no network: {', '.join(related)}."
+        ) from None
 
 
 def as_metrics(metrics: Any) -> list[Metric]:

@@ -12,10 +12,7 @@ FOR_ONE_EXAMPLE = {"sacrebleu": {"use_effective_order": True}}
 def load(name: str) -> Any:
     import evaluate
 
-    try:
-        return evaluate.load(name)
-    except (OSError, ValueError) as error:
-        raise ValueError(f"metric {name!r} is not built in, and `evaluate` could not load it: {error}") from error
+    return evaluate.load(name)
 
 
 class Evaluated:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ..serving.parameters import PARAMETERS, Setting, coerce, is_active, spell_out
 from ..serving.profile import Profile, Resolver, suggestion
-from ..serving.requests import clamp, is_locked
+from ..serving.requests import STOP_NAMES, clamp, is_locked
 from .prompts import PROMPT_AXES, as_axis, checked_value, decoding_of, own_value, prompt_of
 
 MAX_SETTINGS = 10_000
@@ -39,7 +39,7 @@ def checked(values: Mapping[str, Any], resolver: Resolver) -> Setting:
     profile = resolver.profile
     changes = {}
     for name, value in values.items():
-        name = profile.aliases.get(name, name)
+        name = _own_name(name, profile)
         if name in INSTEAD:
             raise ValueError(f"{name} is no part of a setting; pass {INSTEAD[name]} to sweep")
         if name in PROMPT_AXES:
@@ -62,6 +62,11 @@ def checked(values: Mapping[str, Any], resolver: Resolver) -> Setting:
                 f"to unlock it, use model.with_profile(model.profile.replace({unlock}))"
             )
     return changes
+
+
+def _own_name(name: str, profile: Profile) -> str:
+    """A parameter can be given by any name that a request may use for it."""
+    return profile.aliases.get(name) or STOP_NAMES.get(name, name)
 
 
 def with_implied(point: Setting) -> Setting:
@@ -155,7 +160,7 @@ def plan(space: Sequence[Grid], resolver: Resolver) -> Plan:
             setting = _complete(point, resolver)
             settings.append(setting)
             active |= {name for name, value in point.items() if has_effect(name, value, setting)}
-    named = dict.fromkeys(resolver.profile.aliases.get(name, name) for grid in space for name in grid)
+    named = dict.fromkeys(_own_name(name, resolver.profile) for grid in space for name in grid)
     distinct = {key(setting): setting for setting in [_complete({}, resolver), *settings]}
     merged = len(settings) - len(set(map(key, settings)))
     return Plan(tuple(distinct.values()), merged, tuple(name for name in named if name not in active))

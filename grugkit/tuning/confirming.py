@@ -1,16 +1,21 @@
 """Running one setting and the baseline on the examples that give the verdict."""
 
+from datetime import UTC, datetime
 from typing import Any
 
 from ..backends.deployment import prompts_are_hidden
+from ..backends.prompts import prompted
 from ..backends.protocol import ModelBackend, Options, Task
 from ..backends.remote.deployment import for_a_server
 from ..common.fingerprints import fingerprint
 from ..common.messages import warn
+from ..evidence import comparing
 from ..evidence.run import BASELINE, Row, Run
+from ..examples.sameness import Example, matching
 from ..examples.splits import HOLDOUT, TUNING
 from ..profiles import LOADING_FIELDS
 from ..serving.parameters import Setting
+from ..space import decoding_of
 from .evaluator import REPLAYS, Evaluator, Settings
 
 
@@ -22,14 +27,17 @@ def confirm(run: Run, evaluator: Evaluator, setting: Setting, server: ModelBacke
     is_new = setting not in run.settings
     number = len(run.settings) if is_new else run.settings.index(setting)
     pair = {BASELINE: run.settings[BASELINE], number: setting}
+    examples = [example for example in run.scorable(list(pair.values())) if example.split == run.verdict_split]
+    if not examples and run.examples_in(run.verdict_split):
+        raise ValueError("the shots of this setting show every example that could judge it; take other shots")
 
     if server is None:
         measured_by = evaluator
-        rows, replays = _evaluate_missing(run, evaluator, pair, setting)
+        rows, replays = _evaluate_missing(run, evaluator, examples, pair, setting)
     else:
         measured_by = _evaluator_on(server, run, evaluator, pair)
         with measured_by.backend.opened():
-            rows = measured_by.evaluate(run, run.examples_in(run.verdict_split), pair, "Confirming")
+            rows = measured_by.evaluate(run, examples, pair, "Confirming")
         if run.simultaneous and is_new:  # the interval must allow for one more setting
             confirm(run, evaluator, setting)
 
@@ -39,13 +47,15 @@ def confirm(run: Run, evaluator: Evaluator, setting: Setting, server: ModelBacke
         run.add(rows)
         run.replays |= replays
         run.work = {**evaluator.backend.work(), "reused": len(evaluator.reused)}
+        _recall_server(run, evaluator, number, examples)
     else:
         run.server_results[str(number)] = {"on": measured_by.backend.identity.label, "rows": rows}
     run.number = evaluator.store.save_run(run.to_record(), run.options["name"], run.number)
+    run.finished = f"{datetime.now(UTC):%Y-%m-%d %H:%M:%S}"
 
 
 def _evaluate_missing(
-    run: Run, evaluator: Evaluator, pair: Settings, setting: Setting
+    run: Run, evaluator: Evaluator, examples: list[Example], pair: Settings, setting: Setting
 ) -> tuple[list[Row], dict[int, list[bool]]]:
     """The rows that the run lacks for this verdict, and the replays of the settings that ran in 16-bit batches."""
     evaluator.backend.check_settings([run.settings[BASELINE], setting], [])
@@ -54,11 +64,11 @@ def _evaluate_missing(
     rows: list[Row] = []
     replays: dict[int, list[bool]] = {}
     if missing and split == HOLDOUT:
-        rows, replays = evaluator.evaluate_held_out(run, run.examples_in(split), missing)
+        rows, replays = evaluator.evaluate_held_out(run, examples, missing)
     elif missing:
-        rows = evaluator.evaluate(run, run.examples_in(split), missing, "Confirming")
+        rows = evaluator.evaluate(run, examples, missing, "Confirming")
     if run.simultaneous and evaluator.batch_can_change(Task(run.examples[0].columns, run.with_shots(setting), 0)):
-        _, replays = evaluator.evaluate_held_out(run, run.examples_in(TUNING)[:REPLAYS], pair)
+        _, replays = evaluator.evaluate_held_out(run, examples[:REPLAYS], pair)
     return rows, replays
 
 
@@ -76,6 +86,54 @@ def _evaluator_on(server: ModelBackend, run: Run, evaluator: Evaluator, pair: Se
     backend = server.for_sweep(Options())
     return Evaluator(
         backend, evaluator.store, evaluator.scorer.metrics, evaluator.seed, evaluator.samples, evaluator.progress
+    )
+
+
+def _recall_server(run: Run, evaluator: Evaluator, number: int, examples: list[Example]) -> None:
+    """If a run in the store confirmed this pair on a server, that verdict stands, or is said to be set aside."""
+    if number == BASELINE or not examples:
+        return
+    for stored in evaluator.store.runs_with_servers():
+        earlier = Run.from_record(*evaluator.store.run(stored))
+        earlier_number = _confirmed_as(earlier, run, number)
+        if earlier_number is None:
+            continue
+        result = earlier.server_results[str(earlier_number)]
+        ran = {row["id"] for row in result["rows"]}
+        pairs = matching(examples, [example for example in earlier.examples if example.id in ran])
+        is_in_memory = run.description["model"]["name"] is None  # its weights may have changed since
+        if len(pairs) < len(examples) or is_in_memory:
+            outcome = comparing.verdict_on(earlier, earlier_number).outcome
+            run.remarks[str(number)] = (
+                f"This sets aside the verdict {outcome!r} that run {stored} got for this setting on {result['on']}, "
+                "since the examples or the weights may differ. Confirm it there again."
+            )
+            return
+        ids = {theirs.id: ours.id for ours, theirs in pairs}
+        numbers = {BASELINE: BASELINE, earlier_number: number}
+        rows = []
+        for row in result["rows"]:
+            if row["id"] in ids:
+                kept = {name: value for name, value in row.items() if name in run.rows[0]}
+                rows.append(
+                    kept | {"id": ids[row["id"]], "setting": numbers[row["setting"]], "split": run.verdict_split}
+                )
+        rows = evaluator.scorer(rows, {example.id: example.columns for example in examples})
+        run.server_results[str(number)] = {"on": result["on"], "rows": rows}
+        return
+
+
+def _confirmed_as(earlier: Run, run: Run, number: int) -> int | None:
+    """The number that this setting has in an earlier run which confirmed it on a server, against the same baseline."""
+
+    def served(owner: Run, index: int) -> tuple:
+        setting = owner.with_shots(owner.settings[index])
+        return owner.description["model"], prompted(owner.resolver.profile, setting), decoding_of(setting)
+
+    if served(earlier, BASELINE) != served(run, BASELINE):
+        return None
+    return next(
+        (int(index) for index in earlier.server_results if served(earlier, int(index)) == served(run, number)), None
     )
 
 
@@ -100,7 +158,8 @@ def _count_earlier_tries(run: Run, evaluator: Evaluator, number: int, setting: S
 
     others = 0
     if run.simultaneous or number != BASELINE:
-        others = evaluator.store.note_judged(keys, candidate)
+        metric = run.metrics[0]
+        others = evaluator.store.note_judged(keys, candidate, f"{metric.sign:+} {metric.name}")
     if len(run.table) > 1:  # a verdict for the baseline also uses up the choice of a method
         method = run.options.get("verdict", "holdout")
         run.method_switched = bool(evaluator.store.note_judged([f"method {key}" for key in keys], method))

@@ -9,10 +9,10 @@ from typing import Any
 
 from ..backends.protocol import Backend, Generation, Task
 from ..common.fingerprints import fingerprint
-from ..common.messages import count, say
+from ..common.messages import count, in_notebook, say
 from ..common.progress import Bar
 from ..evidence.run import Row, Run
-from ..examples.splits import Example
+from ..examples.sameness import Example
 from ..metrics import Metric
 from ..serving.parameters import Setting
 from ..space import Labels, prompt_of
@@ -169,10 +169,12 @@ class Evaluator:
         """Each task with its generation: the stored ones, and then new ones, which are stored as they finish."""
         records = self.store.generations(set(keys.values()))
         self.reused |= records.keys() - self.generated
+        stored = sum(key in records for key in keys.values())
+        if stored:
+            bar.skip(stored)
         missing: dict[str, list[Task]] = defaultdict(list)  # tasks with one key share one generation
         for task, key in keys.items():
             if key in records:
-                bar.skip(1)
                 yield task, self.backend.restore(task, records[key])
             else:
                 missing[key].append(task)
@@ -207,15 +209,19 @@ class Evaluator:
 
     @contextlib.contextmanager
     def _interruptible(self) -> Iterator[None]:
+        """An interrupt ends in advice on how to resume, and not in the traceback of a forward call."""
         try:
             yield
         except KeyboardInterrupt:
+            advice = "A sweep resumes only with a store, and a model loaded from the Hub or a folder."
             if self.store.path and self.backend.identity.name:
                 saved = count(len(self.generated), "new generation")
-                say(f"\nInterrupted. {saved} saved in {self.store.path}; run the same call again to resume.")
-            else:
-                say("\nInterrupted. A sweep resumes only with a store, and a model loaded from the Hub or a folder.")
-            raise
+                advice = f"{saved} saved in {self.store.path}; run the same call again to resume."
+            if not in_notebook():
+                say(f"\nInterrupted. {advice}")
+            interrupt = KeyboardInterrupt(advice)
+            vars(interrupt)["_render_traceback_"] = lambda: [f"Interrupted. {advice}"]  # which IPython shows
+            raise interrupt from None
 
 
 def _row(example: Example, number: int, task: Task, generation: Generation) -> Row:

@@ -5,7 +5,8 @@ from collections import defaultdict
 from typing import Any
 
 from ..common.messages import count, say, warn
-from ..evidence.run import Run
+from ..evidence.run import BASELINE, Run
+from ..evidence.verdict import FEWEST_UNITS
 from ..examples.cells import is_record, transcript
 from ..examples.files.rows import plain_name
 from ..examples.splits import TUNING, dependence
@@ -36,6 +37,13 @@ def about_the_plan(run: Run, plan: SweepPlan, shortened: list[Any]) -> None:
         say(f"{settings} on {count(tuning, 'example')}.")
     else:
         say(f"{settings} on {count(tuning, 'tuning example')}; {len(run.examples) - tuning:,} held out.")
+    units = len({example.unit for example in run.examples_in(run.verdict_split)})
+    if units < FEWEST_UNITS and (run.options["holdout"] or run.simultaneous):
+        remedy = (
+            "Add examples." if run.simultaneous else 'Add examples, or pass verdict="simultaneous" to use them all.'
+        )
+        unit = run.unit_name if run.simultaneous else f"held-out {run.unit_name}"
+        say(f"With {count(units, unit)}, there are too few for a verdict, which takes {FEWEST_UNITS}. {remedy}")
     if plan.listed.merged:
         merged = count(plan.listed.merged, "setting")
         _tell(run, f"{merged} merged with an equal one once inactive parameters were dropped.")
@@ -81,7 +89,7 @@ def about_the_examples(run: Run, prompt_columns: list[str], misfits: list[str], 
     if any(metric.name == "distinct" for metric in run.metrics) and run.options["samples"] == 1:
         _caution(run, "distinct compares an example's samples, and each has only one; pass samples=4 or so.")
     for name in rows[0]:
-        if plain_name(name) not in BACKGROUND or name in prompt_columns:
+        if plain_name(name) not in BACKGROUND or name in (*prompt_columns, run.options["group"]):
             continue
         if any(row[name] and str(row[name]) not in transcript(row["input"]) for row in rows):
             _tell(run, f"The model never sees the column {name!r}. If it should, name {{{name}}} in the template.")
@@ -98,7 +106,18 @@ def about_memorising(run: Run) -> None:
             ):
                 long_references[example.id].append(text.strip())
     recited = {row["id"] for row in run.rows if any(text in row["output"] for text in long_references[row["id"]])}
-    if len(recited) >= RECITED_SHARE * len(run.examples):
+    if len(recited) < RECITED_SHARE * len(run.examples):
+        return
+    with_long = [row for row in run.rows if row["setting"] == BASELINE and long_references[row["id"]]]
+    equal = {row["id"] for row in with_long if row["output"].strip() in long_references[row["id"]]}
+    if len(equal) > len({row["id"] for row in with_long}) / 2:
+        _caution(
+            run,
+            f"The references of {count(len(equal), 'example')} are the baseline's outputs, word for word. If they are "
+            "logged replies, no setting can beat the baseline on them, so write or correct the references. Otherwise "
+            "the model has memorised them.",
+        )
+    else:
         _caution(
             run,
             f"The long reference of {count(len(recited), 'example')} came back word for word. The model may have been "

@@ -15,7 +15,8 @@ from ..evidence import bounds
 from ..evidence.run import BASELINE, SHARES, Run
 from ..evidence.verdict import MetricSpec
 from ..examples import few_shot
-from ..examples.splits import Example, split
+from ..examples.sameness import Example
+from ..examples.splits import split
 from ..metrics import Metric, as_metrics
 from ..serving.parameters import NUMBERS, PARAMETERS
 from ..serving.profile import Resolver, suggestion
@@ -39,7 +40,9 @@ def check_options(options: Options, seed: Any, **counts: Any) -> None:
         raise ValueError(f"engine must be one of {', '.join(map(repr, ENGINES))}, got {options.engine!r}")
     counts |= {name: getattr(options, name) for name in ("workers", "gpus_per_worker", "max_rows")}
     for name, value in counts.items():
-        if value is not None and (isinstance(value, bool) or not isinstance(value, Integral) or value < 1):
+        if value is None and name in ("trials", "workers", "max_rows"):
+            continue
+        if isinstance(value, bool) or not isinstance(value, Integral) or value < 1:
             raise ValueError(f"{name} must be a whole number of at least 1, got {value!r}")
     if not isinstance(seed, Integral):
         raise ValueError(f"seed must be a whole number, got {seed!r}")
@@ -87,6 +90,11 @@ def plan_sweep(
 def run_options(require: Any, verdict: str, target: str, **always: Any) -> dict[str, Any]:
     """The options that a run keeps. The three named ones are left out at their default."""
     options = dict(always)
+    group = options["group"]
+    if isinstance(group, list | tuple):
+        if len(group) != 1:
+            raise ValueError(f"group names one column, got {group!r}; to group by several, join them into a new one")
+        options["group"] = group[0]
     if require:
         options["require"] = require
     if verdict == "simultaneous":
@@ -124,7 +132,7 @@ def checked_metrics(metric: Any, plan: SweepPlan, require: Mapping[str, Any] | N
     numeric += ["new_tokens", "cost", "examples", "cut_off"]
     if plan.resolver.profile.think_tags:
         numeric.append("think_cut_off")
-    numeric += dict.fromkeys(name for setting in settings for name in setting if name in NUMBERS)
+    numeric += dict.fromkeys(name for setting in settings for name in setting if name in (*NUMBERS, "shots"))
     bounds.check(bounds.parse(require), numeric)
     return metrics
 
@@ -167,4 +175,5 @@ def new_run(
         versions={"grugkit": __version__, "transformers": version("transformers"), "torch": version("torch")},
         names=plan.names,
         few_shot=shots,
+        searched=plan.search.names if plan.search else [],
     )

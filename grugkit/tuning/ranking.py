@@ -7,7 +7,6 @@ import pandas as pd
 
 from ..common.fingerprints import unit_interval
 from ..common.messages import count
-from ..evidence import bounds
 from ..evidence.run import BASELINE, Run
 from ..examples.splits import TUNING
 from ..serving.parameters import Setting
@@ -75,5 +74,5 @@ def _evaluate_proposed(run: Run, evaluator: Evaluator, proposed: list[Setting], 
     if not run.bounds:
         return gains
     table = run.table.set_index("setting")
-    penalties = OUT_OF_BOUNDS * (~table["meets"] + bounds.shortfall(run.bounds, table))
+    penalties = OUT_OF_BOUNDS * (~table["meets"] + run.shortfall())
     return [gain - penalties[number] for number, gain in zip(numbers, gains, strict=True)]

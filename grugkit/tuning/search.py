@@ -40,6 +40,7 @@ class Search:
         self.resolver = resolver
         self.trials = trials
         self.seed = seed
+        self.names = [name for grid in grids for name, axis in grid.items() if isinstance(axis, Range)]
 
     def run(self, evaluate: Callable[[list[Setting]], list[float]]) -> None:
         """`evaluate` scores a batch of settings, higher being better. The same seed and scores give the same ones."""

@@ -144,13 +144,19 @@ class Store:
             self._db.execute("CREATE TABLE IF NOT EXISTS scores (key TEXT PRIMARY KEY, value REAL) WITHOUT ROWID")
             self._db.executemany("INSERT OR IGNORE INTO scores VALUES (?, ?)", values.items())
 
-    def note_judged(self, examples: list[str], candidate: str) -> int:
-        """Record that these held-out examples judged a candidate, and return how many others they have judged."""
+    def note_judged(self, examples: list[str], candidate: str, metric: str | None = None) -> int:
+        """Record that these examples judged a candidate by a metric, and return how many other tries they have judged.
+
+        The first two releases stored a try without its metric. Such a try matches any metric.
+        """
+        this_try = candidate if metric is None else f"{candidate} {metric}"
         with self._writing():
             rows = self._select("SELECT DISTINCT candidate FROM judged WHERE example IN ({})", examples)
             earlier = {row[0] for row in rows}
-            self._db.executemany("INSERT OR IGNORE INTO judged VALUES (?, ?)", [(key, candidate) for key in examples])
-        return len(earlier - {candidate})
+            if candidate in earlier:
+                this_try = candidate
+            self._db.executemany("INSERT OR IGNORE INTO judged VALUES (?, ?)", [(key, this_try) for key in examples])
+        return len(earlier - {this_try})
 
     def save_run(self, record: Mapping[str, Any], name: str | None, number: int | None) -> int:
         with self._writing():
@@ -163,16 +169,24 @@ class Store:
         with self._explained():
             return self._db.execute("SELECT number, name, finished FROM runs ORDER BY number DESC").fetchall()
 
+    def runs_with_servers(self) -> list[int]:
+        """The numbers of the runs that confirmed a setting on a server, the latest first."""
+        query = """SELECT number FROM runs WHERE instr(record, '"served":{"') ORDER BY number DESC"""
+        with self._explained():
+            return [row[0] for row in self._db.execute(query)]
+
     def run(self, which: int | str | None) -> tuple[int, dict[str, Any]]:
         """The number and the record of the latest run with this number or name, or of the latest of all."""
         runs = self.runs()
         if not runs:
             raise LookupError(f"{self.path} holds no finished run; call the same sweep again to finish it")
-        for number, name, _ in runs:
+        if isinstance(which, str) and which.isdecimal() and all(name != which for _, name, _ in runs):
+            which = int(which)
+        for number, name, finished in runs:
             if which is None or which in (number, name):
                 with self._explained():
                     (record,) = self._db.execute("SELECT record FROM runs WHERE number = ?", (number,)).fetchone()
-                    return number, json.loads(record)
+                    return number, json.loads(record) | {"finished": finished}
         listed = []
         for number, name, finished in runs[:20]:
             title = f"{number} {name!r}" if name else number

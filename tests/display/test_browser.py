@@ -1,5 +1,9 @@
 """The widget, by its controls and in JupyterLab. Under `echo`, 2 tokens read "bb" and the baseline's 8 "hhhhhhhh"."""
 
+import os
+import subprocess
+import sys
+
 import nbformat
 import pytest
 from jupyter import CHROMIUM, lab
@@ -67,3 +71,23 @@ def test_in_jupyterlab(results, tmp_path):
         expect(widget).to_contain_text(f"{NASTY} 1")
         assert widget.locator("span[style*=underline]").all_inner_texts() == ["hhhhhhhh", "bb"]
         assert widget.locator("script, mjx-container").count() == 0
+
+
+@pytest.mark.skipif(not CHROMIUM, reason="needs chromium on the PATH, or in GRUGKIT_CHROMIUM")
+def test_a_saved_notebook_shows_the_static_view_alone(results, tmp_path):
+    from playwright.sync_api import expect
+
+    bundle = results.browse()._repr_mimebundle_()
+    static = {"text/html": bundle.pop("text/html")}
+    outputs = [nbformat.v4.new_output("display_data", data) for data in (static, bundle)]
+    cell = nbformat.v4.new_code_cell("results.browse()", outputs=outputs)
+    notebook = nbformat.v4.new_notebook(cells=[cell], metadata={"kernelspec": {"name": "python3", "display_name": "3"}})
+    nbformat.write(notebook, "saved.ipynb")
+    expect.set_options(timeout=120_000)
+    with lab(tmp_path) as show:
+        data = {"JUPYTER_DATA_DIR": str(tmp_path / ".jupyter" / "JUPYTER_DATA_DIR")}
+        subprocess.run([sys.executable, "-m", "jupyter", "trust", "saved.ipynb"], env=os.environ | data, check=True)
+        page = show("saved.ipynb")
+        expect(page.get_by_text("Run this cell")).to_be_visible()
+        expect(page.get_by_text("Error displaying widget")).to_have_count(1)
+        expect(page.get_by_text("Error displaying widget")).to_be_hidden()

@@ -257,9 +257,9 @@ def test_it_is_refused_where_it_would_not_serve_what_was_measured(llama, tmp_pat
     refused(sweep(with_shots, rows=two_system_turns), out, "another prompt for example 0")
     assert not out.exists()
 
-    results = sweep(gk.load(llama, gk.Profile(defaults=LENGTH)))
-    refused(results, tiny.save(tmp_path / "other", chat="{{ messages[0].content }}"), "chat template")
-    refused(results, tiny.save(tmp_path / "gpt2", "gpt2"), "another kind of model")
+    without_weights = tiny.save(tmp_path / "gpt2", "gpt2")
+    (without_weights / "model.safetensors").unlink()
+    refused(sweep(gk.load(llama, gk.Profile(defaults=LENGTH))), without_weights, "another kind of model")
 
 
 def test_it_is_refused_for_a_server_before_any_slow_work(model, capsys):

@@ -1,7 +1,6 @@
 """Figures of one setting's paired gains over the baseline."""
 
 import textwrap
-from dataclasses import replace
 
 import numpy as np
 
@@ -22,14 +21,13 @@ def verdict(run: Run, metric: MetricSpec, setting: int | None) -> Plot:
         raise ValueError(f"the verdict goes by {run.metrics[0].name}, so plot('verdict') takes no other metric")
     if not run.examples_in(side):
         return new_figure(run, "Unclear: there is nothing to draw. Add examples.", 8, 0.8, "no held-out example")
-    judged = run.for_verdict(number)
-    pairs.check_ran(judged, number, side)
-    differences = judged.unit_scores(side, number) - judged.unit_scores(side, BASELINE)
-    gains = metric.sign * differences[metric.name].dropna().to_numpy()
+    scores, baseline_scores = pairs.checked_pair(run, number, side).by_unit()
+    gains = metric.sign * (scores - baseline_scores)[metric.name].to_numpy()
     found = comparing.verdict_on(run, number)
     subject = f"{run.label(number)} against the baseline"
     if number == BASELINE:
-        subject = "the baseline won, so nothing differs"
+        subject = "the baseline won" if run.best == BASELINE else "this is the baseline"
+        subject += ", so nothing differs"
     title = textwrap.fill(f"{found.headline}: {subject}", 90)
     figure = new_figure(run, title, 8, 4.4, count(len(gains), f"{SPLIT_NAMES[side]} {run.unit_name}"))
     top, bottom = figure.subplots(2, sharex=True, height_ratios=[4, 1])
@@ -59,7 +57,7 @@ def slices(run: Run, metric: MetricSpec, by: str | None, setting: int | None, si
     if by is None:
         raise ValueError("plot('slices') needs x=, which is a column of the examples or 'input_length'")
     number = run.best if setting is None else setting
-    whole = pairs.slices(replace(run, metrics=[metric]), by, number, side)
+    whole = pairs.slices(run, by, number, side, metric)
     table = whole.nlargest(MOST_SLICES, "examples").sort_index()
     side = whole["side"][0]
     source = count(whole["examples"].sum(), f"{SPLIT_NAMES[side]} example")

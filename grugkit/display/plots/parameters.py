@@ -87,10 +87,10 @@ def heatmap(run: Run, metric: MetricSpec, x: str | None, y: str | None) -> Plot:
         varied = ", ".join(space.axes) or "none"
         raise ValueError(f"a heat map needs two parameters that vary, as x= and y=; here these vary: {varied}")
     planes = {pair: space.plane(*pair) for pair in pairs}
-    x, y = max(planes, key=lambda pair: _completeness(planes[pair]))
+    x, y = max(planes, key=lambda pair: (len(set(pair) & set(run.searched)), *_completeness(planes[pair])))
     cells = planes[x, y]
     table = run.table.set_index("setting")
-    if _is_a_grid(cells):
+    if _is_a_grid(cells) and not {x, y} & set(run.searched):
         point = {a: v for n in cells.stack().dropna() for a, v in space.points[n].items() if v is not None}
         fixed = ", ".join(f"{axis} {value}" for axis, value in point.items() if axis not in (x, y))
         title = f"{metric.label}, with {fixed}" if fixed else metric.label
@@ -133,8 +133,12 @@ def _completeness(cells: pd.DataFrame) -> tuple[bool, float, int]:
 
 def _best_in_bins(space: ParameterSpace, x: str, y: str) -> pd.DataFrame:
     """For searched ranges, where no two settings are otherwise alike."""
-    rows = _bins(space.levels(y))
-    columns = _bins(space.levels(x))
+    numbers = [n for n in space.numbers if space.points[n][x] is not None and space.points[n][y] is not None]
+    if space.run.searched and len(numbers) > 1:  # the baseline may lie far from the ranges
+        numbers = [number for number in numbers if number != BASELINE]
+    most = int(np.clip(math.sqrt(len(numbers) / 3), 2, 4))  # for about three settings in a cell
+    rows = _bins(space.levels(y, numbers), most, y in space.run.searched)
+    columns = _bins(space.levels(x, numbers), most, x in space.run.searched)
 
     def best_of(members: set[int]) -> float:
         return next((number for number in space.numbers if number in members), np.nan)
@@ -143,10 +147,13 @@ def _best_in_bins(space: ParameterSpace, x: str, y: str) -> pd.DataFrame:
     return pd.DataFrame(best, list(rows), list(columns))
 
 
-def _bins(levels: dict[str, list[int]]) -> dict[str, set[int]]:
-    """The settings in each level, or in each quarter of the levels if there are many."""
+def _bins(levels: dict[str, list[int]], most: int, is_searched: bool) -> dict[str, set[int]]:
+    """The settings in each level, or in each of `most` runs of levels if they were searched or are many."""
+    size = len(levels)
+    if is_searched or size > MOST_LEVELS:
+        size = min(size, most)
     bins = {}
-    for labels in np.array_split(list(levels), 4 if len(levels) > MOST_LEVELS else len(levels)):
+    for labels in np.array_split(list(levels), size):
         name = " to ".join(dict.fromkeys([labels[0], labels[-1]]))
         bins[name] = {number for label in labels for number in levels[label]}
     return bins

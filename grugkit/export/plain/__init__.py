@@ -15,8 +15,11 @@ from .proof import prove
 from .source import handler_source
 
 
-def stage(run: Run, setting: Setting, config: dict[str, Any], staged: Path, folder: Path) -> dict[str, Any]:
-    """Put the plain handler in the place of the full one in `staged`. It takes the full config, and returns its own."""
+def stage(run: Run, setting: Setting, config: dict[str, Any], staged: Path, folder: Path | None) -> dict[str, Any]:
+    """Put the plain handler in the place of the full one in `staged`. It takes the full config, and returns its own.
+
+    `folder` is the export's, if that holds the model.
+    """
     try:
         facts = find_facts(run, config["profile"], staged, folder)
         config = plain_config(run, config, facts)

@@ -9,7 +9,7 @@ import transformers
 
 from ...backends.tokens import tokenizer_fingerprint
 from ...evidence.run import Run
-from ...serving.checkpoint import Checkpoint, config_for_version_4, holds_model, tokenizer_for_version_4
+from ...serving.checkpoint import Checkpoint, config_for_version_4, tokenizer_for_version_4
 from ...serving.profile import Profile
 from ...serving.server import Server
 
@@ -26,7 +26,7 @@ class Facts(NamedTuple):
     version_4: dict[str, Any]  # the options that transformers 4 needs to load the "model" and the "tokenizer"
 
 
-def find_facts(run: Run, profile_fields: dict[str, Any], staged: Path, folder: Path) -> Facts:
+def find_facts(run: Run, profile_fields: dict[str, Any], staged: Path, folder: Path | None) -> Facts:
     profile = Profile.from_dict(profile_fields)
     checkpoint = _served_checkpoint(run, profile, staged, folder)
     skeleton = checkpoint.skeleton()
@@ -46,12 +46,12 @@ def find_facts(run: Run, profile_fields: dict[str, Any], staged: Path, folder: P
     return Facts(checkpoint, server, tokenizer_class, chat_template, version_4)
 
 
-def _served_checkpoint(run: Run, profile: Profile, staged: Path, folder: Path) -> Checkpoint:
+def _served_checkpoint(run: Run, profile: Profile, staged: Path, folder: Path | None) -> Checkpoint:
     """As the handler chooses: the model in its own folder, or else the one that its config names."""
     identity = run.description["model"]
     if identity["name"] is None:
         name = str(staged)
-    elif holds_model(folder):
+    elif folder:
         name = str(folder)
     else:
         name = identity["name"]

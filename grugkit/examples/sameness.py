@@ -1,0 +1,127 @@
+"""Which examples are the same, which count as one unit, and which a prompt shows. Nothing else decides these."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from scipy.cluster.hierarchy import DisjointSet
+
+from ..common.fingerprints import fingerprint
+from ..serving.parameters import as_number
+from .cells import as_text, is_blank
+from .reading import read_shot
+
+
+@dataclass(frozen=True)
+class Example:
+    """An example in a sweep."""
+
+    columns: dict[str, Any]  # `id`, `input`, `references` and the user's own
+    key: str  # of what it asks: equal for copies, and the same in every run, whatever its id or the template's wording
+    unit: str  # examples with one unit count as one observation
+    split: str
+
+    @property
+    def id(self) -> Any:
+        return self.columns["id"]
+
+    @property
+    def content(self) -> str:
+        """A hash of all its columns but the id. Sorting by it gives an order that the file's order does not change."""
+        return fingerprint(sorted((str(name), str(value)) for name, value in self.columns.items() if name != "id"))
+
+
+def keys_of(rows: list[dict[str, Any]], prompt_columns: Sequence[str]) -> list[str]:
+    """A hash of the input alone, unless it takes the other columns that reach the prompt to tell rows apart."""
+    inputs = [fingerprint(row["input"]) for row in rows]
+    if not prompt_columns:
+        return inputs
+    pairs = []
+    for key, row in zip(inputs, rows, strict=True):
+        others = {name: row[name] for name in prompt_columns if row.get(name) is not None}
+        pairs.append((key, fingerprint(key, others)))
+    variants = Counter(key for key, _ in set(pairs))
+    return [key if variants[key] == 1 else full_key for key, full_key in pairs]
+
+
+def joined_units(units: Sequence[str], *other_groupings: Sequence[str]) -> list[str]:
+    """Each example's unit, after joining the units that any other grouping of the same examples ties together.
+
+    A joined unit is named after its first member in the alphabet.
+    """
+    sets = DisjointSet(units)
+    for grouping in other_groupings:
+        a_unit_of = dict(zip(grouping, units, strict=True))
+        for unit, group in zip(units, grouping, strict=True):
+            sets.merge(unit, a_unit_of[group])
+    names = {}
+    for members in sets.subsets():
+        names.update(dict.fromkeys(members, min(members)))
+    return [names[unit] for unit in units]
+
+
+def not_shown(
+    examples: Sequence[Example], shots: Iterable[Mapping[str, Any]], prompt_columns: Sequence[str]
+) -> list[Example]:
+    """The examples that may be scored under these shots: all but the shots and the rest of their units."""
+    shown = defaultdict(set)  # by the columns that a shot has
+    for shot in shots:
+        for form in (shot, read_shot(shot)):
+            names = tuple(name for name in ("input", *prompt_columns) if name in form and name in examples[0].columns)
+            if names:
+                shown[names].add(_values(form, names))
+    units = set()
+    for names, values in shown.items():
+        units |= {example.unit for example in examples if _values(example.columns, names) in values}
+    return [example for example in examples if example.unit not in units]
+
+
+def _values(columns: Mapping[str, Any], names: Sequence[str]) -> tuple:
+    return tuple(_comparable(columns[name]) for name in names)
+
+
+def _comparable(value: Any) -> Any:
+    """One cell is the text "1" to a CSV reader, and the number 1 or 1.0 to pandas."""
+    if is_blank(value):
+        return None
+    if isinstance(value, list | dict):
+        return fingerprint(value)
+    number = as_number(value)
+    if number is not None:
+        return number
+    text = as_text(value).strip()
+    if text.lower() in ("true", "false"):
+        return text.lower()
+    return text
+
+
+def matching(ours: Sequence[Example], theirs: Sequence[Example]) -> list[tuple[Example, Example]]:
+    """The examples that two runs share, one to one. Neither ids nor the order of rows play a part.
+
+    An input can stand on several rows, so the closest matches are taken first. The first test needs no key, since
+    templates that name different columns can give one row two keys.
+    """
+    shared = [name for name in ours[0].columns if name in theirs[0].columns and name != "id"]
+    tests = (
+        lambda example: fingerprint(_values(example.columns, shared), example.columns["input"]),
+        lambda example: fingerprint(example.key, example.columns["references"]),
+        lambda example: example.key,
+    )
+    ours = sorted(ours, key=lambda example: example.content)
+    theirs = sorted(theirs, key=lambda example: example.content)
+    pairs = []
+    for test in tests:
+        waiting = defaultdict(list)
+        for example in ours:
+            waiting[test(example)].append(example)
+        unmatched = []
+        for example in theirs:
+            candidates = waiting[test(example)]
+            if candidates:
+                pairs.append((candidates.pop(0), example))
+            else:
+                unmatched.append(example)
+        ours = [example for candidates in waiting.values() for example in candidates]
+        theirs = unmatched
+    return pairs
