@@ -183,6 +183,8 @@ def _on_servers(entries: Sequence[Entry], compared: Collection[str] | None = Non
     sentences = []
     for name, title, run, _ in entries:
         if str(run.best) not in run.server_results:
+            if str(run.best) in run.remarks:
+                sentences.append(f"Of {title}: {run.remarks[str(run.best)]}")
             continue
         server = run.server_results[str(run.best)]["on"]
         outcome = comparing.verdict_on(run, run.best).outcome

@@ -35,7 +35,7 @@ class ParameterSpace:
         self.numbers = run.table["setting"].tolist()
         self.axes = list(dict.fromkeys(map(axis_of, run.varied)))
         self.points = {number: {axis: self._level(number, axis) for axis in self.axes} for number in self.numbers}
-        scores = run.score_matrix(metric, run.rows_of(TUNING))
+        scores = run.score_matrix(metric, run.rows_of(TUNING))  # `paired_scores` for each of many pairs would be slow
         self._scores = {number: scores[number].to_numpy() for number in scores}
 
     def _level(self, number: int, axis: str) -> Any:

@@ -46,10 +46,10 @@ def roles(columns: list[str], input: str | None, reference: list[str]) -> Roles:
     else:
         source = _usual([name for name in columns if name not in (*references, addition)], INPUT_NAMES, "input")
     if source is None:
-        wanted = "the input; pass input= with one of"
+        message = f"no column has a usual name for the input; pass input= with one of: {', '.join(map(str, columns))}"
         if not references and not _usual(columns, REFERENCE_NAMES, "reference"):
-            wanted = "the input or for the reference, which is the right answer; pass input= and reference= from"
-        raise ValueError(f"no column has a usual name for {wanted}: {', '.join(map(str, columns))}")
+            message += ". Name the column with the right answers too, with reference="
+        raise ValueError(message)
     if plain_name(source) != "instruction":
         addition = None
 

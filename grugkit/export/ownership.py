@@ -4,7 +4,9 @@ An export owns a file only if it made that file for itself, and lists those in i
 `overwrite`, it touches no other file. It never leaves a folder that would serve something else than was measured.
 """
 
+import itertools
 import json
+import shutil
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -53,7 +55,7 @@ class Destination:
 
     def _earlier_config(self) -> dict[str, Any]:
         try:
-            config = read_config(self.folder / CONFIG_NAME)
+            return read_config(self.folder / CONFIG_NAME)
         except (FileNotFoundError, NotADirectoryError):
             return {}
         except ValueError as error:
@@ -62,13 +64,19 @@ class Destination:
             raise FileExistsError(
                 f"{error} It was left untouched; pass overwrite=True (--overwrite) to replace it."
             ) from None
-        was_tuned_again = config["profile"] == self.run.resolver.profile  # then the edits are in the new one
-        if was_edited(json.loads((self.folder / CONFIG_NAME).read_bytes())) and not (was_tuned_again or self.overwrite):
-            raise FileExistsError(
-                f"{self.folder} already holds {CONFIG_NAME}, which grugkit did not write or which changed since. "
-                f"Nothing was written. {OVERWRITE}"
-            )
-        return config
+
+    def keep_edited_config(self, staged: Path) -> str | None:
+        """If the user wrote or edited the config that is being replaced, stage a copy, and give its name.
+
+        The copy is theirs, so this comes after `plan_changes`.
+        """
+        file = self.folder / CONFIG_NAME
+        if self.overwrite or not self.earlier or not was_edited(json.loads(file.read_bytes())):
+            return None
+        names = (f"handler_config.edited-{number}.json" for number in itertools.count(1))
+        name = next(name for name in names if not (self.folder / name).exists())
+        shutil.copyfile(file, staged / name)
+        return name
 
     def _owned_files(self) -> Digests:
         """The files of the earlier export that are unchanged, and that are still only an export's."""

@@ -100,12 +100,15 @@ def export(
             warn(
                 f"{folder} keeps the {GENERATION_CONFIG} of an earlier export; pass generation_config=True to update it"
             )
+        edited_copy = destination.keep_edited_config(staged)
         config |= {**sections, "files": changes.owned}
         config["evidence"]["digest"] = served_digest(config)
         _write_json(staged / CONFIG_NAME, config)
         files.move_in(staged, folder, last=CONFIG_NAME, remove=changes.to_remove)
 
     _tell_why(decision, config["evidence"]["exported"], folder)
+    if edited_copy:
+        say(f"You had edited its {CONFIG_NAME}, so that is kept as {edited_copy}.")
     if changes.replaced_model:
         say(f"It replaced an export of another model, {changes.replaced_model}.")
     _tell_of_the_prompt(profile, run.resolver.profile, generation_config)

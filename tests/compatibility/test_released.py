@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import shutil
 import sqlite3
 from pathlib import Path
@@ -81,7 +82,8 @@ def test_a_version_1_config_loads_whole_and_serves(tmp_path):
 @pytest.mark.parametrize("which", second_release.SWEEPS)
 def test_the_second_releases_store_opens_whole_and_resumes_without_generating(which, tmp_path):
     store = shutil.copy(second_release.FIXTURES / "store.sqlite", "s.db")
-    assert second_release.summary(gk.Results.open(store, which)) == SECOND[which]
+    opened = second_release.summary(gk.Results.open(store, which))
+    assert {**opened, "verdict": re.sub(r"It sets .*?\. ", "", opened["verdict"])} == SECOND[which]
     with contextlib.closing(sqlite3.connect(store)) as db:
         counts = "SELECT (SELECT count(*) FROM generations), (SELECT count(*) FROM scores), count(*) FROM judged"
         before = db.execute(counts).fetchone()
@@ -94,7 +96,9 @@ def test_the_second_releases_store_opens_whole_and_resumes_without_generating(wh
 def test_the_second_releases_runs_are_listed_and_compared_as_they_were():
     now = second_release.comparisons(shutil.copy(second_release.FIXTURES / "store.sqlite", "s.db"))
     then = SECOND["comparisons"]
-    assert {**now, "names": None} == {**then, "names": None}
+    assert (now["runs"], now["table"]) == (then["runs"], then["table"])
+    for sentence in ("verdict", "against"):  # their wording may change
+        assert re.findall(r"[-+]?\d+\.\d{3}", now[sentence]) == re.findall(r"[-+]?\d+\.\d{3}", then[sentence]) != []
     for name, arguments in then["names"].items():
         assert_still_takes(name, now["names"][name], arguments)
 

@@ -182,7 +182,7 @@ def gains_from_outputs(results, rows, split, group):
     sign = -1 if "lower is better" in repr(results) else 1
     table = pd.DataFrame(rows).assign(gain=sign * (scores[results.table["setting"][0]] - scores[0])).dropna()
     asks_kind = any("{kind}" in str(template) for template in results.table.get("template", []))
-    return table.assign(unit=table[group] if group else table["input"] + table["kind"] * asks_kind)
+    return table.assign(unit=table[group] if group else table["input"] + table["kind"] * int(asks_kind))
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

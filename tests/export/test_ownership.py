@@ -133,9 +133,9 @@ def test_an_edited_config_is_the_users_and_its_evidence_is_said_to_be_stale(edit
     main(["check", "out"])
     out = capsys.readouterr().out
     assert "evidence is for another setting" in out and said in out
-    assert_refused(results, "out", "handler_config.json, which grugkit did not write or which changed")
-    retuned = sweep(llama, examples, "out")
-    assert_serves(retuned.export("out"), retuned, examples)
+    for _ in range(2):
+        results.export("out")
+    assert [json.loads(copy.read_text()) for copy in Path("out").glob("*.edited-*")] == [config]
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
