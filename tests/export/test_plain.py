@@ -27,6 +27,7 @@ CASES = {
     "penalties": ({}, {"stop": ["e", "ab"], "strip_output": True}, {"presence_penalty": 1.5, "frequency_penalty": 1}),
     "rules": ({"kind": "bart", "chat": None}, {}, {"min_new_tokens": 4, "suppress_tokens": [[40, 41]]}),
     "sliding window": ({"kind": "gemma3_text"}, {"chat_options": {"a": 1}}, {"stop_strings": [["a"]]}),
+    "soft cap": ({"kind": "gemma2"}, {"attention": "eager"}, {"min_new_tokens": 8}),
     "own generation config": (
         {"generation": {"do_sample": True, "top_k": 3, "min_p": 0.2, "no_repeat_ngram_size": 1}},
         {"use_generation_config": False, "eos_token_id": "tokenizer"},

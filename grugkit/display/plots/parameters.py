@@ -136,7 +136,7 @@ def _best_in_bins(space: ParameterSpace, x: str, y: str) -> pd.DataFrame:
     numbers = [n for n in space.numbers if space.points[n][x] is not None and space.points[n][y] is not None]
     if space.run.searched and len(numbers) > 1:  # the baseline may lie far from the ranges
         numbers = [number for number in numbers if number != BASELINE]
-    most = int(np.clip(math.sqrt(len(numbers) / 3), 2, 4))  # for about three settings in a cell
+    most = int(np.clip(round(math.sqrt(len(numbers) / 3)), 2, 4))  # for about three settings in a cell
     rows = _bins(space.levels(y, numbers), most, y in space.run.searched)
     columns = _bins(space.levels(x, numbers), most, x in space.run.searched)
 

@@ -40,7 +40,8 @@ def find_facts(run: Run, profile_fields: dict[str, Any], staged: Path, folder: P
 
     tokenizer_class, tokenizer_options = tokenizer_for_version_4(checkpoint.tokenizer_place)
     saved_config = json.loads((checkpoint.base.folder / "config.json").read_bytes())
-    model_options = config_for_version_4(types.SimpleNamespace(**saved_config))
+    renamed = config_for_version_4(types.SimpleNamespace(**saved_config))
+    model_options = {name: value for name, value in renamed.items() if value is not None}  # some configs lack those
     options = {"model": model_options, "tokenizer": tokenizer_options}
     version_4 = {part: values for part, values in options.items() if values}
     return Facts(checkpoint, server, tokenizer_class, chat_template, version_4)
