@@ -38,9 +38,9 @@ def why_another_model(run: Run, folder: Path) -> str | None:
     identity = run.description["model"]
     if "original" in run.description:  # that handler loads whatever lies beside it
         own = Path(run.description["original"]["folder"])
-        if _weights_in(folder) and _weights_in(own) and not _same_tensors(_weights_in(folder), _weights_in(own)):
-            return "its weights differ"
-        return None
+        if own == folder.resolve() or not (_weights_in(folder) and _weights_in(own)):
+            return None
+        return None if _same_tensors(_weights_in(folder), _weights_in(own)) else "its weights differ"
     try:
         found = _checkpoint(run, str(folder))
     except (OSError, ValueError) as error:
