@@ -112,16 +112,16 @@ def compare(runs: Mapping[str, Results]) -> Comparison:
 def runs(store: str | os.PathLike = DEFAULT_PATH) -> pd.DataFrame:
     """A row for each finished sweep in a store, oldest first. `score` is its best setting's, on the tuning side."""
     opened = Store(store, create=False)
-    rows = [_row(Run.from_record(*opened.run(number)), finished) for number, _, finished in reversed(opened.runs())]
+    rows = [_row(Run.from_record(*opened.run(number))) for number, _, _ in reversed(opened.runs())]
     return TextFrame(rows, columns=LISTED)
 
 
-def _row(run: Run, finished: str) -> dict[str, Any]:
+def _row(run: Run) -> dict[str, Any]:
     verdict = comparing.verdict_on(run, run.best)
     return {
         "number": run.number,
         "name": run.options["name"],
-        "finished": pd.Timestamp(finished, tz="UTC"),
+        "finished": pd.Timestamp(str(run.finished), tz="UTC"),
         "model": run.model_label,
         "metric": verdict.metric,
         "settings": len(run.table),

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol, Self
 
 from ..common.progress import ProgressCallback, no_progress
+from ..serving.checkpoint import Checkpoint
 from ..serving.parameters import Setting
 from ..serving.profile import Profile, Resolver
 from ..space import Grid
@@ -44,6 +45,10 @@ class Identity:
     def is_16_bit(self) -> bool:
         """A batch rounds differently from a single request, which changes the text only in 16-bit types."""
         return self.dtype != "float32"
+
+    def checkpoint(self, profile: Profile, name: str | None = None) -> Checkpoint:
+        """This model's files at its pinned revisions. With `name`, those that a handler would load from there."""
+        return Checkpoint(str(name or self.name), profile, self.revision, self.weights_revision, self.trust_remote_code)
 
 
 @dataclass(frozen=True, eq=False)

@@ -101,8 +101,8 @@ def compare(runs: Mapping[str, Run], rescore: Rescore | None) -> tuple[Run, list
         if entries[0].run.examples_in(split) and not merged.examples_in(split):
             raise ValueError("the runs " + NOTHING_SHARED.format(split_name))
     origins = [(entry.name, number) for entry in entries for number in entry.numbers]
-    for number, (name, _) in enumerate(origins):
-        merged.remarks[str(number)] = " ".join(_on_servers(entries, compared={name, entries[0].name}))
+    remarks = {name: " ".join(_on_servers(entries, compared={name, entries[0].name})) for name in runs}
+    merged.remarks = {str(number): remarks[name] for number, (name, _) in enumerate(origins)}
     return merged, origins
 
 

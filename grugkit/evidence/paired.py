@@ -1,8 +1,9 @@
 """Two settings' scores on the same examples. Every verdict, table and figure that compares two settings starts here."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
 
 from ..examples.sameness import Example
@@ -27,10 +28,11 @@ class Paired(NamedTuple):
         rows = self.rows[self.rows["id"].isin(kept)]
         return Paired(examples, self.candidate.loc[kept], self.baseline.loc[kept], rows, self.server)
 
-    def by_unit(self) -> tuple[pd.DataFrame, pd.DataFrame]:
-        """The candidate's and the baseline's means, with a row for each unit."""
-        units = pd.Series([example.unit for example in self.examples], index=self.candidate.index, dtype=object)
-        return self.candidate.groupby(units).mean(), self.baseline.groupby(units).mean()
+    def by_unit(self, positions: Sequence[int] | None = None) -> tuple[pd.DataFrame, pd.DataFrame]:
+        """The candidate's and the baseline's means for each unit, over all examples or those at these positions."""
+        positions = list(range(len(self.examples)) if positions is None else positions)
+        units = np.array([self.examples[position].unit for position in positions], dtype=object)
+        return self.candidate.iloc[positions].groupby(units).mean(), self.baseline.iloc[positions].groupby(units).mean()
 
 
 def paired_scores(run: Run, candidate: int, baseline: int, split: str | None) -> Paired:

@@ -47,8 +47,10 @@ def by_example(run: Run, first: int, second: int, split: str) -> pd.DataFrame:
 
     These are the means over its `samples` of the `score`, `new_tokens` and `cut_off`, and one typical `output`.
     """
-    metric = run.metrics[0]
-    paired = paired_scores(run, second, first, split)
+    return _as_table(paired_scores(run, second, first, split), first, second, run.metrics[0])
+
+
+def _as_table(paired: Paired, first: int, second: int, metric: MetricSpec) -> pd.DataFrame:
     frame = pd.DataFrame({"example": paired.examples, "gain": paired.gains(metric)})
     for index, (number, means) in enumerate([(first, paired.baseline), (second, paired.candidate)]):
         rows = paired.rows[paired.rows["setting"] == number]
@@ -71,9 +73,9 @@ def side_by_side(
     run: Run, number: int, name: str = "winner", most: int | None = None, columns: Sequence[str] = ()
 ) -> pd.DataFrame:
     """Largest difference first. Of `most` rows, gains and losses each get half, so that both are seen."""
-    checked_pair(run, number, TUNING)
+    paired = checked_pair(run, number, TUNING)
     _check_columns(columns, own_columns(run))
-    pairs = by_example(run, BASELINE, number, TUNING)
+    pairs = _as_table(paired, BASELINE, number, run.metrics[0])
     pairs = pairs.sort_values("gain", key=lambda gain: -gain.abs(), kind="stable", ignore_index=True)
     if most is not None and most > 0:
         gains = pairs.index[pairs["gain"] > 0][: most // 2]
@@ -106,11 +108,11 @@ def slices(run: Run, by: str, number: int, split: str | None, metric: MetricSpec
         split = HOLDOUT if run.examples_in(HOLDOUT) else TUNING
     _check_columns([by], [*own_columns(run), INPUT_LENGTH])
     paired = checked_pair(run, number, split)
-    ids = pd.Series([example.id for example in paired.examples], dtype=object)
+    positions = pd.Series(range(len(paired.examples)))
 
     rows = []
-    for value, members in ids.groupby(_slice_of_each(paired.examples, by), observed=True, dropna=False):
-        candidate, baseline = paired.only(set(members)).by_unit()
+    for value, members in positions.groupby(_slice_of_each(paired.examples, by), observed=True, dropna=False):
+        candidate, baseline = paired.by_unit(members.tolist())
         gains = metric.sign * (candidate[metric.name] - baseline[metric.name])
         interval: stats.Interval = (0, 0)
         if number != BASELINE:

@@ -111,6 +111,10 @@ class Run:
     # How it was run
 
     @property
+    def identity(self) -> Identity:
+        return Identity(**self.description["model"])
+
+    @property
     def stand_in(self) -> bool:
         return self.description.get("stand_in", False)
 
@@ -131,7 +135,7 @@ class Run:
         merged_runs = {setting[RUN] for setting in self.settings if RUN in setting}
         if merged_runs:
             return count(len(merged_runs), "run")
-        return Identity(**self.description["model"]).label
+        return self.identity.label
 
     @property
     def variable_name(self) -> str:

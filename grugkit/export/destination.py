@@ -35,30 +35,28 @@ def why_another_model(run: Run, folder: Path) -> str | None:
     """How the model in `folder` differs from the run's. None if it does not, or if it has no weights to compare."""
     if not holds_model(folder) or _has_lfs_pointers(folder):
         return None
-    identity = run.description["model"]
+    identity = run.identity
     if "original" in run.description:  # that handler loads whatever lies beside it
         own = Path(run.description["original"]["folder"])
         if own == folder.resolve() or not (_weights_in(folder) and _weights_in(own)):
             return None
         return None if _same_tensors(_weights_in(folder), _weights_in(own)) else "its weights differ"
     try:
-        found = _checkpoint(run, str(folder))
+        found = identity.checkpoint(run.resolver.profile, str(folder))
     except (OSError, ValueError) as error:
         return f"it does not load: {error!s:.200}"
-    if found.adapter != identity["adapter"]:
+    if found.adapter != identity.adapter:
         return "one of the two has an adapter"
-    if run.description.get("tokenizer") not in (None, tokenizer_fingerprint(found.tokenizer)):
+    if tokenizer_differs(run, found):
         return "its tokenizer or its chat template differs"
-    if found.weight_files() and identity["digest"] not in (None, found.digest()) and not _is_saved_copy(run, found):
+    if found.weight_files() and identity.digest not in (None, found.digest()) and not _is_saved_copy(run, found):
         return "its weights differ"
     return None
 
 
-def _checkpoint(run: Run, name: str) -> Checkpoint:
-    identity = run.description["model"]
-    return Checkpoint(
-        name, run.resolver.profile, identity["revision"], identity["weights_revision"], identity["trust_remote_code"]
-    )
+def tokenizer_differs(run: Run, checkpoint: Checkpoint) -> bool:
+    """False for a run of the first two releases, which recorded nothing of its tokenizer."""
+    return run.description.get("tokenizer") not in (None, tokenizer_fingerprint(checkpoint.tokenizer))
 
 
 def _has_lfs_pointers(folder: Path) -> bool:
@@ -73,10 +71,10 @@ def _weights_in(folder: Path) -> list[Path]:
 def _is_saved_copy(run: Run, found: Checkpoint) -> bool:
     """`save_pretrained` writes the same tensors as other bytes."""
     try:
-        tuned = _checkpoint(run, run.description["model"]["name"])
+        tuned = run.identity.checkpoint(run.resolver.profile)
     except (OSError, ValueError):
         return False
-    is_unchanged = tuned.digest() == run.description["model"]["digest"]
+    is_unchanged = tuned.digest() == run.identity.digest
     return is_unchanged and _same_tensors(found.weight_files(), tuned.weight_files())
 
 

@@ -165,7 +165,7 @@ class Destination:
             return None
         fields: dict[str, Any] = {"name": None, **self.earlier["model"]}  # a plain config leaves out what is None
         before = Identity(**fields)
-        now = Identity(**self.run.description["model"])
+        now = self.run.identity
         if before.name is None:
             weights = model_files(self.earlier.get("files", {}), WEIGHTS)
             is_same = self.keeps_model or all(new.get(name) == self.earlier["files"][name] for name in weights)

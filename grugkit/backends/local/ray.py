@@ -15,7 +15,6 @@ from ...common.messages import count, import_extra, say
 from ...common.progress import ProgressCallback
 from ...decoding import hardware
 from ...decoding.engine import Engine, Work
-from ...serving.checkpoint import Checkpoint
 from ...serving.jobs import Job
 from ...serving.profile import Profile
 from ..protocol import Identity, Options
@@ -38,9 +37,7 @@ class Worker:
 
     def load(self) -> tuple[Identity, str | None]:
         wanted = self.wanted
-        checkpoint = Checkpoint(
-            str(wanted.name), self.profile, wanted.revision, wanted.weights_revision, wanted.trust_remote_code
-        )
+        checkpoint = wanted.checkpoint(self.profile)
         device = hardware.device_name(None if wanted.device == "meta" else wanted.device)
         loaded = read_checkpoint(checkpoint, device, hardware.dtype_for(wanted.dtype, device))
         self.model = loaded.model  # the engine holds it only weakly

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import transformers
 
-from ...backends.tokens import tokenizer_fingerprint
 from ...evidence.run import Run
 from ...serving.checkpoint import Checkpoint, config_for_version_4, tokenizer_for_version_4
 from ...serving.profile import Profile
 from ...serving.server import Server
+from ..destination import tokenizer_differs
 
 
 class Refusal(Exception):
@@ -49,28 +49,23 @@ def find_facts(run: Run, profile_fields: dict[str, Any], staged: Path, folder: P
 
 def _served_checkpoint(run: Run, profile: Profile, staged: Path, folder: Path | None) -> Checkpoint:
     """As the handler chooses: the model in its own folder, or else the one that its config names."""
-    identity = run.description["model"]
-    if identity["name"] is None:
+    name = run.identity.name
+    if name is None:
         name = str(staged)
     elif folder:
         name = str(folder)
-    else:
-        name = identity["name"]
     try:
-        return Checkpoint(
-            name, profile, identity["revision"], identity["weights_revision"], identity["trust_remote_code"]
-        )
+        return run.identity.checkpoint(profile, name)
     except OSError as error:
         raise Refusal(f"it is checked with the model's tokenizer, which cannot be read ({error})") from None
 
 
 def _check_same_model(run: Run, checkpoint: Checkpoint, skeleton: Any) -> None:
-    identity = run.description["model"]
+    identity = run.identity
     place = checkpoint.own.name
-    if identity["name"] is None:
+    if identity.name is None:
         place = "the saved model"
-    if (skeleton.config.model_type, checkpoint.adapter) != (identity["architecture"], identity["adapter"]):
+    if (skeleton.config.model_type, checkpoint.adapter) != (identity.architecture, identity.adapter):
         raise Refusal(f"{place} holds another kind of model than the sweep ran on")
-    measured = run.description.get("tokenizer")  # runs of the first two releases lack it
-    if measured not in (None, tokenizer_fingerprint(checkpoint.tokenizer)):
+    if tokenizer_differs(run, checkpoint):
         raise Refusal(f"the tokenizer or the chat template of {place} differs from the one that the sweep used")
