@@ -123,6 +123,8 @@ def connect(
     concurrency: int = 4,
     timeout: float = 120.0,
     retries: int = 6,
+    form: Any = None,
+    same_model: bool = False,
 ) -> Model:
     """Use a model that a server holds, to try it and to sweep it.
 
@@ -137,9 +139,24 @@ def connect(
         token: None reads GRUGKIT_TOKEN, or else that kind of server's usual variable. It is sent to this URL alone,
             and is never written down.
         concurrency: How many requests to send at once.
-        timeout: Seconds to wait for a reply.
+        timeout: Seconds to wait for a whole reply.
         retries: How often to send a failed request again.
+        form: A handler's request body with placeholders, if it is not `{"inputs": ...}`; as for `gk.load_handler`.
+        same_model: Resume from the store even though the server's answer to the prompt that identifies it has changed.
     """
     from .backends.remote import backend as remote
 
-    return Model(remote.connect(url, kind, model, profile, field, token, concurrency, timeout, retries))
+    backend = remote.connect(
+        url,
+        kind,
+        model,
+        profile,
+        form=form,
+        field=field,
+        token=token,
+        concurrency=concurrency,
+        timeout=timeout,
+        retries=retries,
+        same_model=same_model,
+    )
+    return Model(backend)

@@ -12,6 +12,7 @@ from .backends.prompts import template_fields
 from .backends.protocol import Options
 from .examples.few_shot import with_shots
 from .examples.reading import read_examples
+from .examples.table import NOTES
 from .metrics import misfits
 from .model import Model
 from .results import Results
@@ -107,20 +108,27 @@ def sweep(
     # Nothing is generated until the settings, the metrics and the examples have all been checked.
     plan = planning.plan_sweep(model.backend, space, baseline, trials, seed, max_settings, target)
     metrics = planning.checked_metrics(metric, plan, require)
+    planning.check_measurable(model.backend, require)
     table = read_examples(examples)
     prompt_columns = model.backend.prompt_columns + template_fields(plan.widest.settings)
     shots, examples = planning.divide(table, plan, prompt_columns, options)
+    rows = [example.columns for example in examples]
+    metrics = [each.for_column([*shots, *rows]) for each in metrics]
     for each in metrics:
-        each.check([example.columns for example in examples])
+        each.check(rows)
     backend = model.backend.for_sweep(backend_options)
     evaluator = Evaluator(backend, Store(store), metrics, seed, samples, progress)
-    shortened = evaluator.validate(examples, [with_shots(setting, shots) for setting in plan.widest.settings])
+    settings = [with_shots(setting, shots) for setting in plan.widest.settings]
+    shortened = evaluator.validate(examples, settings)
 
     with backend.opened():
+        plan.cautions.extend(evaluator.recognise(examples, settings))
         run = planning.new_run(backend, plan, metrics, shots, examples, options)
+        run.notes += table.attrs.get(NOTES, [])
         notes.about_the_plan(run, plan, shortened)
         notes.about_the_examples(run, prompt_columns, misfits(table, metrics), len(table))
         tune(run, evaluator, plan.search, race)
+        notes.about_the_outputs(run)
         notes.about_memorising(run)
         confirm(run, evaluator, run.settings[run.best])
     return Results(run, evaluator)

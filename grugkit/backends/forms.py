@@ -59,6 +59,32 @@ def placeholders(form: Any) -> set[str]:
     return set()
 
 
+def check(form: Any) -> None:
+    if not (isinstance(form, Mapping) and placeholders(form) - {"parameters", "tools"}):
+        raise ValueError(
+            f'form must be a request body with a placeholder, such as {{"inputs": {{"text": "{{input}}"}}}}, got '
+            f"{form!r:.80}"
+        )
+
+
+def columns_in(form: Any) -> list[str]:
+    """The columns that a form names, beside the input."""
+    return sorted(placeholders(form) - {"input", "messages", "parameters"})
+
+
+def request_for(form: Any, values: Mapping[str, Any], parameters: Mapping[str, Any]) -> dict[str, Any]:
+    """The filled form, with the parameters in the place of "{parameters}", or else under that name."""
+    for name in placeholders(form) - {"parameters", "tools"}:
+        if values.get(name) is None:
+            raise ValueError(f"the request form names {{{name}}}, which the example does not have")
+    body = fill(form, values)
+    if parameters:
+        path = next((route for route, text in leaves(form) if text == "{parameters}"), PARAMETER_PATHS[0])
+        holder = follow(body, path[:-1])
+        holder[path[-1]] = {**holder.get(path[-1], {}), **parameters}
+    return body
+
+
 def fill(form: Any, values: Mapping[str, Any]) -> Any:
     """The form with its placeholders replaced, once: braces in a value stay text."""
     if isinstance(form, Mapping):

@@ -6,8 +6,9 @@ from typing import Any
 import pandas as pd
 
 from ..examples.cells import plain
-from ..examples.columns import for_template
-from ..examples.reading import read_shot
+from ..examples.conversations import SYSTEM_COLUMNS, for_template
+from ..examples.files.rows import plain_name
+from ..examples.table import read_shot
 from ..serving.parameters import Setting
 from ..serving.profile import Profile
 from ..space import prompt_of
@@ -22,8 +23,13 @@ def prompted(profile: Profile, setting: Setting) -> Profile:
     bare = profile.replace(**changes, shots=())
     kept = (*bare.fields, "reference", "references", "output")
     shots = [shot if shot in profile.shots else read_shot(shot) for shot in shots]
-    shots = [for_template(shot, bare.fields) for shot in shots]
+    shots = [for_template(shot, [*bare.fields, *_system_columns(shot)]) for shot in shots]
     return bare.replace(shots=[{name: shot[name] for name in kept if name in shot} for shot in shots])
+
+
+def _system_columns(shot: Mapping[str, Any]) -> list[str]:
+    """A prompt has one system turn, and it is not a shot's."""
+    return [name for name in shot if plain_name(name) in SYSTEM_COLUMNS]
 
 
 def template_fields(settings: Iterable[Mapping[str, Any]]) -> list[str]:
@@ -55,9 +61,10 @@ def prompt_columns(profile: Profile) -> list[str]:
     return [*(name for name in profile.fields if name != "input"), "tools"]
 
 
-def given_for(example: Mapping[str, Any], profile: Profile) -> Any:
+def given_for(example: Mapping[str, Any], profile: Profile, can_chat: bool = True) -> Any:
     """The `inputs` of a request to this profile's handler."""
-    example = for_template(example, profile.fields)
+    takes_turns = can_chat and profile.chat is not False and "messages" in profile.accepts
+    example = for_template(example, profile.fields, takes_turns)
     for name in profile.fields:
         if name not in example:
             columns = ", ".join(column for column in example if column != "references")

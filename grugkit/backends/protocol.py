@@ -1,6 +1,6 @@
 """The interface between a sweep and whatever writes text. Tasks go in and generations come out, as text."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -63,7 +63,7 @@ class Task:
 
 class Generation(NamedTuple):
     text: str  # what is scored: the answer, without any reasoning
-    finish_reason: str  # "eos", "stop", "length" or "unknown"
+    finish_reason: str  # "eos", "stop", "length", "content_filter" or "unknown"
     new_tokens: int
     record: Any  # JSON for the store, which only `Backend.restore` reads
     think_cut_off: bool | None = None  # None where no reasoning is expected
@@ -79,6 +79,16 @@ class Options(NamedTuple):
     gpus_per_worker: int = 1
 
 
+class Memory(Protocol):
+    """What a back end may ask of the store."""
+
+    def generations(self, keys: Iterable[str]) -> dict[str, Any]: ...
+
+    def probe_answers(self, server: str) -> list[Any]: ...
+
+    def add_probe_answer(self, server: str, answer: Any) -> None: ...
+
+
 class Backend(Protocol):
     """What a sweep needs of a model. `local`, `own_handler` and `remote` each provide it."""
 
@@ -86,6 +96,7 @@ class Backend(Protocol):
     profile: Profile
     resolver: Resolver
     prompt_columns: list[str]  # those of an example that reach its prompt beside `input`, if it has them
+    knows_finish_reasons: bool
 
     # Planning
 
@@ -128,6 +139,12 @@ class Backend(Protocol):
 
     def key(self, task: Task) -> str:
         """Its key in the store: equal for tasks with equal generations, in every release."""
+
+    def earlier_key(self, task: Task) -> str | None:
+        """Its key from the releases in which a stop string also ended reasoning, if that is another one."""
+
+    def recognise(self, store: Memory, tasks: Sequence[Task]) -> list[str]:
+        """Settle which stored generations are this model's. Returns what the user should know of that."""
 
     def restore(self, task: Task, record: Any) -> Generation: ...
 

@@ -2,17 +2,16 @@
 
 from contextlib import AbstractContextManager
 from datetime import datetime
-from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
+import jinja2
 import torch
-from transformers.utils import chat_template_utils
 
 from ..common.fingerprints import fingerprint
 from ..decoding import hardware
 from ..serving.checkpoint import as_ids
-from ..serving.jobs import Job, main_device, stop_criteria
+from ..serving.jobs import Job, answer_stop, main_device, stop_criteria
 from ..serving.parameters import TOKEN_IDS
 from .protocol import Identity, Task
 
@@ -43,7 +42,12 @@ def stored_apart(task: Task, identity: Identity, engine: str) -> bool:
 
 def undated() -> AbstractContextManager[Any]:
     """Chat templates that print today's date print a fixed one, so that a store key outlasts the day."""
-    return mock.patch.object(chat_template_utils, "datetime", SimpleNamespace(now=lambda: datetime(2000, 1, 1)))
+    render = jinja2.Template.render
+
+    def render_undated(template: jinja2.Template, *args: Any, **variables: Any) -> str:
+        return render(template, *args, **{"strftime_now": datetime(2000, 1, 1).strftime, **variables})
+
+    return mock.patch.object(jinja2.Template, "render", render_undated)
 
 
 def finish_reason(job: Job, tokens: Any, tokenizer: Any) -> str:
@@ -59,7 +63,25 @@ def finish_reason(job: Job, tokens: Any, tokenizer: Any) -> str:
     criteria = stop_criteria(job, tokenizer)
     if criteria and criteria(torch.tensor([tokens]), None)[0]:
         return "stop"
+    in_answer = answer_stop(job, tokenizer)
+    if in_answer and in_answer.has_ended(tokens):
+        return "stop"
     return "length"
+
+
+def end_of_turn(tokenizer: Any, chat_template: str | None) -> int | None:
+    """The added token with which the chat template closes an assistant's turn, if it has one."""
+    turns = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Goodbye"}]
+    try:
+        text = tokenizer.apply_chat_template(turns, chat_template=chat_template, tokenize=False)
+    except Exception:  # a template can raise any kind, and building the prompts will report it
+        return None
+    _, found, after = text.rpartition("Goodbye")
+    if not found:
+        return None
+    tokens = tokenizer.encode(after, add_special_tokens=False)
+    first = next((token for token in tokens if tokenizer.decode([token]).strip()), None)
+    return first if first in tokenizer.added_tokens_decoder else None
 
 
 def own_token_ids(model: Any) -> dict[str, Any]:

@@ -52,8 +52,9 @@ def sweep(args: argparse.Namespace) -> int:
     baseline_grid = {name: [value] for name, value in baseline.items()}
     check_values([*grids(space or [], max_settings), baseline_grid], as_profile(args.profile))
     metrics = as_metrics([name for names in args.metric or ["rougeL"] for name in names.split(",")])
+    references = [Path(name) if Path(name).suffix and Path(name).is_file() else name for name in args.reference or ()]
     examples = gk.read_examples(
-        args.data, input=args.input, reference=args.reference, encoding=args.encoding, sheet=args.sheet
+        args.data, input=args.input, reference=references, encoding=args.encoding, sheet=args.sheet
     )
     out = Path(args.out)
     _claim(out, args.overwrite)

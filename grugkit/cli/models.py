@@ -22,6 +22,10 @@ def connect(url: str, args: argparse.Namespace, profile: Any = None) -> "gk.Mode
     if not kind:
         raise ValueError("say what answers at that URL with --kind: handler, vllm, llama.cpp or openai")
     options = {"concurrency": args.concurrency, "timeout": args.timeout, "field": args.field}
+    options |= {
+        "same_model": args.same_model,
+        "form": form_of(args) if kind == "handler" or is_url(args.model) else None,
+    }
     return gk.connect(url, kind=kind, model=args.served_model, profile=profile, **options)
 
 
@@ -38,7 +42,7 @@ def load(args: argparse.Namespace) -> "gk.Model":
 
     prompt = {name: getattr(args, name).replace(r"\n", "\n") for name in PROMPT_FLAGS if getattr(args, name)}
     if is_url(args.model):
-        flag = _first_given(args, *LOADING_FLAGS, "form")
+        flag = _first_given(args, *LOADING_FLAGS)
         if args.kind == "handler":
             flag = flag or _first_given(args, *PROMPT_FLAGS)
         if flag:
@@ -56,7 +60,7 @@ def load(args: argparse.Namespace) -> "gk.Model":
         print(f"Running the handler.py in {args.model}.", file=sys.stderr)
         return gk.load_handler(folder, form=form_of(args), field=args.field)
 
-    if args.form or args.field:
+    if (args.form or args.field) and args.kind != "handler":
         raise ValueError("--form and --field describe your own handler.py, and no such handler is being swept")
     name = args.model
     revision = args.revision

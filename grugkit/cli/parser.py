@@ -39,8 +39,13 @@ def build_parser() -> argparse.ArgumentParser:
     add("--profile", help="a built-in's name or a handler config")
     add("--template", help=r"wraps each input: 'Summarize: {input}'; \n is a line break")
     add("--system", help="a system prompt")
-    add("--input", metavar="COLUMN", help="the input column, if it has no usual name")
-    add("--reference", action="append", metavar="COLUMN", help="the reference column, likewise; repeat it for several")
+    add("--input", metavar="COLUMN", help="the input column, if it has no usual name, or a path such as translation.en")
+    add(
+        "--reference",
+        action="append",
+        metavar="COLUMN",
+        help="likewise, or a text file with a line for each input; repeat it for several",
+    )
     add("--encoding", help="of a text file that is not Unicode")
     add("--sheet", help="of a workbook that has several")
     add("--limit", type=_positive, metavar="N", help="use only the first N examples")
@@ -79,6 +84,7 @@ def build_parser() -> argparse.ArgumentParser:
         help="of the server; its token is in GRUGKIT_TOKEN",
     )
     add("--served-model", metavar="NAME", help="which of the server's models")
+    add("--same-model", action="store_true", help="resume even if the server's answer to its probe has changed")
     add("--concurrency", type=_positive, default=4, help="requests to the server at once (default: %(default)s)")
     add("--timeout", type=float, default=120.0, help="seconds to wait for a reply (default: %(default)s)")
     add(

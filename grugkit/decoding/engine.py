@@ -13,12 +13,12 @@ import numpy as np
 import torch
 
 from ..common.progress import ProgressCallback, no_progress
-from ..serving.jobs import Job, main_device, run_generate, stop_criteria
+from ..serving.jobs import Job, answer_stop, main_device, run_generate, stop_criteria
 from . import fallback
 from .batch import Batch
 from .hardware import is_out_of_memory, release_memory
 from .kernels import Kernels
-from .probe import ProbeResult, probe_model
+from .probe import WAYS, ProbeResult, Trial, try_runners
 from .sampling_params import SamplingParams, StopTest
 from .scheduler import Scheduler
 from .searches import Finished
@@ -37,13 +37,19 @@ class Work:
     positions: int = 0  # tokens that the model computed on the tree
     retries: int = 0  # batches that ran out of memory
     reasons: Counter[str] = field(default_factory=Counter)  # why jobs left the tree
+    trials: set[str] = field(default_factory=set)  # the ways to run the model that failed their trial, and why
 
     def add(self, other: "Work") -> None:
         for name, value in vars(other).items():
-            setattr(self, name, getattr(self, name) + value)
+            if name != "trials":
+                setattr(self, name, getattr(self, name) + value)
+        self.trials |= other.trials
 
     def to_dict(self) -> dict[str, Any]:
-        return {**vars(self), "reasons": dict(self.reasons)}
+        work = {**vars(self), "reasons": dict(self.reasons), "trials": sorted(self.trials)}
+        if not self.trials:
+            del work["trials"]
+        return work
 
 
 class Engine:
@@ -90,7 +96,7 @@ class Engine:
 
         on_tree = [index for index, reason in enumerate(reasons) if not reason]
         if on_tree:
-            probed = unless_out_of_memory(probe_model, self.model)
+            probed = self._probe()
             if probed:
                 share = len(on_tree) / len(jobs)
                 tree_jobs = [jobs[index] for index in on_tree]
@@ -99,7 +105,7 @@ class Engine:
                     yield on_tree[number], tokens
             else:
                 failure = f"{type(self.model).__name__} failed a trial on the tree"
-                self._check_may_fall_back(failure)
+                self._check_may_fall_back(f"{failure}. {' '.join(self.work.trials)}")
                 reasons = [reason or failure for reason in reasons]
 
         done = reasons.count(None)
@@ -112,6 +118,14 @@ class Engine:
                 yield index, tokens
             done += 1
             on_progress(done / len(jobs))
+
+    def _probe(self) -> ProbeResult | None:
+        """Also notes which way the model will run and why, unless that is the first choice."""
+        trial = unless_out_of_memory(try_runners, self.model) or Trial(None, ["the trial ran out of memory"])
+        if trial.failures:
+            way = f"on the tree, {WAYS[trial.result.runner]}" if trial.result else "through plain generate"
+            self.work.trials.add(f"{type(self.model).__name__} runs {way}, since {' and '.join(trial.failures)}.")
+        return trial.result
 
     def _validate(self, job: Job) -> None:
         """Only `generate` can judge the values of its rarer parameters, so ask it for one token first."""
@@ -132,7 +146,8 @@ class Engine:
     def _run_trees(self, jobs: Sequence[Job], probed: ProbeResult, on_progress: ProgressCallback) -> Iterator[Finished]:
         """Run a `Batch`, and a smaller one each time that memory runs out."""
         stop_tests = _stop_tests(jobs, self.tokenizer)
-        params = SamplingParams([job.keywords for job in jobs], stop_tests, probed.vocab_size)
+        answer_stops = [answer_stop(job, self.tokenizer) for job in jobs]
+        params = SamplingParams([job.keywords for job in jobs], stop_tests, probed.vocab_size, answer_stops)
         kernels = Kernels(self.model, pack=params.max_new_tokens.max() >= MIN_STEPS_TO_PACK)
         runner = probed.runner(self.model, probed.layout, kernels)
         prompts = [job.prompt.ids for job in jobs]

@@ -24,7 +24,8 @@ def reason_for_model(model: Any) -> str | None:
         return f"{name} is not one of transformers' own models"
     if type(model).generate is not transformers.GenerationMixin.generate or "generate" in vars(model):
         return f"{name} has a generate of its own"
-    if not cache_keyword(model) or not model._supports_default_dynamic_cache() or hasattr(model, "_reorder_cache"):
+    takes_usual_cache = getattr(model, "_supports_default_dynamic_cache", lambda: True)()  # if not, its trial fails
+    if not cache_keyword(model) or not takes_usual_cache or hasattr(model, "_reorder_cache"):
         return f"{name} has no cache that can fork"
     if not model.config.is_encoder_decoder and not {"position_ids", "attention_mask"} <= arguments:
         return f"{name} takes no position_ids"

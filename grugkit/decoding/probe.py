@@ -1,6 +1,5 @@
 """Which runner suits a model, and the memory that it needs. A few real forward calls decide, not a list of names."""
 
-import logging
 import weakref
 from collections import Counter
 from typing import Any, NamedTuple
@@ -25,6 +24,12 @@ FLOAT32_TOLERANCE = 1e-3
 HALF_TOLERANCE = 0.25
 USABLE = {"cuda": 0.8}  # of the free memory; the rest is for prefills and for attention's gathered keys
 USABLE_ELSEWHERE = 0.5
+WAYS: dict[type[ModelRunner], str] = {
+    Pool: "with one cache for all sequences",
+    DecoderRows: "with a cache for each sequence",
+    SharedEncoder: "with each input's encoder states shared",
+    Seq2SeqRows: "with encoder states for each sequence",
+}
 STATE_COPIES = 6  # that a recurrent layer works on
 
 
@@ -44,29 +49,38 @@ class ProbeResult(NamedTuple):
         return devices
 
 
-_results: weakref.WeakKeyDictionary[Any, dict[Any, ProbeResult | None]] = weakref.WeakKeyDictionary()
+class Trial(NamedTuple):
+    result: ProbeResult | None  # for the first runner that gives the model's own logits
+    failures: list[str]  # of those that were tried before it
 
 
-def probe_model(model: Any) -> ProbeResult | None:
-    """The first runner that gives the model's own logits, or None. A model is probed once."""
-    results = _results.setdefault(model, {})
-    state = (model.device, model.dtype, model.config._attn_implementation)
-    if state not in results:
-        results[state] = _first_that_works(model)
-    return results[state]
+_trials: weakref.WeakKeyDictionary[Any, dict[Any, Trial]] = weakref.WeakKeyDictionary()
 
 
-def _first_that_works(model: Any) -> ProbeResult | None:
+def try_runners(model: Any) -> Trial:
+    """A model is tried once."""
+    trials = _trials.setdefault(model, {})
+    state = (model.device, model.dtype, getattr(model.config, "_attn_implementation", None))
+    if state not in trials:
+        trials[state] = _first_that_works(model)
+    return trials[state]
+
+
+def _first_that_works(model: Any) -> Trial:
     runner_types = (SharedEncoder, Seq2SeqRows) if model.config.is_encoder_decoder else (Pool, DecoderRows)
+    failures: list[str] = []
     for runner_type in runner_types:
         try:
-            if result := _probe(runner_type(model, AttentionLayout(), Kernels(model, pack=False))):
-                return result
+            result = _probe(runner_type(model, AttentionLayout(), Kernels(model, pack=False)))
+            if result:
+                return Trial(result, failures)
+            cause = "gave other logits than the model's own"
         except Exception as error:  # a model that was not made for this may fail in any way
             if hardware.is_out_of_memory(error):
                 raise
-            logging.getLogger(__name__).debug("%s does not suit the model", runner_type.__name__, exc_info=True)
-    return None
+            cause = f"failed ({type(error).__name__}: {error!s:.150})"
+        failures.append(f"a trial {WAYS[runner_type]} {cause}")
+    return Trial(None, failures)
 
 
 @torch.no_grad()

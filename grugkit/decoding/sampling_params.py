@@ -13,7 +13,7 @@ IMPLEMENTED = {
     *("do_sample", "temperature", "top_k", "top_p", "min_p"),
     *("num_beams", "length_penalty", "early_stopping"),
     *("repetition_penalty", "presence_penalty", "frequency_penalty", "no_repeat_ngram_size"),
-    *("min_new_tokens", "max_new_tokens", "stop_strings"),
+    *("min_new_tokens", "max_new_tokens", "stop_strings", "answer_stop"),
     *("suppress_tokens", "forced_bos_token_id", "forced_eos_token_id"),
     *("eos_token_id", "pad_token_id", "bos_token_id", "use_cache"),
 }
@@ -41,8 +41,14 @@ class SamplingParams:
     """In the methods, `jobs` and `rows` have an entry for each sequence."""
 
     def __init__(
-        self, keywords: Sequence[Mapping[str, Any]], stop_tests: Sequence[StopTest | None], vocab_size: int
+        self,
+        keywords: Sequence[Mapping[str, Any]],
+        stop_tests: Sequence[StopTest | None],
+        vocab_size: int,
+        answer_stops: Sequence[Any] = (),
     ) -> None:
+        """`answer_stops` has an `AnswerStop` or None for each job."""
+
         def numbers(name: str) -> np.ndarray:
             values = [OFF[name] if job.get(name) is None else job[name] for job in keywords]
             return np.array(values, type(OFF[name]))
@@ -73,6 +79,7 @@ class SamplingParams:
         self.max_new_tokens = numbers("max_new_tokens")
         self.stop_tests = list(dict.fromkeys(filter(None, stop_tests)))
         self.stop_test_of = np.array([self.stop_tests.index(test) if test else -1 for test in stop_tests])
+        self.answer_stops = {job: stop for job, stop in enumerate(answer_stops) if stop}
 
         self.eos = token_ids("eos_token_id")
         self.suppressed = token_ids("suppress_tokens")
@@ -94,6 +101,12 @@ class SamplingParams:
             if to_test.any():
                 _, tails = forest.token_table(rows[to_test], tail=test.span)
                 ends[to_test] = test.matches(np.column_stack([tails[:, 1:], tokens[to_test]]))
+        if self.answer_stops:
+            for index, candidate in zip(*np.nonzero(~ends), strict=True):
+                stop = self.answer_stops.get(jobs[index])
+                if stop:
+                    output = forest.output(rows[index, candidate], tokens[index, candidate])
+                    ends[index, candidate] = stop.has_ended(output)
         return ends
 
     def watched(self, forest: Forest, jobs: np.ndarray, distinct_rows: np.ndarray) -> np.ndarray:

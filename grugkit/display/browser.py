@@ -193,6 +193,9 @@ def _caption(row: pd.Series, index: int) -> str:
     lines = [f"{'AB'[index]}: {row[f'score_{index}']:.3f}", count(round(row[f"new_tokens_{index}"]), "token")]
     if cut_off:
         lines[1] += ", cut off" if samples == 1 else f", {cut_off} cut off"
+    if f"answer_{index}" in row:
+        answer = row[f"answer_{index}"]
+        lines.insert(1, "no answer found" if pd.isna(answer) else f"read as {answer}")
     if samples > 1:
         lines.append(f"means of {samples} samples; a typical one is shown")
     return "\n".join(lines)

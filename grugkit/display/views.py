@@ -32,6 +32,8 @@ def ranking(run: Run, most: int | None) -> pd.DataFrame:
         columns[metric.label] = table[metric.name].map("{:.3f}".format)
     columns["new tokens"] = table["new_tokens"].round(1)
     columns |= {name.replace("_", " "): table[name].map("{:.0%}".format) for name in SHARES if name in table}
+    if (run.frame["finish_reason"] == "unknown").all():
+        columns["cut off"] = "unknown"
     if run.bounds:
         columns["meets the bounds"] = table["meets"].map({True: "yes", False: "no"})
     if run.table["examples"].nunique() > 1:  # a race dropped some
@@ -54,7 +56,7 @@ def notes(run: Run) -> list[str]:
     else:
         made = f"{work['tree']:,} on the decode tree, {work['generate']:,} through plain generate"
     made = with_remarks(made, [f"{reason}: {number:,}" for reason, number in work["reasons"].items()])
-    return [*run.notes, f"Generations: {made}, {work['reused']:,} reused from the store."]
+    return [*run.notes, *work.get("trials", ()), f"Generations: {made}, {work['reused']:,} reused from the store."]
 
 
 def origins(run: Run) -> str:

@@ -174,7 +174,7 @@ def on_batches(run: Run, numbers: Iterable[int]) -> str:
     if not batched:
         return ""
     agreed = [same for number in batched for same in run.replays[number]]
-    examples = "examples" if run.simultaneous else "held-out examples"
+    examples = "held-out examples" if run.options["holdout"] else "examples"
     return (
         f"The {examples} ran in batches, whose 16-bit rounding changes single outputs but favours no setting: "
         f"{sum(agreed)} of {count(len(agreed), 'request')} replayed through the handler gave the same text. "

@@ -9,6 +9,7 @@ from ..common.markup import TextFrame
 from ..examples.cells import transcript
 from ..examples.sameness import Example
 from ..examples.splits import HOLDOUT, SPLIT_NAMES, TUNING
+from ..metrics import answer_column
 from ..serving.profile import suggestion
 from . import slicing, stats
 from .paired import Paired, paired_scores
@@ -46,11 +47,14 @@ def by_example(run: Run, first: int, second: int, split: str) -> pd.DataFrame:
     """A row for each example: the `example`, the second setting's `gain`, and columns for each, ending in _0 and _1.
 
     These are the means over its `samples` of the `score`, `new_tokens` and `cut_off`, and one typical `output`.
+    Where a metric reads an answer out of the text, `answer` is the one that it read in that output.
     """
-    return _as_table(paired_scores(run, second, first, split), first, second, run.metrics[0])
+    return _as_table(paired_scores(run, second, first, split), first, second, run.metrics)
 
 
-def _as_table(paired: Paired, first: int, second: int, metric: MetricSpec) -> pd.DataFrame:
+def _as_table(paired: Paired, first: int, second: int, metrics: Sequence[MetricSpec]) -> pd.DataFrame:
+    metric = metrics[0]
+    answers = [answer_column(each.name) for each in metrics if answer_column(each.name) in paired.rows]
     frame = pd.DataFrame({"example": paired.examples, "gain": paired.gains(metric)})
     for index, (number, means) in enumerate([(first, paired.baseline), (second, paired.candidate)]):
         rows = paired.rows[paired.rows["setting"] == number]
@@ -58,15 +62,18 @@ def _as_table(paired: Paired, first: int, second: int, metric: MetricSpec) -> pd
         frame[f"new_tokens_{index}"] = means["new_tokens"]
         frame[f"cut_off_{index}"] = means["cut_off"]
         frame[f"samples_{index}"] = rows["id"].value_counts()
-        frame[f"output_{index}"] = _typical_outputs(rows, metric.name)
+        typical = _typical_rows(rows, metric.name)
+        frame[f"output_{index}"] = typical["output"]
+        if answers:
+            frame[f"answer_{index}"] = typical[answers[0]]
     return frame.assign(server=paired.server).reset_index(drop=True)
 
 
-def _typical_outputs(rows: pd.DataFrame, metric: str) -> pd.Series:
+def _typical_rows(rows: pd.DataFrame, metric: str) -> pd.DataFrame:
     """For each example's id, the sample that scored closest to its mean."""
     means = rows.groupby("id", sort=False)[metric].transform("mean")
     distance = (rows[metric] - means).abs().round(12)
-    return rows.loc[distance.groupby(rows["id"], sort=False).idxmin()].set_index("id")["output"]
+    return rows.loc[distance.groupby(rows["id"], sort=False).idxmin()].set_index("id")
 
 
 def side_by_side(
@@ -75,7 +82,7 @@ def side_by_side(
     """Largest difference first. Of `most` rows, gains and losses each get half, so that both are seen."""
     paired = checked_pair(run, number, TUNING)
     _check_columns(columns, own_columns(run))
-    pairs = _as_table(paired, BASELINE, number, run.metrics[0])
+    pairs = _as_table(paired, BASELINE, number, run.metrics)
     pairs = pairs.sort_values("gain", key=lambda gain: -gain.abs(), kind="stable", ignore_index=True)
     if most is not None and most > 0:
         gains = pairs.index[pairs["gain"] > 0][: most // 2]

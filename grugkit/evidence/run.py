@@ -144,7 +144,8 @@ class Run:
 
     def deployment(self, target: str | None = None) -> Deployment:
         target = target or self.options.get("target")
-        return deployment_of(self.description, self.resolver.defaults, self.versions, target)
+        has_tools = any(example.columns.get("tools") for example in self.examples)
+        return deployment_of(self.description | {"has_tools": has_tools}, self.resolver.defaults, self.versions, target)
 
     # Its examples
 

@@ -1,4 +1,4 @@
-"""What one cell holds: a text, a conversation or references, also where a file could only keep it written out."""
+"""What one cell holds: a text or references, also where a file could only keep it written out."""
 
 import ast
 import json
@@ -9,55 +9,10 @@ import numpy as np
 import pandas as pd
 
 from ..common.messages import warn
-from .columns import CHAT_NAMES
 from .files.json_rows import Written
 from .files.rows import Label, plain_name
 
-ROLES = {"human": "user", "gpt": "assistant"}  # ShareGPT's
 TOKEN = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|,\s*dtype=[\w'<>|]+|array\(|[\w.+-]+|\S""")
-
-
-def as_input(value: Any, column: str) -> str | list[dict[str, Any]]:
-    """A text, or a list of messages."""
-    if is_blank(value):
-        raise ValueError(f"{column} is empty; fill it in or drop the row")
-    if isinstance(value, str) and value.lstrip().startswith("["):
-        value = _written_messages(value, column)
-    if isinstance(value, dict) and "messages" in value:
-        raise ValueError(f"{column} holds a dict; give its messages and tools as columns of their own")
-    if not isinstance(value, list | dict):
-        return as_text(value)
-    turns = [_from_sharegpt(turn) for turn in value]
-    if not turns or not all(map(_is_turn, turns)):
-        raise ValueError(
-            f'{column} must be text, or messages like [{{"role": "user", "content": "Hi"}}], got {value!r:.60}'
-        )
-    return turns
-
-
-def _written_messages(text: str, column: str) -> Any:
-    """The messages that a text spells out, or else the text."""
-    is_chat_column = plain_name(column) in CHAT_NAMES
-    if not is_chat_column and "role" not in text:
-        return text
-    parsed = literal(text)
-    if is_chat_column and not isinstance(parsed, list):
-        raise ValueError(f"{column} is not a valid JSON list of messages: {text!r:.60}")
-    if isinstance(parsed, list) and all(isinstance(turn, dict) for turn in parsed):
-        return parsed
-    return text
-
-
-def _from_sharegpt(turn: Any) -> Any:
-    if isinstance(turn, dict) and "from" in turn:
-        return {"role": ROLES.get(turn["from"], turn["from"]), "content": turn.get("value")}
-    return turn
-
-
-def _is_turn(turn: Any) -> bool:
-    return (
-        isinstance(turn, dict) and "role" in turn and (turn.get("content") is not None or bool(turn.get("tool_calls")))
-    )
 
 
 def as_several(value: Any, column: str) -> Any:
@@ -138,7 +93,7 @@ def as_references(value: Any) -> list[str]:
         if _is_span(item):  # SQuAD's answers
             references += as_references(item["text"])
         elif isinstance(item, dict) and "role" in item:
-            references.append(as_reference(item))
+            references += as_references(as_reference(item))
         elif not is_blank(item):
             references.append(as_text(item))
     return references
@@ -149,7 +104,7 @@ def as_reference(message: dict[str, Any]) -> str:
     content = message.get("content")
     if isinstance(content, list):
         content = "".join(part.get("text", "") for part in content)
-    return as_text(message.get("tool_calls") or content)
+    return as_text(message.get("tool_calls") or content or "")
 
 
 def as_text(value: Any) -> str:

@@ -1,7 +1,7 @@
 """Which column is the input, and which hold the references."""
 
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from .files.rows import plain_name
 
@@ -17,6 +17,7 @@ REFERENCE_NAMES = (
     ("reference", "references"),
     ("answer", "answers", "summary", "target", "targets", "output", "completion", "response", "highlights", "expected"),
     ("label", "gold", "ground_truth", "expected_output", "solution"),
+    ("answerkey", "answer_key"),
 )
 KNOWN_NAMES = {"id", *(name for group in INPUT_NAMES + REFERENCE_NAMES for name in group)}
 ORIGINAL_INPUT = "original_input"  # keeps Alpaca's `input` as it was
@@ -29,27 +30,35 @@ class Roles(NamedTuple):
     special: dict[str, str]  # the spellings of `id` and `tools`
 
 
+class NoSuchColumn(ValueError):
+    """Its message has a {} where the list of the columns belongs."""
+
+
+def is_our_table(columns: Sequence[str]) -> bool:
+    """Whether these are the columns of a table that `read_examples` has made."""
+    return {"id", "input", "references"} <= set(columns)
+
+
 def roles(columns: list[str], input: str | None, reference: list[str]) -> Roles:
     """What each column is for. `input` and `reference` are those that the user named."""
     references = [_named(name, columns, "reference") for name in reference]
     others = {plain_name(name): name for name in columns if name not in references}
-    is_our_table = {"id", "input", "references"} <= set(columns)  # as `read_examples` makes it
     addition = None
-    if "instruction" in others and not is_our_table:
+    if "instruction" in others and not is_our_table(columns):
         addition = others.get("input") or others.get("inputs")
 
     source: str | None
     if input:
         source = _named(input, columns, "input")
-    elif is_our_table:
+    elif is_our_table(columns):
         source = "input"
     else:
         source = _usual([name for name in columns if name not in (*references, addition)], INPUT_NAMES, "input")
     if source is None:
-        message = f"no column has a usual name for the input; pass input= with one of: {', '.join(map(str, columns))}"
+        message = "no column has a usual name for the input; pass input= with one of: {}"
         if not references and not _usual(columns, REFERENCE_NAMES, "reference"):
             message += ". Name the column with the right answers too, with reference="
-        raise ValueError(message)
+        raise NoSuchColumn(message)
     if plain_name(source) != "instruction":
         addition = None
 
@@ -61,19 +70,12 @@ def roles(columns: list[str], input: str | None, reference: list[str]) -> Roles:
     return Roles(source, addition, references, special)
 
 
-def for_template(example: Mapping[str, Any], names: Collection[str]) -> Mapping[str, Any]:
-    """A template that places Alpaca's instruction itself means by {input} only what follows it."""
-    if ORIGINAL_INPUT in example and any(plain_name(name) == "instruction" for name in names):
-        return {**example, "input": example[ORIGINAL_INPUT] or ""}
-    return example
-
-
 def _named(name: str, columns: list[str], role: str) -> str:
     if name in columns:
         return name
     matches = [column for column in columns if plain_name(column) == plain_name(name)]
     if len(matches) != 1:
-        raise ValueError(f"{role}={name!r} names no single column; there are: {', '.join(map(str, columns))}")
+        raise NoSuchColumn(f"{role}={name!r} names no single column; there are: {{}}")
     return matches[0]
 
 

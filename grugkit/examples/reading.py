@@ -1,6 +1,5 @@
-"""Examples from wherever they are kept, as one table: `id`, `input`, `references` and the other columns."""
+"""Examples from wherever they are kept: a file, a bundled set or an object in memory."""
 
-import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -8,13 +7,10 @@ from typing import Any
 
 import pandas as pd
 
-from .cells import as_input, as_reference, as_references, as_several, as_text, is_blank, literal, plain
-from .columns import KNOWN_NAMES, ORIGINAL_INPUT, Roles, roles
-from .files import SourceRow, arrow, read_rows
-from .files.rows import Unreadable, plain_name
-
-REFERENCE_COLUMNS = "reference_columns"  # in a table's attrs: what the user called them
-ALL_TEXT = json.JSONEncoder(ensure_ascii=False, default=str, skipkeys=True).encode
+from .columns import KNOWN_NAMES
+from .files import SourceRow, arrow, read_aligned, read_rows
+from .files.rows import plain_name, steps_of
+from .table import as_table
 
 
 def bundled_sets() -> dict[str, Path]:
@@ -27,7 +23,7 @@ def read_examples(
     source: Any,
     *,
     input: str | None = None,
-    reference: str | Sequence[str] | None = None,
+    reference: str | os.PathLike | Sequence[str | os.PathLike] | None = None,
     encoding: str | None = None,
     sheet: str | None = None,
 ) -> pd.DataFrame:
@@ -38,15 +34,19 @@ def read_examples(
     Args:
         source: A CSV, TSV, JSON, JSONL, xlsx or Parquet file, a bundled set's name, a DataFrame, a list of dicts, or
             a `datasets.Dataset`.
-        input: The column that the model reads, unless it has a usual name such as "question" or "article".
+        input: The column that the model reads, unless it has a usual name such as "question" or "article". A path
+            such as "translation.en" or "choices.0.text" reaches into a column of JSON.
         reference: The column with the right answer, unless it has a usual name such as "answer" or "summary". Give a
-            list if several columns hold answers.
+            list if several columns hold answers. A `Path` is a text file, with the answer to each line of `source`.
         encoding: That of a text file, such as "cp1252", if it is not detected rightly.
         sheet: Which sheet of a workbook, if several could hold the examples.
     """
-    wanted = [reference] if isinstance(reference, str) else list(reference or ())
+    given = [reference] if isinstance(reference, str | os.PathLike) else list(reference or ())
+    if any(isinstance(each, os.PathLike) for each in given):
+        return _aligned(source, given, input, encoding)
+    wanted: list[Any] = given
     if not isinstance(source, str | os.PathLike):
-        table = _table(_rows_in_memory(source), input, wanted)
+        table = as_table(_rows_in_memory(source), input, wanted)
         if isinstance(source, pd.DataFrame) and not wanted:
             table.attrs |= source.attrs
         return table
@@ -58,24 +58,28 @@ def read_examples(
                 f"{source} is neither a file, a folder from save_to_disk, nor a bundled set ({', '.join(bundled)})"
             )
         path = bundled[str(source)]
-    names = KNOWN_NAMES | {plain_name(name) for name in (input, *wanted) if name}
+    names = KNOWN_NAMES | {plain_name(each) for name in (input, *wanted) if name for each in (name, steps_of(name)[0])}
     try:
-        return _table(read_rows(path, names, encoding, sheet), input, wanted)
+        return as_table(read_rows(path, names, encoding, sheet), input, wanted)
     except ValueError as error:
-        raise ValueError(f"{path.name}: {error}") from None
+        files = [name for name in wanted if os.path.isfile(str(name))]
+        hint = f". If {files[0]} is the file of references, pass reference=Path({files[0]!r})" if files else ""
+        raise ValueError(f"{path.name}: {error}{hint}") from None
 
 
-def read_shot(shot: Mapping[str, Any]) -> dict[str, Any]:
-    """A few-shot example, with the `input` and the `references` that it would have as a row of a file.
-
-    A shot that is no such row holds only the template's fields, and stays as it is.
-    """
+def _aligned(source: Any, references: list[Any], input: str | None, encoding: str | None) -> pd.DataFrame:
+    if input or not isinstance(source, str | os.PathLike):
+        raise ValueError(
+            "a file of references goes with a text file of inputs, which has no columns for input= to name"
+        )
+    columns = [f"reference {number}" for number in range(1, len(references) + 1)]
+    files = {
+        name: Path(file).expanduser() for name, file in zip(["input", *columns], [source, *references], strict=True)
+    }
     try:
-        found = roles(list(shot), None, [])
-        example = _example(SourceRow("a shot", dict(shot)), 0, found)
-    except ValueError:
-        return dict(shot)
-    return {**shot, **example}
+        return as_table(read_aligned(files, encoding), None, columns)
+    except ValueError as error:
+        raise ValueError(f"{files['input'].name}: {error}") from None
 
 
 def _rows_in_memory(source: Any) -> list[SourceRow]:
@@ -98,108 +102,3 @@ def _rows_in_memory(source: Any) -> list[SourceRow]:
             )
         rows.append(SourceRow(f"row {number}", dict(record), padded=hasattr(source, "features")))
     return arrow.labelled(rows, getattr(source, "features", None) or {})
-
-
-def _table(rows: list[SourceRow], input: str | None, reference: list[str]) -> pd.DataFrame:
-    rows = [row for row in rows if not all(map(is_blank, row.values.values()))]
-    if not rows:
-        raise ValueError("there are no examples in it")
-    rows = _one_spelling(rows)
-    found = roles(list(dict.fromkeys(name for row in rows for name in row.values)), input, reference)
-    records = []
-    places: dict[str, str] = {}
-    for index, row in enumerate(rows):
-        try:
-            record = _example(row, index, found)
-            ALL_TEXT(list(record.values())).encode()  # fails on a lone surrogate
-            if str(record["id"]) in places:
-                raise ValueError(f"the id {record['id']!r} is used already, in {places[str(record['id'])]}")
-        except UnicodeEncodeError as error:
-            half = error.object[error.start]
-            raise ValueError(
-                f"{row.place}: {half!r} is half of a character, such as an emoji that was cut; remove it"
-            ) from None
-        except ValueError as error:
-            raise ValueError(f"{row.place}: {error}") from None
-        records.append(record)
-        places[str(record["id"])] = row.place
-    lacking = [row.place for row, record in zip(rows, records, strict=True) if not record["references"]]
-    if 0 < len(lacking) < len(rows):
-        raise ValueError(
-            f"{lacking[0]}: the reference is empty ({len(lacking)} of {len(rows)} are); fill it in or drop the row"
-        )
-    names = dict.fromkeys(name for record in records for name in record)
-    table = pd.DataFrame({name: _column([record.get(name) for record in records]) for name in names})
-    table.attrs[REFERENCE_COLUMNS] = ", ".join(map(str, found.references))
-    return table
-
-
-def _column(values: list[Any]) -> pd.Series:
-    """A gap stays None, and does not turn a column's whole numbers into floats."""
-    return pd.Series(values, dtype=object if any(value is None for value in values) else None)
-
-
-def _one_spelling(rows: list[SourceRow]) -> list[SourceRow]:
-    """Rows that spell a key differently (Input, input) share its first spelling, unless one row has both."""
-    first: dict[str, Any] = {}
-    spelling = {}
-    for name in dict.fromkeys(name for row in rows for name in row.values):
-        spelling[name] = first.setdefault(plain_name(name), name)
-    if len(first) == len(spelling):
-        return rows
-    merged = []
-    for row in rows:
-        values = {spelling[name]: value for name, value in row.values.items()}
-        if len(values) < len(row.values):
-            return rows
-        merged.append(row._replace(values=values))
-    return merged
-
-
-def _example(row: SourceRow, index: int, found: Roles) -> dict[str, Any]:
-    values = row.values
-    for name in (found.source, found.addition or found.source, *found.references):
-        if isinstance(values.get(name), Unreadable):
-            raise ValueError(f"{name} holds {values[name]}; format the column as text and type it again")
-    given = as_input(plain(values.get(found.source), row.padded), found.source)
-    references = [text for name in found.references for text in as_references(as_several(values.get(name), name))]
-    if isinstance(given, list) and len(given) > 1 and given[-1]["role"] == "assistant":
-        answer = as_reference(given[-1])
-        if not references:
-            references = [answer]
-        if answer in references:
-            given = given[:-1]
-    identifier = _identifier(values.get(found.special["id"])) if "id" in found.special else index
-
-    used = {"id", "input", "references", found.addition, *found.special.values(), *found.references}
-    if isinstance(given, list) or plain_name(found.source) == "input":  # the messages may hold the reference
-        used.add(found.source)
-    rest = {name: plain(value, row.padded) for name, value in values.items() if name not in used}
-    if found.addition:
-        rest[ORIGINAL_INPUT] = ""
-        if not is_blank(values.get(found.addition)):
-            rest[ORIGINAL_INPUT] = as_text(values[found.addition])
-            given = f"{given}\n\n{rest[ORIGINAL_INPUT]}"
-    if "tools" in found.special:
-        rest["tools"] = _tools(plain(values.get(found.special["tools"]), row.padded))
-    return {"id": identifier, "input": given, "references": references, **rest}
-
-
-def _identifier(value: Any) -> int | str:
-    if is_blank(value):
-        raise ValueError("the id is empty; give every row one, or remove the column")
-    if isinstance(value, str):
-        return value.strip()
-    value = plain(value)
-    if isinstance(value, int):
-        return value
-    return as_text(value)
-
-
-def _tools(value: Any) -> list[Any] | None:
-    if is_blank(value):
-        return None
-    tools = literal(value) if isinstance(value, str) else value
-    if not isinstance(tools, list | None):
-        raise ValueError(f"tools must be a list of JSON schemas, got {value!r:.60}")
-    return tools

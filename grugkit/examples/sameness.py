@@ -10,7 +10,7 @@ from scipy.cluster.hierarchy import DisjointSet
 from ..common.fingerprints import fingerprint
 from ..serving.parameters import as_number
 from .cells import as_text, is_blank
-from .reading import read_shot
+from .table import read_shot
 
 
 @dataclass(frozen=True)

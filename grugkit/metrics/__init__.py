@@ -1,5 +1,6 @@
 """Scoring predictions, with a score for each example."""
 
+import copy
 import difflib
 import functools
 import math
@@ -11,7 +12,8 @@ import pandas as pd
 
 from ..common.messages import count, warn
 from ..examples.cells import as_references, is_record
-from ..examples.reading import REFERENCE_COLUMNS, read_examples
+from ..examples.reading import read_examples
+from ..examples.table import REFERENCE_COLUMNS
 from . import from_evaluate
 from .builtins import BUILT_IN, Definition
 
@@ -47,7 +49,7 @@ class Metric:
         version: str | int | None = None,
     ) -> None:
         own_name, definition = _define(source, key, options or {}, batched)
-        self._scores = definition.scores
+        self._definition = definition
         self.kind = definition.kind
         self.needs_references = definition.needs_references
         self.compares_text = definition.compares_text
@@ -59,6 +61,7 @@ class Metric:
         if lower_is_better is None:
             lower_is_better = definition.lower_is_better
         self.lower_is_better = bool(lower_is_better)
+        self.answer_column = answer_column(self.name) if definition.answer else None
         self.batched = bool(batched)
         self.version = version
         self.across_samples = self.kind == "built-in" and own_name == "distinct"
@@ -89,12 +92,26 @@ class Metric:
             raise ValueError(f"{where} gave {count(len(scores), 'score')}; a batched metric gives one for each text")
         return list(map(self._finite, scores, examples))
 
+    def answer(self, prediction: str, example: Columns) -> str | None:
+        """The number or the option that this metric reads in a prediction. None if it finds none, or reads neither."""
+        if not self._definition.answer:
+            return None
+        return self._definition.answer(prediction, example)
+
+    def for_column(self, examples: Sequence[Columns]) -> "Metric":
+        """This metric, set to read the references in the way that fits all of these examples."""
+        if not self._definition.for_column:
+            return self
+        metric = copy.copy(self)
+        metric._definition = self._definition.for_column(examples)
+        return metric
+
     def _on(self, example: Columns) -> str:
         return f"{self.name} on example {example['id']!r}"
 
     def _call(self, predictions: Any, examples: Any, where: str) -> list[Any]:
         try:
-            return list(self._scores(predictions, examples))
+            return list(self._definition.scores(predictions, examples))
         except Exception as error:
             raise ValueError(f"{where} failed: {type(error).__name__}: {error}") from error
 
@@ -116,6 +133,10 @@ class Metric:
         if self.lower_is_better:
             return f"Metric({self.name!r}, lower_is_better=True)"
         return f"Metric({self.name!r})"
+
+
+def answer_column(metric_name: str) -> str:
+    return f"{metric_name}_answer"
 
 
 def _define(source: Any, key: str | None, options: Mapping[str, Any], batched: bool) -> tuple[str, Definition]:
@@ -217,7 +238,7 @@ def score(predictions: Iterable[str], references: Any, metrics: Any) -> pd.DataF
         given = [as_references(value) for value in references]
         table = pd.DataFrame({"id": range(len(given)), "references": given})
     examples = table.to_dict("records")
-    metrics = as_metrics(metrics)
+    metrics = [metric.for_column(examples) for metric in as_metrics(metrics)]
     if len(examples) != len(predictions):
         raise ValueError(f"there are {len(predictions)} predictions and {len(examples)} references; give one for each")
     for prediction, example in zip(predictions, examples, strict=True):

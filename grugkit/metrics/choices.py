@@ -1,46 +1,196 @@
 """Which option of a multiple-choice question a text picks."""
 
-import re
 import string
-from collections.abc import Mapping
+import unicodedata
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .text import exact_match
+import regex
 
-OPEN = r"[\s*_(\[]*"
-CLOSE = r"(?![\w'’-])"
-NOT_A_WORD = r"(?!(?:A|I) (?!(?:is|or|and|because)\b)[a-z])"  # as in "A cat" and "I think"
-# The last match of the first of these that has one.
-STATED = [
-    re.compile(r"\\boxed\{(?:\\text\w*\{)?\(?([A-Za-z])\)?\}"),
-    re.compile(rf"(?i:answer|choice|option)\W*(?i:is|would be|:)[\s*:]*(?i:option)?{OPEN}{NOT_A_WORD}([A-Z]){CLOSE}"),
-    re.compile(rf"\A{OPEN}([A-Za-z])[*_]*(?:[.:)\]](?!\w)|[ \t]*(?:\n|\Z))"),
-]
-ALONE = re.compile(rf"(?<![\w'’-]){NOT_A_WORD}([A-J]){CLOSE}")
+from ..examples.cells import literal, plain
+from ..examples.files.rows import plain_name
+from .answers import final_answer, without_lead_in
+from .text import UNSPACED, exact_match
 
+Columns = Mapping[str, Any]
+LETTERS = string.ascii_uppercase
+USUAL_LETTERS = 10  # without a list of options, only A to J are looked for in running text
 
-def picked(text: str, options: list[str]) -> str | None:
-    """A letter, or None if the text picks none or several."""
-    for form in STATED:
-        found = form.findall(text)
-        if found:
-            return found[-1].upper()
-    spelt = {
-        letter for letter, option in zip(string.ascii_uppercase, options, strict=False) if exact_match(text, option)
-    }
-    letters = spelt or set(ALONE.findall(text))
-    return letters.pop() if len(letters) == 1 else None
+IN_A_WORD = rf"[[\p{{L}}\p{{N}}\p{{M}}'’-]--[{UNSPACED}\p{{Hangul}}]]"  # in "答案是C", the C stands alone
+WORD_END = rf"(?:(?!{IN_A_WORD}|[.,]\d)|(?=['’](?!\p{{L}})))"
+NOT_A_WORD = r"(?!(?:A|I) (?!(?:is|or|and|because|since|as)\b)[a-z])"  # as in "A cat" and "I think"
+ARTICLE = r"(?:(?:the|an?) (?!(?:or|and)\b))"
+CAPITAL = rf"{NOT_A_WORD}[A-Z]{WORD_END}"
+SMALL = r"[a-z](?=[*_`$]*(?:[.:)\]}](?!\w)|[ \t]*(?:\n|\Z)))"
+LABEL = regex.compile(rf"{CAPITAL}|{SMALL}|\d{{1,2}}{WORD_END}", regex.V1)
+ALONE = regex.compile(rf"(?<!{IN_A_WORD}){CAPITAL}", regex.V1)
+LAST_LABELS = regex.compile(rf"(?<!{IN_A_WORD})(?:([A-Z]) (?:or|and) )?([A-Z]|\d{{1,2}})\Z", regex.V1)
+ALSO = regex.compile(r"[*_`$)]*(?:,? (?:or|and) |[或和、/]|, ?(?=\(?[A-Z](?! (?!(?:or|and)\b)[a-z])))")
+SET_OFF = regex.compile(r"[*_`$\"”]*(?:[.,:;!)\]。]|[ \t]*(?:\n|\Z))")  # from the rest of the text
+LISTED = regex.compile(r"(?<![^\s(*])([A-Z]|\d{1,2})\**[.):]")  # as in a list of the options
 
 
-def choice_match(prediction: str, example: Mapping[str, Any]) -> list[float]:
-    given = example.get("choices") or example.get("options") or []
-    if isinstance(given, Mapping):
-        given = given.get("text", [])
-    options = [str(option) for option in given] if isinstance(given, list) else []
-    wanted = [picked(reference, options) for reference in example["references"]]
-    if None in wanted:
-        raise ValueError(
-            "choice_match needs a letter as the reference, or the text of an option in a `choices` column, got "
-            f"{example['references'][wanted.index(None)]!r:.80}"
-        )
-    return [float(picked(prediction, options) == letter) for letter in wanted]
+class OptionReader:
+    """Reads an option by its label or its text, and gives its position."""
+
+    def __init__(self, example: Columns) -> None:
+        own_labels, self.texts = options_of(example)
+        self.labels = own_labels or list(LETTERS)
+        self.positions = {letter: position for position, letter in enumerate(LETTERS)}
+        self.positions |= {label.upper(): position for position, label in enumerate(own_labels)}
+
+    def accept_indices(self) -> None:
+        """A number that is no option's text then counts from 0."""
+        for position in range(len(self.texts)):
+            if str(position) not in self.texts:
+                self.positions.setdefault(str(position), position)
+
+    def boxed(self, text: str) -> list[int]:
+        return self.at_start(text)
+
+    def at_start(self, text: str) -> list[int]:
+        position, end = self._option_at_start(text)
+        if position is None:
+            return []
+        also = ALSO.match(text, end)
+        if also:
+            return [position, *self.at_start(text[also.end() :])]
+        return [position]
+
+    def at_end(self, text: str) -> list[int]:
+        labels = LAST_LABELS.search(text)
+        if labels and labels[2] in self.positions:
+            return [self.positions[label] for label in labels.groups() if label]
+        for position, option in self._longest_first():
+            if regex.search(rf"(?<!{IN_A_WORD}){regex.escape(option)}\Z", text, regex.I | regex.V1):
+                return [position]
+        return []
+
+    def fallback(self, text: str) -> list[int]:
+        """The option that the text is or opens with, or else all those whose letters it names."""
+        if text.strip().upper() in self.positions:
+            return [self.positions[text.strip().upper()]]
+        if text in self.texts:
+            return [self.texts.index(text)]
+        equal = [position for position, option in enumerate(self.texts) if exact_match(text, option)]
+        if equal:
+            return equal
+        position, end = self._option_at_start(text)
+        if position is not None and SET_OFF.match(text, end) and not self._goes_through_the_options(text):
+            return self.at_start(text)
+        letters = LETTERS[: len(self.texts) or USUAL_LETTERS]
+        return [self.positions[letter] for letter in ALONE.findall(text) if letter in letters]
+
+    def _option_at_start(self, text: str) -> tuple[int | None, int]:
+        """Its position, and where it ends in the text. Of a label and an option's text, the longer one counts."""
+        start = len(text) - len(without_lead_in(text))
+        found: tuple[int | None, int] = (None, 0)
+        label = LABEL.match(text, start)
+        if label and label[0].upper() in self.positions:
+            found = (self.positions[label[0].upper()], label.end())
+        for position, option in self._longest_first():
+            words = regex.escape(regex.sub(rf"\A{ARTICLE}", "", without_lead_in(option), flags=regex.I) or option)
+            spelt = regex.compile(rf"{ARTICLE}?{words}{WORD_END}", regex.I | regex.V1).match(text, start)
+            if spelt and spelt.end() > found[1]:
+                return position, spelt.end()
+        return found
+
+    def _longest_first(self) -> list[tuple[int, str]]:
+        options = [(position, text.strip().rstrip(".")) for position, text in enumerate(self.texts)]
+        return sorted((option for option in options if option[1]), key=lambda option: -len(option[1]))
+
+    def _goes_through_the_options(self, text: str) -> bool:
+        """As "A. Too small. B. Too old." does, which does not pick A."""
+        listed = [self.positions[label] for label in LISTED.findall(text) if label in self.positions]
+        return listed[:2] == [0, 1]
+
+    def picked(self, text: str) -> int | None:
+        return final_answer(unicodedata.normalize("NFKC", text), self)
+
+
+def options_of(example: Columns) -> tuple[list[str], list[str]]:
+    """The options' own labels, if they have any, and their texts."""
+    columns = {plain_name(name): value for name, value in example.items()}
+    given = plain(columns.get("choices")) or plain(columns.get("options"))
+    if isinstance(given, str):  # a cell of a CSV file
+        given = literal(given)
+    labels = []
+    texts = []
+    if isinstance(given, Mapping) and "text" in given:  # as ARC has them
+        labels = given.get("label", [])
+        texts = given["text"]
+    elif isinstance(given, Mapping):
+        labels = [label for label, text in given.items() if text is not None]
+        texts = [given[label] for label in labels]
+    elif isinstance(given, list) and all(isinstance(option, Mapping) and "text" in option for option in given):
+        labels = [option["label"] for option in given if "label" in option]
+        texts = [option["text"] for option in given]
+    elif isinstance(given, list):
+        texts = given
+    return [str(label) for label in labels], [unicodedata.normalize("NFKC", str(text)) for text in texts]
+
+
+def references_are_indices(examples: Sequence[Columns]) -> bool:
+    """Decided for the whole column, since on one row "1" can be both an index and an option's text."""
+    as_index = []
+    as_named = []
+    for example in examples:
+        reader = OptionReader(example)
+        for reference in example["references"]:
+            index = _index(reference, reader)
+            if index is None or reference.strip() in reader.labels:
+                return False
+            as_index.append(index)
+            as_named.append(reader.picked(reference))
+    if None in as_named or as_named == as_index:
+        return bool(as_index)
+    raise ValueError(
+        "choice_match cannot tell whether the references are indices from 0 or the options' own texts, since each of "
+        "them could be either; give the references as letters"
+    )
+
+
+def _index(reference: str, reader: OptionReader) -> int | None:
+    digits = reference.strip().removesuffix(".0")
+    if digits.isdecimal() and int(digits) < len(reader.texts):
+        return int(digits)
+    return None
+
+
+class ChoiceMatch:
+    """`choice_match` for one column of references. Without the column, each example is taken as all there is."""
+
+    def __init__(self, examples: Sequence[Columns] | None = None) -> None:
+        self.by_index = None if examples is None else references_are_indices(examples)
+
+    def _reader(self, example: Columns) -> tuple[OptionReader, bool]:
+        by_index = self.by_index
+        if by_index is None:
+            by_index = references_are_indices([example])
+        reader = OptionReader(example)
+        if by_index:
+            reader.accept_indices()
+        return reader, by_index
+
+    def scores(self, prediction: str, example: Columns) -> list[float]:
+        reader, by_index = self._reader(example)
+        picked = reader.picked(prediction)
+        scores = []
+        for reference in example["references"]:
+            wanted = _index(reference, reader) if by_index else reader.picked(reference)
+            if wanted is None:
+                raise ValueError(
+                    "choice_match needs a letter as the reference, or an option's label or text from a `choices` "
+                    f"column, or on every row an index into that column, counted from 0; got {reference!r:.80}"
+                )
+            scores.append(float(picked == wanted))
+        return scores
+
+    def answer(self, prediction: str, example: Columns) -> str | None:
+        reader, _ = self._reader(example)
+        position = reader.picked(prediction)
+        if position is None:
+            return None
+        if position < len(reader.labels):
+            return reader.labels[position]
+        return LETTERS[position]

@@ -7,7 +7,6 @@ from typing import Any
 
 import regex
 
-ARTICLES = ("a", "an", "the")
 UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 # A letter of a script without spaces, with its marks; or a run of any other letters, digits and marks.
 WORD = regex.compile(
@@ -25,6 +24,11 @@ PUNCTUATION = regex.compile(
     regex.V1,
 )
 INSIDE_WORD = regex.compile(r"(?<=\p{L})['’](?=\p{L})|(?<=\b\p{L})\.(?=\p{L}\b)|(?<=\d),(?=\d{3}(?!\d))")
+# An article stands right before a word. The "A" of "A, C", "A C" or "A-list" is a letter.
+ARTICLE = regex.compile(
+    r"(?<![\w'’.])(?:(?i:the|an)(?:\s+|-)|a(?:\s+|-)|A\s+(?!\p{Lu}(?![\w'’-])))(?=[\"'“‘(\[*`\p{Sc}#]*\w)"
+)
+SENTENCE_BREAK = regex.compile(r" ?<n> ?")  # Pegasus writes it for a line break
 
 
 def composed(text: str) -> str:
@@ -58,6 +62,9 @@ def _scorer(kind: str, stem: bool, stock: bool) -> Any:
 
 
 def rouge(prediction: str, reference: str, *, kind: str, stem: bool, stock: bool) -> float:
+    if not stock:
+        prediction = SENTENCE_BREAK.sub("\n", prediction)
+        reference = SENTENCE_BREAK.sub("\n", reference)
     if kind == "rougeLsum" and not stock:
         prediction = _one_sentence_a_line(prediction)
         reference = _one_sentence_a_line(reference)
@@ -80,10 +87,11 @@ def exact_match(prediction: str, reference: str) -> float:
 
 
 def _without_first_article(text: str) -> list[str]:
-    words = answer_words(text)
-    if len(words) > 1 and words[0] in ARTICLES:
-        return words[1:]
-    return words
+    text = composed(text)
+    article = ARTICLE.search(text)
+    if article and not WORD.search(text, endpos=article.start()):
+        text = text[: article.start()] + text[article.end() :]
+    return answer_words(text)
 
 
 def exact_match_strict(prediction: str, reference: str) -> float:
@@ -100,9 +108,7 @@ def f1(prediction: str, reference: str) -> float:
 
 
 def _word_counts(text: str) -> Counter[str]:
-    """Without articles, except that "vitamin a" keeps its last word."""
-    words = answer_words(text)
-    return Counter([word for word in words[:-1] if word not in ARTICLES] + words[-1:])
+    return Counter(answer_words(ARTICLE.sub("", composed(text))))
 
 
 def _grams(text: str, size: int) -> list[tuple[str, ...]]:

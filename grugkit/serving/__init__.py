@@ -4,4 +4,15 @@ So they import only the standard library, torch, transformers (4.51 or later) wi
 """
 
 # The order in the exported file. While a module is being loaded, it can use only the modules before it.
-MODULES = ("endpoint", "penalties", "parameters", "profile", "checkpoint", "prompts", "requests", "jobs", "server")
+MODULES = (
+    "endpoint",
+    "penalties",
+    "parameters",
+    "profile",
+    "checkpoint",
+    "prompts",
+    "requests",
+    "replies",
+    "jobs",
+    "server",
+)

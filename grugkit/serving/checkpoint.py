@@ -24,6 +24,7 @@ WEIGHT_FILES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
+CANNOT_BE_MERGED = ("ADAPTION_PROMPT", "POLY", "XLORA")  # nor can adapters with virtual tokens
 ROOM_TO_WORK = 1.25  # times the weights
 MODEL_MARKERS = ("config.json", "adapter_config.json", "tokenizer_config.json")
 
@@ -86,19 +87,20 @@ def _has_file(name: str, file: str, revision: str | None) -> bool:
 
 
 def _hub_file(name: str, file: str, revision: str | None, make_sure: bool = True) -> Path | None:
+    if Path(name).is_dir():
+        path = Path(name) / file
+        return path if path.is_file() else None
     try:
-        found = transformers.utils.cached_file(
-            name, file, revision=revision, token=hub_token(), _raise_exceptions_for_missing_entries=False
-        )
+        return Path(transformers.utils.cached_file(name, file, revision=revision, token=hub_token()))
     except OSError as error:
-        if "gated" not in str(error).lower():
+        if isinstance(error.__cause__, huggingface_hub.errors.GatedRepoError):
+            raise OSError(
+                f"{name} is gated. Ask for access on its Hub page, then set {TOKEN_VARIABLES[0]} to a token of that "
+                "account (on an endpoint: Settings, Environment variables)."
+            ) from None
+        wrong_name = huggingface_hub.errors.RepositoryNotFoundError | huggingface_hub.errors.RevisionNotFoundError
+        if isinstance(error.__cause__, wrong_name):
             raise
-        raise OSError(
-            f"{name} is gated. Ask for access on its Hub page, then set {TOKEN_VARIABLES[0]} to a token of that "
-            "account (on an endpoint: Settings, Environment variables)."
-        ) from None
-    if found:
-        return Path(found)
     if make_sure and _has_file(name, file, revision):
         raise OSError(f"{name} has {file}, and the Hub did not send it; try again later")
     return None
@@ -108,7 +110,13 @@ def find_weights(own: Place, profile: Profile, revision: str | None = None) -> t
     """Where the base weights are, and whether `own` holds an adapter for them."""
     adapter = _hub_file(own.name, "adapter_config.json", own.revision)
     if adapter:
-        trained_on = json.loads(adapter.read_bytes()).get("base_model_name_or_path")
+        config = json.loads(adapter.read_bytes())
+        if config.get("num_virtual_tokens") or config.get("peft_type") in CANNOT_BE_MERGED:
+            raise ValueError(
+                f"{own.name} holds a {config['peft_type']} adapter, which cannot be merged into its model's weights "
+                "as LoRA can. Load it with peft in a handler.py of your own, and use gk.load_handler."
+            )
+        trained_on = config.get("base_model_name_or_path")
         if not (profile.weights or trained_on):
             raise ValueError(f"the adapter in {own.name} names no base model; set `weights` in the profile")
         if profile.weights and trained_on and profile.weights != trained_on:
@@ -272,6 +280,15 @@ def with_adapter(model: Any, name: str, is_quantised: bool, **options: Any) -> A
     """The model with a PEFT adapter applied."""
     import peft
 
+    embeddings = model.get_input_embeddings()
+    place = next(path for path, module in model.named_modules() if module is embeddings).rpartition(".")[2]
+    for key, tensor in peft.load_peft_weights(name, device="cpu", **options).items():
+        is_saved = key.endswith((f".{place}.weight", f".{place}.base_layer.weight", ".lm_head.weight"))
+        if is_saved and len(tensor) != embeddings.num_embeddings:  # it was trained with added tokens
+            known = embeddings.num_embeddings
+            embeddings = model.resize_token_embeddings(len(tensor), mean_resizing=False)
+            for layer in (embeddings, model.get_output_embeddings()):  # rows that it lacks would otherwise be random
+                layer.weight.data[known:] = layer.weight.data[:known].mean(0)
     adapted = peft.PeftModel.from_pretrained(model, name, **options)
     if is_quantised:  # merging would round the adapter into these weights
         return adapted.get_base_model()
@@ -313,7 +330,8 @@ def tokenizer_for_version_4(place: Place) -> tuple[str, dict[str, Any]]:
 
 def check_fit(profile: Profile, config: Any, tokenizer: Any) -> None:
     """Refuse a profile that was written for another model, naming every field to replace."""
-    size = getattr(config.get_text_config(decoder=True), "vocab_size", len(tokenizer))
+    size = getattr(config.get_text_config(decoder=True), "vocab_size", 0)
+    size = max(size, len(tokenizer))  # an adapter may add tokens
     faults = {}
     for name in ("eos_token_id", "pad_token_id", "bos_token_id"):
         for token in as_ids(getattr(profile, name)):

@@ -11,6 +11,7 @@ import transformers
 from .parameters import Setting, log
 from .penalties import penalised
 from .prompts import Prompt
+from .replies import AnswerStop
 
 
 class Job(NamedTuple):
@@ -35,6 +36,13 @@ def stop_criteria_for(tokenizer: Any, strings: tuple[str, ...]) -> Any:
 
 def stop_criteria(job: Job, tokenizer: Any) -> Any:
     return stop_criteria_for(tokenizer, tuple(job.keywords.get("stop_strings") or ()))
+
+
+def answer_stop(job: Job, tokenizer: Any, start: int = 0) -> Any:
+    """The criterion that ends a job at a stop string in its answer, or None. Its new tokens begin at `start`."""
+    if not job.keywords.get("answer_stop"):
+        return None
+    return AnswerStop(tokenizer, start=start, **job.keywords["answer_stop"])
 
 
 @contextlib.contextmanager
@@ -73,9 +81,10 @@ def run_generate(model: Any, tokenizer: Any, job: Job) -> tuple[int, ...]:
     keywords = penalised({"use_cache": True, **job.keywords, "stop_strings": None}, start)
     if isinstance(keywords.get("watermarking_config"), dict):
         keywords["watermarking_config"] = transformers.WatermarkingConfig(**keywords["watermarking_config"])
-    criteria = stop_criteria(job, tokenizer)
+    keywords.pop("answer_stop", None)
+    criteria = [each for each in (stop_criteria(job, tokenizer), answer_stop(job, tokenizer, start)) if each]
     if criteria:
-        keywords["stopping_criteria"] = transformers.StoppingCriteriaList([criteria])
+        keywords["stopping_criteria"] = transformers.StoppingCriteriaList(criteria)
     if keywords.get("token_healing"):
         keywords["tokenizer"] = tokenizer
     with seeded(job.seed, ids.device), torch.no_grad():

@@ -149,6 +149,13 @@ def coerce(name: str, value: Any) -> Any:
     return json.loads(text)
 
 
+def coerce_change(name: str, value: Any) -> Any:
+    """As `coerce`, for a value that `spell_out` will read. That must see a None, which asks for no way of decoding."""
+    if value is None and name in ("temperature", "num_beams"):
+        return None
+    return coerce(name, value)
+
+
 def check_text(what: str, text: str) -> None:
     try:
         text.encode()
@@ -203,7 +210,8 @@ def as_number(value: Any) -> float | None:
 
 def spell_out(changes: Mapping[str, Any], temperature_samples: bool = True) -> Setting:
     """Add what `changes` imply and do not name: a temperature samples, sampling has one beam, beams do not sample."""
-    changes = dict(changes)
+    switched_off = {name: OFF[name] for name in ("temperature", "num_beams") if changes.get(name, 0) is None}
+    changes = {name: value for name, value in changes.items() if name not in switched_off}
     if changes.get("temperature") == 0:
         del changes["temperature"]
         changes["do_sample"] = False
@@ -215,7 +223,7 @@ def spell_out(changes: Mapping[str, Any], temperature_samples: bool = True) -> S
         changes.setdefault("do_sample", True)
     if changes.get("do_sample"):
         changes.setdefault("num_beams", 1)
-    return changes
+    return changes | switched_off
 
 
 def overlay(base: Mapping[str, Any], changes: Mapping[str, Any]) -> Setting:

@@ -13,7 +13,19 @@ from typing import Any, NoReturn
 
 import transformers
 
-from .parameters import LIBRARY, NUMBERS, OFF, PARAMETERS, SAME_LENGTH, Setting, coerce, is_active, overlay, spell_out
+from .parameters import (
+    LIBRARY,
+    NUMBERS,
+    OFF,
+    PARAMETERS,
+    SAME_LENGTH,
+    Setting,
+    coerce,
+    coerce_change,
+    is_active,
+    overlay,
+    spell_out,
+)
 
 CONFIG_NAME = "handler_config.json"
 FORMAT_VERSION = 1
@@ -107,10 +119,10 @@ class Profile:
 
         for field in dataclasses.fields(self):
             store(field.name, _checked_field(field, getattr(self, field.name)))
-        for name in ("defaults", "locked"):
+        for name, convert in (("defaults", coerce_change), ("locked", coerce)):
             values = getattr(self, name)
             _check_names(name, values, PARAMETERS, "a parameter of generate")
-            store(name, Frozen({key: coerce(key, value) for key, value in values.items()}))
+            store(name, Frozen({key: convert(key, value) for key, value in values.items()}))
         self._validate()
         store("chat_options", Frozen(coerce("chat_options", self.chat_options)))
         store("shots", tuple(_checked_shot(shot, self.fields) for shot in self.shots))

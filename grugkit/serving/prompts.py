@@ -1,6 +1,10 @@
 """From an input to the token ids of its prompt."""
 
 import bisect
+import contextlib
+import copy
+import functools
+import json
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -151,8 +155,11 @@ class Prompter:
 
     def _apply_chat_template(self, turns: list[dict], tools: Any) -> str:
         options = {"chat_template": self.profile.chat_template, "tools": tools, **self.profile.chat_options}
+        render = functools.partial(self.tokenizer.apply_chat_template, add_generation_prompt=True, tokenize=False)
         try:
-            return self.tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False, **options)
+            with contextlib.suppress(TypeError):  # a few templates join the arguments as text
+                return render(with_arguments_as_objects(turns), **options)
+            return render(turns, **options)
         except Exception as error:  # a template can raise any kind
             without_system = [turn for turn in turns if turn["role"] != "system"]
             if len(without_system) in (0, len(turns)):
@@ -216,6 +223,18 @@ class Prompter:
             if message.get("content"):
                 message["content"] = trim(message["content"])
         return Input({name: trim(text) for name, text in input.fields.items()}, messages, input.tools)
+
+
+def with_arguments_as_objects(turns: list[dict]) -> list[dict]:
+    """OpenAI's clients write a tool call's arguments as JSON text, and chat templates expect an object."""
+    turns = copy.deepcopy(turns)
+    for turn in turns:
+        for call in turn.get("tool_calls") or ():
+            function = call.get("function", call)
+            if isinstance(function.get("arguments"), str):
+                with contextlib.suppress(ValueError):
+                    function["arguments"] = json.loads(function["arguments"] or "{}")
+    return turns
 
 
 def _is_message(message: Any) -> bool:

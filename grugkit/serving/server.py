@@ -1,7 +1,6 @@
 """From a request to its reply."""
 
 import math
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -23,10 +22,14 @@ from .parameters import (
 )
 from .profile import Profile, Resolver
 from .prompts import Prompt, Prompter
+from .replies import before_stop, opens_reasoning, special_tokens_in, split_reasoning, text_of_reasoner
 from .requests import Request, parse_request
 
 # What cancels a value of the model's generation config. A parameter that is not named here takes None.
 NEUTRAL = {**OFF, **LIBRARY, "min_p": None, "min_length": None}
+# What configs call the most positions. The first that a model has counts.
+DECODER_LIMITS = ("max_decoder_position_embeddings", "max_position_embeddings", "max_seq_len", "max_target_positions")
+ENCODER_LIMITS = ("max_encoder_position_embeddings", "max_position_embeddings", "max_source_positions")
 
 
 class Server:
@@ -39,8 +42,9 @@ class Server:
         self.profile = profile
         self.prompter = Prompter(tokenizer, profile)
         self.seq2seq = bool(model.config.is_encoder_decoder)
-        positions = getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None)
-        self.context = min(profile.context or math.inf, positions or math.inf)
+        decoder_positions, encoder_positions = position_limits(model)
+        self.context = min(profile.context or math.inf, decoder_positions)
+        self.encoder_context = min(profile.context or math.inf, encoder_positions)
         self.resolver = Resolver(profile, configured_parameters(model.generation_config), self.seq2seq)
         self.token_ids = self._token_ids()
         self._special_tokens = special_tokens_in(profile.think_tags, tokenizer)
@@ -65,7 +69,7 @@ class Server:
         """The most tokens that a prompt may have under this setting."""
         limit = self.profile.max_input_tokens
         if self.seq2seq:
-            return min(limit or math.inf, self.context)
+            return min(limit or math.inf, self.encoder_context)
         if limit:
             return min(limit, self.context - 1)
         new_tokens = setting.get("max_new_tokens", 1)
@@ -92,7 +96,14 @@ class Server:
         if self.context == math.inf:  # nothing else bounds this model's time and memory
             self.profile.check_limit("tokens", max(len(prompt.ids), keywords["max_new_tokens"]))
         keywords["max_new_tokens"] = min(keywords["max_new_tokens"], self.context - start)
-        if self.profile.stop:
+        if self.profile.stop and self.profile.think_tags:
+            tags = self.profile.think_tags
+            keywords["answer_stop"] = {
+                "stops": self.profile.stop,
+                "tags": tags,
+                "opened": opens_reasoning(prompt.text, tags),
+            }
+        elif self.profile.stop:
             keywords["stop_strings"] = [*self.profile.stop, *(setting.get("stop_strings") or ())]
         if not setting["do_sample"]:
             seed = None
@@ -101,7 +112,11 @@ class Server:
     def read(self, job: Job, tokens: Sequence[int]) -> dict[str, Any]:
         """Everything that a reply can say about one generation. `answer` is the text that is scored."""
         profile = self.profile
-        text = before_stop(self.tokenizer.decode(tokens, skip_special_tokens=True), profile.stop)
+        if profile.think_tags:
+            opened = opens_reasoning(job.prompt.text, profile.think_tags)
+            text, tagged = text_of_reasoner(tokens, self.tokenizer, profile.stop, profile.think_tags, opened)
+        else:
+            text = before_stop(self.tokenizer.decode(tokens, skip_special_tokens=True), profile.stop)
         full_text = job.prompt.text + text
         if profile.strip_output:
             text = text.strip()
@@ -109,9 +124,7 @@ class Server:
         values: dict[str, Any] = {"text": text, "think": "", "answer": text, "full_text": full_text}
         values |= {"new_tokens": len(tokens), "think_cut_off": False}
         if profile.think_tags:
-            if self._special_tokens:
-                text = before_stop(self.tokenizer.decode(tokens), profile.stop)
-            values |= split_reasoning(text, job.prompt.text, profile.think_tags, self._special_tokens)
+            values |= split_reasoning(tagged, job.prompt.text, profile.think_tags, self._special_tokens)
         return values
 
     def _token_ids(self) -> Setting:
@@ -197,29 +210,21 @@ class Server:
             raise ValueError(f"cannot generate with {named}: {error!s:.500}") from error
 
 
-def before_stop(text: str, stops: Sequence[str]) -> str:
-    for stop in stops:
-        text = text.partition(stop)[0]
-    return text
+def position_limits(model: Any) -> tuple[float, float]:
+    """The most positions that the model's decoder takes, and the most that its encoder does."""
+    config = model.config
+    decoder = _first_limit([config.get_text_config(decoder=True), config], DECODER_LIMITS)
+    if not config.is_encoder_decoder:
+        return decoder, math.inf
+    own_config = getattr(config, "encoder", config)
+    encoder = _first_limit([getattr(own_config, "text_config", own_config)], ENCODER_LIMITS)
+    positions = getattr(getattr(model.get_encoder(), "embeddings", None), "position_embeddings", None)
+    padding = getattr(positions, "padding_idx", None)
+    if padding is not None:  # RoBERTa counts positions from after it
+        encoder -= padding + 1
+    return decoder, encoder
 
 
-def special_tokens_in(tags: Sequence[str], tokenizer: Any) -> list[str]:
-    """All special tokens, longest first, if a tag holds one of them. Then decoding must keep them, to keep the tag."""
-    if not tags:
-        return []
-    special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
-    if not any(token in tag for token in special for tag in tags):
-        return []
-    return sorted(special, key=len, reverse=True)
-
-
-def split_reasoning(text: str, prompt: str, tags: Sequence[str], special: Sequence[str]) -> dict[str, Any]:
-    """Part the reasoning from the answer, and remove the tags and the `special` tokens from both."""
-    opening, closing = tags
-    think, closed, answer = text.partition(closing)
-    cut_off = not closed and (opening in text or prompt.rstrip().endswith(opening.rstrip()))
-    if not closed and not cut_off:
-        think = ""
-        answer = text
-    markup = re.compile("|".join(map(re.escape, [opening, *special])))
-    return {"think": markup.sub("", think).strip(), "answer": markup.sub("", answer).strip(), "think_cut_off": cut_off}
+def _first_limit(configs: Sequence[Any], names: Sequence[str]) -> float:
+    limits = (getattr(config, name, None) for name in names for config in configs)
+    return next(filter(None, limits), math.inf)

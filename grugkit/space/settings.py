@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ..serving.parameters import PARAMETERS, Setting, coerce, is_active, spell_out
+from ..serving.parameters import PARAMETERS, Setting, coerce_change, is_active, spell_out
 from ..serving.profile import Profile, Resolver, suggestion
 from ..serving.requests import STOP_NAMES, clamp, is_locked
 from .prompts import PROMPT_AXES, as_axis, checked_value, decoding_of, own_value, prompt_of
@@ -48,9 +48,9 @@ def checked(values: Mapping[str, Any], resolver: Resolver) -> Setting:
         if name not in PARAMETERS:
             hint = suggestion(name, [*PARAMETERS, *PROMPT_AXES])
             raise ValueError(f"{name!r} is not a generation parameter that a handler config can hold{hint}")
-        value = coerce(name, value)
+        value = coerce_change(name, value)
         changes[name] = value
-        if name in profile.clamps and clamp(value, *profile.clamps[name]) != value:
+        if name in profile.clamps and value is not None and clamp(value, *profile.clamps[name]) != value:
             raise ValueError(
                 f"{name}={value} is outside the profile's clamps, {profile.clamps[name]}; widen them or keep within"
             )
@@ -72,7 +72,7 @@ def _own_name(name: str, profile: Profile) -> str:
 def with_implied(point: Setting) -> Setting:
     """As `spell_out` does for a request, and besides: one beam is greedy, unless the point asks for sampling."""
     changes = spell_out(point)
-    if "num_beams" in point:
+    if point.get("num_beams") is not None:
         return {"do_sample": False, **changes}
     return changes
 
@@ -167,7 +167,7 @@ def plan(space: Sequence[Grid], resolver: Resolver) -> Plan:
 
 
 def has_effect(name: str, value: Any, setting: Setting) -> bool:
-    return is_active(name, setting) or (name == "temperature" and value == 0)
+    return is_active(name, setting) or (name == "temperature" and value in (0, None))
 
 
 def default_space(resolver: Resolver) -> list[Grid]:

@@ -17,6 +17,7 @@ from ..profiles import LOADING_FIELDS
 from ..serving.parameters import Setting
 from ..space import decoding_of
 from .evaluator import REPLAYS, Evaluator, Settings
+from .planning import check_measurable
 
 
 def confirm(run: Run, evaluator: Evaluator, setting: Setting, server: ModelBackend | None = None) -> None:
@@ -37,6 +38,8 @@ def confirm(run: Run, evaluator: Evaluator, setting: Setting, server: ModelBacke
     else:
         measured_by = _evaluator_on(server, run, evaluator, pair)
         with measured_by.backend.opened():
+            for caution in measured_by.recognise(examples, [run.with_shots(each) for each in pair.values()]):
+                warn(caution)
             rows = measured_by.evaluate(run, examples, pair, "Confirming")
         if run.simultaneous and is_new:  # the interval must allow for one more setting
             confirm(run, evaluator, setting)
@@ -67,7 +70,7 @@ def _evaluate_missing(
         rows, replays = evaluator.evaluate_held_out(run, examples, missing)
     elif missing:
         rows = evaluator.evaluate(run, examples, missing, "Confirming")
-    if run.simultaneous and evaluator.batch_can_change(Task(run.examples[0].columns, run.with_shots(setting), 0)):
+    if split == TUNING and evaluator.batch_can_change(Task(run.examples[0].columns, run.with_shots(setting), 0)):
         _, replays = evaluator.evaluate_held_out(run, examples[:REPLAYS], pair)
     return rows, replays
 
@@ -80,6 +83,7 @@ def _evaluator_on(server: ModelBackend, run: Run, evaluator: Evaluator, pair: Se
             )
         loading = {name: getattr(server.profile, name) for name in LOADING_FIELDS}
         server = server.with_profile(for_a_server(run.description).replace(**loading))
+    check_measurable(server, run.options.get("require"))
     stated = [name for setting in pair.values() for name in setting]
     for caution in server.check_settings(list(pair.values()), [], stated):
         warn(caution)

@@ -13,6 +13,7 @@ from ..common.messages import count, in_notebook, say
 from ..common.progress import Bar
 from ..evidence.run import Row, Run
 from ..examples.sameness import Example
+from ..examples.splits import TUNING
 from ..metrics import Metric
 from ..serving.parameters import Setting
 from ..space import Labels, prompt_of
@@ -56,9 +57,14 @@ class Evaluator:
                 shortened.append(example.id)
         return shortened
 
+    def recognise(self, examples: Sequence[Example], settings: Sequence[Setting]) -> list[str]:
+        """Have the back end settle which stored generations are its own. Returns what the user should know of that."""
+        tasks = (self._task(example, setting) for setting in settings for example in examples)
+        return self.backend.recognise(self.store, list(itertools.islice(tasks, MOST_TASKS)))
+
     def evaluate(self, run: Run, examples: Sequence[Example], settings: Settings, label: str) -> list[Row]:
         """A scored row for each generation. `label` heads the progress bar."""
-        as_served = run.simultaneous and run.options["as_served"]  # then these rows also give the verdict
+        as_served = run.verdict_split == TUNING and run.options["as_served"]  # then these rows also give the verdict
         return self._evaluate(run, examples, settings, label, lambda _: as_served)
 
     def evaluate_held_out(
@@ -168,6 +174,7 @@ class Evaluator:
     def _generate(self, keys: Mapping[Task, str], bar: Bar) -> Generator[tuple[Task, Generation], None, None]:
         """Each task with its generation: the stored ones, and then new ones, which are stored as they finish."""
         records = self.store.generations(set(keys.values()))
+        records |= self._from_earlier_releases({task: key for task, key in keys.items() if key not in records})
         self.reused |= records.keys() - self.generated
         stored = sum(key in records for key in keys.values())
         if stored:
@@ -197,6 +204,18 @@ class Evaluator:
                     bar.finished += 1
                     yield task, generation
         bar.reach(start + size)
+
+    def _from_earlier_releases(self, keys: Mapping[Task, str]) -> dict[str, Any]:
+        """Their generations hold, except those that a stop string ended before the answer began."""
+        earlier = {task: self.backend.earlier_key(task) for task in keys}
+        stored = self.store.generations({key for key in earlier.values() if key})
+        records = {}
+        for task, key in earlier.items():
+            if key and key in stored:
+                generation = self.backend.restore(task, stored[key])
+                if generation.text or generation.finish_reason == "length":
+                    records[keys[task]] = stored[key]
+        return records
 
     def _out_of_memory_message(self, ids: list[Any]) -> str:
         message = (

@@ -1,20 +1,24 @@
 """What a sweep tells the user on its way, and keeps as the run's notes."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import Any
 
 from ..common.messages import count, say, warn
-from ..evidence.run import BASELINE, Run
+from ..evidence.run import BASELINE, Row, Run
 from ..evidence.verdict import FEWEST_UNITS
 from ..examples.cells import is_record, transcript
+from ..examples.conversations import HISTORY_COLUMN, SYSTEM_COLUMNS, taken_apart
 from ..examples.files.rows import plain_name
 from ..examples.splits import TUNING, dependence
+from ..metrics import answer_column
 from ..serving.parameters import BEAMS_ONLY
 from .planning import SweepPlan
 
 LONG_REFERENCE = 80  # characters that a model is unlikely to match by skill
 BACKGROUND = {"context", "contexts", "passage", "document", "instruction", "choices", "options"}  # columns
+BACKGROUND |= {*SYSTEM_COLUMNS, HISTORY_COLUMN}
+MANY = 0.2  # of the outputs
 RECITED_SHARE = 0.02  # fewer can be luck, such as a reference that nearly copies its input
 
 
@@ -91,8 +95,57 @@ def about_the_examples(run: Run, prompt_columns: list[str], misfits: list[str], 
     for name in rows[0]:
         if plain_name(name) not in BACKGROUND or name in (*prompt_columns, run.options["group"]):
             continue
-        if any(row[name] and str(row[name]) not in transcript(row["input"]) for row in rows):
+        if any(_is_unseen(row, name) for row in rows):
             _tell(run, f"The model never sees the column {name!r}. If it should, name {{{name}}} in the template.")
+
+
+def _is_unseen(row: dict[str, Any], name: str) -> bool:
+    if not row[name] or row[name] == "[]" or str(row[name]) in transcript(row["input"]):
+        return False
+    added, _ = taken_apart(row)
+    return name not in added
+
+
+def about_the_outputs(run: Run) -> None:
+    """Say so if many outputs score 0 because there was nothing in them to score."""
+    total = len(run.rows)
+    empty = [row for row in run.rows if not row["output"].strip()]
+    if len(empty) >= MANY * total:
+        report = _caution if len(empty) > total / 2 else _tell
+        cause, _ = Counter(_why_empty(run, row) for row in empty).most_common(1)[0]
+        report(run, f"{len(empty):,} of {count(total, 'output')} are empty. {cause}")
+    for metric in run.metrics:
+        column = answer_column(metric.name)
+        unread = [row for row in run.rows if column in row and row[column] is None and row["output"].strip()]
+        if len(unread) < MANY * total:
+            continue
+        remedy = 'Ask in the prompt for a last line such as "The answer is ...".'
+        if sum(row["finish_reason"] == "length" for row in unread) > len(unread) / 2:
+            remedy = "Most of them were cut off, so raise max_new_tokens."
+        report = _caution if len(unread) > total / 2 else _tell
+        report(
+            run,
+            f"{metric.name} found no answer in {len(unread):,} of {count(total, 'output')}, which score 0, such as "
+            f"{unread[0]['output']!r:.80}. {remedy} The column {column} of results.outputs shows what it read.",
+        )
+
+
+def _why_empty(run: Run, row: Row) -> str:
+    stops = [*run.resolver.profile.stop, *(run.settings[row["setting"]].get("stop_strings") or ())]
+    reason = row["finish_reason"]
+    may_be_a_stop = reason == "stop" or (reason != "length" and "server" in run.description)  # not every server tells
+    if row.get("think_cut_off") and reason != "stop":
+        return "The reasoning never closed, so there is no answer; raise max_new_tokens."
+    if stops and may_be_a_stop:
+        return (
+            f"A stop string of {stops} ends a reply before its first word, as when replies begin with a line break. "
+            "End the template with what they begin with, or choose another stop string."
+        )
+    if reason == "content_filter":
+        return "The server's content filter withheld them."
+    if reason == "length":
+        return "They reached max_new_tokens with no visible text, as when a server hides the reasoning; raise it."
+    return "The model ended or refused its reply at once; check model.prompt(input), or set min_new_tokens."
 
 
 def about_memorising(run: Run) -> None:

@@ -122,6 +122,7 @@ def checked_metrics(metric: Any, plan: SweepPlan, require: Mapping[str, Any] | N
     taken = {*COLUMNS, *PARAMETERS, *SHARES, *space.prompt_of(settings[BASELINE])}
     if require:
         taken.add("meets")
+    taken |= {each.answer_column for each in metrics if each.answer_column}
     numeric = []
     for each in metrics:
         if each.name in taken:
@@ -135,6 +136,14 @@ def checked_metrics(metric: Any, plan: SweepPlan, require: Mapping[str, Any] | N
     numeric += dict.fromkeys(name for setting in settings for name in setting if name in (*NUMBERS, "shots"))
     bounds.check(bounds.parse(require), numeric)
     return metrics
+
+
+def check_measurable(backend: Backend, require: Mapping[str, Any] | None) -> None:
+    if "cut_off" in (require or {}) and not backend.knows_finish_reasons:
+        raise ValueError(
+            "require names 'cut_off', which cannot be measured, since this handler does not tell why a reply ended; "
+            "put a bound on 'new_tokens' instead"
+        )
 
 
 def divide(

@@ -43,8 +43,11 @@ class Scorer:
                 groups = list(same_output.values())
                 scores = self._score_texts(metric, texts, shown)
             for group, score in zip(groups, scores, strict=True):
+                values: Row = {metric.name: score}
+                if metric.answer_column:
+                    values[metric.answer_column] = metric.answer(group[0]["output"], examples[group[0]["id"]])
                 for row in group:
-                    row[metric.name] = score
+                    row.update(values)
         return scored
 
     def _score_samples(self, metric: Metric, rows: list[Row], example: Mapping[str, Any]) -> float:

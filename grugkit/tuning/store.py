@@ -61,6 +61,9 @@ class Store:
     def _value(self, query: str) -> Any:
         return self._db.execute(query).fetchone()[0]
 
+    def _has_table(self, name: str) -> bool:
+        return bool(self._db.execute("SELECT 1 FROM sqlite_master WHERE name = ?", (name,)).fetchone())
+
     def _is_new(self) -> bool:
         return not self._value("SELECT count(*) FROM sqlite_master") and not self._value("PRAGMA user_version")
 
@@ -134,7 +137,7 @@ class Store:
 
     def scores(self, keys: Iterable[str]) -> dict[str, float]:
         with self._explained():
-            if not self._value("SELECT count(*) FROM sqlite_master WHERE name = 'scores'"):
+            if not self._has_table("scores"):
                 return {}
             return dict(self._select("SELECT * FROM scores WHERE key IN ({})", keys))
 
@@ -143,6 +146,19 @@ class Store:
         with self._writing():
             self._db.execute("CREATE TABLE IF NOT EXISTS scores (key TEXT PRIMARY KEY, value REAL) WITHOUT ROWID")
             self._db.executemany("INSERT OR IGNORE INTO scores VALUES (?, ?)", values.items())
+
+    def probe_answers(self, server: str) -> list[Any]:
+        """What this server has answered to the prompt that identifies it, the latest first."""
+        with self._explained():
+            if not self._has_table("probes"):
+                return []
+            rows = self._db.execute("SELECT answer FROM probes WHERE server = ? ORDER BY rowid DESC", (server,))
+            return [json.loads(answer) for (answer,) in rows]
+
+    def add_probe_answer(self, server: str, answer: Any) -> None:
+        with self._writing():
+            self._db.execute("CREATE TABLE IF NOT EXISTS probes (server TEXT, answer TEXT, UNIQUE (server, answer))")
+            self._db.execute("INSERT OR REPLACE INTO probes VALUES (?, ?)", (server, json.dumps(answer)))
 
     def note_judged(self, examples: list[str], candidate: str, metric: str | None = None) -> int:
         """Record that these examples judged a candidate by a metric, and return how many other tries they have judged.

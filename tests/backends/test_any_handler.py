@@ -98,7 +98,7 @@ def test_a_pipeline_without_settings_makes_the_sweep_ask_which_baseline_is_serve
 
 def test_conversations_answered_in_another_shape_with_a_fresh_id_sweep_and_check(capsys):
     talks = [{"messages": [{"role": "user", "content": f"q{n}"}]} for n in range(3)]
-    with pytest.warns(UserWarning, match="works out max_new_tokens"):
+    with pytest.warns(UserWarning, match="max_new_tokens=8 for a text, and max_new_tokens=11 for a conversation"):
         results = sweep(gk.load_handler(folder := write("two_shapes")), talks, {"max_new_tokens": [2]})
     texts = [tiny.text_of(folder, CHAT.format("q0"), max_new_tokens=most) for most in (11, 2)]
     assert results.outputs["output"][:2].tolist() == texts

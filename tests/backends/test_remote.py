@@ -29,6 +29,7 @@ def server(monkeypatch):
 
 
 def connect(server, kind="vllm", **options):
+    server.kind = kind
     return gk.connect(server.url, kind=kind, **{"profile": PROFILE, **options})
 
 
@@ -55,13 +56,15 @@ def test_a_sweep_on_a_server_equals_one_on_the_tree(server, llama, examples, cha
     [
         ("openai", {}),
         ("vllm", {"top_k": 0, "min_p": 0, "repetition_penalty": 1, "min_tokens": 0}),
-        ("llama.cpp", {"top_k": 0, "min_p": 0, "repeat_penalty": 1, "repeat_last_n": -1}),
+        ("llama.cpp", {"top_k": 0, "min_p": 0, "repeat_penalty": 1, "repeat_last_n": 262_144}),
     ],
 )
 def test_every_value_is_sent_so_that_no_hidden_default_applies(server, kind, own):
     connect(server, kind, profile=PROFILE.replace(stop=["\n"])).generate("Hi")
     body = server.seen[-1][1]
     assert (body.pop("samplers", None) is not None) == (kind == "llama.cpp")
+    if kind == "llama.cpp":
+        own = own | {"verbose": True, "logprobs": True, "top_logprobs": 1}
     standard = {"temperature": 0, "top_p": 1, "presence_penalty": 0, "frequency_penalty": 0, "max_tokens": 6}
     assert body == {
         "model": "tiny",

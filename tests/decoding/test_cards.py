@@ -11,7 +11,7 @@ import tiny
 import torch
 from oracle import TEXTS, make_jobs, random_changes, run, tiny_server
 
-from grugkit.decoding.probe import probe_model
+from grugkit.decoding.probe import try_runners
 
 pytestmark = pytest.mark.skipif(
     sys.platform != "linux" or torch.backends.cuda.is_built(), reason="pretend cards need torch's CPU build for Linux"
@@ -32,7 +32,7 @@ def on_cards(kind, count, texts, changes):
     server = tiny_server(kind, seed=1)  # one in which generate has left nothing on the CPU
     with cards.pretend():
         cards.spread(server.model, tiny.SECOND_CARD[kind], count)
-        found = probe_model(server.model)
+        found = try_runners(server.model).result
         used = found.runner.__name__, len(found.memory())
         server.model.register_forward_pre_hook(lambda *_: counts.append(cards.crossings.copy()))
         outputs = run(server, jobs, max_rows=24)[0]

@@ -10,7 +10,7 @@ from oracle import TEXTS, check, make_jobs, random_changes, run, tiny_server
 
 import grugkit as gk
 from grugkit.decoding.pool import Pool
-from grugkit.decoding.probe import probe_model
+from grugkit.decoding.probe import try_runners
 from grugkit.handler import Profile, Server
 
 
@@ -50,7 +50,7 @@ def test_other_architectures_equal_generate(kind):
 def test_what_a_layer_asks_of_the_pool(kind, config):
     rng, server = random.Random(kind), tiny_server(kind, **config)
     check(server, TEXTS, [random_changes(rng) for _ in range(6)])
-    assert probe_model(server.model).runner is Pool
+    assert try_runners(server.model).result.runner is Pool
 
 
 @pytest.mark.parametrize(
@@ -141,7 +141,7 @@ def test_each_shared_token_is_computed_once():
     ]
     _, jobs = make_jobs(server, [opening + "abc", opening + "xy"], changes)
     seen = []
-    probe_model(server.model)  # its trial is no part of a sweep
+    try_runners(server.model)  # its trial is no part of a sweep
     server.model.get_input_embeddings().register_forward_pre_hook(lambda _, args: seen.append(args[0].numel()))
     _, work = run(server, jobs)
     assert sum(seen) == work.positions == (1 + len(opening)) + 3 + 2 + 2 * 8
@@ -203,4 +203,4 @@ def test_real_models_equal_generate(name):
     texts = ["What is the capital of France? Answer in one word.", "Summarize: The shop is shut on Monday for repairs."]
     with gk.load(name, device="cpu") as model:
         check(model.server, texts, [random_changes(rng) for _ in range(10)])
-        assert "t5" in name or probe_model(model.model).runner is Pool
+        assert "t5" in name or try_runners(model.model).result.runner is Pool

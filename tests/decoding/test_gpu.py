@@ -10,7 +10,7 @@ import grugkit as gk
 from grugkit.backends.own_handler import endpoint
 from grugkit.decoding import hardware
 from grugkit.decoding.pool import Pool
-from grugkit.decoding.probe import probe_model
+from grugkit.decoding.probe import try_runners
 
 pytestmark = pytest.mark.gpu
 PROFILE = gk.Profile(defaults={"max_new_tokens": 8})
@@ -23,7 +23,7 @@ def test_the_tree_equals_generate_on_cuda(kind, tmp_path, monkeypatch):
     rng, model = random.Random(kind), gk.load(tiny.save(tmp_path / "m", kind), dtype="float32")
     assert model.model.device.type == "cuda"
     check(model.server, TEXTS, [random_changes(rng) for _ in range(10)], max_rows=40)
-    assert kind not in DECODERS or probe_model(model.model).runner is Pool
+    assert kind not in DECODERS or try_runners(model.model).result.runner is Pool
 
 
 def test_as_served_the_export_gives_the_held_out_outputs(llama, examples):

@@ -9,7 +9,7 @@ from oracle import check, make_jobs, random_changes, run, tiny_server
 
 from grugkit.decoding import hardware, pool, scheduler, states
 from grugkit.decoding.pool import Pool
-from grugkit.decoding.probe import probe_model
+from grugkit.decoding.probe import try_runners
 from grugkit.decoding.slots import HIGH, LOW, POSITION, SLOT, Slots
 
 OPENING = "Longer than any window. "
@@ -37,7 +37,7 @@ def test_todays_models_equal_generate_while_prompts_enter_and_leave(kind, steps,
     monkeypatch.setitem(pool.PREFILL_TOKENS, "cpu", 24)
     rng, server = random.Random(kind), tiny_server(kind, seed=1)
     changes = [{"max_new_tokens": 30, "temperature": 1.0}, *(random_changes(rng) for _ in range(7))]
-    probe_model(server.model), steps.clear()
+    try_runners(server.model), steps.clear()
     check(server, TEXTS, changes, max_rows=6 + sum(change.get("num_beams", 1) for change in changes))
     staggered = [level for level, *_ in steps if len(set(level.trees)) > 1]
     assert len(staggered) > 20 and max(len(set(level.trees)) for level in staggered) < len(TEXTS)
@@ -48,7 +48,7 @@ def test_a_prompts_keys_and_values_are_held_once(kind, steps):
     server = tiny_server(kind)
     changes = [{"max_new_tokens": 6, "min_new_tokens": 6, "num_beams": beams} for beams in (1, 4, 8)]
     (job, *_) = jobs = make_jobs(server, TEXTS[2:3], changes)[1]
-    probe_model(server.model), steps.clear()
+    try_runners(server.model), steps.clear()
     run(server, jobs)
     level, table, per_slot = steps[-1]
     prompt = table[:, table[POSITION] < len(job.prompt.ids)]
@@ -81,7 +81,7 @@ def test_a_row_sees_the_slots_of_its_ancestors_and_no_others():
 @pytest.mark.parametrize("kind", ["llama", "qwen3_5"])
 def test_when_the_pool_runs_short_the_youngest_prompt_waits(kind, monkeypatch):
     server, sent_back, stores = tiny_server(kind), [], {}
-    found, preempt, with_room = probe_model(server.model), scheduler.Scheduler.preempt, states.with_room
+    found, preempt, with_room = try_runners(server.model).result, scheduler.Scheduler.preempt, states.with_room
     free = 400 * found.slot_bytes.total() + 12 * found.row_bytes.total()
     monkeypatch.setattr(hardware, "free_bytes", lambda _: 2 * free)
     monkeypatch.setattr(scheduler.Scheduler, "preempt", lambda *given: sent_back.append(preempt(*given)))
@@ -122,7 +122,7 @@ def test_a_wide_tree_costs_attention_in_step_with_its_rows(monkeypatch):
         scores[-1] += query[..., 0].numel() * keys.shape[2]
         return attention(query, keys, *rest, **options)
 
-    probe_model(server.model)
+    try_runners(server.model)
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", counted)
     for count in (50, 500):
         cases, _ = make_jobs(server, ["Hi"], [{"max_new_tokens": 12, "min_new_tokens": 12, "temperature": 9.0}])

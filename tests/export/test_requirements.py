@@ -30,7 +30,7 @@ def export(folder, setting=None, generation_config=False, **profile):
         ("llama", {"temperature": 0.5, "top_h": 0.4}, {}, "has no top_h"),
         ("llama", None, {"defaults": {"top_h": 0.4}}, "has no top_h"),
         ("llama", {"do_sample": True, "num_beams": 2}, {}, "samples beams differently"),
-        ("gemma2", None, {}, "soft cap"),
+        ("gemma2", None, {}, None),
         ("gemma2", None, {"attention": "eager"}, None),
     ],
 )
@@ -42,11 +42,20 @@ def test_what_the_pinned_transformers_cannot_serve_raises_the_version(kind, sett
 
 
 @pytest.mark.hub
-def test_gemma_2_with_eager_attention_serves_alike_on_both(pinned_transformers, tmp_path):
+def test_gemma_2_serves_what_was_measured_under_the_pinned_transformers(pinned_transformers, tmp_path):
     folder = tiny.save(tmp_path / "m", "gemma2", attn_logit_softcapping=0.5)
-    out, _ = export(folder, attention="eager")
-    new, old = (serve_elsewhere({out: [{"inputs": "Hi"}]}, path)["replies"] for path in (None, pinned_transformers))
-    assert new == old and new[0][0][0]["generated_text"]
+    results = gk.sweep(gk.load(folder, device="cpu"), [{"input": "Hi"}], [], metric=tiny.letters, holdout=0)
+    jobs = {results.export(handler, handler=handler): [{"inputs": "Hi"}] for handler in ("full", "plain")}
+    replies = serve_elsewhere(jobs, pinned_transformers)["replies"]
+    assert [reply[0][0]["generated_text"] for reply in replies] == [results.outputs["output"][0]] * 2
+
+
+def test_gemma_2_that_ran_without_its_soft_cap_is_warned_of():
+    model = gk.load((tiny.model("gemma2", attn_logit_softcapping=None), tiny.tokenizer()))
+    model.model.set_attn_implementation("sdpa")
+    results = gk.sweep(model, [{"input": "Hi"}], [], metric=tiny.letters, holdout=0)
+    with pytest.warns(UserWarning, match="soft cap"):
+        results.export("out")
 
 
 @pytest.mark.hub

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -71,11 +72,31 @@ def test_vllm(export, capsys):
     assert json.loads((folder / "generation_config.json").read_text()) == {
         "do_sample": True,
         "eos_token_id": [2, 7],
+        "presence_penalty": 0.3,
+        "frequency_penalty": 0,
         **defaults,
     }
     assert arguments_of(folder / "serve.sh", "vllm") == ["serve", "my model", "--generation-config", "an export"]
     assert request["body"].items() >= {"presence_penalty": 0.3, "stop": ["$(x)"], "max_tokens": 8}.items()
-    assert "no default for presence_penalty or stop_strings or the prompt" in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert "no default for stop_strings or the prompt" in said and "Only recent versions of vLLM" in said
+
+
+@pytest.mark.parametrize(
+    ("tags", "tools", "asked_for"),
+    [
+        (["<think>", "</think>"], None, ["--reasoning-parser"]),
+        ([], [{"type": "function", "function": {"name": "add"}}], ["--enable-auto-tool-choice", "--tool-call-parser"]),
+        ([], None, []),
+    ],
+)
+def test_the_script_asks_for_the_parsers_that_reasoning_and_tools_need(model, tags, tools, asked_for):
+    prompted = model.with_profile(model.profile.replace(think_tags=tags))
+    gk.sweep(prompted, [{"input": "Hi", "tools": tools}], [], metric=tiny.letters, holdout=0)
+    script = (gk.Results.open().export("vllm out", target="vllm") / "serve.sh").read_text()
+    assert re.findall(r"--[\w-]*(?:parser|choice)", script) == asked_for
+    flags = arguments_of(gk.Results.open().export("llama out", target="llama.cpp") / "serve.sh", "llama-server")
+    assert ("--jinja" in flags) == bool(asked_for)
 
 
 def test_a_model_in_memory_is_saved_under_the_tuned_generation_config():
@@ -90,7 +111,8 @@ def test_llama_cpp(export):
     model, *flags = arguments_of(folder / "serve.sh", "llama-server")
     assert model == "my model" and " ".join(flags) == (
         "--temp 0.5 --top-p 1.0 --top-k 20 --min-p 0.0 --repeat-penalty 1.2 --presence-penalty 0.3 "
-        "--frequency-penalty 0.0 --n-predict 8 --repeat-last-n -1 --samplers penalties;temperature;top_k;top_p;min_p"
+        "--frequency-penalty 0.0 --n-predict 8 --repeat-last-n 262144 "
+        "--samplers penalties;temperature;top_k;top_p;min_p"
     )
     assert request["path"] == "/v1/chat/completions" and request["body"]["repeat_penalty"] == 1.2
 
@@ -169,6 +191,12 @@ def test_tuned_on_the_tree_confirmed_on_llama_cpp_and_served_by_its_flags():
     results.confirm(greedy)
     with llama_server("llama-server") as url, gk.connect(url, kind="llama.cpp") as server:
         assert f"Both ran on model.gguf at {url}" in str(results.confirm(greedy, on=server))
+        question = "What is the capital of France?"
+        for chat, text in [(None, question), (False, model.prompt(question))]:
+            profile = gk.Profile(chat=chat, defaults={"temperature": 0, "max_new_tokens": 30})
+            space = [{"stop_strings": [[" is"], ["zebra"]]}, {"max_new_tokens": [2]}]
+            ended = gk.sweep(server.with_profile(profile), [{"input": text}], space, metric=tiny.letters, holdout=0)
+            assert ended.outputs["finish_reason"].tolist() == ["eos", "stop", "eos", "length"]
     rows = results.outputs.query("split == 'holdout' and repetition_penalty == 1.3")
     confirmed, on_tree = (rows[rows["on"].notna() == served].set_index("id")["output"] for served in (True, False))
     assert len(confirmed) > 3 and (confirmed == on_tree).mean() > 0.5

@@ -7,7 +7,7 @@ import pytest
 import grugkit as gk
 from grugkit.common.progress import Bar
 from grugkit.decoding import batch, pool
-from grugkit.decoding.probe import probe_model
+from grugkit.decoding.probe import try_runners
 from grugkit.tuning import store
 
 SPACE = {"max_new_tokens": [2, 24], "min_new_tokens": [2], "num_beams": [1, 3]}
@@ -22,7 +22,7 @@ def frames(model, monkeypatch):
         reach(bar, position)
         seen.append((bar.n / bar.total, bar.finished, str(bar), sum(positions)))
 
-    probe_model(model.model)
+    try_runners(model.model)
     model.model.get_input_embeddings().register_forward_pre_hook(lambda _, args: positions.append(args[0].numel()))
     monkeypatch.setattr(Bar, "reach", watched)
     monkeypatch.setattr(batch, "PROGRESS_SECONDS", 0)
@@ -59,7 +59,7 @@ def test_the_bar_names_the_leader_on_the_way(model, frames):
 
 def test_a_generation_is_stored_while_the_rest_of_its_example_runs(model, monkeypatch):
     monkeypatch.setattr(store, "LONGEST_WAIT", 0)
-    probe_model(model.model)
+    try_runners(model.model)
     counts = []
     model.model.register_forward_pre_hook(
         lambda *_: counts.extend(sqlite3.connect("s.db").execute("SELECT count(*) FROM generations").fetchone())

@@ -22,14 +22,23 @@ from ...common.progress import ProgressCallback, no_progress
 from ...decoding import hardware
 from ...decoding.engine import Engine
 from ...profiles import LOADING_FIELDS, as_profile
+from ...serving.checkpoint import as_ids
 from ...serving.jobs import Job, main_device
 from ...serving.parameters import OFF, Setting, coerce, spell_out
 from ...serving.profile import Profile, Resolver
 from ...serving.prompts import Prompt
 from ...serving.server import Server
 from ..prompts import given_for, prompt_columns, prompted
-from ..protocol import Generation, Options, Task
-from ..tokens import finish_reason, own_token_ids, reason_to_run_alone, stored_apart, tokenizer_fingerprint, undated
+from ..protocol import Generation, Memory, Options, Task
+from ..tokens import (
+    end_of_turn,
+    finish_reason,
+    own_token_ids,
+    reason_to_run_alone,
+    stored_apart,
+    tokenizer_fingerprint,
+    undated,
+)
 from .deployment import quantiser_of
 from .loading import Loaded, without_loading_noise
 from .ray import Cluster
@@ -37,6 +46,7 @@ from .ray import Cluster
 
 class LocalBackend:
     builds_prompts = True
+    knows_finish_reasons = True
     _runner: Engine | Cluster  # `for_sweep` sets it
 
     def __init__(self, loaded: Loaded, profile: Profile) -> None:
@@ -92,10 +102,26 @@ class LocalBackend:
         options: set[str] = set()
         for setting in settings:
             options.update(self._with_prompt_of(setting | {"shots": 0}).profile.chat_options)
-        return [
+        cautions = [
             f"No chat template reads {name!r} here, so that entry of chat_options has no effect."
             for name in sorted(options)
             if name not in self._chat_template
+        ]
+        return cautions + self._on_the_end_of_turn(settings[0])
+
+    def _on_the_end_of_turn(self, baseline: Setting) -> list[str]:
+        if self.profile.chat is False or not self.server.prompter.can_chat:
+            return []
+        token = end_of_turn(self.tokenizer, self.profile.chat_template)
+        eos = as_ids(baseline.get("eos_token_id") or self.server.token_ids["eos_token_id"])
+        if token is None or token in eos:
+            return []
+        marker = self.tokenizer.decode([token])
+        if marker in (*self.profile.stop, *(baseline.get("stop_strings") or ())):
+            return []
+        return [
+            f"The chat template ends a turn with {marker!r} (id {token}), and generation stops only at {eos}, so "
+            f"replies may run on. Use model.with_profile(model.profile.replace(eos_token_id={[*eos, token]}))."
         ]
 
     def for_sweep(self, options: Options) -> "LocalBackend":
@@ -149,11 +175,26 @@ class LocalBackend:
         return self._fingerprint
 
     def key(self, task: Task) -> str:
-        if self._undated:
-            with undated():
-                job = self._undated._job(task)
-        else:
-            job = self._job(task)
+        return self._key(task, self._job_for_key(task))
+
+    def earlier_key(self, task: Task) -> str | None:
+        """Under beams there is none, since a stop string may have ended any of the beams."""
+        if not (self.profile.stop and self.profile.think_tags) or task.setting["num_beams"] > 1:
+            return None
+        job = self._job_for_key(task)
+        stops = [*self.profile.stop, *(task.setting.get("stop_strings") or ())]
+        return self._key(task, job._replace(keywords=job.keywords | {"stop_strings": stops, "answer_stop": None}))
+
+    def recognise(self, store: Memory, tasks: Sequence[Task]) -> list[str]:
+        return []
+
+    def _job_for_key(self, task: Task) -> Job:
+        if not self._undated:
+            return self._job(task)
+        with undated():
+            return self._undated._job(task)
+
+    def _key(self, task: Task, job: Job) -> str:
         keywords = {name: value for name, value in job.keywords.items() if value is not None and value != OFF.get(name)}
         apart = stored_apart(task, self.identity, self._engine)
         return fingerprint(self.fingerprint(), (job.prompt.ids, keywords, job.seed), apart)
@@ -177,6 +218,7 @@ class LocalBackend:
             "tokenizer": tokenizer_fingerprint(self.tokenizer),
             "chats": self.server.prompter.can_chat,
             "quantiser": quantiser_of(self.model.config),
+            "attention": getattr(self.model.config, "_attn_implementation", None),
             "stand_in": self._loaded.stands_in,
         }
 
@@ -199,7 +241,7 @@ class LocalBackend:
         return self._by_prompt[key]
 
     def _request_input(self, example: Mapping[str, Any]) -> Any:
-        given = given_for(example, self.profile)
+        given = given_for(example, self.profile, self.server.prompter.can_chat)
         if example.get("tools") and "tools" not in self._chat_template:
             warn("the chat template leaves tools out, so the model never sees them; set `chat_template` in the profile")
         return given

@@ -65,6 +65,7 @@ class ProfileDeployment:
         self.profile = description["profile"]
         self.stand_in = description.get("stand_in", False)
         self.quantiser = description.get("quantiser")
+        self.attention = self.profile["attention"] or description.get("attention")
         self.defaults = defaults
         self.transformers_version = transformers_version
 
@@ -96,6 +97,6 @@ class ProfileDeployment:
             reasons.append(f"does not know {architecture} models")
         if self.quantiser and self.quantiser not in QUANTISERS:
             reasons.append(f"cannot load {self.quantiser} weights (add that quantiser's packages yourself)")
-        if architecture == "gemma2" and self.profile["attention"] != "eager":
+        if architecture == "gemma2" and self.attention != "eager":
             reasons.append("applies Gemma 2's soft cap to attention (tune with attention='eager' to run alike on both)")
         return reasons + unlike_pinned(setting, {*self.defaults, *self.profile["aliases"].values()})

@@ -63,6 +63,12 @@ def load(
 def _adopt(model: Any, tokenizer: Any, profile: Profile) -> Loaded:
     if not hasattr(model, "generate") or not hasattr(tokenizer, "decode"):
         raise TypeError("a pair must be (model, tokenizer), in that order, with a model that can generate")
+    adapter = getattr(model, "active_peft_config", None)
+    if adapter and adapter.is_prompt_learning:
+        raise ValueError(
+            f"the model has a {adapter.peft_type.value} adapter, whose virtual tokens an exported handler could not "
+            "add. Load it with peft in a handler.py of your own, and use gk.load_handler."
+        )
     check_fit(profile, model.config, tokenizer)
     if model.training:
         say("The model was in training mode, where dropout makes outputs random; it is now in eval mode.")

@@ -17,18 +17,25 @@ from ...common.fingerprints import file_digest, fingerprint
 from ...common.messages import say
 from ...common.progress import ProgressCallback, no_progress
 from ...decoding import hardware
-from ...examples.columns import for_template
+from ...examples.conversations import for_template
 from ...serving.jobs import Job
 from ...serving.parameters import SAMPLING_ONLY, Setting
 from ...serving.profile import Profile, Resolver
 from .. import forms
-from ..protocol import Generation, Identity, Options, Task
+from ..protocol import Generation, Identity, Memory, Options, Task
 from ..tokens import NO_WORKERS, identity_of, own_token_ids, reason_to_run_alone, stored_apart, undated
 from . import deployment, wrapper
 from .interceptor import GenerateCall
 from .probing import ASKED, PROBES, ProbedHandler
 from .runner import HandlerRequest, RequestRunner
-from .settings import check_overrides, facts_of, overrides_for, request_parameters
+from .settings import (
+    check_overrides,
+    defaults_for_chat,
+    defaults_for_long_inputs,
+    facts_of,
+    overrides_for,
+    request_parameters,
+)
 
 SOURCE_FILES = (".py", ".json", ".txt", ".jinja", ".yaml", ".yml", ".toml", ".model")
 
@@ -53,8 +60,8 @@ class HandlerBackend:
             self.identity = identity_of(probed.model, str(folder))
         self.profile = Profile(defaults=probed.defaults)
         self.resolver = Resolver(self.profile, {}, bool(probed.model and probed.model.config.is_encoder_decoder))
-        placeholders = forms.placeholders([probed.form, probed.chat_form])
-        self.prompt_columns = sorted(placeholders - {"input", "messages", "parameters"})
+        self.prompt_columns = forms.columns_in([probed.form, probed.chat_form])
+        self.knows_finish_reasons = not probed.is_opaque
         self._probed = probed
         self._engine = "auto"
         self._runner = RequestRunner(probed, "generate", None)
@@ -151,11 +158,7 @@ class HandlerBackend:
                 "applies a setting. Baseline values that it does not show are assumed to be transformers'; state them "
                 "with baseline=."
             ]
-        cautions = [
-            f"The handler works out {name} from each input. Settings with {name}={value}, which is what a short text "
-            "gets, leave that to it; any other value is fixed."
-            for name, value in self._facts["by_input"].items()
-        ]
+        cautions = self._on_varying_defaults()
         if "do_sample" in stated:
             stated = [*stated, "temperature"]
         unstated = [name for name in probed.unstated() if name not in stated]
@@ -168,6 +171,25 @@ class HandlerBackend:
             )
         if ASKED in forms.follow(probed.first.reply, probed.field):
             cautions.append("The handler's reply repeats the prompt, and the scores count that text; see gk.audit.")
+        return cautions
+
+    def _on_varying_defaults(self) -> list[str]:
+        if not self._facts["by_input"]:
+            return []
+        by_length = defaults_for_long_inputs(self.probed)
+        for_chat = defaults_for_chat(self.probed)
+        cautions = []
+        for name, value in self._facts["by_input"].items():
+            if name in by_length:
+                cautions.append(
+                    f"The handler works out {name} from each input. Settings with {name}={value}, which is what a "
+                    "short text gets, leave that to it; any other value is fixed."
+                )
+            else:
+                cautions.append(
+                    f"The handler has {name}={value} for a text, and {name}={for_chat[name]} for a conversation. "
+                    f"Settings that show {value} keep both; any other value holds for both."
+                )
         return cautions
 
     def _parameters(self, setting: Setting) -> Setting:
@@ -211,7 +233,7 @@ class HandlerBackend:
         return contextlib.nullcontext()
 
     def _given(self, task: Task) -> dict[str, Any]:
-        columns = for_template(task.example, self.prompt_columns)
+        columns = for_template(task.example, self.prompt_columns, takes_turns=bool(self.probed.chat_form))
         return {name: value for name, value in columns.items() if name != "references"}
 
     def _request(self, task: Task) -> HandlerRequest:
@@ -241,6 +263,12 @@ class HandlerBackend:
         alone = [reason_to_run_alone(task, self.identity) for task in tasks]
         for index, record in self._runner.run([self._request(task) for task in tasks], alone, on_progress):
             yield tasks[index], self.restore(tasks[index], record)
+
+    def earlier_key(self, task: Task) -> str | None:
+        return None
+
+    def recognise(self, store: Memory, tasks: Sequence[Task]) -> list[str]:
+        return []
 
     def restore(self, task: Task, record: Any) -> Generation:
         return Generation(record["output"], record["finish_reason"], record["new_tokens"], record)

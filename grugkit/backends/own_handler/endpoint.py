@@ -18,10 +18,23 @@ REMOVED_IN_VERSION_5 = {
         "Replace the pipeline with AutoModelForSeq2SeqLM and its generate"
     ),
     r"load_in_[48]bit": "Pass quantization_config=BitsAndBytesConfig(...) in place of load_in_*bit",
+    r"attribute '?(batch_)?encode_plus|as_target_tokenizer|prepare_seq2seq_batch": "Call the tokenizer itself",
+    r"AttributeError: $|BatchEncoding|'tokenizers.Encoding' object": (
+        "Pass return_dict=False to apply_chat_template, if you expect it to give a tensor"
+    ),
+    r"use_auth_token": "Pass token= in place of use_auth_token=",
+    r"modified the pretrained model configuration": "Set these on model.generation_config, and not on model.config",
+    r"import name .* from 'transformers|[Mm]odule (named )?'transformers|(Tokenizer|Backend|Config|Cache)\w*'? "
+    r"(object )?has no attribute": "Replace the name that it lacks",
 }
 NO_GPU = (
     r"not compiled with CUDA|no NVIDIA driver|No CUDA GPUs|CUDA.{0,20}(not available|required)|(needs|requires) a GPU"
 )
+
+
+def is_installed(path: str | os.PathLike) -> bool:
+    """Whether it lies among the installed packages. Debian and Colab keep them in dist-packages."""
+    return bool({"site-packages", "dist-packages"} & set(Path(path).parts))
 
 
 def handler_file(folder: str | os.PathLike) -> Path:
@@ -80,7 +93,8 @@ class Endpoint:
             yield
         finally:
             added = [entry for entry in sys.path if entry not in path]
-            libraries = [entry for entry in added if "site-packages" in str(entry)]  # some extend the path themselves
+            # Some libraries extend the path themselves.
+            libraries = [entry for entry in added if entry not in self._paths and is_installed(entry)]
             self._paths = [entry for entry in added if entry not in libraries]
             for name in sys.modules.keys() - before.keys() - self._modules.keys():
                 if self._is_own_module(name):

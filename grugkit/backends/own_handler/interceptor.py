@@ -37,7 +37,8 @@ class GenerateCall:
         self.thread = threading.current_thread()
         self.autocast = torch.is_autocast_enabled(main_device(model).type)
         self.seed = _fresh_seed(main_device(model))
-        self.from_pipeline = _inside_pipeline()
+        self.from_pipeline = _called_from("transformers.pipelines")
+        self.from_data_loader = _called_from("transformers.pipelines.pt_utils")
         self.error: Exception | None = None
         self.tokens: tuple[int, ...] | None = None  # the new ones, once it has run
         self.passed = _values_of(self.keywords.get("generation_config"))
@@ -87,8 +88,12 @@ class GenerateCall:
         if self.model.training or self.autocast:
             return "the handler runs in training mode or under autocast"
         keywords = self.job().keywords
-        if keywords["do_sample"] and (self.seed is None or not keywords["temperature"]):
-            return "the handler draws random numbers of its own, or samples at temperature 0"
+        if keywords["do_sample"] and not keywords["temperature"]:
+            return "the handler samples at temperature 0"
+        if keywords["do_sample"] and self.seed is None:
+            if self.from_data_loader:
+                return "the handler passes a list to a pipeline, whose data loader uses up the seed"
+            return "the handler draws random numbers of its own"
         if keywords["max_new_tokens"] < 1:
             return "the prompt fills max_length"
         return None
@@ -164,9 +169,9 @@ def _fresh_seed(device: torch.device) -> int | None:
     return stream.initial_seed()
 
 
-def _inside_pipeline() -> bool:
+def _called_from(module: str) -> bool:
     frame: Any = sys._getframe()
-    while frame and not frame.f_globals.get("__name__", "").startswith("transformers.pipelines"):
+    while frame and not frame.f_globals.get("__name__", "").startswith(module):
         frame = frame.f_back
     return frame is not None
 

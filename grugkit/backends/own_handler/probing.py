@@ -5,7 +5,7 @@ import copy
 import logging
 import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -109,11 +109,8 @@ class ProbedHandler:
 
     def __init__(self, folder: str | os.PathLike, form: Any = None, field: str | None = None) -> None:
         self.file = endpoint.handler_file(folder)
-        if form is not None and not (isinstance(form, Mapping) and forms.placeholders(form) - {"parameters", "tools"}):
-            raise ValueError(
-                f'form must be a request body with a placeholder, such as {{"inputs": {{"text": "{{input}}"}}}}, got '
-                f"{form!r:.80}"
-            )
+        if form is not None:
+            forms.check(form)
         self._stated: set[str] = set()
         self.endpoint = self._load()
         self.snapshot = state.Snapshot(self.endpoint.handler)
@@ -260,9 +257,10 @@ class ProbedHandler:
         usual = text or chat
         if usual:
             return usual, chat
-        cause = endpoint.known_cause(" ".join(failures))
-        if cause:
-            raise ValueError(f"the handler cannot answer here: {failures[0]}. {cause}")
+        for failure in failures:
+            cause = endpoint.known_cause(failure)
+            if cause:
+                raise ValueError(f"the handler cannot answer here: {failure}. {cause}")
         raise ValueError(
             f"the handler answered no {'request of that form' if named else 'usual request'}: {failures[0]}. "
             'Describe its request with form=, such as {"inputs": {"text": "{input}"}}.'

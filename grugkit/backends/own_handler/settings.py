@@ -17,18 +17,9 @@ def facts_of(probed: ProbedHandler) -> dict[str, Any]:
     """What `Overrides` must know of the handler. It is plain data, since an export needs it too."""
     if probed.is_opaque:
         return {}
-    forms = [probed.form]
-    other_bodies = [probed.probe_body(f"{ASKED}, and why " * 9)]
-    if probed.chat_form:
-        forms.append(probed.chat_form)
-        other_bodies.append(probed.body(form=probed.chat_form))
-
-    by_input: Setting = {}  # the defaults that the handler works out from each input
-    for body in other_bodies:
-        calls = probed.probe(body, real_step=False).calls
-        if len(calls) == len(probed.first.calls):
-            other = calls[probed.main_call].effective()
-            by_input |= {name: value for name, value in probed.defaults.items() if other.get(name) != value}
+    forms = [form for form in (probed.form, probed.chat_form) if form]
+    differing = {**defaults_for_long_inputs(probed), **defaults_for_chat(probed)}
+    by_input = {name: probed.defaults[name] for name in differing}  # the handler is left to choose these
 
     keys = set()
     for form in forms:
@@ -45,6 +36,26 @@ def facts_of(probed: ProbedHandler) -> dict[str, Any]:
         "by_input": by_input,
         "keys": sorted(keys),
     }
+
+
+def defaults_for_long_inputs(probed: ProbedHandler) -> Setting:
+    """Those that the handler works out from each input, as a longer one gets them."""
+    return _other_defaults(probed, probed.probe_body(f"{ASKED}, and why " * 9))
+
+
+def defaults_for_chat(probed: ProbedHandler) -> Setting:
+    """Those that a conversation gets in place of a text's."""
+    if not probed.chat_form:
+        return {}
+    return _other_defaults(probed, probed.body(form=probed.chat_form))
+
+
+def _other_defaults(probed: ProbedHandler, body: Any) -> Setting:
+    calls = probed.probe(body, real_step=False).calls
+    if len(calls) != len(probed.first.calls):
+        return {}
+    other = calls[probed.main_call].effective()
+    return {name: other.get(name) for name, value in probed.defaults.items() if other.get(name) != value}
 
 
 def overrides_for(setting: Setting, facts: dict[str, Any]) -> dict[str, Any]:

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 import transformers
 
+from .endpoint import is_installed
+
 DEPTH = 5
 LARGEST = 10_000  # a bigger dict or list is a vocabulary or a corpus, not a place for settings
 HOLDERS = (transformers.GenerationConfig, transformers.Pipeline, transformers.ProcessorMixin, types.SimpleNamespace)
@@ -30,9 +32,7 @@ def _is_users(item: Any) -> bool:
     name = type(item).__module__
     file = getattr(sys.modules.get(name), "__file__", None) or ""
     return (
-        name.partition(".")[0] not in sys.stdlib_module_names
-        and "site-packages" not in file
-        and hasattr(item, "__dict__")
+        name.partition(".")[0] not in sys.stdlib_module_names and not is_installed(file) and hasattr(item, "__dict__")
     )
 
 

@@ -9,21 +9,24 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import asdict
-from typing import Any
+from typing import Any, NamedTuple
 
 from ... import space
 from ...common.fingerprints import fingerprint
 from ...common.messages import say, warn
 from ...common.progress import ProgressCallback, no_progress
 from ...examples.cells import transcript
+from ...examples.conversations import for_template
 from ...profiles import as_profile
 from ...serving.parameters import IN_REQUESTS, Setting, coerce
 from ...serving.profile import Profile, Resolver
+from .. import forms
 from ..prompts import as_example, given_for, prompt_columns, prompted
-from ..protocol import Generation, Identity, Options, Task
+from ..protocol import Generation, Identity, Memory, Options, Task
 from . import bodies, probing, servers
 from .bodies import Post, Record, Unusable
-from .client import Client, ServerError
+from .client import REFUSED, Client, ServerError
+from .dialect import OLLAMA, Dialect
 from .servers import HANDLER, SERVERS
 
 USUAL_LENGTH = 256  # new tokens, where nobody names a limit
@@ -35,11 +38,14 @@ def connect(
     kind: str,
     model: str | None,
     profile: Profile | str | os.PathLike | None,
+    *,
+    form: Any,
     field: str | None,
     token: str | None,
     concurrency: int,
     timeout: float,
     retries: int,
+    same_model: bool,
 ) -> "RemoteBackend":
     servers.check_choice("kind", kind, servers.KINDS)
     are_whole = isinstance(concurrency, int) and isinstance(retries, int)
@@ -47,10 +53,14 @@ def connect(
         raise ValueError("concurrency and timeout must be above 0, and retries a whole number of 0 or more")
     if field and kind != HANDLER:
         raise ValueError("field= says where a handler's reply holds its text, so it needs kind='handler'")
+    if form is not None and kind != HANDLER:
+        raise ValueError("form= describes a handler's request, so it needs kind='handler'")
+    if form is not None:
+        forms.check(form)
     profile = as_profile(profile)
     client = Client(url, token, servers.token_variables(kind), timeout, retries)
     served = {"id": model or client.url} if kind == HANDLER else _served_model(client, model)
-    backend = RemoteBackend(client, kind, served, profile, field, concurrency)
+    backend = RemoteBackend(Connection(client, kind, form, field, concurrency, same_model, Dialect()), served, profile)
     backend.fingerprint()  # its first request shows that the server answers
     if client.token_source:
         say(f"Connected to {backend.identity.label}, with the token in {client.token_source}.")
@@ -86,26 +96,41 @@ def _served_model(client: Client, wanted: str | None) -> dict[str, Any]:
     return listed[wanted]
 
 
+class Connection(NamedTuple):
+    """What `connect` was told, which holds under every profile."""
+
+    client: Client
+    kind: str
+    form: Any
+    field: str | None
+    concurrency: int
+    same_model: bool
+    dialect: Dialect
+
+
 class RemoteBackend:
-    def __init__(
-        self, client: Client, kind: str, served: dict[str, Any], profile: Profile, field: str | None, concurrency: int
-    ) -> None:
+    def __init__(self, connection: Connection, served: dict[str, Any], profile: Profile) -> None:
+        client = connection.client
+        kind = connection.kind
         self.kind = kind
         self.identity = Identity(served["id"], "unknown", client.url, kind)
         self.profile = profile
         self.prompt_columns = prompt_columns(profile)
+        if connection.form:
+            self.prompt_columns = forms.columns_in(connection.form)
         self.builds_prompts = kind != HANDLER
+        self.knows_finish_reasons = kind != HANDLER
         assumed = {}
         if kind != HANDLER:
             assumed = {"do_sample": True, "max_new_tokens": USUAL_LENGTH, **SERVERS[kind].defaults}
         self.resolver = Resolver(profile, assumed, seq2seq=False)
         self._client = client
         self._served = served
-        self._field = field
-        self._concurrency = concurrency
+        self._connection = connection
         self._named: set[str] = set()  # what this sweep sets, which for a handler is all that it sends
         self._probes: dict[str, str] = {}
         self._fingerprint = ""
+        self._probe_answer: list[str] = []  # in the fingerprint: one text, or none if the server's is not steady
         self._is_sweeping = False
         self._generated = 0
         self._retried_before = 0  # by the client, when the sweep began
@@ -117,7 +142,7 @@ class RemoteBackend:
         for note in self._check([setting]):
             warn(note)
         task = Task(as_example(input), setting, coerce("seed", seed))
-        return self.restore(task, self._send(self._post(task, named))).text
+        return self.restore(task, self._generation(self._post(task, named))).text
 
     def prompt(self, input: Any) -> str:
         """The server renders a chat template itself, so these are the turns."""
@@ -127,9 +152,7 @@ class RemoteBackend:
         return transcript(body.get("messages") or body["prompt"])
 
     def with_profile(self, profile: Any) -> "RemoteBackend":
-        other = RemoteBackend(
-            self._client, self.kind, self._served, as_profile(profile), self._field, self._concurrency
-        )
+        other = RemoteBackend(self._connection, self._served, as_profile(profile))
         other._fingerprint = self._fingerprint
         return other
 
@@ -167,6 +190,10 @@ class RemoteBackend:
         self, settings: Sequence[Setting], axes: Sequence[str], stated: Collection[str] = ()
     ) -> list[str]:
         notes = self._check(settings)
+        if self.kind == "openai":
+            self._try_extremes(settings)
+        if self._connection.dialect.is_ollama:
+            notes.append(OLLAMA)
         swept = ["temperature" if name == "do_sample" else name for name in space.varying(settings)]
         if not self._is_sweeping:  # a new sweep is being planned
             self._named = set()
@@ -189,6 +216,20 @@ class RemoteBackend:
             notes.append("The server applies its own chat template, and not the profile's; start it with that one.")
         return notes
 
+    def _try_extremes(self, settings: Sequence[Setting]) -> None:
+        """Only the server knows whether it has OpenAI's limits, so it is asked for one token beyond each."""
+        beyond = {servers.beyond_openai(servers.translated(self.kind, each, self.profile)): each for each in settings}
+        for reason, setting in beyond.items():
+            if not reason:
+                continue
+            example = dict.fromkeys(["input", *self.profile.fields], probing.PROMPT)
+            try:
+                self._send(self._post(Task(example, space.decoding_of(setting) | {"max_new_tokens": 1})))
+            except ServerError as error:
+                if error.status not in REFUSED:
+                    raise
+                raise ValueError(f"this server cannot serve {reason}; leave it out. {error}") from None
+
     def _probe(self, values: Setting) -> str:
         key = space.key(values)
         if key not in self._probes:
@@ -199,7 +240,8 @@ class RemoteBackend:
         """All that the server writes for the probe's prompt, whatever the profile locks or adds."""
         plain = self if self.kind == HANDLER else self.with_profile(Profile(chat=self.profile.chat))
         setting = space.resolve(values, Resolver(Profile(), {"top_k": 0}, seq2seq=False))
-        example = dict.fromkeys(["input", *plain.profile.fields], probing.PROMPT)
+        columns = [name for name in plain.prompt_columns if name != "tools"]
+        example = dict.fromkeys(["input", *columns], probing.PROMPT)
         record = self._send(plain._post(Task(example, setting, 1 if setting["do_sample"] else None), values))
         return record.get("reasoning", "") + record["output"]
 
@@ -215,15 +257,50 @@ class RemoteBackend:
         if not self._fingerprint:
             if self.builds_prompts:
                 self._served = _served_model(self._client, self._served["id"])
-            answers = {self._ask({**probing.GREEDY, "max_new_tokens": 8}) for _ in range(2)}
-            steady = [*answers] if len(answers) == 1 else []
-            self._fingerprint = fingerprint(self._client.url.removesuffix("/v1"), self.kind, self._served, steady)
+            self._probe_answer = probing.steady_answer(self._ask)
+            self._fingerprint = self._fingerprint_under(self._probe_answer)
         return self._fingerprint
+
+    def _fingerprint_under(self, answer: list[str] | None) -> str:
+        return fingerprint(self._client.url.removesuffix("/v1"), self.kind, self._served, answer)
+
+    def recognise(self, store: Memory, tasks: Sequence[Task]) -> list[str]:
+        """If the store holds more of these tasks under another answer to the probe, say so, or take that one."""
+        self.fingerprint()
+        server = self._fingerprint_under(None)
+        now = self._probe_answer
+        answers = [now, *store.probe_answers(server), *probing.near_answers(now)]
+        store.add_probe_answer(server, now)
+        requests = [self._key_parts(self._post(task)) for task in tasks]
+
+        def stored_under(answer: list[str]) -> int:
+            model = self._fingerprint_under(answer)
+            return len(store.generations({fingerprint(model, *parts) for parts in requests}))
+
+        before = max(answers, key=stored_under)
+        if before == now:
+            return []
+        difference = (
+            f"The server answers the prompt that identifies it with {probing.quoted(now)}, and the store's generations "
+            f"come from when it answered with {probing.quoted(before)}."
+        )
+        if self._connection.same_model:
+            self._fingerprint = self._fingerprint_under(before)
+            return [f"{difference} They are reused, as same_model=True asks."]
+        return [
+            f"{difference} Its weights may have changed, so this sweep cannot resume from them. If it is the same "
+            "model, connect with same_model=True (--same-model)."
+        ]
+
+    def _profile_for(self, task: Task) -> Profile:
+        if space.prompt_of(task.setting):
+            return prompted(self.profile, task.setting)
+        return self.profile
 
     def _post(self, task: Task, named: Collection[str] | None = None) -> Post:
         """A handler is sent only the `named` parameters, so that it keeps its own values for the rest."""
         if self.builds_prompts:
-            profile = prompted(self.profile, task.setting) if space.prompt_of(task.setting) else self.profile
+            profile = self._profile_for(task)
             given = given_for(task.example, profile)
             return bodies.for_server(self.kind, self._served["id"], profile, given, task.setting, task.seed)
         if named is None:
@@ -234,26 +311,58 @@ class RemoteBackend:
         parameters = {name: value for name, value in space.decoding_of(task.setting).items() if name in names}
         if task.seed is not None:
             parameters["seed"] = task.seed
+        form = self._connection.form
+        if form:
+            example = for_template(task.example, self.prompt_columns, "messages" in forms.placeholders(form))
+            columns = {name: value for name, value in example.items() if name != "references"}
+            return Post("", forms.request_for(form, forms.values_of(columns), parameters))
         body = {"inputs": given_for(task.example, self.profile)}
         if parameters:
             body["parameters"] = parameters
         return Post("", body)
 
     def _send(self, post: Post, cancelled: threading.Event | None = None) -> Record:
-        if self.builds_prompts:
-            return self._client.send(post.path, post.body, bodies.from_server, cancelled)
-        read = functools.partial(bodies.from_handler, profile=self.profile, field=self._field)
-        return self._client.send(post.path, post.body, read, cancelled)
+        if not self.builds_prompts:
+            read = functools.partial(bodies.from_handler, profile=self.profile, field=self._connection.field)
+            return self._client.send(post.path, post.body, read, cancelled)
+        asks_how_it_ended = self.kind == "llama.cpp" and "stop" in post.body
+        if asks_how_it_ended:
+            post = bodies.asking_how_it_ended(post)
+        read = functools.partial(bodies.from_server, asked_how_it_ended=asks_how_it_ended)
+        return self._connection.dialect.send(self._client, post, read, cancelled)
+
+    def _generation(self, post: Post, cancelled: threading.Event | None = None) -> Record:
+        record = self._send(post, cancelled)
+        try:
+            (record.get("reasoning", "") + record["output"]).encode()
+        except UnicodeEncodeError as error:
+            raise ServerError(
+                f"the reply holds {error.object[error.start]!r}, which is half of a character (a surrogate pair that "
+                "was cut). Mend how the server shortens or encodes its text, or drop the example."
+            ) from None
+        return record
 
     def key(self, task: Task) -> str:
-        reading = [] if self.builds_prompts else [self._field, self.profile.reply]
-        return fingerprint(self.fingerprint(), self._post(task), *reading)
+        return fingerprint(self.fingerprint(), *self._key_parts(self._post(task)))
+
+    def _key_parts(self, post: Post) -> list[Any]:
+        if not self.builds_prompts:
+            return [post, self._connection.field, self.profile.reply]
+        if self.kind == "llama.cpp":  # -1 means the same, and stores hold it
+            post = post._replace(body=post.body | {"repeat_last_n": -1})
+        return [post]
+
+    def earlier_key(self, task: Task) -> str | None:
+        if not (self.builds_prompts and self.profile.stop and self.profile.think_tags):
+            return None
+        post = self.with_profile(self.profile.replace(think_tags=()))._post(task)
+        return fingerprint(self.fingerprint(), *self._key_parts(post))
 
     def run(
         self, tasks: Sequence[Task], on_progress: ProgressCallback = no_progress
     ) -> Iterator[tuple[Task, Generation]]:
         """After a failure nothing new is sent, and what is under way is still handed over."""
-        pool = ThreadPoolExecutor(self._concurrency)
+        pool = ThreadPoolExecutor(self._connection.concurrency)
         cancelled = threading.Event()
         waiting = deque(tasks)
         sent: dict[Future[Record], Task] = {}
@@ -261,9 +370,9 @@ class RemoteBackend:
         finished = 0
         try:
             while sent or (waiting and not failure):
-                while waiting and not failure and len(sent) < self._concurrency:
+                while waiting and not failure and len(sent) < self._connection.concurrency:
                     task = waiting.popleft()
-                    sent[pool.submit(self._send, self._post(task), cancelled)] = task
+                    sent[pool.submit(self._generation, self._post(task), cancelled)] = task
                 for future in wait(sent, return_when=FIRST_COMPLETED).done:
                     task = sent.pop(future)
                     error = future.exception()
@@ -282,7 +391,10 @@ class RemoteBackend:
             raise failure
 
     def restore(self, task: Task, record: Any) -> Generation:
-        text, think_cut_off = bodies.answer_in(record, self.profile)
+        starts_in_reasoning = False
+        if self.profile.think_tags:
+            starts_in_reasoning = bodies.may_start_in_reasoning(self._post(task), self._profile_for(task))
+        text, think_cut_off = bodies.answer_in(record, self.profile, starts_in_reasoning)
         return Generation(text, record["finish_reason"], record["new_tokens"], record, think_cut_off)
 
     def work(self) -> dict[str, Any]:
@@ -296,6 +408,8 @@ class RemoteBackend:
             "token_ids": {},
             "server": self.kind,
             "named": sorted(self._named),
+            "form": self._connection.form,
+            "refused": sorted(self._connection.dialect.refused),
         }
 
     def request(self, task: Task) -> dict[str, Any]:

@@ -1,17 +1,20 @@
 """A prompt and a setting as a server's request, and its reply as a generation."""
 
+import copy
 import json
 from typing import Any, NamedTuple
 
 from ...serving.parameters import Setting
 from ...serving.profile import Profile
-from ...serving.prompts import Prompter
+from ...serving.prompts import Prompter, with_arguments_as_objects
+from ...serving.replies import before_stop
 from .. import forms
 from .servers import SERVERS, translated
 
 Record = dict[str, Any]  # "output", "finish_reason" and "new_tokens", and "reasoning" if the server split that off
 
 FINISH_REASONS = {"length": "length", "stop": "eos", "eos": "eos", "tool_calls": "eos"}  # theirs, and ours
+FINISH_REASONS |= {"model_length": "length", "content_filter": "content_filter"}
 
 
 class Unusable(Exception):
@@ -25,13 +28,15 @@ class Post(NamedTuple):
 
 def for_server(kind: str, model: str, profile: Profile, given: Any, setting: Setting, seed: int | None) -> Post:
     server = SERVERS[kind]
-    values = {server.names[name].field: value for name, value in translated(kind, setting, profile.stop).items()}
+    values = {server.names[name].field: value for name, value in translated(kind, setting, profile).items()}
     values |= server.fixed
     if seed is not None:
         values["seed"] = seed
 
     prompt, tools = Prompter(None, profile).unrendered(given)
     is_chat = isinstance(prompt, list)
+    if isinstance(prompt, list):
+        prompt = with_arguments_as_objects(prompt) if kind == "ollama" else _with_openai_calls(prompt)
     body: dict[str, Any] = {"model": model, "messages" if is_chat else "prompt": prompt}
     if tools:
         body["tools"] = tools
@@ -46,14 +51,44 @@ def for_server(kind: str, model: str, profile: Profile, given: Any, setting: Set
     return Post("/v1/chat/completions" if is_chat else "/v1/completions", body | values)
 
 
-def from_server(reply: Any) -> Record:
+def _with_openai_calls(turns: list[dict]) -> list[dict]:
+    """The protocol wants a call's arguments as JSON text, and an id that ties each result to its call."""
+    turns = copy.deepcopy(turns)
+    unanswered: list[str] = []
+    calls = 0
+    for turn in turns:
+        if turn.get("tool_calls"):
+            unanswered = []
+        for call in turn.get("tool_calls") or ():
+            calls += 1
+            if "function" not in call:
+                call["function"] = {"name": call.pop("name", None), "arguments": call.pop("arguments", {})}
+            call.setdefault("type", "function")
+            unanswered.append(call.setdefault("id", f"call{calls:05}"))  # Mistral's templates want nine characters
+            arguments = call["function"].get("arguments", {})
+            if not isinstance(arguments, str):
+                call["function"]["arguments"] = json.dumps(arguments, ensure_ascii=False)
+        if turn["role"] == "tool" and unanswered:
+            turn.setdefault("tool_call_id", unanswered.pop(0))
+    return turns
+
+
+def asking_how_it_ended(post: Post) -> Post:
+    """llama.cpp reports "stop" for a stop string and for the end token alike. These fields make it show which."""
+    fields: dict[str, Any] = {"verbose": True, "logprobs": 1}
+    if "messages" in post.body:
+        fields |= {"logprobs": True, "top_logprobs": 1}
+    return post._replace(body=post.body | fields)
+
+
+def from_server(reply: Any, asked_how_it_ended: bool = False) -> Record:
+    """A reply that finished without content is an empty answer: a refusal, or reasoning that used up the tokens."""
     try:
         choice = reply["choices"][0]
         message = choice.get("message") or {"content": choice["text"]}
-        text = message.get("content")
-        reasoning = str(message.get("reasoning_content") or message.get("reasoning") or "")
+        text, reasoning = _content(message)
         calls = [json.dumps(_call(call["function"]), ensure_ascii=False) for call in message.get("tool_calls") or ()]
-        if calls or reasoning:
+        if calls or reasoning or choice.get("finish_reason"):
             text = "\n".join(part for part in [text, *calls] if part)
         new_tokens = (reply.get("usage") or {}).get("completion_tokens")
     except (LookupError, TypeError, AttributeError):
@@ -63,7 +98,29 @@ def from_server(reply: Any) -> Record:
     reason = FINISH_REASONS.get(choice.get("finish_reason"), "unknown")
     if isinstance(choice.get("stop_reason"), str):  # vLLM names the stop string
         reason = "stop"
+    if asked_how_it_ended and choice.get("finish_reason") == "stop" and not _wrote_end_token(reply, text, new_tokens):
+        reason = "stop"
     return _record(text, reason, new_tokens) | {"reasoning": reasoning}
+
+
+def _content(message: dict[str, Any]) -> tuple[Any, str]:
+    """A message's text and its reasoning. Mistral sends both as a list of parts."""
+    text = message.get("content")
+    reasoning = str(message.get("reasoning_content") or message.get("reasoning") or "")
+    if isinstance(text, list):
+        for part in text:
+            if part.get("type") == "thinking":
+                reasoning += _content({"content": part["thinking"]})[0]
+        text = "".join(part["text"] for part in text if part.get("type", "text") == "text")
+    return text, reasoning
+
+
+def _wrote_end_token(reply: Any, text: str, new_tokens: Any) -> bool:
+    """Newer builds of llama.cpp say so. All list the tokens, with the end token as "" and a stop string's left out."""
+    if "__verbose" in reply:
+        return reply["__verbose"].get("stop_type") == "eos"
+    tokens = [entry["token"] for entry in (reply["choices"][0].get("logprobs") or {}).get("content") or ()]
+    return tokens[-1:] == [""] and (len(tokens) == new_tokens or "".join(tokens) == text)
 
 
 def _record(text: str, finish_reason: str, new_tokens: Any) -> Record:
@@ -99,7 +156,18 @@ def from_handler(reply: Any, profile: Profile, field: str | None) -> Record:
     return _record(text, "unknown", item.get(keys.get("new_tokens")))
 
 
-def answer_in(record: Record, profile: Profile) -> tuple[str, bool | None]:
+def may_start_in_reasoning(post: Post, profile: Profile) -> bool:
+    """Whether the prompt may end in the opening tag. A server's chat template cannot be seen, and most such do."""
+    if not profile.think_tags or not post.path:
+        return False
+    opening = profile.think_tags[0].strip()
+    if "prompt" in post.body:
+        return post.body["prompt"].rstrip().endswith(opening)
+    is_switched_off = any("think" in name and value is False for name, value in profile.chat_options.items())
+    return not is_switched_off and opening in (profile.chat_template or opening)
+
+
+def answer_in(record: Record, profile: Profile, starts_in_reasoning: bool = False) -> tuple[str, bool | None]:
     """What is scored, and whether reasoning was cut off."""
     text = record["output"]
     if profile.strip_output:
@@ -108,8 +176,12 @@ def answer_in(record: Record, profile: Profile) -> tuple[str, bool | None]:
         return text, None
     opening, closing = profile.think_tags
     _, closed, answer = text.partition(closing)
-    if closed:
-        return answer.strip(), False
-    if opening in text or (record.get("reasoning") and not text):
-        return "", True
-    return text.strip(), False
+    if not closed:
+        answer = text
+        if record.get("reasoning"):  # the server has split it off
+            is_cut_off = not text
+        else:
+            is_cut_off = starts_in_reasoning and record["finish_reason"] == "length"
+        if is_cut_off or opening in text:
+            return "", True
+    return before_stop(answer.lstrip(), profile.stop).strip(), False

@@ -22,6 +22,7 @@ LONGEST_WAIT = 30.0
 PATIENCE = 600.0  # seconds, for a server that says that it is starting or busy
 BUSY = {429, 503}  # these do not count against `retries`
 TRANSIENT = {408, 500, 502, 504, 529}
+REFUSED = {400, 422}  # for what the request holds
 RETRIES_UNANSWERED = 2  # so that a wrong URL does not take a minute
 
 
@@ -54,6 +55,7 @@ class Client:
         self.url = url.rstrip("/")
         self.retries = retries
         self.retried = 0
+        self._timeout = timeout
         self._variables = variables
         self._token, self.token_source = _find_token(token, variables)
         self._not_before = 0.0  # a busy server holds up all threads
@@ -105,18 +107,28 @@ class Client:
     def _request(self, url: str, body: Any, read: Callable[[Any], Any]) -> Any:
         """What `read` makes of the reply, or a `Failure`."""
         try:
-            response = self._http.request("GET" if body is None else "POST", url, json=body)
+            response, text = self._exchange(url, body)
         except httpx2.HTTPError as error:
             return Failure(self._without_token(f"gave no reply ({type(error).__name__}: {error})"))
         self._has_answered = True
-        text = self._without_token(response.text)
-        description = f"answered {response.status_code}: {' '.join(text.split())[:300]!r}"
+        description = f"answered {response.status_code}: {' '.join(self._without_token(text).split())[:300]!r}"
         if response.is_success:
             try:
                 return read(json.loads(text))
             except (Unusable, json.JSONDecodeError):
                 description += ", which holds no generated text"
         return Failure(description, response.status_code, _retry_after(response))
+
+    def _exchange(self, url: str, body: Any) -> tuple[Any, str]:
+        """The response and its text. httpx's own time-out starts again with every byte that arrives."""
+        deadline = time.monotonic() + self._timeout
+        text = ""
+        with self._http.stream("GET" if body is None else "POST", url, json=body) as response:
+            for part in response.iter_text():
+                text += part
+                if time.monotonic() > deadline:
+                    raise httpx2.ReadTimeout(f"the reply was not complete after {self._timeout:g} s")
+        return response, text
 
     def _is_hopeless(self, failures: list[Failure], state: tenacity.RetryCallState) -> bool:
         last = failures[-1]

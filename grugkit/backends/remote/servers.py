@@ -1,6 +1,6 @@
 """How the servers differ from transformers and from each other. `connect` and `export` read nothing else."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ...serving.checkpoint import TOKEN_VARIABLES
@@ -11,6 +11,7 @@ from ...space import Grid, decoding_of
 
 HANDLER = "handler"
 LARGEST_PENALTY = 2  # of presence and frequency, in OpenAI's API
+WHOLE_CONTEXT = 262_144  # tokens for llama.cpp's penalties to look back over; only its older builds take -1 for that
 
 
 class Name(NamedTuple):
@@ -28,10 +29,28 @@ class ServerSpec(NamedTuple):
     fixed: Mapping[str, Any] = {}  # what else it must be told to behave as transformers does
     chat_options: str | None = None  # their field
     token_variables: Sequence[str] = ()
+    refuses: Callable[[Setting], str | None] = lambda _: None  # why it would not take these values
+
+
+def beyond_openai(values: Setting) -> str | None:
+    """The limits of OpenAI's API. Other servers of its protocol may not have them."""
+    if values["temperature"] > 2:
+        return f"temperature={values['temperature']}, which is above 2"
+    if len(values.get("stop_strings", ())) > 4:
+        return f"{len(values['stop_strings'])} stop strings, the profile's included, which is more than 4"
+    return None
+
+
+def _beyond_vllm(values: Setting) -> str | None:
+    if values["top_p"] == 0:
+        return "top_p=0, which must be above 0"
+    if values["min_new_tokens"] > values["max_new_tokens"]:
+        return f"min_new_tokens={values['min_new_tokens']}, which is above max_new_tokens"
+    return beyond_openai(values)
 
 
 STOPS = Name("stop", note="leaves a stop string out of the text, where transformers keeps it")
-WINDOW = "calls it repeat_penalty, and is told to look back over the whole context instead of its last 64 tokens"
+WINDOW = "calls it repeat_penalty, and is told to look back over the whole text instead of its last 64 tokens"
 COUNTS_PROMPT = "counts the prompt's tokens too, where OpenAI, vLLM and grugkit count only new ones"
 STANDARD = {
     **{name: Name(name) for name in ("temperature", "top_p", "presence_penalty", "frequency_penalty")},
@@ -44,13 +63,15 @@ SERVERS = {
         "vLLM",
         {
             **STANDARD,
-            **{name: Name(name, name) for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")},
+            **{name: Name(name, name) for name in ("temperature", "top_p", "top_k", "repetition_penalty", *PENALTIES)},
+            "min_p": Name("min_p", "min_p", "applies it before top_k and top_p, where transformers does so after them"),
             "max_new_tokens": Name("max_tokens", "max_new_tokens"),
             "min_new_tokens": Name("min_tokens"),
         },
         {"top_k": 0},
         chat_options="chat_template_kwargs",
         token_variables=["VLLM_API_KEY"],
+        refuses=_beyond_vllm,
     ),
     "llama.cpp": ServerSpec(
         "llama.cpp",
@@ -64,7 +85,7 @@ SERVERS = {
             "stop_strings": STOPS,
         },
         {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05},
-        {"repeat_last_n": -1, "samplers": ["penalties", "temperature", "top_k", "top_p", "min_p"]},
+        {"repeat_last_n": WHOLE_CONTEXT, "samplers": ["penalties", "temperature", "top_k", "top_p", "min_p"]},
         chat_options="chat_template_kwargs",
         token_variables=["LLAMA_API_KEY"],
     ),
@@ -128,6 +149,14 @@ def check(kind: str, settings: Sequence[Setting], profile: Profile) -> list[str]
                 )
             if server.names[name].note:
                 notes[name] = f"{name}: {server.title} {server.names[name].note}."
+        reason = server.refuses(translated(kind, setting, profile))
+        if reason:
+            raise ValueError(f"{server.title} cannot serve {reason}; {remedy}.")
+    if profile.stop and profile.think_tags:
+        notes["stop"] = (
+            f"{server.title} would end a reply at a stop string inside its reasoning, so it is not given the "
+            f"profile's {list(profile.stop)}. A sweep cuts each answer there, and your clients must do the same."
+        )
     return list(notes.values())
 
 
@@ -139,9 +168,10 @@ def servable(kind: str, grids: list[Grid]) -> list[Grid]:
     return [{name: values if name in kept else [OFF[name]] for name, values in grid.items()} for grid in grids]
 
 
-def translated(kind: str, setting: Setting, stop: Sequence[str]) -> Setting:
+def translated(kind: str, setting: Setting, profile: Profile) -> Setting:
     """A value for every parameter that the server has, since it would fill a gap from defaults of its own."""
     values = {name: setting.get(name, OFF.get(name)) for name in SERVERS[kind].names}
     values["temperature"] = setting["temperature"] if setting["do_sample"] else 0.0
+    stop = () if profile.think_tags else profile.stop
     values["stop_strings"] = [*stop, *(values["stop_strings"] or ())] or None
     return {name: value for name, value in values.items() if value is not None}

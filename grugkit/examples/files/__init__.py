@@ -4,7 +4,7 @@ import gzip
 import os
 import re
 import zlib
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 import chardet
@@ -13,7 +13,7 @@ from ...common.messages import warn
 from . import arrow, json_rows, sheets
 from .rows import SourceRow
 
-__all__ = ["SourceRow", "read_rows", "read_text"]
+__all__ = ["SourceRow", "read_aligned", "read_rows", "read_text"]
 
 # How files of each kind begin.
 GZIP = b"\x1f\x8b"
@@ -35,12 +35,7 @@ def read_rows(
     """The rows of a file or a saved data set. `names` are columns by which to know the header."""
     if path.is_dir():
         return arrow.read_folder(path)
-    data = path.read_bytes()
-    if data.startswith(GZIP):
-        try:
-            data = gzip.decompress(data)
-        except (OSError, EOFError, zlib.error) as error:
-            raise ValueError(f"it is a damaged gzip file ({error})") from None
+    data = _read_bytes(path)
     if data.startswith(ZIP):
         return sheets.read_xlsx(data, names, sheet)
     for start, kind in arrow.MODULES.items():
@@ -54,6 +49,27 @@ def read_rows(
     if JSON.match(text):
         return json_rows.read(text, names)
     return sheets.read_delimited(text, names)
+
+
+def read_aligned(files: Mapping[str, Path], encoding: str | None = None) -> list[SourceRow]:
+    """A row for each line of these text files, which are given by their column."""
+    texts = {column: _decode(_read_bytes(path), path.name, encoding) for column, path in files.items()}
+    lines = {column: text.rstrip("\n").split("\n") for column, text in texts.items()}  # no other character ends a line
+    if len(set(map(len, lines.values()))) > 1:
+        counts = ", ".join(f"{path.name} has {len(lines[column]):,}" for column, path in files.items())
+        raise ValueError(f"aligned files need the same number of lines, and {counts}")
+    rows = enumerate(zip(*lines.values(), strict=True), 1)
+    return [SourceRow(f"line {number}", dict(zip(files, cells, strict=True))) for number, cells in rows]
+
+
+def _read_bytes(path: Path) -> bytes:
+    data = path.read_bytes()
+    if not data.startswith(GZIP):
+        return data
+    try:
+        return gzip.decompress(data)
+    except (OSError, EOFError, zlib.error) as error:
+        raise ValueError(f"it is a damaged gzip file ({error})") from None
 
 
 def _decode(data: bytes, name: str, encoding: str | None) -> str:

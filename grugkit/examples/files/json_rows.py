@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from .rows import SourceRow, plain_name
+from .rows import SourceRow, follow, plain_name, steps_of
 
 BETWEEN = re.compile(r"(?:[\s,]+|(?://|#)[^\n]*)*")
 
@@ -36,12 +36,17 @@ def read(text: str, names: Collection[str]) -> list[SourceRow]:
             raise ValueError(
                 f'line {line}: a row must be an object such as {{"input": ..., "reference": ...}}, got {value!r:.60}'
             )
-    if len(values) == 1:
+    if len(values) == 1 and not _has_a_path(values[0][1], names):
         items = _unwrap(values[0][1], names)
         if items is not None:
             records = [record for item in items for record in _questions(item) or [item]]
             return [SourceRow(f"item {number}", record) for number, record in enumerate(records, 1)]
     return [SourceRow(f"line {line}", record) for line, value in values for record in _questions(value) or [value]]
+
+
+def _has_a_path(value: dict[str, Any], names: Collection[str]) -> bool:
+    """Whether a path that the user named leads into it, which makes it a row and no wrapper."""
+    return any(len(steps) > 1 and follow(value, steps) is not None for steps in map(steps_of, names))
 
 
 def _questions(article: dict[str, Any]) -> list[dict[str, Any]]:

@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 
@@ -25,3 +26,20 @@ class Label(int):
 def plain_name(name: Any) -> str:
     """A column's name without case, and without the spaces and marks that people vary."""
     return re.sub(r"[\s_-]+", "_", str(name).strip("\ufeff\u200b\xa0 \t\n:*").casefold())
+
+
+def steps_of(path: str) -> list[str]:
+    """The keys and indices of a path such as "choices.0.text" or "choices[0].text"."""
+    return re.findall(r"[^.\[\]]+", str(path)) or [path]
+
+
+def follow(value: Any, steps: Sequence[str]) -> Any:
+    """What lies at the end of a path, or None. A negative index counts from the end."""
+    for step in steps:
+        if isinstance(value, Mapping):
+            value = next((item for key, item in value.items() if plain_name(key) == plain_name(step)), None)
+        elif isinstance(value, list) and re.fullmatch(r"-?\d+", step) and -len(value) <= int(step) < len(value):
+            value = value[int(step)]
+        else:
+            return None
+    return value

@@ -10,6 +10,7 @@ import zlib
 from collections.abc import Collection, Iterator
 from typing import Any
 
+from ...common.messages import warn
 from .rows import SourceRow, Unreadable, plain_name
 
 Line = tuple[int, list[str]]
@@ -38,9 +39,31 @@ def read_delimited(text: str, names: Collection[str]) -> list[SourceRow]:
             if separator != "\t":
                 raise
             lines = list(_split(text, separator, quoting=csv.QUOTE_NONE))  # many TSV writers never quote
+        if separator == "\t":
+            lines = _unless_quotes_join_rows(lines, text, len(later_cells) + 1)
     finally:
         csv.field_size_limit(limit)
     return _rows(lines, names, "line")
+
+
+def _unless_quotes_join_rows(lines: list[Line], text: str, width: int) -> list[Line]:
+    """A quoted cell that runs over whole rows of a TSV file is two sentences that happen to hold a quotation mark."""
+    joined = [(number, "".join(cells)) for number, cells in lines]
+    spans = [(number, row.count("\n")) for number, row in joined if "\n" in row]
+    if not spans or width < 2:
+        return lines
+    unquoted = dict(_split(text, "\t", quoting=csv.QUOTE_NONE))
+    first_line, first_cells = lines[0]
+    if unquoted[first_line] != first_cells:  # its writer quotes even the header
+        return lines
+    for first, breaks in spans:
+        if all(len(unquoted[number]) == width for number in range(first, first + breaks + 1) if number in unquoted):
+            warn(
+                f"Lines {first} to {first + breaks} are whole rows, and a pair of quotation marks spans them. Each "
+                "line was read as a row, with its quotation marks as text. If they are one row, save the file as CSV."
+            )
+            return list(unquoted.items())
+    return lines
 
 
 def _split(text: str, separator: str, **dialect: Any) -> Iterator[Line]:

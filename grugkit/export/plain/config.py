@@ -101,7 +101,11 @@ def _limits(facts: Facts) -> dict[str, int]:
     names = ["batch", "request_chars", "work"]
     if "input_chars" in server.profile.limits:
         names.append("input_chars")
-    return {"context": int(context), **{name: limits[name] for name in names}}
+    contexts = {"context": int(context)}
+    if server.seq2seq:
+        is_bounded = server.encoder_context < math.inf
+        contexts["encoder_context"] = int(server.encoder_context) if is_bounded else limits["tokens"]
+    return contexts | {name: limits[name] for name in names}
 
 
 def _accepted_parameters(profile: Profile, defaults: Setting) -> dict[str, list[Any]]:

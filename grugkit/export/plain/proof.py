@@ -31,6 +31,8 @@ class Recorder:
     def generate(self, ids: torch.Tensor, attention_mask: torch.Tensor, tokenizer: Any, **keywords: Any) -> Any:
         self.ids = tuple(ids[0].tolist())
         self.keywords = keywords
+        for stop in keywords.pop("stopping_criteria", ()):
+            keywords["answer_stop"] = {"stops": tuple(stop.stops), "tags": tuple(stop.tags), "opened": stop.opened}
         return ids
 
 
@@ -41,7 +43,7 @@ def prove(run: Run, setting: Setting, source: str, config: dict[str, Any], facts
     handler = _without_weights(source, config, facts)
     token_ids = {name: getattr(handler.model.generation_config, name) for name in run.description["token_ids"]}
     for example in run.examples:
-        given = given_for(example.columns, server.profile)
+        given = given_for(example.columns, server.profile, server.prompter.can_chat)
         with undated():
             prompt = server.prompter(given, server.prompt_budget(setting))
             if prompt.shortened:

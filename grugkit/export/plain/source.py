@@ -8,12 +8,13 @@ from typing import Any
 
 import jinja2
 
+from ...serving import replies
 from ...serving.checkpoint import MODEL_MARKERS, TOKEN_VARIABLES, choose_loader, hub_token, with_adapter
 from ...serving.jobs import stop_criteria_for
 from ...serving.penalties import PENALTIES, penalised
 from ...serving.profile import Profile
+from ...serving.prompts import with_arguments_as_objects
 from ...serving.requests import clamp
-from ...serving.server import before_stop, special_tokens_in, split_reasoning
 from .facts import Facts
 
 LINE_LENGTH = 120
@@ -29,7 +30,7 @@ def handler_source(config: dict[str, Any], facts: Facts) -> str:
     variables |= _reply_variables(profile, facts)
 
     tunable = [*TUNED_FIELDS, *(name for name in DATA_FIELDS if name in config["profile"])]
-    if variables["reasoning"]:
+    if variables["reasoning"] or variables["stops_in_answer"]:
         tunable.append("think_tags")
     variables["tunable"] = set(tunable)
     variables["fixed"] = {name: value for name, value in config["profile"].items() if name not in tunable}
@@ -85,6 +86,7 @@ def _request_variables(profile: Profile, facts: Facts) -> dict[str, Any]:
         "takes_text": takes_text,
         "takes_messages": takes_messages,
         "renders_chat": chat or takes_messages,
+        "renders_calls": takes_messages and "tool_calls" in str(facts.chat_template or tokenizer.chat_template),
         "renders_text": not chat and (takes_text or not takes_messages),
         "adds_bos": profile.add_special_tokens and has_bos and tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id,
         "top_level": sorted(
@@ -97,6 +99,7 @@ def _request_variables(profile: Profile, facts: Facts) -> dict[str, Any]:
 def _reply_variables(profile: Profile, facts: Facts) -> dict[str, Any]:
     values = set(profile.reply.values())
     reasoning = bool(profile.think_tags and values & {"think", "answer"})
+    stops_in_answer = bool(profile.think_tags and profile.stop)
     strip = ""
     if profile.strip_output:
         strip = ".strip()"
@@ -111,10 +114,11 @@ def _reply_variables(profile: Profile, facts: Facts) -> dict[str, Any]:
         expressions |= {"think": 'parts["think"]', "answer": 'parts["answer"]'}
     return {
         "reasoning": reasoning,
+        "stops_in_answer": stops_in_answer,
         "strip": strip,
         "reply": {key: expressions[name] for key, name in profile.reply.items() if name != "full_text"},
         "full_text_keys": [key for key, name in profile.reply.items() if name == "full_text"],
-        "needs_text": reasoning or "full_text" in values,  # of the prompt
+        "needs_text": reasoning or stops_in_answer or "full_text" in values,  # of the prompt
         "needs_completion": not reasoning or bool(values & {"text", "full_text"}),
         "always_a_list": profile.reply_in_list and not profile.batch_key,
     }
@@ -125,9 +129,15 @@ def _functions(profile: Profile, variables: dict[str, Any]) -> list[Callable]:
     needed_for: dict[Callable, Any] = {
         clamp: profile.clamps,
         penalised: variables["penalties"],
-        before_stop: profile.stop,
-        special_tokens_in: variables["reasoning"],
-        split_reasoning: variables["reasoning"],
+        with_arguments_as_objects: variables["renders_calls"],
+        replies.before_stop: profile.stop,
+        replies.opens_reasoning: variables["reasoning"] or variables["stops_in_answer"],
+        replies.answer_start: variables["stops_in_answer"],
+        replies.before_stop_in_answer: variables["stops_in_answer"],
+        replies.text_of_reasoner: variables["stops_in_answer"],
+        replies.AnswerStop: variables["stops_in_answer"],
+        replies.special_tokens_in: variables["reasoning"] or variables["stops_in_answer"],
+        replies.split_reasoning: variables["reasoning"],
         with_adapter: variables["adapter"],
         hub_token: variables["gated"],
     }

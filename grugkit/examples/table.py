@@ -1,0 +1,216 @@
+"""From rows as a source has them to one table: `id`, `input`, `references` and the other columns."""
+
+import contextlib
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import pandas as pd
+
+from ..common.messages import count, warn
+from . import logs
+from .cells import as_reference, as_references, as_several, as_text, is_blank, literal, plain
+from .columns import ORIGINAL_INPUT, NoSuchColumn, Roles, is_our_table, roles
+from .conversations import ROLES, as_input, with_added_turns
+from .files import SourceRow
+from .files.rows import Unreadable, plain_name
+
+REFERENCE_COLUMNS = "reference_columns"  # in a table's attrs: what the user called them
+NOTES = "notes"  # in a table's attrs: what reading it warned of
+ALL_TEXT = json.JSONEncoder(ensure_ascii=False, default=str, skipkeys=True).encode
+
+
+def as_table(rows: list[SourceRow], input: str | None, reference: list[str]) -> pd.DataFrame:
+    rows = [row for row in rows if not all(map(is_blank, row.values.values()))]
+    if not rows:
+        raise ValueError("there are no examples in it")
+    rows, found, is_log, notes = _interpreted(_one_spelling(rows), input, reference)
+    records = []
+    places: dict[str, str] = {}
+    for index, row in enumerate(rows):
+        try:
+            record = _example(row, index, found)
+            ALL_TEXT(list(record.values())).encode()  # fails on a lone surrogate
+            if str(record["id"]) in places:
+                raise ValueError(f"the id {record['id']!r} is used already, in {places[str(record['id'])]}")
+        except UnicodeEncodeError as error:
+            half = error.object[error.start]
+            raise ValueError(
+                f"{row.place}: {half!r} is half of a character, such as an emoji that was cut; remove it"
+            ) from None
+        except ValueError as error:
+            raise ValueError(f"{row.place}: {error}") from None
+        records.append(record)
+        places[str(record["id"])] = row.place
+    lacking = [row.place for row, record in zip(rows, records, strict=True) if not record["references"]]
+    if is_log and 0 < len(lacking) < len(rows):
+        records = [record for record in records if record["references"]]
+        notes.append(
+            f"{count(len(lacking), 'row')} of {len(rows):,} had no reply to serve as the reference, as when a request "
+            f"failed, and {'was' if len(lacking) == 1 else 'were'} left out. The first is {lacking[0]}."
+        )
+    elif 0 < len(lacking) < len(rows):
+        raise ValueError(
+            f"{lacking[0]}: the reference is empty ({len(lacking)} of {len(rows)} are); fill it in or drop the row"
+        )
+    names = dict.fromkeys(name for record in records for name in record)
+    table = pd.DataFrame({name: _column([record.get(name) for record in records]) for name in names})
+    table.attrs[REFERENCE_COLUMNS] = ", ".join(map(str, found.references))
+    if not is_our_table(list(rows[0].values)):  # whose notes were given when it was made
+        notes += _notes_on_turns(records, found)
+        table.attrs[NOTES] = notes
+        for note in notes:
+            warn(note)
+    return table
+
+
+def read_shot(shot: Mapping[str, Any]) -> dict[str, Any]:
+    """A few-shot example, with the `input` and the `references` that it would have as a row of a file.
+
+    A shot that is no such row holds only the template's fields, and stays as it is.
+    """
+    try:
+        found = roles(list(shot), None, [])
+        example = _example(SourceRow("a shot", dict(shot)), 0, found)
+    except ValueError:
+        return dict(shot)
+    return {**shot, **example}
+
+
+def _interpreted(
+    rows: list[SourceRow], input: str | None, reference: list[str]
+) -> tuple[list[SourceRow], Roles, bool, list[str]]:
+    """The rows with their texts in columns, each column's role, whether rows may lack a reply, and notes on them."""
+    own_columns = dict.fromkeys(name for row in rows for name in row.values)
+    rows = logs.with_paths(rows, input, reference)
+    columns = list(dict.fromkeys(name for row in rows for name in row.values))
+    try:
+        found = roles(columns, input, reference)
+    except NoSuchColumn as error:
+        raise ValueError(str(error).replace("{}", logs.paths_in(rows))) from None
+    if is_our_table(columns) and not reference:
+        return rows, found, False, []
+
+    notes = []
+    if not reference and [plain_name(name) for name in found.references] == ["label"] and _end_in_replies(rows, found):
+        notes.append(
+            f"The last assistant turn of each conversation is its reference, and not the column {found.references[0]!r}"
+            ". If that column rates the replies, keep only the rows with good ones. If the model should write it, pass "
+            f"reference={found.references[0]!r}."
+        )
+        found = found._replace(references=[])
+    is_log = any(name not in own_columns for name in found.references)
+    for name in found.references:
+        with_texts = logs.with_reply_texts(rows, name)
+        if with_texts:
+            rows = with_texts
+            is_log = True
+    return rows, found, is_log, notes + logs.note_on_parameters(rows, found.source, own_columns)
+
+
+def _end_in_replies(rows: list[SourceRow], found: Roles) -> bool:
+    """Whether most inputs are conversations whose last turn is an assistant's, and differs from the reference."""
+    replies = 0
+    for row in rows:
+        with contextlib.suppress(ValueError):  # reading the row will report it
+            given = as_input(plain(row.values.get(found.source), row.padded), found.source)
+            reply = _last_reply(given)
+            replies += reply is not None and reply not in as_references(row.values.get(found.references[0]))
+    return replies > len(rows) / 2
+
+
+def _last_reply(given: Any) -> str | None:
+    if isinstance(given, list) and len(given) > 1 and given[-1]["role"] == "assistant":
+        return as_reference(given[-1])
+    return None
+
+
+def _notes_on_turns(records: list[dict[str, Any]], found: Roles) -> list[str]:
+    notes = []
+    chats = [record["input"] for record in records if isinstance(record["input"], list)]
+    answered = sum(_last_reply(chat) is not None for chat in chats)
+    if answered and found.references:
+        notes.append(
+            f"The last turn of {count(answered, 'conversation')} is the assistant's and differs from the column "
+            f"{found.references[0]!r}, so it stays in the prompt. If it gives the answer away, remove that turn."
+        )
+    unknown = {str(turn["role"]) for chat in chats for turn in chat} - {*ROLES.values(), "developer", "ipython"}
+    if unknown:
+        notes.append(
+            f"The roles {', '.join(map(repr, sorted(unknown)))} go to the chat template as they are, and it may drop "
+            "or refuse them. The usual ones are system, user, assistant and tool."
+        )
+    return notes
+
+
+def _column(values: list[Any]) -> pd.Series:
+    """A gap stays None, and does not turn a column's whole numbers into floats."""
+    return pd.Series(values, dtype=object if any(value is None for value in values) else None)
+
+
+def _one_spelling(rows: list[SourceRow]) -> list[SourceRow]:
+    """Rows that spell a key differently (Input, input) share its first spelling, unless one row has both."""
+    first: dict[str, Any] = {}
+    spelling = {}
+    for name in dict.fromkeys(name for row in rows for name in row.values):
+        spelling[name] = first.setdefault(plain_name(name), name)
+    if len(first) == len(spelling):
+        return rows
+    merged = []
+    for row in rows:
+        values = {spelling[name]: value for name, value in row.values.items()}
+        if len(values) < len(row.values):
+            return rows
+        merged.append(row._replace(values=values))
+    return merged
+
+
+def _example(row: SourceRow, index: int, found: Roles) -> dict[str, Any]:
+    values = row.values
+    for name in (found.source, found.addition or found.source, *found.references):
+        if isinstance(values.get(name), Unreadable):
+            raise ValueError(f"{name} holds {values[name]}; format the column as text and type it again")
+    given = as_input(plain(values.get(found.source), row.padded), found.source)
+    references = [text for name in found.references for text in as_references(as_several(values.get(name), name))]
+    answer = _last_reply(given)
+    if answer is not None:
+        if not references:
+            references = [answer]
+        if answer in references:
+            given = given[:-1]
+    identifier = _identifier(values.get(found.special["id"])) if "id" in found.special else index
+
+    used = {"id", "input", "references", found.addition, *found.special.values(), *found.references}
+    if isinstance(given, list) or plain_name(found.source) == "input":  # the messages may hold the reference
+        used.add(found.source)
+    rest = {name: plain(value, row.padded) for name, value in values.items() if name not in used}
+    if found.addition:
+        rest[ORIGINAL_INPUT] = ""
+        if not is_blank(values.get(found.addition)):
+            rest[ORIGINAL_INPUT] = as_text(values[found.addition])
+            given = f"{given}\n\n{rest[ORIGINAL_INPUT]}"
+    if not is_our_table(list(values)):
+        given = with_added_turns(rest, given)
+    if "tools" in found.special:
+        rest["tools"] = _tools(plain(values.get(found.special["tools"]), row.padded))
+    return {"id": identifier, "input": given, "references": references, **rest}
+
+
+def _identifier(value: Any) -> int | str:
+    if is_blank(value):
+        raise ValueError("the id is empty; give every row one, or remove the column")
+    if isinstance(value, str):
+        return value.strip()
+    value = plain(value)
+    if isinstance(value, int):
+        return value
+    return as_text(value)
+
+
+def _tools(value: Any) -> list[Any] | None:
+    if is_blank(value):
+        return None
+    tools = literal(value) if isinstance(value, str) else value
+    if not isinstance(tools, list | None):
+        raise ValueError(f"tools must be a list of JSON schemas, got {value!r:.60}")
+    return tools
