@@ -212,7 +212,7 @@ def test_nothing_stale_is_reused(examples, tmp_path):
     folder, profile = tiny.save(tmp_path / "m"), gk.Profile(defaults={"max_new_tokens": 4})
 
     def fresh(profile=profile, **options):
-        return made(sweep(gk.load(folder, profile, **options), examples[:3], [], holdout=0)) == 3
+        return sweep(gk.load(folder, profile, **options), examples[:3], [], holdout=0).work["tree"] == 3
 
     assert fresh() and not fresh()
     assert (

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, cast
 
 from ..backends.deployment import check_handler
 from ..backends.local.backend import LocalBackend
-from ..backends.local.deployment import ProfileDeployment
+from ..backends.local.deployment import ProfileDeployment, with_measured_attention
 from ..backends.prompts import prompted
 from ..backends.protocol import ModelBackend
 from ..backends.remote.deployment import ServerDeployment
@@ -75,7 +75,7 @@ def export(
         profile = prompted(profile, defaults)
     config = {
         "format_version": FORMAT_VERSION,
-        "profile": {**profile.to_dict(), "defaults": decoding_of(defaults)},
+        "profile": {**with_measured_attention(profile, run.description).to_dict(), "defaults": decoding_of(defaults)},
         "model": run.description["model"],
         "evidence": _evidence(decision),
     }

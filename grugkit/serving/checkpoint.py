@@ -93,7 +93,7 @@ def _hub_file(name: str, file: str, revision: str | None, make_sure: bool = True
     try:
         return Path(transformers.utils.cached_file(name, file, revision=revision, token=hub_token()))
     except OSError as error:
-        if isinstance(error.__cause__, huggingface_hub.errors.GatedRepoError):
+        if "gated repo" in str(error):
             raise OSError(
                 f"{name} is gated. Ask for access on its Hub page, then set {TOKEN_VARIABLES[0]} to a token of that "
                 "account (on an endpoint: Settings, Environment variables)."

@@ -91,11 +91,11 @@ def test_another_seed_is_another_try_only_for_a_sampled_candidate(model, example
     assert tries(longer, "b.db") == [0, 0, 0, 0]
 
 
-@pytest.mark.parametrize(("dtype", "generated"), [("bfloat16", 12), ("float32", 0)])
-def test_generate_reuses_the_trees_rows_only_where_they_are_its_own(llama, examples, dtype, generated):
+@pytest.mark.parametrize(("dtype", "replayed", "generated"), [("bfloat16", 4, 8), ("float32", 0, 0)])
+def test_generate_reuses_the_trees_rows_only_where_they_are_its_own(llama, examples, dtype, replayed, generated):
     with gk.load(llama, gk.Profile(defaults={"max_new_tokens": 2}), device="cpu", dtype=dtype) as model:
         runs = [
             sweep(model, examples[:6], store="s.db", holdout=0, engine=engine)
             for engine in ("tree", "generate", "generate")
         ]
-    assert [run.work["generate"] for run in runs] == [0, generated, 0]
+    assert [run.work["generate"] for run in runs] == [replayed, generated, 0]

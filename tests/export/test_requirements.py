@@ -50,10 +50,10 @@ def test_gemma_2_serves_what_was_measured_under_the_pinned_transformers(pinned_t
     assert [reply[0][0]["generated_text"] for reply in replies] == [results.outputs["output"][0]] * 2
 
 
-def test_gemma_2_that_ran_without_its_soft_cap_is_warned_of():
-    model = gk.load((tiny.model("gemma2", attn_logit_softcapping=None), tiny.tokenizer()))
-    model.model.set_attn_implementation("sdpa")
+def test_a_gemma_2_run_that_does_not_say_how_it_attended_is_warned_of(tmp_path):
+    model = gk.load(tiny.save(tmp_path / "m", "gemma2"), device="cpu")
     results = gk.sweep(model, [{"input": "Hi"}], [], metric=tiny.letters, holdout=0)
+    del results._run.description["attention"]  # as in a store of the first two releases
     with pytest.warns(UserWarning, match="soft cap"):
         results.export("out")
 

@@ -39,7 +39,7 @@ def test_a_stop_string_ends_only_the_answer(kept, rest, profile):
 def random_reasoner(folder, **changes):
     """Its tags and stop strings are letters, so that a random model writes all of them, in any order."""
     reply = {"generated_text": "text", "answer": "answer"}
-    profile = {"think_tags": [":", "b"], "stop": ["C", "Y", ".Y"], "chat": False, "template": "{input}:"}
+    profile = {"think_tags": [":", "b"], "stop": ["C", "Y", "{", "\\", "{Y"], "chat": False, "template": "{input}:"}
     return gk.load(folder, gk.Profile(defaults={"max_new_tokens": 40}, reply=reply, **profile | changes), device="cpu")
 
 
@@ -64,8 +64,8 @@ def test_the_tree_generate_and_both_handlers_end_an_answer_alike(llama):
 def test_stored_generations_that_stopped_in_their_reasoning_are_made_again(llama):
     rows = [{"input": f"question {n}"} for n in range(40)]
     # Without tags, a stop string ends any text, as it did in the releases that wrote such stores.
-    before = sweep(random_reasoner(llama, think_tags=[]), rows=rows).outputs
-    model = random_reasoner(llama)
+    before = sweep(random_reasoner(llama, think_tags=[], stop=["E", "?"]), rows=rows).outputs
+    model = random_reasoner(llama, stop=["E", "?"])
     has_no_answer = (before["finish_reason"] != "length") & ~before["output"].str.contains(r"b\s*\S")
     resumed = sweep(model, rows=rows)
     assert resumed.outputs.equals(sweep(model, rows=rows, store=None).outputs)

@@ -7,6 +7,7 @@ from typing import Any
 from ...common.messages import warn
 from ...serving.parameters import Setting
 from ...serving.penalties import PENALTIES
+from ...serving.profile import Profile
 from ...space import PROMPT_AXES
 from .joining import handler_source
 
@@ -46,6 +47,13 @@ def unlike_pinned(setting: Setting, inactive: Collection[str] = ()) -> list[str]
     if setting["do_sample"] and setting["num_beams"] > 1:
         reasons.append("samples beams differently")
     return reasons
+
+
+def with_measured_attention(profile: Profile, description: dict[str, Any]) -> Profile:
+    """Gemma 2's soft cap applies only in eager attention, which is the default in some versions of transformers."""
+    if description["model"]["architecture"] == "gemma2" and description.get("attention") == "eager":
+        return profile.replace(attention="eager")
+    return profile
 
 
 def quantiser_of(config: Any) -> str | None:
@@ -97,6 +105,6 @@ class ProfileDeployment:
             reasons.append(f"does not know {architecture} models")
         if self.quantiser and self.quantiser not in QUANTISERS:
             reasons.append(f"cannot load {self.quantiser} weights (add that quantiser's packages yourself)")
-        if architecture == "gemma2" and self.attention != "eager":
-            reasons.append("applies Gemma 2's soft cap to attention (tune with attention='eager' to run alike on both)")
+        if architecture == "gemma2" and not self.attention:  # runs of the first two releases do not say
+            reasons.append("may differ in Gemma 2's soft cap (tune with attention='eager' to run alike on both)")
         return reasons + unlike_pinned(setting, {*self.defaults, *self.profile["aliases"].values()})
