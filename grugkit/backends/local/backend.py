@@ -252,6 +252,9 @@ class LocalBackend:
             self._last_prompts = {}
         server = self.server
         budget = server.prompt_budget(setting)
+        for prompt in self._last_prompts.values():
+            if not prompt.shortened and len(prompt.ids) <= budget:
+                return server.job(prompt, setting, seed)
         if budget not in self._last_prompts:
             self._last_prompts[budget] = server.prompter(given, budget)
         return server.job(self._last_prompts[budget], setting, seed)
