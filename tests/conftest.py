@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import subprocess
@@ -7,6 +8,7 @@ from pathlib import Path
 import pytest
 import tiny
 import torch
+from filelock import FileLock
 
 import grugkit as gk
 from grugkit.backends.local.backend import LocalBackend
@@ -22,6 +24,13 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # the workers share the cores, and torc
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _spare_the_collector():
+    """Closing a model collects garbage, which takes 0.3 s if it has to walk all that torch and transformers hold."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
@@ -74,11 +83,12 @@ def serve_elsewhere(jobs, python_path=None):
 def pinned_transformers():
     """transformers as the endpoint has it, in a folder to put first on the path."""
     folder = ROOT / ".venv-endpoint"
-    if not (folder / "transformers").is_dir():
-        packages = [f"transformers=={PINNED_TRANSFORMERS}", "tokenizers==0.21.*", "huggingface_hub<1"]
-        subprocess.run(
-            [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", folder, *packages], check=True
-        )
+    packages = [f"transformers=={PINNED_TRANSFORMERS}", "tokenizers==0.21.*", "huggingface_hub<1"]
+    install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", folder, *packages]
+    folder.mkdir(exist_ok=True)
+    with FileLock(folder / "installing.lock"):  # both workers may ask at once
+        if not (folder / "transformers").is_dir():
+            subprocess.run(install, check=True)
     return folder
 
 
