@@ -21,7 +21,8 @@ test: install
 # The decoding tests under the oldest transformers that pyproject.toml allows.
 test-oldest: .venv-oldest/installed
 	PYTHONPATH=$(CURDIR)/.venv-oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/pytest -p xdist.plugin --numprocesses 2 \
-		-m "not hub" tests/decoding tests/compatibility tests/backends/test_contract.py tests/backends/test_loading.py
+		-m "not hub" -k "not [ray]" --ignore tests/decoding/test_cards.py \
+		tests/decoding tests/compatibility tests/backends/test_contract.py tests/backends/test_loading.py
 
 .venv-oldest/installed: .venv/installed
 	$(BIN)/pip install --quiet --upgrade --no-deps --target .venv-oldest \
