@@ -72,14 +72,23 @@ def columns_in(form: Any) -> list[str]:
     return sorted(placeholders(form) - {"input", "messages", "parameters"})
 
 
-def request_for(form: Any, values: Mapping[str, Any], parameters: Mapping[str, Any]) -> dict[str, Any]:
-    """The filled form, with the parameters in the place of "{parameters}", or else under that name."""
+def check_values(form: Any, values: Mapping[str, Any]) -> None:
     for name in placeholders(form) - {"parameters", "tools"}:
         if values.get(name) is None:
             raise ValueError(f"the request form names {{{name}}}, which the example does not have")
+
+
+def parameter_paths(form: Any) -> list[Route]:
+    """Where the form has "{parameters}"."""
+    return [route for route, text in leaves(form) if text == "{parameters}"]
+
+
+def request_for(form: Any, values: Mapping[str, Any], parameters: Mapping[str, Any]) -> dict[str, Any]:
+    """The filled form, with the parameters in the place of "{parameters}", or else under that name."""
+    check_values(form, values)
     body = fill(form, values)
     if parameters:
-        path = next((route for route, text in leaves(form) if text == "{parameters}"), PARAMETER_PATHS[0])
+        path = (parameter_paths(form) or PARAMETER_PATHS)[0]
         holder = follow(body, path[:-1])
         holder[path[-1]] = {**holder.get(path[-1], {}), **parameters}
     return body

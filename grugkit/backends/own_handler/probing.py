@@ -224,10 +224,9 @@ class ProbedHandler:
                 raise ValueError(
                     "the handler takes no conversation in any usual form; give texts, or pass form= with {messages}"
                 )
+        if given is not ASKED:
+            forms.check_values(form, values)
         names = forms.placeholders(form) - {"parameters", "tools"}
-        missing = [name for name in names if values.get(name) is None]
-        if missing and given is not ASKED:
-            raise ValueError(f"the request form names {{{missing[0]}}}, which the example does not have")
         body = forms.fill(form, {**dict.fromkeys(names, values.get("input")), **values})
         if parameters:
             return with_parameters(body, self.parameter_path, parameters)
@@ -281,7 +280,7 @@ class ProbedHandler:
 
     def _find_parameters(self) -> None:
         """Try each place for the parameters, and each of several calls, until the handler honours some."""
-        paths = [route for route, text in forms.leaves(self.form) if text == "{parameters}"]
+        paths = forms.parameter_paths(self.form)
         if not paths:
             inputs_is_dict = isinstance(self.form.get("inputs"), dict)
             paths = [path for path in forms.PARAMETER_PATHS if inputs_is_dict or "inputs" not in path]
