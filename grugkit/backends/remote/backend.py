@@ -2,14 +2,13 @@
 
 import contextlib
 import copy
-import functools
 import os
 import threading
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import asdict
-from typing import Any, NamedTuple
+from typing import Any
 
 from ... import space
 from ...common.fingerprints import fingerprint
@@ -23,9 +22,10 @@ from ...serving.profile import Profile, Resolver
 from .. import forms
 from ..prompts import as_example, given_for, prompt_columns, prompted
 from ..protocol import Generation, Identity, Memory, Options, Task
-from . import bodies, probing, servers
-from .bodies import Post, Record, Unusable
+from . import bodies, probing, recognition, servers
+from .bodies import Post, Record
 from .client import REFUSED, Client, ServerError
+from .connection import Connection
 from .dialect import OLLAMA, Dialect
 from .servers import HANDLER, SERVERS
 
@@ -59,7 +59,7 @@ def connect(
         forms.check(form)
     profile = as_profile(profile)
     client = Client(url, token, servers.token_variables(kind), timeout, retries)
-    served = {"id": model or client.url} if kind == HANDLER else _served_model(client, model)
+    served = {"id": model or client.url} if kind == HANDLER else recognition.served_model(client, model)
     backend = RemoteBackend(Connection(client, kind, form, field, concurrency, same_model, Dialect()), served, profile)
     backend.fingerprint()  # its first request shows that the server answers
     if client.token_source:
@@ -67,45 +67,6 @@ def connect(
     else:
         say(f"Connected to {backend.identity.label}.")
     return backend
-
-
-def _served_model(client: Client, wanted: str | None) -> dict[str, Any]:
-    """Its entry in the server's list, less what changes from one start to the next."""
-
-    def entries(reply: Any) -> dict[str, Any]:
-        try:
-            kept = ("id", "root", "parent", "meta", "max_model_len")
-            return {entry["id"]: {name: entry[name] for name in kept if name in entry} for entry in reply["data"]}
-        except (LookupError, TypeError):
-            raise Unusable from None
-
-    try:
-        listed = client.send("/v1/models", None, entries)
-    except ServerError as error:
-        if error.status not in (404, 405, 501):
-            raise
-        if wanted is None:
-            raise ValueError(
-                f"{client.url} lists no models; check the URL and kind=, or name one with model="
-            ) from None
-        return {"id": wanted}
-    if wanted is None and len(listed) == 1:
-        (wanted,) = listed
-    if wanted not in listed:
-        raise ValueError(f"{client.url} serves {', '.join(map(repr, listed)) or 'nothing'}; name one with model=")
-    return listed[wanted]
-
-
-class Connection(NamedTuple):
-    """What `connect` was told, which holds under every profile."""
-
-    client: Client
-    kind: str
-    form: Any
-    field: str | None
-    concurrency: int
-    same_model: bool
-    dialect: Dialect
 
 
 class RemoteBackend:
@@ -142,7 +103,8 @@ class RemoteBackend:
         for note in self._check([setting]):
             warn(note)
         task = Task(as_example(input), setting, coerce("seed", seed))
-        return self.restore(task, self._generation(self._post(task, named))).text
+        record = self._connection.generation(self._post(task, named), self.profile)
+        return self.restore(task, record).text
 
     def prompt(self, input: Any) -> str:
         """The server renders a chat template itself, so these are the turns."""
@@ -222,13 +184,17 @@ class RemoteBackend:
         for reason, setting in beyond.items():
             if not reason:
                 continue
-            example = dict.fromkeys(["input", *self.profile.fields], probing.PROMPT)
+            task = Task(self._probe_example(), space.decoding_of(setting) | {"max_new_tokens": 1})
             try:
-                self._send(self._post(Task(example, space.decoding_of(setting) | {"max_new_tokens": 1})))
+                self._connection.send(self._post(task), self.profile)
             except ServerError as error:
                 if error.status not in REFUSED:
                     raise
                 raise ValueError(f"this server cannot serve {reason}; leave it out. {error}") from None
+
+    def _probe_example(self) -> dict[str, str]:
+        columns = [name for name in self.prompt_columns if name != "tools"]
+        return dict.fromkeys(["input", *columns], probing.PROMPT)
 
     def _probe(self, values: Setting) -> str:
         key = space.key(values)
@@ -240,9 +206,8 @@ class RemoteBackend:
         """All that the server writes for the probe's prompt, whatever the profile locks or adds."""
         plain = self if self.kind == HANDLER else self.with_profile(Profile(chat=self.profile.chat))
         setting = space.resolve(values, Resolver(Profile(), {"top_k": 0}, seq2seq=False))
-        columns = [name for name in plain.prompt_columns if name != "tools"]
-        example = dict.fromkeys(["input", *columns], probing.PROMPT)
-        record = self._send(plain._post(Task(example, setting, 1 if setting["do_sample"] else None), values))
+        task = Task(plain._probe_example(), setting, 1 if setting["do_sample"] else None)
+        record = self._connection.send(plain._post(task, values), self.profile)
         return record.get("reasoning", "") + record["output"]
 
     def shortens(self, task: Task) -> bool:
@@ -256,8 +221,8 @@ class RemoteBackend:
         """Other weights can hide behind one name, so it holds a short greedy answer, if that is steady."""
         if not self._fingerprint:
             if self.builds_prompts:
-                self._served = _served_model(self._client, self._served["id"])
-            self._probe_answer = probing.steady_answer(self._ask)
+                self._served = recognition.served_model(self._client, self._served["id"])
+            self._probe_answer = recognition.steady_answer(self._ask)
             self._fingerprint = self._fingerprint_under(self._probe_answer)
         return self._fingerprint
 
@@ -269,7 +234,7 @@ class RemoteBackend:
         self.fingerprint()
         server = self._fingerprint_under(None)
         now = self._probe_answer
-        answers = [now, *store.probe_answers(server), *probing.near_answers(now)]
+        answers = recognition.possible_answers(now, store.probe_answers(server))
         store.add_probe_answer(server, now)
         requests = [self._key_parts(self._post(task)) for task in tasks]
 
@@ -280,17 +245,9 @@ class RemoteBackend:
         before = max(answers, key=stored_under)
         if before == now:
             return []
-        difference = (
-            f"The server answers the prompt that identifies it with {probing.quoted(now)}, and the store's generations "
-            f"come from when it answered with {probing.quoted(before)}."
-        )
         if self._connection.same_model:
             self._fingerprint = self._fingerprint_under(before)
-            return [f"{difference} They are reused, as same_model=True asks."]
-        return [
-            f"{difference} Its weights may have changed, so this sweep cannot resume from them. If it is the same "
-            "model, connect with same_model=True (--same-model)."
-        ]
+        return [recognition.on_a_change(now, before, self._connection.same_model)]
 
     def _profile_for(self, task: Task) -> Profile:
         if space.prompt_of(task.setting):
@@ -320,27 +277,6 @@ class RemoteBackend:
         if parameters:
             body["parameters"] = parameters
         return Post("", body)
-
-    def _send(self, post: Post, cancelled: threading.Event | None = None) -> Record:
-        if not self.builds_prompts:
-            read = functools.partial(bodies.from_handler, profile=self.profile, field=self._connection.field)
-            return self._client.send(post.path, post.body, read, cancelled)
-        asks_how_it_ended = self.kind == "llama.cpp" and "stop" in post.body
-        if asks_how_it_ended:
-            post = bodies.asking_how_it_ended(post)
-        read = functools.partial(bodies.from_server, asked_how_it_ended=asks_how_it_ended)
-        return self._connection.dialect.send(self._client, post, read, cancelled)
-
-    def _generation(self, post: Post, cancelled: threading.Event | None = None) -> Record:
-        record = self._send(post, cancelled)
-        try:
-            (record.get("reasoning", "") + record["output"]).encode()
-        except UnicodeEncodeError as error:
-            raise ServerError(
-                f"the reply holds {error.object[error.start]!r}, which is half of a character (a surrogate pair that "
-                "was cut). Mend how the server shortens or encodes its text, or drop the example."
-            ) from None
-        return record
 
     def key(self, task: Task) -> str:
         return fingerprint(self.fingerprint(), *self._key_parts(self._post(task)))
@@ -372,7 +308,7 @@ class RemoteBackend:
             while sent or (waiting and not failure):
                 while waiting and not failure and len(sent) < self._connection.concurrency:
                     task = waiting.popleft()
-                    sent[pool.submit(self._generation, self._post(task), cancelled)] = task
+                    sent[pool.submit(self._connection.generation, self._post(task), self.profile, cancelled)] = task
                 for future in wait(sent, return_when=FIRST_COMPLETED).done:
                     task = sent.pop(future)
                     error = future.exception()
@@ -416,7 +352,7 @@ class RemoteBackend:
         return self._post(task)._asdict()
 
     def serving(self, defaults: Setting) -> Callable[[dict[str, Any]], Any]:
-        return lambda request: self._send(Post(**request))
+        return lambda request: self._connection.send(Post(**request), self.profile)
 
 
 def _with_example(error: BaseException, task: Task) -> BaseException:

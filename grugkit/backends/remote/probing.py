@@ -21,34 +21,6 @@ OPPOSITES = {name: ({name: -2.0}, {name: 2.0}) for name in ("presence_penalty", 
 COLLAPSES = {"top_k": 1, "top_p": 0.001, "min_p": 1.0}
 
 
-def steady_answer(ask: Callable[[Setting], str]) -> list[str]:
-    """The short greedy answer that two of three requests agree on, as a list of one text or of none."""
-    short = {**GREEDY, "max_new_tokens": 8}
-    answers = []
-    try:
-        for _ in range(3):
-            answer = ask(short)
-            if answer in answers:
-                return [answer]
-            answers.append(answer)
-    except ServerError as error:
-        if error.status not in REFUSED or "temperature" not in str(error):
-            raise
-        ask(short | {"temperature": 1.0})  # OpenAI's reasoning models take no other
-    return []
-
-
-def near_answers(answer: list[str]) -> list[list[str]]:
-    """Those that the same model may have given. A store of the first two releases does not say which it had."""
-    return [[], [" ".join(text.split()) for text in answer]]
-
-
-def quoted(answer: list[str]) -> str:
-    if not answer:
-        return "a different text each time"
-    return repr(answer[0])
-
-
 def ignores(name: str, ask: Callable[[Setting], str]) -> bool:
     """False also where no probe can tell, or the server refuses the probe's extreme value."""
     try:
