@@ -25,6 +25,24 @@ REFERENCE = [
     {**SHARED, "temperature": [0.3, 0.7, 1.0], "top_k": [50], "top_p": [0.95]},
 ]
 SAMPLING = [{"temperature": [0.3, 0.6, 0.8, 1.0], "top_p": [0.8, 0.9, 1.0], "top_k": [50], "max_new_tokens": [64]}]
+CANDIDATES = [{"temperature": [0.7], "candidates": [4, 8, 16], "select": ["consensus", "vote"], "max_new_tokens": [48]}]
+EXTRACT = (
+    'Extract the rating as JSON with the keys "title", "rating", "out_of" (6 or null) and "unit" ("points", "stars" or '
+    "null).\n\n{input}"
+)
+RATING = {
+    "type": "object",
+    "properties": {
+        "title": {"type": "string"},
+        "rating": {"type": "integer", "minimum": 0, "maximum": 5},
+        "out_of": {"enum": [6, None]},
+        "unit": {"enum": ["points", "stars", None]},
+    },
+    "required": ["title", "rating", "out_of", "unit"],
+    "additionalProperties": False,
+}
+# Four ratings do not fit in 48 tokens, so every output is as long as one without the schema is made to be.
+RATINGS = [{"json_schema": [{"type": "array", "items": RATING, "minItems": 4}], "max_new_tokens": [48]}]
 
 
 class Case(NamedTuple):
@@ -43,6 +61,8 @@ CASES = {
     "sampling": Case(SMOL, "gsm8k.jsonl", "{input}", SAMPLING),
     "single": Case(SMOL, "scitldr.jsonl", SUMMARIZE, [{"max_new_tokens": [64]}]),
     "t5": Case(T5, "scitldr.jsonl", SUMMARIZE, REFERENCE),
+    "candidates": Case(SMOL, "scitldr.jsonl", SUMMARIZE, CANDIDATES),
+    "schema": Case(SMOL, "snips_ratings.jsonl", EXTRACT, RATINGS),
 }
 
 
@@ -53,7 +73,7 @@ def without(case: Case, *names: str) -> Case:
 
 
 def add_data_option(parser: argparse.ArgumentParser) -> None:
-    help = "a folder with scitldr.jsonl and gsm8k.jsonl, any file of examples, or a bundled set (default: %(default)s)"
+    help = "a folder with the public sets, any file of examples, or a bundled set (default: %(default)s)"
     parser.add_argument("--data", default="summaries", help=help)
 
 

@@ -2,8 +2,8 @@
 
     python benchmarks/speed.py reference --rows 8 --data FOLDER
 
-FOLDER holds scitldr.jsonl and gsm8k.jsonl. Any file that `read_examples` takes will do in its place. Use an idle
-machine. docs/performance.md has the method and the figures.
+FOLDER holds scitldr.jsonl, gsm8k.jsonl and snips_ratings.jsonl. Any file that `read_examples` takes will do in its
+place. Use an idle machine. docs/performance.md has the method and the figures.
 """
 
 import argparse
@@ -132,7 +132,40 @@ def own_handler_against_profile(model: Any, examples: pd.DataFrame, case: Case) 
     print(f"  {theirs.seconds / ours.seconds:.2f} times the time; {same.sum()} of {len(same)} outputs are identical")
 
 
+def against_return_sequences(model: Any, examples: pd.DataFrame, case: Case) -> None:
+    """All the settings of a sweep over candidates, against only the sampling of the largest."""
+    results, ours = timed_sweep(model, model.model, examples, case)
+    count = max(case.space[0]["candidates"])
+    sampling = without(case, "candidates", "select").baseline | {"do_sample": True, "num_return_sequences": count}
+    with metered(model.model) as theirs:
+        plain_loop(model, [model.prompt(text) for text in examples["input"]], sampling, batch=1)
+    print(f"  grugkit   {ours}\n  generate  {theirs}")
+    print(f"  {theirs.seconds / ours.seconds:.2f}x; {results.work['tree'] / len(examples):g} generations an example")
+
+
+def against_no_schema(model: Any, examples: pd.DataFrame, case: Case) -> None:
+    """The best of three rounds, with outputs of one length on both sides: in a sweep, and for single requests."""
+    length = case.baseline["max_new_tokens"]
+    free = case._replace(space=[{"max_new_tokens": [length], "min_new_tokens": [length]}])
+
+    def in_a_sweep(each: Case) -> float:
+        results, meter = timed_sweep(model, model.model, examples, each)
+        return meter.seconds / results.outputs["new_tokens"].sum()
+
+    def in_a_request(each: Case) -> float:
+        start = now()
+        model.generate(examples["input"].iloc[0], **each.baseline)
+        return (now() - start) / length
+
+    for name, seconds_a_token in {"sweep": in_a_sweep, "request": in_a_request}.items():
+        rounds = [(seconds_a_token(case), seconds_a_token(free)) for _ in range(3)]
+        bound, unbound = map(min, zip(*rounds, strict=True))
+        print(f"  {name}: {bound * 1000:.2f} ms a token against {unbound * 1000:.2f} ms, {bound / unbound:.2f} times")
+
+
 RIVALS = {
+    "return-sequences": against_return_sequences,
+    "no-schema": against_no_schema,
     "loop": against_the_loop,
     "continuous": against_continuous_batching,
     "handler": own_handler_against_profile,

@@ -64,7 +64,7 @@ class Comparison:
         target: str | None = None,
     ) -> Path:
         """As `Results.export`, for the model and the setting that the verdict supports, or else a row of `table`."""
-        if isinstance(setting, Mapping) and setting not in self._run.settings:
+        if isinstance(setting, Mapping) and self._run.number_of(dict(setting)) is None:
             raise ValueError("setting must be `best`, a row of `table` or a number from its `setting` column")
         chosen = None
         if isinstance(setting, Mapping):
@@ -72,7 +72,7 @@ class Comparison:
         elif setting is not None:
             chosen = self._run.setting(setting)
         decision = writing.Decision.of(self._run, chosen)
-        name, number = self._origins[self._run.settings.index(decision.setting)]
+        name, number = self._origins[self._run.include(decision.setting)]
         results = self._results[name]
         return writing.export(
             results._run,

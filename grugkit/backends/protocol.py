@@ -53,7 +53,7 @@ class Identity:
 
 @dataclass(frozen=True, eq=False)
 class Task:
-    """One example under one setting and seed."""
+    """One example under one setting and seed. A back end makes one generation of it, whatever its `candidates`."""
 
     example: Mapping[str, Any]  # its columns
     setting: Setting
@@ -67,6 +67,8 @@ class Generation(NamedTuple):
     new_tokens: int
     record: Any  # JSON for the store, which only `Backend.restore` reads
     think_cut_off: bool | None = None  # None where no reasoning is expected
+    think: str = ""
+    prompt_tokens: int | None = None  # None where that is not known
 
 
 class Options(NamedTuple):

@@ -14,7 +14,9 @@ import yaml
 from ..evidence import bounds
 from ..examples.files import read_text
 from ..examples.files.json_rows import unique_keys
-from ..space import PROMPT_AXES, Range
+from ..serving.parameters import coerce
+from ..space import NAMED_AXES, Range
+from ..space.names import Named
 
 RANGE = re.compile(r"(-?[\d.]*\d)\s*\.\.\s*(-?[\d.]*\d)")
 AXIS = re.compile(r"(?:^|[\s,;]+)([A-Za-z_][\w-]*)\s*=\s*")
@@ -32,7 +34,7 @@ def parse_space(text: str) -> list[dict[str, Any]]:
         )
     try:
         if is_file:
-            return _grids(_document(read_text(text)))
+            return _grids(_document(read_text(text)), Path(text).parent)
         if is_json:
             return _grids(_document(text))
         return _grids(_axes(text))
@@ -41,13 +43,55 @@ def parse_space(text: str) -> list[dict[str, Any]]:
         raise ValueError(f"{where}: {error}") from None
 
 
-def _grids(data: Any) -> list[dict[str, Any]]:
+def _grids(data: Any, folder: Path = Path()) -> list[dict[str, Any]]:
     if isinstance(data, dict) and list(data) in (["space"], ["grid"], ["grids"]):
         (data,) = data.values()
     grids = data if isinstance(data, list) else [data]
     if not grids or not all(isinstance(grid, dict) and grid for grid in grids):
         raise ValueError("it must hold parameters with their values, or a list of such grids")
-    return [unique_keys([(_name(name), _axis(_name(name), values)) for name, values in grid.items()]) for grid in grids]
+    parsed = []
+    for grid in grids:
+        axes = unique_keys([(_name(name), _axis(_name(name), values)) for name, values in grid.items()])
+        if "json_schema" in axes:
+            axes["json_schema"] = _schemas(axes["json_schema"], folder)
+        parsed.append(axes)
+    return parsed
+
+
+def _schemas(values: Any, folder: Path) -> Any:
+    """A text is the name of a schema's file, which lies relative to `folder`. It also gives the schema its name."""
+    if isinstance(values, str):
+        values = [values]
+    if isinstance(values, list) and any(isinstance(value, str) for value in values):
+        files = [value for value in values if isinstance(value, str)]
+        stems = {file: Path(file).stem for file in files}
+        named = {}
+        for number, value in enumerate(values, 1):
+            if not isinstance(value, str):
+                named["none" if value is None else f"#{number}"] = value
+            elif list(stems.values()).count(stems[value]) == 1:
+                named[stems[value]] = _read_schema(folder / value)
+            else:
+                named[value] = _read_schema(folder / value)
+        return Named(named)
+    if isinstance(values, dict) and all(value is None or _names_a_file(value) for value in values.values()):
+        return {name: value and _read_schema(folder / value) for name, value in values.items()}
+    return values
+
+
+def _names_a_file(value: Any) -> bool:
+    """As against a value in a schema, such as "object" or the URL of its draft."""
+    return isinstance(value, str) and value.endswith((".json", ".yaml", ".yml")) and "://" not in value
+
+
+def _read_schema(file: Path) -> Any:
+    file = file.expanduser()
+    if not file.is_file():
+        raise FileNotFoundError(f"json_schema takes the name of a schema's file, or none, and there is no file {file}")
+    try:
+        return coerce("json_schema", _document(read_text(file)))
+    except ValueError as error:
+        raise ValueError(f"{file.name}: {error}") from None
 
 
 def parse_setting(text: str) -> dict[str, Any]:
@@ -84,7 +128,7 @@ def parse_bounds(texts: Iterable[str]) -> dict[str, list[str]]:
 
 
 def _axis(name: str, values: Any) -> Any:
-    if name in PROMPT_AXES:
+    if name in NAMED_AXES:
         return values
     match = isinstance(values, str) and RANGE.fullmatch(values.strip())
     if match:
@@ -103,7 +147,7 @@ def _axes(text: str) -> dict[str, Any]:
 
 
 def _values(name: str, text: str) -> Any:
-    if text.startswith("[") or (text.startswith("{") and name == "chat_options"):
+    if text.startswith("[") or (text.startswith("{") and name in ("chat_options", "json_schema")):
         return _document(text)
     if name in ("template", "system"):
         if text.startswith(("'", '"')) or re.match(r"\{\s*[\"']?\w+[\"']?\s*:", text):

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from .attention import concatenate
+from .constraints import Constraints
 from .noise import Noise
 from .runner import ModelRunner
 from .sampler import Sampler
@@ -26,6 +27,7 @@ class Batch:
         scheduler: Scheduler,
         runner: ModelRunner,
         seeds: Sequence[int | None],
+        constraints: Constraints,
         on_progress: Callable[[float], None],
     ) -> None:
         """`on_progress` is called from time to time with about how many tokens are still to be computed."""
@@ -35,6 +37,7 @@ class Batch:
         self.forest = Forest(runner.start_token)
         self.searches = Searches(scheduler.params)
         self.noise = Noise(seeds, runner.device)
+        self.constraints = constraints
         self.finished: deque[Finished] = deque()
         self._reported_at = 0.0
 
@@ -49,6 +52,7 @@ class Batch:
 
             tokens, scores = sampler.download()
             finished = self.searches.advance(self.forest, tokens, scores)
+            self.constraints.advance(self.searches.sequences())
             if finished:
                 self.finished += finished
                 self.scheduler.note_finished([job for job, _ in finished])
@@ -96,7 +100,8 @@ class Batch:
         prompts = [tree.prompt for tree in self._admit(level)]
         jobs, rows, _ = self.searches.sequences()
         buffer = TransferBuffer()
-        sampler = Sampler(self.scheduler.params, self.forest, jobs, rows, self.noise, buffer)
+        restrictions = self.constraints.restrictions(self.forest, jobs, rows)
+        sampler = Sampler(self.scheduler.params, self.forest, jobs, rows, restrictions, self.noise, buffer)
 
         logits = [self.runner.decode(level, buffer)]
         if prompts:
@@ -115,6 +120,7 @@ class Batch:
             self.forest.add_trees(trees)
             jobs = np.concatenate([tree.jobs for tree in trees])
             self.searches.add(jobs, roots.repeat([len(tree.jobs) for tree in trees]))
+            self.constraints.start(jobs)
             for tree in trees:
                 self.noise.start(tree)
         return trees

@@ -13,9 +13,19 @@ import numpy as np
 import torch
 
 from ..common.progress import ProgressCallback, no_progress
-from ..serving.jobs import Job, answer_stop, main_device, run_generate, stop_criteria
+from ..serving.constraints import Constraint
+from ..serving.jobs import (
+    Job,
+    answer_stop,
+    first_constraint,
+    first_new_position,
+    main_device,
+    run_generate,
+    stop_criteria,
+)
 from . import fallback
 from .batch import Batch
+from .constraints import Constraints
 from .hardware import is_out_of_memory, release_memory
 from .kernels import Kernels
 from .probe import WAYS, ProbeResult, Trial, try_runners
@@ -152,6 +162,7 @@ class Engine:
         runner = probed.runner(self.model, probed.layout, kernels)
         prompts = [job.prompt.ids for job in jobs]
         scheduler = Scheduler(prompts, params, probed.memory(), self.max_rows, runner.capabilities)
+        constraints = self._first_constraints(jobs)
         positions_before = self.work.positions
 
         def report(positions_left: float) -> None:
@@ -159,7 +170,7 @@ class Engine:
             on_progress(done / (done + positions_left))
 
         while scheduler.waiting:
-            batch = Batch(scheduler, runner, [job.seed for job in jobs], report)
+            batch = Batch(scheduler, runner, [job.seed for job in jobs], Constraints(params, constraints), report)
             try:
                 yield from batch.run()
                 return
@@ -178,6 +189,14 @@ class Engine:
             del batch
             release_memory()
             yield from finished
+
+    def _first_constraints(self, jobs: Sequence[Job]) -> dict[int, Constraint]:
+        found = {}
+        for index, job in enumerate(jobs):
+            start = first_new_position(self.model, len(job.prompt.ids))
+            if constraint := first_constraint(job, self.tokenizer, start):
+                found[index] = constraint
+        return found
 
 
 def _stop_tests(jobs: Sequence[Job], tokenizer: Any) -> list[StopTest | None]:

@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 
 from .attention import concatenate
+from .constraints import NO_MASK, Restrictions
 from .noise import Noise
 from .sampling_params import SamplingParams, TokenPairs
 from .transfer import TransferBuffer, Upload
-from .tree import Forest
+from .tree import NO_TOKEN, Forest
 
 TIES = 8  # top_k keeps every token that ties with the k-th, so a shortlist holds a few more
 MIN_CANDIDATES = 4  # greedy decoding needs more than one, to break a tie as `generate` does
@@ -35,12 +36,14 @@ class Sampler:
         forest: Forest,
         jobs: np.ndarray,
         rows: np.ndarray,
+        restrictions: Restrictions,
         noise: Noise,
         buffer: TransferBuffer,
     ) -> None:
         """`jobs` and `rows` have an entry for each sequence."""
         self.params = params
         self.forest = forest
+        self.restrictions = restrictions
         self.noise = noise
         self.buffer = buffer
         self.rows_at_once = max(SCORES_AT_ONCE.get(noise.device.type, 1 << 24) // params.vocab_size, 1)
@@ -52,7 +55,8 @@ class Sampler:
         is_wide = (params.top_k[jobs] == 0) | (params.top_k[jobs] > MAX_SHORTLIST)
         methods = np.where(samples, np.where(is_wide, SAMPLE_WIDE, SAMPLE), BEST)
         length_classes = np.log2(1 + forest.prefix_lengths // SHORT_PROMPT).astype(int)
-        group_ids = length_classes[forest.tree_of[rows]] * len(METHODS) + methods
+        is_masked = restrictions.mask_of != NO_MASK
+        group_ids = (2 * length_classes[forest.tree_of[rows]] + is_masked) * len(METHODS) + methods
 
         self.groups = []
         for group_id in np.unique(group_ids).tolist():
@@ -84,6 +88,8 @@ class Sampler:
             start += shape.numel()
             tokens[group.members, : shape[2]] = result[0]
             scores[group.members, : shape[2]] = result[1]
+        is_forced = self.restrictions.forced != NO_TOKEN
+        tokens[is_forced] = self.restrictions.forced[is_forced, None]
         return tokens, scores
 
 
@@ -93,6 +99,7 @@ class SamplerGroup:
     A parameter that none of them uses stays None, and its step is skipped.
     """
 
+    masks: Upload | None = None  # [rows, vocabulary / 32], a bit for each token
     repetition_penalty: Upload | None = None
     banned: Upload | None = None
     forced: Upload | None = None
@@ -109,7 +116,12 @@ class SamplerGroup:
         self.rows_at_once = sampler.rows_at_once
         self.shortlist_size = sampler.num_candidates
 
-        distinct_rows, row_index = np.unique(rows, return_inverse=True)
+        # A row counts once for each mask that its sequences have.
+        mask_of = sampler.restrictions.mask_of[members]
+        _, firsts, row_index = np.unique(rows << 32 | mask_of - NO_MASK, return_index=True, return_inverse=True)
+        distinct_rows = rows[firsts]
+        if mask_of[0] != NO_MASK:
+            self.masks = upload(_packed([sampler.restrictions.masks[index] for index in mask_of[firsts]]))
         watched = params.watched(forest, jobs, distinct_rows)
         self.distinct_rows = upload(distinct_rows)
         self.row_index = upload(row_index)
@@ -169,9 +181,13 @@ class SamplerGroup:
     def _shortlists(self, logits: Tensor, watched: Tensor) -> tuple[Tensor, Tensor]:
         all_tokens = []
         all_scores = []
-        row_chunks = self.distinct_rows(logits.device).split(self.rows_at_once)
-        for rows, own_watched in zip(row_chunks, watched.split(self.rows_at_once), strict=True):
-            tokens, scores = _shortlist(logits.index_select(0, rows), own_watched, self.shortlist_size, self.has_beams)
+        rows = self.distinct_rows(logits.device)
+        for start in range(0, len(rows), self.rows_at_once):
+            chunk = slice(start, start + self.rows_at_once)
+            own_logits = logits.index_select(0, rows[chunk])
+            if self.masks:
+                own_logits.masked_fill_(_ruled_out(self.masks(logits.device)[chunk], logits.shape[1]), -torch.inf)
+            tokens, scores = _shortlist(own_logits, watched[chunk], self.shortlist_size, self.has_beams)
             all_tokens.append(tokens)
             all_scores.append(scores)
         return concatenate(all_tokens), concatenate(all_scores, dim=1)
@@ -214,6 +230,17 @@ class SamplerGroup:
             floor = self.min_p(device) * probabilities.amax(1, keepdim=True)
             scores.masked_fill_(probabilities < floor, -torch.inf)
         return tokens, scores
+
+
+def _packed(masks: list[np.ndarray]) -> np.ndarray:
+    """Masks as words of 32 bits, which makes their upload small."""
+    table = np.pad(np.stack(masks), ((0, 0), (0, -len(masks[0]) % 32)))
+    return np.packbits(table, axis=1, bitorder="little").view(np.int32)
+
+
+def _ruled_out(words: Tensor, vocab_size: int) -> Tensor:
+    bits = words.int()[:, :, None] >> torch.arange(32, dtype=torch.int32, device=words.device)
+    return (bits & 1).flatten(1)[:, :vocab_size] == 0
 
 
 def _locate(pairs: TokenPairs, watched: np.ndarray, row_index: np.ndarray) -> np.ndarray:

@@ -143,6 +143,9 @@ class Browser(widgets.VBox):
         lines += [("reference", text) for text in example["references"]]
         outputs = [markup.mark_line_breaks(row[f"output_{index}"], markup.LONG_RUN) for index in (0, 1)]
         for index, text in enumerate(marked(*outputs)):
+            think = row.get(f"think_{index}")
+            if isinstance(think, str) and think:
+                lines.append((f"{'AB'[index]}'s reasoning", markup.Html(markup.styled(think, "opacity:0.7"))))
             lines.append((_caption(row, index), text))
         cells = "".join(
             f'<div style="opacity:0.7;white-space:pre-wrap">{markup.escape(name)}</div><div dir="auto" '

@@ -4,6 +4,7 @@ import itertools
 import os
 import shutil
 import textwrap
+from collections import Counter
 from collections.abc import Iterator
 
 import pandas as pd
@@ -18,10 +19,11 @@ PARTING = "font-weight:bold;background:#0072B240"
 
 
 class Exploration:
-    """`table` has a row per setting, the baseline first."""
+    """`table` has a row per setting, the baseline first. It also holds any reasoning, and the other candidates."""
 
     def __init__(self, table: pd.DataFrame, labels: list[str]) -> None:
         self.table = table
+        self._details = _details(table, labels)
         found: dict[str, list[str]] = {}
         for label, output, baseline, reason in zip(
             labels, table["output"], table["baseline"], table["finish_reason"], strict=True
@@ -60,17 +62,51 @@ class Exploration:
         heading = self._heading()
         if len(rows) > 1:
             heading += ". Faint words are shared with the row above, and the marked one is where the two part."
-        return markup.paragraph(heading) + markup.table(pd.DataFrame(rows, dtype=object))
+        page = markup.paragraph(heading) + markup.table(pd.DataFrame(rows, dtype=object))
+        for title, texts in self._details:
+            items = "".join(f'<li dir="auto" style="white-space:pre-wrap">{markup.escape(text)}</li>' for text in texts)
+            page += (
+                f'<details class="{markup.NO_MATH}"><summary>{markup.escape(title)}</summary><ul>{items}</ul></details>'
+            )
+        return page
 
     def __repr__(self) -> str:
         width = min(shutil.get_terminal_size().columns, 110)
-        return "\n".join([self._heading() + ":", *_tree(self._branches, "", "", width)])
+        lines = [self._heading() + ":", *_tree(self._branches, "", "", width)]
+        for title, texts in self._details:
+            lines += ["", textwrap.fill(f"{title}:", width)]
+            for text in texts:
+                printable = _printable(markup.mark_line_breaks(text))
+                lines.append(textwrap.fill(printable, width, initial_indent="- ", subsequent_indent="  "))
+        return "\n".join(lines)
+
+
+def _details(table: pd.DataFrame, labels: list[str]) -> list[tuple[str, list[str]]]:
+    """A title and some texts for what the outputs do not show: each distinct reasoning, and the other candidates."""
+    details = []
+    reasoners: dict[str, list[str]] = {}
+    for label, row in zip(labels, table.to_dict("records"), strict=True):
+        if row.get("think"):
+            reasoners.setdefault(row["think"], []).append(label)
+        if not row.get("other_candidates"):
+            continue
+        support = f"has {row['share']:.0%} of the votes"
+        if row["select"] == "consensus":
+            support = f"has a mean ROUGE-1 of {row['share']:.2f} to all"
+        texts = []
+        for text, times in Counter(row["other_candidates"]).most_common():
+            texts.append(with_remarks(text or "(empty)", [f"{times} times"] if times > 1 else []))
+        details.append((f"The other candidates of {label}, whose winner {support}", texts))
+    return [(f"The reasoning of {'; '.join(names)}", [think]) for think, names in reasoners.items()] + details
+
+
+def _printable(text: str) -> str:
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
 
 
 def _tree(branches: list[Branch], lead: str, indent: str, width: int) -> Iterator[str]:
     stem = len(os.path.commonprefix([parts for parts, _ in branches]))
-    text = "".join(branches[0][0][:stem]).strip()
-    text = "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
+    text = _printable("".join(branches[0][0][:stem]).strip())
     room = max(width, len(indent) + 40)
     if len(branches) == 1:
         yield textwrap.fill(text or "(ends)", room, initial_indent=lead, subsequent_indent=indent)

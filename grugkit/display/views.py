@@ -31,6 +31,8 @@ def ranking(run: Run, most: int | None) -> pd.DataFrame:
     for metric in others:
         columns[metric.label] = table[metric.name].map("{:.3f}".format)
     columns["new tokens"] = table["new_tokens"].round(1)
+    if "select" in table:  # the new tokens are the served candidate's alone
+        columns["cost"] = table["cost"].round(1)
     columns |= {name.replace("_", " "): table[name].map("{:.0%}".format) for name in SHARES if name in table}
     if (run.frame["finish_reason"] == "unknown").all():
         columns["cut off"] = "unknown"
@@ -68,6 +70,7 @@ def origins(run: Run) -> str:
         "generation config": "the server's usual values" if "server" in run.description else "generation config",
         "locked": "the profile's locks",
         "baseline": "baseline=",
+        "default": "grugkit",
     }
     parts = [f"{', '.join(values)} from {sources.get(origin, origin)}" for origin, values in by_origin.items()]
     return f"Baseline: {'; '.join(parts)}."

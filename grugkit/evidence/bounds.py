@@ -1,5 +1,6 @@
 """Bounds that a winner must meet, such as {"cut_off": "<= 0.05"}."""
 
+import math
 import operator
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -61,6 +62,8 @@ def parameter_values(bounds: Sequence[Bound], setting: Setting) -> dict[str, Any
         if column == "shots":
             shots = setting.get("shots", 0)
             values[column] = shots if isinstance(shots, int) else len(shots)
+        elif column == "thinking_budget" and setting.get(column) is None:
+            values[column] = math.inf
         elif column in NUMBERS and is_active(column, setting):
             values[column] = setting.get(column, OFF.get(column))  # a setting leaves out what is switched off
         elif column in NUMBERS:
@@ -79,6 +82,8 @@ def shortfall(bounds: Sequence[Bound], table: pd.DataFrame) -> pd.Series:
     total = pd.Series(0.0, index=table.index)
     for bound in bounds:
         values = table[bound.column].astype(float)
+        finite = values[values < math.inf]  # a thinking_budget may have no limit
+        values = values.replace(math.inf, 2 * max(bound.limit, *finite, 1))
         distance = (values - bound.limit).abs() / (values.max() - values.min() or 1.0)
         total += distance.mask(values.map(bound.holds), 0.0)
     return total

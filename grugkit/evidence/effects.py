@@ -46,6 +46,8 @@ class ParameterSpace:
             if isinstance(value, int) and axis not in self.run.names:
                 return value
             return self.run.labels.short(axis, value)
+        if axis == "json_schema":
+            return self.run.labels.short(axis, setting.get(axis))
         if not is_active(axis, setting):
             return None
         value = setting.get(axis, OFF.get(axis))

@@ -47,7 +47,8 @@ def by_example(run: Run, first: int, second: int, split: str) -> pd.DataFrame:
     """A row for each example: the `example`, the second setting's `gain`, and columns for each, ending in _0 and _1.
 
     These are the means over its `samples` of the `score`, `new_tokens` and `cut_off`, and one typical `output`.
-    Where a metric reads an answer out of the text, `answer` is the one that it read in that output.
+    Where a metric reads an answer out of the text, `answer` is the one that it read in that output. `think` is its
+    reasoning, under a profile that has think_tags.
     """
     return _as_table(paired_scores(run, second, first, split), first, second, run.metrics)
 
@@ -64,6 +65,8 @@ def _as_table(paired: Paired, first: int, second: int, metrics: Sequence[MetricS
         frame[f"samples_{index}"] = rows["id"].value_counts()
         typical = _typical_rows(rows, metric.name)
         frame[f"output_{index}"] = typical["output"]
+        if "think_cut_off" in typical and "think" in typical:
+            frame[f"think_{index}"] = typical["think"]
         if answers:
             frame[f"answer_{index}"] = typical[answers[0]]
     return frame.assign(server=paired.server).reset_index(drop=True)

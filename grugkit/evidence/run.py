@@ -19,14 +19,15 @@ from ..examples.sameness import Example, not_shown
 from ..examples.splits import HOLDOUT, TUNING
 from ..serving.parameters import PARAMETERS, Setting
 from ..serving.profile import Profile, Resolver
-from ..space import PROMPT_AXES, RUN, Labels, Names, own_value, resolve
+from ..space import PROMPT_AXES, RUN, Labels, Names, in_order, own_value, resolve
 from . import bounds, stats
 from .verdict import ROUNDING, MetricSpec
 
-Row = dict[str, Any]  # one generation: id, split, setting, seed, output, finish_reason, new_tokens, and the scores
+Row = dict[str, Any]  # one served output: id, split, setting, seed, output, finish_reason, the COUNTS, and the scores
 SettingLike: TypeAlias = Mapping[str, Any] | pd.Series | int  # parameters, a row of the table, or a setting's number
 
 BASELINE = 0  # its number among the settings
+COUNTS = ("new_tokens", "prompt_tokens", "cost")  # the cost is the tokens decoded, in all beams and candidates
 SHARES = ("cut_off", "think_cut_off")  # the columns that hold a share of the outputs
 STORED_AS = {  # the fields that a record holds as they are, and their keys there
     **{name: name for name in ("description", "settings", "options", "versions", "notes", "work", "names")},
@@ -53,7 +54,7 @@ class Run:
     work: dict[str, Any] = field(default_factory=dict)
     tried_before: dict[int, int] = field(default_factory=dict)  # for each setting that has a verdict
     replays: dict[int, list[bool]] = field(default_factory=dict)  # for those judged in 16-bit batches: which agreed
-    names: Names = field(default_factory=dict)  # of the prompt axes' values
+    names: Names = field(default_factory=dict)  # of prompts and schemas
     few_shot: list[dict[str, Any]] = field(default_factory=list)  # `shots=n` stands for the first n of these
     method_switched: bool = False  # whether these examples have given a verdict by the other method
     server_results: dict[str, Any] = field(default_factory=dict)  # by setting: where it was confirmed, "on", and "rows"
@@ -79,7 +80,7 @@ class Run:
     @classmethod
     def from_record(cls, number: int, record: dict[str, Any]) -> "Run":
         columns = record["rows"]
-        return cls(
+        run = cls(
             **{name: record[key] for name, key in STORED_AS.items() if key in record},
             resolver=Resolver(Profile.from_dict(record["description"]["profile"]), **record["resolver"]),
             metrics=[MetricSpec(**metric) for metric in record["scales"]],
@@ -90,6 +91,11 @@ class Run:
             number=number,
             finished=record.get("finished"),
         )
+        for rows in (run.rows, *(result["rows"] for result in run.server_results.values())):
+            for row in rows:  # the first two releases stored neither
+                row.setdefault("prompt_tokens", None)
+                row.setdefault("cost", row["new_tokens"] * run.settings[row["setting"]]["num_beams"])
+        return run
 
     # Growing
 
@@ -99,10 +105,12 @@ class Run:
 
     def include(self, setting: Setting) -> int:
         """The setting's number, which is a new one if the run does not hold it yet."""
-        if setting not in self.settings:
-            self.settings.append(dict(setting))
-            self._clear_cache()
-        return self.settings.index(setting)
+        number = self.number_of(setting)
+        if number is not None:
+            return number
+        self.settings.append(dict(setting))
+        self._clear_cache()
+        return len(self.settings) - 1
 
     def _clear_cache(self) -> None:
         for name in ("frame", "table", "labels", "critical_value"):
@@ -183,9 +191,8 @@ class Run:
     # Its settings
 
     def number_of(self, setting: Setting) -> int | None:
-        if setting not in self.settings:
-            return None
-        return self.settings.index(setting)
+        wanted = in_order(setting)
+        return next((number for number, own in enumerate(self.settings) if in_order(own) == wanted), None)
 
     def setting(self, given: SettingLike) -> Setting:
         """The complete setting that the user means. It need not be one of this run's."""
@@ -213,7 +220,7 @@ class Run:
             if name in PROMPT_AXES and value == own_value(name, self.resolver.profile):
                 origins[name] = "profile"
             elif name != RUN:
-                origins[name] = self.resolver.origins[name]
+                origins[name] = self.resolver.origins.get(name, "default")
         return origins
 
     @functools.cached_property
@@ -236,6 +243,8 @@ class Run:
     @functools.cached_property
     def frame(self) -> pd.DataFrame:
         frame = pd.DataFrame(self.rows)
+        if frame["prompt_tokens"].hasnans:
+            frame["prompt_tokens"] = frame["prompt_tokens"].astype("Int64")
         return frame.assign(seed=frame["seed"].astype("Int64"))
 
     def rows_of(self, split: str, number: int | None = None) -> pd.DataFrame:
@@ -268,7 +277,7 @@ class Run:
         """The means over each example's samples, indexed by setting and id."""
         rows = rows.assign(cut_off=rows["finish_reason"] == "length")
         columns = [metric.name for metric in self.metrics]
-        columns += [name for name in ("new_tokens", *SHARES) if name in rows]
+        columns += [name for name in (*COUNTS, *SHARES) if name in rows and name not in columns]
         return rows[columns].astype(float).groupby([rows["setting"], rows["id"]], sort=False).mean()
 
     def unit_means(self, rows: pd.DataFrame) -> pd.DataFrame:
@@ -333,7 +342,7 @@ class Run:
             summary[f"{metric.name}_low"] = low
             summary[f"{metric.name}_high"] = high
         summary |= {name: columns[name].mean() for name in ("new_tokens", *SHARES) if name in columns}
-        summary["cost"] = summary["new_tokens"] * self.settings[number]["num_beams"]
+        summary |= {name: columns[name].mean() for name in ("cost", "prompt_tokens")}
         return summary
 
     def _rank(self, summary: Mapping[str, Any]) -> tuple:

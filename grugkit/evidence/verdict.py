@@ -72,7 +72,11 @@ class Verdict:
     margin: float = 0.0
     meets: bool | None = None  # whether the candidate meets the sweep's bounds on the examples that judged it
     required: bool = False  # the candidate is exported whatever the outcome, since the baseline breaks a bound
-    explanation: str = ""  # all of the above in words
+    explanation: str = ""  # all of this in words
+    cost: float = math.nan  # the tokens that a request decodes, in all its beams and candidates
+    baseline_cost: float = math.nan
+    prompt_tokens: float = math.nan
+    baseline_prompt_tokens: float = math.nan
 
     @property
     def headline(self) -> str:
@@ -145,7 +149,7 @@ def judge(
     parties: Parties,
     design: Design = HELD_OUT,
 ) -> Verdict:
-    """Compare two tables with a row per unit, and a column for each metric and `new_tokens`. The first decides."""
+    """Compare two tables with a row per unit, and a column for each metric and count of tokens. The first decides."""
     verdict = find_facts(candidate, baseline, metrics, design)
     return verdict.explained(explain(verdict, metrics[0], parties, design))
 
@@ -209,6 +213,10 @@ def find_facts(
         worse=bool(enough and high < 0),
         no_worse=bool(no_worse),
         margin=design.margin,
+        cost=float(candidate["cost"].mean()),
+        baseline_cost=float(baseline["cost"].mean()),
+        prompt_tokens=float(candidate["prompt_tokens"].mean()),
+        baseline_prompt_tokens=float(baseline["prompt_tokens"].mean()),
     )
 
 
@@ -228,10 +236,22 @@ def explain(verdict: Verdict, metric: MetricSpec, parties: Parties, design: Desi
         facts += f" ({interval_in_words(verdict, simultaneous=bool(design.critical_value))})"
     changes = [f"{name} {change:+.3f}" for name, change in verdict.changes.items() if name != "new_tokens"]
     changes.append(f"new tokens {verdict.changes['new_tokens']:+.1f}")
-    text = (
-        f"{facts}. Also changed: {', '.join(changes)}. {parties.differences} {_advice(verdict, parties, design, unit)}"
-    )
-    return " ".join(text.split())
+    sentences = [
+        f"{facts}. Also changed: {', '.join(changes)}.",
+        _on_cost(verdict),
+        parties.differences,
+        _advice(verdict, parties, design, unit),
+    ]
+    return " ".join(" ".join(sentences).split())
+
+
+def _on_cost(verdict: Verdict) -> str:
+    text = f"A request decodes {verdict.cost:,.0f} tokens against {verdict.baseline_cost:,.0f}"
+    if verdict.baseline_cost:
+        text += f" ({verdict.cost / verdict.baseline_cost:.1f}× the cost)"
+    if abs(verdict.prompt_tokens - verdict.baseline_prompt_tokens) >= 1:
+        text += f", and reads {verdict.prompt_tokens:,.0f} against {verdict.baseline_prompt_tokens:,.0f}"
+    return f"{text}."
 
 
 def interval_in_words(verdict: Verdict, simultaneous: bool) -> str:

@@ -17,7 +17,7 @@ from ..common.messages import count, say, warn
 from ..evidence import comparing
 from ..evidence.run import BASELINE, Run
 from ..serving.checkpoint import holds_model
-from ..serving.parameters import LIBRARY, OFF, Setting
+from ..serving.parameters import AROUND_GENERATE, LIBRARY, OFF, Setting
 from ..serving.profile import CONFIG_NAME, FORMAT_VERSION, Profile
 from ..serving.requests import valid_request
 from ..space import decoding_of, prompt_of
@@ -189,7 +189,7 @@ def _generation_config(run: Run, setting: Setting) -> dict[str, Any]:
     return {
         name: value
         for name, value in values.items()
-        if value is not None and (name in LIBRARY or value != OFF.get(name))
+        if value is not None and (name in LIBRARY or value != OFF.get(name)) and name not in AROUND_GENERATE
     }
 
 

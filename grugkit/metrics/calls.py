@@ -9,8 +9,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from ..serving.words import composed
 from .structured import OPENING, UNREAD, Untyped, parse, same
-from .text import composed
 
 ToolCall = list[Any]  # name and arguments; one that cannot be read holds UNREAD
 BROKEN: ToolCall = [UNREAD, UNREAD]

@@ -9,8 +9,9 @@ import regex
 
 from ..examples.cells import literal, plain
 from ..examples.files.rows import plain_name
-from .answers import final_answer, without_lead_in
-from .text import UNSPACED, exact_match
+from ..serving.answers import final_answer, without_lead_in
+from ..serving.words import UNSPACED
+from .text import exact_match
 
 Columns = Mapping[str, Any]
 LETTERS = string.ascii_uppercase

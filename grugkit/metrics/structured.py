@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from .text import composed
+from ..serving.words import composed
 
 OPENING = re.compile(r'\{\s*["}]|\[')
 UNREAD = object()  # equal to nothing, not even to itself

@@ -1,6 +1,7 @@
 """The code of the full handler. A sweep measures through these modules, and an export joins them into one file.
 
-So they import only the standard library, torch, transformers (4.51 or later) with its huggingface_hub, and each other.
+So they import only the standard library, torch, transformers (4.51 or later) with its huggingface_hub and regex,
+and each other. llguidance is imported when a schema needs it.
 """
 
 # The order in the exported file. While a module is being loaded, it can use only the modules before it.
@@ -8,11 +9,18 @@ MODULES = (
     "endpoint",
     "penalties",
     "parameters",
+    "thinking",
     "profile",
     "checkpoint",
     "prompts",
     "requests",
     "replies",
+    "constraints",
+    "schemas",
     "jobs",
+    "words",
+    "answers",
+    "numbers",
+    "candidates",
     "server",
 )

@@ -39,6 +39,7 @@ class EndpointHandler:
         if tuned.get("digest") not in (None, checkpoint.digest()):
             log.warning("These defaults were tuned on %s, and this is another model. Tune again.", tuned.get("name"))
         self.server = Server(self.model, self.tokenizer, profile)
+        self.server.check_constraints(self.server.resolver.defaults)
 
     def __call__(self, data: dict[str, Any]) -> Any:
         return self.server(data)

@@ -8,10 +8,14 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 
+from .checkpoint import as_ids
+from .constraints import Constrained, Constraint, FromSecondToken
 from .parameters import Setting, log
 from .penalties import penalised
 from .prompts import Prompt
 from .replies import AnswerStop
+from .schemas import JsonAfterReasoning, json_answer
+from .thinking import Reasoning
 
 
 class Job(NamedTuple):
@@ -73,23 +77,66 @@ def first_new_position(model: Any, prompt_length: int) -> int:
     return prompt_length
 
 
+def first_constraint(job: Job, tokenizer: Any, start: int) -> Constraint | None:
+    """What a thinking budget and a schema allow of a job's first token, which is at position `start`."""
+    keywords = job.keywords
+    reasoning = None
+    answer = None
+    if keywords.get("reasoning"):
+        reasoning = Reasoning.start(tokenizer, **keywords["reasoning"])
+    if keywords.get("json_schema"):
+        answer = json_answer(tokenizer, keywords["json_schema"], tuple(as_ids(keywords["eos_token_id"])))
+    constraint: Constraint | None = reasoning or answer
+    if reasoning and answer:
+        constraint = JsonAfterReasoning(reasoning, answer)
+    if constraint and start == 1 and keywords.get("forced_bos_token_id") is not None:
+        return FromSecondToken(constraint)
+    return constraint
+
+
 def run_generate(model: Any, tokenizer: Any, job: Job) -> tuple[int, ...]:
     """The new tokens of one unbatched `generate` call."""
-    ids = torch.tensor([job.prompt.ids], device=main_device(model))
+    return tuple(_generate_rows(model, tokenizer, job, rows=1)[0])
+
+
+def run_generate_batch(model: Any, tokenizer: Any, job: Job, count: int) -> list[tuple[int, ...]]:
+    """The new tokens of this many samples, from one `generate` call."""
+    rows = _generate_rows(model, tokenizer, job, count)
+    return [without_padding(row, as_ids(job.keywords["eos_token_id"]), job.keywords["pad_token_id"]) for row in rows]
+
+
+def without_padding(tokens: list[int], eos: list[int], pad: int | None) -> tuple[int, ...]:
+    """A row of a batch is padded after its end token, or after a stop string."""
+    for position, token in enumerate(tokens):
+        if token in eos:
+            return tuple(tokens[: position + 1])
+    end = len(tokens)
+    while end and tokens[end - 1] == pad:
+        end -= 1
+    return tuple(tokens[:end])
+
+
+def _generate_rows(model: Any, tokenizer: Any, job: Job, rows: int) -> list[list[int]]:
+    ids = torch.tensor([job.prompt.ids] * rows, device=main_device(model))
     start = first_new_position(model, ids.shape[1])
     # Training often leaves `use_cache: false` in a model's config.
     keywords = penalised({"use_cache": True, **job.keywords, "stop_strings": None}, start)
     if isinstance(keywords.get("watermarking_config"), dict):
         keywords["watermarking_config"] = transformers.WatermarkingConfig(**keywords["watermarking_config"])
-    keywords.pop("answer_stop", None)
+    for name in ("answer_stop", "reasoning", "json_schema"):
+        keywords.pop(name, None)
     criteria = [each for each in (stop_criteria(job, tokenizer), answer_stop(job, tokenizer, start)) if each]
     if criteria:
         keywords["stopping_criteria"] = transformers.StoppingCriteriaList(criteria)
+    constraint = first_constraint(job, tokenizer, start)
+    if constraint:
+        processors = [*(keywords.get("logits_processor") or ()), Constrained(constraint, start)]
+        keywords["logits_processor"] = transformers.LogitsProcessorList(processors)
     if keywords.get("token_healing"):
         keywords["tokenizer"] = tokenizer
     with seeded(job.seed, ids.device), torch.no_grad():
         output = model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **keywords)
-    return tuple(output[0, start:].tolist())
+    return output[:, start:].tolist()
 
 
 def guarded(job: Job) -> Job:

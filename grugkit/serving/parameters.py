@@ -24,12 +24,12 @@ class Bounds(NamedTuple):
 class Parameter(NamedTuple):
     """A row of `TABLE`."""
 
-    kind: Any  # int, float, bool, or one of the kinds named below
+    kind: Any  # int, float, bool, the words to choose from, or one of the kinds named below
     low: float = -math.inf
     high: float = math.inf
     default: Any = None  # transformers' default; a setting always states an active parameter that has one
     off: Any = None  # the value at which it has no effect
-    needs: str | None = None  # it is active only under "sampling" or under "beams"
+    needs: str | None = None  # it is active only under "sampling", under "beams", or among several "candidates"
     in_requests: bool = True  # whether a request may set it
 
 
@@ -38,6 +38,8 @@ ANY_NUMBER = "any number"  # kept as it is written, whole or not
 SPECIAL_TOKEN = "special token"  # the id of a token with a role; a profile has fields for these
 TOKEN_RULE = "token rule"  # lists of token ids, whose size is limited
 DATA = "data"  # any JSON, which transformers checks
+SCHEMA = "schema"  # a JSON schema
+SELECTION_RULES = ("consensus", "vote", "vote_number")
 
 # A setting lists the parameters that have a default in this order.
 TABLE = {
@@ -54,6 +56,10 @@ TABLE = {
     "max_new_tokens": Parameter(int, low=1, default=20, off=20),  # with no value, `generate` stops at 20
     "presence_penalty": Parameter(float, off=0.0),
     "frequency_penalty": Parameter(float, off=0.0),
+    "candidates": Parameter(int, low=1, off=1, needs="sampling"),
+    "select": Parameter(SELECTION_RULES, off="consensus", needs="candidates"),
+    "thinking_budget": Parameter(int, low=0),
+    "json_schema": Parameter(SCHEMA, in_requests=False),
     "min_p": Parameter(float, low=0, high=1, off=0.0, needs="sampling"),
     "typical_p": Parameter(float, low=POSITIVE, high=1, off=1.0, needs="sampling"),
     "top_h": Parameter(float, low=POSITIVE, high=1, needs="sampling"),
@@ -101,8 +107,10 @@ TOKEN_IDS = {name for name, row in TABLE.items() if row.kind == SPECIAL_TOKEN}
 TOKEN_RULES = {name for name, row in TABLE.items() if row.kind == TOKEN_RULE}
 LIBRARY: Setting = {name: row.default for name, row in TABLE.items() if row.default is not None}
 OFF: Setting = {name: row.off for name, row in TABLE.items() if row.off is not None}
-SAMPLING_ONLY = {name for name, row in TABLE.items() if row.needs == "sampling"}
+SAMPLING_ONLY = {name for name, row in TABLE.items() if row.needs in ("sampling", "candidates")}
 BEAMS_ONLY = {name for name, row in TABLE.items() if row.needs == "beams"}
+# The handler implements these around its call of `generate`, which does not know them.
+AROUND_GENERATE = ("candidates", "select", "thinking_budget", "json_schema")
 
 # These decide what `generate` returns, not what it writes. The handler needs them at these values.
 PLUMBING = {
@@ -113,10 +121,11 @@ PLUMBING = {
     "output_attentions": False,
     "output_hidden_states": False,
 }
-# What a setting may hold: the options of the installed transformers, and the parameters that can be switched off.
+# What a setting may hold: the options of the installed transformers, the parameters that can be switched
+# off, and our own.
 PARAMETERS = {name for name in vars(transformers.GenerationConfig()) if not name.startswith("_")}
 PARAMETERS -= {"transformers_version", *PLUMBING}
-PARAMETERS |= set(OFF)
+PARAMETERS |= {*OFF, *AROUND_GENERATE}
 IN_REQUESTS = {name for name, row in TABLE.items() if row.in_requests and name in PARAMETERS}
 
 SAME_LENGTH = {"max_new_tokens": "max_length", "min_new_tokens": "min_length"}  # in new tokens, and with the prompt
@@ -133,7 +142,13 @@ def coerce(name: str, value: Any) -> Any:
         return _checked_number(name, value)
     if name in SWITCHES:
         return _checked_switch(name, value)
-    if name == "stop_strings":
+    if name == "select":
+        if value not in SELECTION_RULES:
+            raise ValueError(f"select must be one of {', '.join(map(repr, SELECTION_RULES))}, got {value!r:.80}")
+        return value
+    if name == "json_schema":
+        value = _checked_schema(value)
+    elif name == "stop_strings":
         if isinstance(value, str):
             value = [value]
         if not isinstance(value, list | tuple) or not all(isinstance(text, str) and text for text in value):
@@ -164,6 +179,21 @@ def check_text(what: str, text: str) -> None:
             f"{what} holds a lone surrogate, {text[error.start]!r}: half of a character, which no tokenizer takes. "
             "Remove it, or cut the text between characters."
         ) from None
+
+
+def _checked_schema(value: Any) -> dict[str, Any]:
+    schema = value
+    if hasattr(value, "model_json_schema"):  # pydantic
+        schema = value.model_json_schema()
+    elif isinstance(value, str):
+        with contextlib.suppress(ValueError, RecursionError):
+            schema = json.loads(value)
+    if not isinstance(schema, Mapping):
+        raise ValueError(
+            'json_schema must be a dict such as {"type": "object", "properties": {...}}, or a class with '
+            f"model_json_schema(), got {value!r:.80}"
+        )
+    return dict(schema)
 
 
 def _checked_switch(name: str, value: Any) -> bool | str:
@@ -241,6 +271,8 @@ def is_active(name: str, values: Mapping[str, Any]) -> bool:
     """Whether the way of decoding in `values` reads this parameter."""
     if name == "top_k" and values.get("penalty_alpha"):  # contrastive search
         return True
+    if name == "select":
+        return values["do_sample"] and values.get("candidates", 1) > 1
     if name in SAMPLING_ONLY:
         return values["do_sample"]
     if name in BEAMS_ONLY:
@@ -253,7 +285,7 @@ def configured_parameters(generation_config: Any) -> Setting:
     values = generation_config.to_diff_dict()
     if values.get("cache_implementation") != "quantized":  # any other cache gives the same tokens
         values.pop("cache_implementation", None)
-    names = PARAMETERS - TOKEN_IDS - {"use_cache", *PENALTIES}  # some files hold those for other servers
+    names = PARAMETERS - TOKEN_IDS - {"use_cache", *PENALTIES, *AROUND_GENERATE}  # some files hold those for servers
     try:
         return {name: coerce(name, value) for name, value in values.items() if name in names and value is not None}
     except ValueError as error:

@@ -26,6 +26,7 @@ from .parameters import (
     overlay,
     spell_out,
 )
+from .thinking import THINKING_MESSAGE
 
 CONFIG_NAME = "handler_config.json"
 FORMAT_VERSION = 1
@@ -50,6 +51,7 @@ LIMITS = {
     "nesting": 32,
     "batch": 256,
     "num_beams": 64,
+    "candidates": 64,
     "tokens": 16_384,
     "work": 4_000_000,
     "stop_chars": 4_096,
@@ -107,6 +109,7 @@ class Profile:
     batch_key: str | None = None  # holds the replies to a list of inputs
     strip_output: bool = False
     think_tags: Sequence[str] = ()  # (opening, closing)
+    thinking_message: str = THINKING_MESSAGE  # written before the closing tag, when a thinking_budget is spent
     # Loading
     model: str | None = None  # the model that the profile was written for
     weights: str | None = None  # base weights, for a folder that has none of its own
@@ -139,6 +142,11 @@ class Profile:
         are_texts = all(isinstance(text, str) and text for text in (*self.think_tags, *self.stop))
         if len(self.think_tags) not in (0, 2) or not are_texts:
             raise ValueError("think_tags takes an opening and a closing tag, and stop takes non-empty strings")
+        for values in (self.defaults, self.locked):
+            self.check_budget(values)
+        has_own_message = self.thinking_message != THINKING_MESSAGE
+        if has_own_message and self.think_tags and self.think_tags[1] in self.thinking_message:
+            raise ValueError("thinking_message must not hold the closing tag, which is written after it")
         if not all(isinstance(pair, tuple) and len(pair) == 2 for pair in self.clamps.values()):
             raise ValueError(f"clamps takes a (low, high) pair for each parameter, got {dict(self.clamps)}")
         if not all(isinstance(limit, int) and limit > 0 for limit in self.limits.values()):
@@ -164,8 +172,9 @@ class Profile:
         return Profile.from_dict({**vars(self), **changes})
 
     def to_dict(self) -> dict[str, Any]:
-        """The fields as JSON data. Empty `shots` and `chat_options` are left out, as the first release lacks them."""
-        kept = {name: value for name, value in vars(self).items() if value or name not in ("shots", "chat_options")}
+        """The fields as JSON data. Those that the first release lacks are left out while they are at their default."""
+        later = {"shots": (), "chat_options": {}, "thinking_message": THINKING_MESSAGE}
+        kept = {name: value for name, value in vars(self).items() if name not in later or value != later[name]}
         return json.loads(json.dumps(kept))
 
     @classmethod
@@ -178,6 +187,13 @@ class Profile:
     def fields(self) -> list[str]:
         """The names that the template fills in."""
         return list(dict.fromkeys(name for name in FIELD.findall(self.template) if name))
+
+    def check_budget(self, values: Mapping[str, Any]) -> None:
+        if values.get("thinking_budget") is not None and not self.think_tags:
+            raise ValueError(
+                "thinking_budget needs the tags of the reasoning; load the model with gk.load or gk.connect, under a "
+                "profile with think_tags=('<think>', '</think>') or the like"
+            )
 
     def check_limit(self, name: str, size: int, counted: str = "") -> None:
         """Refuse a size that is over the limit of this name. `counted` tells the user how it was measured."""
@@ -309,7 +325,11 @@ class Resolver:
         values = overlay(self.defaults, self._in_new_tokens(changes))
         values = overlay(values, self.profile.locked)
         self.profile.check_limit("num_beams", values["num_beams"])
-        always_stated = LIBRARY.keys() | self.defaults.keys() | self.configured.keys()
+        self.profile.check_budget(values)
+        if is_active("select", values):
+            self.profile.check_limit("candidates", values["candidates"])
+            values.setdefault("select", OFF["select"])
+        always_stated = {*LIBRARY, *self.defaults, *self.configured, "select"}
         names = [name for name in LIBRARY if name in values]
         names += sorted(values.keys() - LIBRARY.keys())
         setting = {}

@@ -126,6 +126,9 @@ def _parse_parameters(raw: Mapping[str, Any], profile: Profile) -> Setting:
         if is_locked(name, profile):
             log.warning("Ignored the locked parameter %.80r.", name)
             continue
+        if name == "thinking_budget" and not profile.think_tags:
+            log.warning("Ignored thinking_budget, since the profile has no think_tags.")
+            continue
         number = as_number(value)
         if name == "seed" and number is not None and number < 0:  # many clients ask for a random seed with -1
             continue

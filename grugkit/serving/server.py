@@ -1,14 +1,17 @@
 """From a request to its reply."""
 
+import json
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
+from .candidates import SELECTORS, candidate_seeds
 from .checkpoint import as_ids, check_fit
-from .jobs import Job, first_new_position, guarded, run_generate
+from .jobs import Job, first_constraint, first_new_position, guarded, run_generate, run_generate_batch
 from .parameters import (
+    AROUND_GENERATE,
     LIBRARY,
     OFF,
     PLUMBING,
@@ -52,7 +55,8 @@ class Server:
     def __call__(self, data: Any) -> Any:
         """Answer one request. The inputs of a list run one by one, so that each gets the text it would get alone."""
         request = parse_request(data, self.profile)
-        replies = [self._reply(job, request) for job in self._jobs(request)]
+        setting = self.resolver.setting(spell_out(request.changes, self.profile.temperature_samples))
+        replies = [self._reply(job, setting, request) for job in self._jobs(request, setting)]
         if request.is_batch and self.profile.batch_key:
             return {self.profile.batch_key: replies}
         if request.is_batch or self.profile.reply_in_list:
@@ -63,7 +67,14 @@ class Server:
         """Generate for one input, and give all that `read` says of it."""
         setting = self.resolver.setting(spell_out(changes, self.profile.temperature_samples))
         job = self.job(self._prompt(given, setting), setting, seed)
-        return self.read(job, run_generate(self.model, self.tokenizer, job))
+        return self._answer(job, setting)
+
+    def check_constraints(self, setting: Setting) -> None:
+        """Refuse a schema or a thinking budget that cannot be applied with this tokenizer."""
+        prompt = Prompt("", ())
+        keywords = self._constraints(prompt, setting)
+        keywords["eos_token_id"] = setting.get("eos_token_id", self.token_ids["eos_token_id"])
+        first_constraint(Job(prompt, keywords), self.tokenizer, start=0)
 
     def prompt_budget(self, setting: Setting) -> float:
         """The most tokens that a prompt may have under this setting."""
@@ -78,12 +89,13 @@ class Server:
         return self.context // 2
 
     def job(self, prompt: Prompt, setting: Setting, seed: int | None = None) -> Job:
-        """The call of `generate` for a prompt and a complete setting."""
+        """The call of `generate` for a prompt and a complete setting. Of several candidates, it makes one."""
         # `generate` fills gaps from the model's generation config, so whatever the setting lacks is switched off.
         keywords: Setting = {name: NEUTRAL.get(name) for name in self.resolver.configured}
         keywords |= {name: value for name, value in PLUMBING.items() if getattr(self.model.generation_config, name)}
         keywords |= self.token_ids
-        keywords |= setting
+        keywords |= {name: value for name, value in setting.items() if name not in AROUND_GENERATE}
+        keywords |= self._constraints(prompt, setting)
         for name in setting.keys() & {*TOKEN_IDS, "forced_bos_token_id", "forced_eos_token_id"}:
             self._check_ids(name, setting[name])
         start = first_new_position(self.model, len(prompt.ids))
@@ -127,6 +139,22 @@ class Server:
             values |= split_reasoning(tagged, job.prompt.text, profile.think_tags, self._special_tokens)
         return values
 
+    def _constraints(self, prompt: Prompt, setting: Setting) -> Setting:
+        """The keywords that `first_constraint` reads. The schema is text, which keeps its order in a store key."""
+        keywords: Setting = {}
+        if setting.get("json_schema") is not None:
+            keywords["json_schema"] = json.dumps(setting["json_schema"])
+        budget = setting.get("thinking_budget")
+        tags = self.profile.think_tags
+        if tags and (keywords or budget is not None):
+            keywords["reasoning"] = {
+                "tags": tags,
+                "opened": opens_reasoning(prompt.text, tags),
+                "budget": budget,
+                "message": "" if budget is None else self.profile.thinking_message,
+            }
+        return keywords
+
     def _token_ids(self) -> Setting:
         profile = self.profile
         eos = as_ids(profile.eos_token_id)
@@ -156,9 +184,8 @@ class Server:
             log.warning("The input was shortened to fit a prompt of %d tokens.", len(prompt.ids))
         return prompt
 
-    def _jobs(self, request: Request) -> list[Job]:
+    def _jobs(self, request: Request, setting: Setting) -> list[Job]:
         """A job for each input, if together they are within the limit on work."""
-        setting = self.resolver.setting(spell_out(request.changes, self.profile.temperature_samples))
         width = setting["num_beams"]
         if setting.get("penalty_alpha") and not setting["do_sample"]:
             width = max(width, setting["top_k"])
@@ -172,8 +199,8 @@ class Server:
             tokens += len(prompt.ids) + job.keywords["max_new_tokens"]
             # Counting the later inputs' new tokens already refuses a large request before all of it is tokenised.
             to_come = (len(request.inputs) - len(jobs)) * job.keywords["max_new_tokens"]
-            work = width * (tokens + to_come)
-            self.profile.check_limit("work", work, "inputs × num_beams × prompt and max_new_tokens")
+            work = width * setting.get("candidates", 1) * (tokens + to_come)
+            self.profile.check_limit("work", work, "inputs × num_beams × candidates × prompt and max_new_tokens")
         return jobs
 
     def _clamp_length(self, setting: Setting, changes: Setting, prompt: Prompt) -> Setting:
@@ -189,25 +216,39 @@ class Server:
                     setting = overlay(setting, {new: max(int(high) - offset, 1)})
         return setting
 
-    def _reply(self, job: Job, request: Request) -> dict[str, Any]:
-        values = self.read(job, self._generate(job, request.changes))
+    def _reply(self, job: Job, setting: Setting, request: Request) -> dict[str, Any]:
+        values = self._answer_request(job, setting, request.changes)
         values["requested_new_tokens"] = request.new_tokens
         if request.new_tokens is None:
             values["requested_new_tokens"] = self.resolver.defaults.get("max_new_tokens")
         shown = {key: name for key, name in self.profile.reply.items() if name != "full_text" or request.full_text}
         return {key: values[name] for key, name in shown.items()}
 
-    def _generate(self, job: Job, changes: Setting) -> tuple[int, ...]:
+    def _answer_request(self, job: Job, setting: Setting, changes: Setting) -> dict[str, Any]:
         """A failure under parameters that the request set is the request's fault, and becomes a ValueError."""
         if not changes:
-            return run_generate(self.model, self.tokenizer, job)
+            return self._answer(job, setting)
         try:
-            return run_generate(self.model, self.tokenizer, guarded(job))
+            return self._answer(guarded(job), setting)
         except (MemoryError, torch.cuda.OutOfMemoryError):
             raise
         except Exception as error:  # transformers raises every kind for values that it cannot use
             named = ", ".join(f"{name}={value!r:.80}" for name, value in changes.items())
             raise ValueError(f"cannot generate with {named}: {error!s:.500}") from error
+
+    def _answer(self, job: Job, setting: Setting) -> dict[str, Any]:
+        """What `read` says of the job's generation, or of the chosen one among its candidates."""
+        count = setting.get("candidates", 1)
+        if count == 1:
+            return self.read(job, run_generate(self.model, self.tokenizer, job))
+        if job.seed is None:
+            outputs = run_generate_batch(self.model, self.tokenizer, job, count)
+        else:  # the rows of a batch share one random stream
+            jobs = [job._replace(seed=seed) for seed in candidate_seeds(job.seed, count)]
+            outputs = [run_generate(self.model, self.tokenizer, each) for each in jobs]
+        candidates = [self.read(job, tokens) for tokens in outputs]
+        answers = [None if each["think_cut_off"] else each["answer"] for each in candidates]
+        return candidates[SELECTORS[setting["select"]](answers).number]
 
 
 def position_limits(model: Any) -> tuple[float, float]:

@@ -1,7 +1,8 @@
 """From a space, as the user writes it, to distinct complete settings and their labels."""
 
 from .labels import RUN, Labels, describe, varying
-from .prompts import PROMPT_AXES, Names, decoding_of, names_in, own_value, prompt_of
+from .names import NAMED_AXES, Names, names_in
+from .prompts import PROMPT_AXES, decoding_of, own_value, prompt_of
 from .settings import (
     MAX_SETTINGS,
     Grid,
@@ -13,6 +14,7 @@ from .settings import (
     default_space,
     grids,
     has_effect,
+    in_order,
     key,
     plan,
     resolve,
@@ -21,6 +23,7 @@ from .settings import (
 
 __all__ = [
     "MAX_SETTINGS",
+    "NAMED_AXES",
     "PROMPT_AXES",
     "RUN",
     "Grid",
@@ -36,6 +39,7 @@ __all__ = [
     "describe",
     "grids",
     "has_effect",
+    "in_order",
     "key",
     "names_in",
     "own_value",

@@ -8,7 +8,8 @@ import pandas as pd
 
 from ..common.messages import count
 from ..serving.parameters import NUMBERS, OFF, Setting, is_active
-from .prompts import PROMPT_AXES, Names
+from .names import NAMED_AXES, Names, name_of
+from .prompts import PROMPT_AXES
 
 RUN = "run"  # the axis that tells several runs apart, when they are compared as one
 LONGEST = 40  # characters of a text that has no name
@@ -33,8 +34,14 @@ def describe(setting: Setting, shown: Collection[str]) -> str:
         parts.append(f"temperature {setting['temperature']:g}")
     if not parts:
         parts.append("greedy")
-    said = ("do_sample", "num_beams", "temperature", RUN, *PROMPT_AXES)
-    parts += [f"{name} {value}" for name, value in setting.items() if name in shown and name not in said]
+    if "select" in setting:
+        parts.append(f"{setting['select']} of {setting['candidates']}")
+    said = ("do_sample", "num_beams", "temperature", "candidates", "select", RUN, *NAMED_AXES)
+    for name, value in setting.items():
+        if name == "thinking_budget" and value is None:
+            continue
+        if name in shown and name not in said:
+            parts.append(f"{name} {value}")
     return ", ".join(parts)
 
 
@@ -44,27 +51,31 @@ class Labels:
     def __init__(self, settings: Sequence[Setting], names: Names) -> None:
         self.varied = varying(settings)
         self.names = names
-        self._values = {}  # the distinct ones of each prompt axis
-        for axis in PROMPT_AXES:
-            distinct = {repr(setting[axis]): setting[axis] for setting in settings if axis in setting}
-            self._values[axis] = list(distinct.values())
+        self._values = {}  # the distinct ones of each axis that can have names, as text
+        for axis in NAMED_AXES:
+            values = [setting[axis] for setting in settings if axis in setting]
+            if axis == "json_schema":
+                values = [value for value in values if value is not None]
+            self._values[axis] = list(dict.fromkeys(map(repr, values)))
 
     def __call__(self, setting: Setting) -> str:
         parts = [self._phrase(axis, setting[axis]) for axis in PROMPT_AXES if axis in setting and axis in self.varied]
+        if "json_schema" in self.varied:
+            parts.append(self._phrase("json_schema", setting.get("json_schema")))
         label = ", ".join([*parts, describe(setting, self.varied)])
         if RUN in setting:
             return f"{setting[RUN]}: {label}"
         return label
 
     def _name(self, axis: str, value: Any) -> str | None:
-        return next((name for name, named in self.names.get(axis, {}).items() if named == value), None)
+        return name_of(axis, value, self.names)
 
     def _number(self, axis: str, value: Any) -> str:
-        return f"#{[*self._values[axis], value].index(value) + 1}"
+        return f"#{[*self._values[axis], repr(value)].index(repr(value)) + 1}"
 
     def cell(self, axis: str, value: Any) -> Any:
         """For a table: the user's name for the value, or else the value as one number or text."""
-        if axis not in PROMPT_AXES:
+        if axis not in NAMED_AXES:
             return value
         name = self._name(axis, value)
         if name is not None:
@@ -77,6 +88,8 @@ class Labels:
 
     def table(self, settings: Sequence[Setting]) -> pd.DataFrame:
         """A column per parameter, empty where it is inactive."""
+        if "json_schema" in self.names:  # having none may have a name too
+            settings = [{**each, "json_schema": each.get("json_schema")} for each in settings]
         frame = pd.DataFrame([{name: self.cell(name, value) for name, value in each.items()} for each in settings])
         whole = [name for name in frame if name in NUMBERS and NUMBERS[name].kind is int and frame[name].hasnans]
         return frame.astype(dict.fromkeys(whole, "Int64"))
@@ -84,8 +97,10 @@ class Labels:
     def short(self, axis: str, value: Any) -> str:
         """For a label. Long texts often open alike, so a shortened one gets a number."""
         text = str(self.cell(axis, value))
-        if axis not in PROMPT_AXES or self._name(axis, value) is not None:
+        if axis not in NAMED_AXES or self._name(axis, value) is not None:
             return text
+        if axis == "json_schema" and value is not None:  # its first words would not tell it from others
+            return self._number(axis, value)
         if isinstance(value, str):
             text = repr(text)
         if len(text) <= LONGEST:
@@ -95,4 +110,8 @@ class Labels:
     def _phrase(self, axis: str, value: Any) -> str:
         if axis == "shots" and isinstance(value, int) and self._name(axis, value) is None:
             return count(value, "shot")
+        if axis == "json_schema" and value is None:
+            return "no schema"
+        if axis == "json_schema":
+            return f"schema {self.short(axis, value)}"
         return f"{axis} {self.short(axis, value)}"

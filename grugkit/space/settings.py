@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 from ..serving.parameters import PARAMETERS, Setting, coerce_change, is_active, spell_out
 from ..serving.profile import Profile, Resolver, suggestion
 from ..serving.requests import STOP_NAMES, clamp, is_locked
-from .prompts import PROMPT_AXES, as_axis, checked_value, decoding_of, own_value, prompt_of
+from .names import NAMED_AXES, as_axis, comparable
+from .prompts import PROMPT_AXES, checked_value, decoding_of, own_value, prompt_of
 
 MAX_SETTINGS = 10_000
 Grid = dict[str, Any]  # a list of values, or a Range, for each parameter
@@ -54,6 +55,7 @@ def checked(values: Mapping[str, Any], resolver: Resolver) -> Setting:
             raise ValueError(
                 f"{name}={value} is outside the profile's clamps, {profile.clamps[name]}; widen them or keep within"
             )
+    profile.check_budget(changes)
     for name, value in with_implied(changes).items():
         if is_locked(name, profile) and value != profile.locked.get(name):
             unlock = "locked={}" if name in profile.locked else f"{name}=None"
@@ -110,8 +112,15 @@ def with_baseline(own: Resolver, baseline: Mapping[str, Any], space: Sequence[Gr
     return Resolver(own.profile, own.configured, own.seq2seq, from_profile | given)
 
 
+def in_order(setting: Setting) -> Setting:
+    """The setting in a form to compare or to hash, in which the order of a schema counts."""
+    if "json_schema" not in setting:
+        return setting
+    return {name: comparable(name, value) for name, value in setting.items()}
+
+
 def key(setting: Setting) -> str:
-    return json.dumps(setting, sort_keys=True)
+    return json.dumps(in_order(setting), sort_keys=True)
 
 
 def grids(space: Space, max_settings: int = MAX_SETTINGS) -> list[Grid]:
@@ -132,7 +141,7 @@ def grids(space: Space, max_settings: int = MAX_SETTINGS) -> list[Grid]:
 def _axis(name: str, values: Any) -> Any:
     if isinstance(values, Range):
         return values
-    if name in PROMPT_AXES:
+    if name in NAMED_AXES:
         values = as_axis(name, values)
     if isinstance(values, str | Mapping) or not isinstance(values, Iterable):
         return [values]

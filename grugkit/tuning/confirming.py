@@ -15,7 +15,7 @@ from ..examples.sameness import Example, matching
 from ..examples.splits import HOLDOUT, TUNING
 from ..profiles import LOADING_FIELDS
 from ..serving.parameters import Setting
-from ..space import decoding_of
+from ..space import decoding_of, in_order
 from .evaluator import REPLAYS, Evaluator, Settings
 from .planning import check_measurable
 
@@ -25,8 +25,10 @@ def confirm(run: Run, evaluator: Evaluator, setting: Setting, server: ModelBacke
 
     With `server`, both settings run there, under this run's prompts and metrics.
     """
-    is_new = setting not in run.settings
-    number = len(run.settings) if is_new else run.settings.index(setting)
+    number = run.number_of(setting)
+    is_new = number is None
+    if number is None:
+        number = len(run.settings)
     pair = {BASELINE: run.settings[BASELINE], number: setting}
     examples = [example for example in run.scorable(list(pair.values())) if example.split == run.verdict_split]
     if not examples and run.examples_in(run.verdict_split):
@@ -132,7 +134,7 @@ def _confirmed_as(earlier: Run, run: Run, number: int) -> int | None:
 
     def served(owner: Run, index: int) -> tuple:
         setting = owner.with_shots(owner.settings[index])
-        return owner.description["model"], prompted(owner.resolver.profile, setting), decoding_of(setting)
+        return owner.description["model"], prompted(owner.resolver.profile, setting), in_order(decoding_of(setting))
 
     if served(earlier, BASELINE) != served(run, BASELINE):
         return None
@@ -148,11 +150,11 @@ def _count_earlier_tries(run: Run, evaluator: Evaluator, number: int, setting: S
     if run.simultaneous:
         keys = [example.key for example in run.examples_in(TUNING)]
         tried = run.settings
-        identifier: list[Any] = [sorted(fingerprint(run.with_shots(each)) for each in tried)]
+        identifier: list[Any] = [sorted(fingerprint(in_order(run.with_shots(each))) for each in tried)]
     else:
         keys = [example.key for example in run.examples_in(HOLDOUT)]
         tried = [run.settings[BASELINE], setting]
-        identifier = [run.with_shots(setting)]
+        identifier = [in_order(run.with_shots(setting))]
 
     # Other samples are another try. The default seed and count add nothing, as stores of the first release lack them.
     is_default_draw = evaluator.seed == 0 and evaluator.samples == 1

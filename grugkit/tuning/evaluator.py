@@ -7,6 +7,7 @@ from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from ..backends.candidates import Outcome, candidate_tasks, outcome_of
 from ..backends.protocol import Backend, Generation, Task
 from ..common.fingerprints import fingerprint
 from ..common.messages import count, in_notebook, say
@@ -21,6 +22,7 @@ from .scoring import ScoreBuffer, Scorer
 from .store import Store
 
 Settings = Mapping[int, Setting]  # by their number in the run
+Keys = Mapping[Task, str]  # in the store
 REPLAYS = 2  # for each setting of a verdict
 MOST_TASKS = 16_384  # in hand at a time, so that memory does not grow with the examples
 
@@ -94,11 +96,11 @@ class Evaluator:
             for task, row in itertools.islice(batched, REPLAYS):
                 to_replay[replace(task, as_served=True)] = row
                 agreed[number] = []
-        keys = {task: self.backend.key(task) for task in to_replay}
-        with Bar("Replaying", len(keys), self.progress) as bar, self._interruptible():
-            for task, generation in self._generate(keys, bar):
+        keys = {task: self._keys(task) for task in to_replay}
+        with Bar("Replaying", sum(map(len, keys.values())), self.progress) as bar, self._interruptible():
+            for task, outcome in self._outcomes(keys, bar):
                 row = to_replay[task]
-                agreed[row["setting"]].append(generation.text == row["output"])
+                agreed[row["setting"]].append(outcome.served.text == row["output"])
         return rows, agreed
 
     def batch_can_change(self, task: Task) -> bool:
@@ -108,18 +110,19 @@ class Evaluator:
     def _evaluate(
         self, run: Run, examples: Sequence[Example], settings: Settings, label: str, as_served: Callable[[Task], bool]
     ) -> list[Row]:
-        draws = []  # one for each generation of an example
+        draws = []  # one for each row of an example
         for number, setting in settings.items():
             samples = self.samples if setting["do_sample"] else 1
             draws += [(number, run.with_shots(setting), sample) for sample in range(samples)]
         labels = Labels(list(settings.values()), run.names)
         buffer = ScoreBuffer(self.scorer, [number for number, _, _ in draws], lambda number: labels(settings[number]))
         by_length = sorted(examples, key=lambda example: len(str(example.columns["input"])))
-        chunk_size = max(MOST_TASKS // len(draws), 1)
+        per_example = sum(setting.get("candidates", 1) for _, setting, _ in draws)
+        chunk_size = max(MOST_TASKS // per_example, 1)
 
         rows: dict[Any, list[Row]] = {example.id: [] for example in examples}
         out_of_memory = []
-        with Bar(label, len(examples) * len(draws), self.progress) as bar, self._interruptible():
+        with Bar(label, len(examples) * per_example, self.progress) as bar, self._interruptible():
             for start in range(0, len(examples), chunk_size):
                 origins: dict[Task, tuple[Example, int]] = {}
                 keys = {}
@@ -130,7 +133,7 @@ class Evaluator:
                             if as_served(task):
                                 task = replace(task, as_served=True)
                             origins[task] = (example, number)
-                            keys[task] = self.backend.key(task)
+                            keys[task] = self._keys(task)
                 scored = self._generate_and_score(keys, origins, buffer, bar)
                 for task, (example, _) in origins.items():
                     if task in scored:
@@ -149,16 +152,19 @@ class Evaluator:
             seed = int(fingerprint(self.seed, example.key, sample)[:8], 16) >> 1
         return Task(example.columns, setting, seed)
 
+    def _keys(self, task: Task) -> Keys:
+        return {candidate: self.backend.key(candidate) for candidate in candidate_tasks(task)}
+
     def _generate_and_score(
-        self, keys: Mapping[Task, str], origins: Mapping[Task, tuple[Example, int]], buffer: ScoreBuffer, bar: Bar
+        self, keys: Mapping[Task, Keys], origins: Mapping[Task, tuple[Example, int]], buffer: ScoreBuffer, bar: Bar
     ) -> dict[Task, Row]:
         """If a metric fails, the rest is still generated and stored, so that the mended sweep need not wait."""
         scored: dict[Task, Row] = {}
         failure = None
-        with contextlib.closing(self._generate(keys, bar)) as generations:
-            for task, generation in generations:
+        with contextlib.closing(self._outcomes(keys, bar)) as outcomes:
+            for task, outcome in outcomes:
                 example, number = origins[task]
-                buffer.add(task, _row(example, number, task, generation))
+                buffer.add(task, _row(example, number, task, outcome))
                 if buffer.is_full and not failure:
                     try:
                         scored |= buffer.flush()
@@ -171,7 +177,20 @@ class Evaluator:
         bar.set_postfix_str(buffer.leader(), refresh=False)
         return scored
 
-    def _generate(self, keys: Mapping[Task, str], bar: Bar) -> Generator[tuple[Task, Generation], None, None]:
+    def _outcomes(self, keys: Mapping[Task, Keys], bar: Bar) -> Generator[tuple[Task, Outcome], None, None]:
+        """Each task as soon as all of its candidates are there."""
+        owners = {candidate: task for task, candidates in keys.items() for candidate in candidates}
+        all_keys = {candidate: keys[task][candidate] for candidate, task in owners.items()}
+        finished: dict[Task, dict[Task, Generation]] = defaultdict(dict)
+        with contextlib.closing(self._generate(all_keys, bar)) as generations:
+            for candidate, generation in generations:
+                task = owners[candidate]
+                finished[task][candidate] = generation
+                if len(finished[task]) == len(keys[task]):
+                    own = finished.pop(task)
+                    yield task, outcome_of(task, [own[each] for each in keys[task]])
+
+    def _generate(self, keys: Keys, bar: Bar) -> Generator[tuple[Task, Generation], None, None]:
         """Each task with its generation: the stored ones, and then new ones, which are stored as they finish."""
         records = self.store.generations(set(keys.values()))
         records |= self._from_earlier_releases({task: key for task, key in keys.items() if key not in records})
@@ -205,7 +224,7 @@ class Evaluator:
                     yield task, generation
         bar.reach(start + size)
 
-    def _from_earlier_releases(self, keys: Mapping[Task, str]) -> dict[str, Any]:
+    def _from_earlier_releases(self, keys: Keys) -> dict[str, Any]:
         """Their generations hold, except those that a stop string ended before the answer began."""
         earlier = {task: self.backend.earlier_key(task) for task in keys}
         stored = self.store.generations({key for key in earlier.values() if key})
@@ -243,7 +262,8 @@ class Evaluator:
             raise interrupt from None
 
 
-def _row(example: Example, number: int, task: Task, generation: Generation) -> Row:
+def _row(example: Example, number: int, task: Task, outcome: Outcome) -> Row:
+    generation = outcome.served
     row = {
         "id": example.id,
         "split": example.split,
@@ -252,9 +272,12 @@ def _row(example: Example, number: int, task: Task, generation: Generation) -> R
         "output": generation.text,
         "finish_reason": generation.finish_reason,
         "new_tokens": generation.new_tokens,
+        "prompt_tokens": generation.prompt_tokens,
+        "cost": outcome.all_new_tokens * task.setting["num_beams"],
     }
     if generation.think_cut_off is not None:
         row["think_cut_off"] = generation.think_cut_off
+        row["think"] = generation.think
     return row
 
 

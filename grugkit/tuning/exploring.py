@@ -5,6 +5,7 @@ from typing import Any
 
 import pandas as pd
 
+from ..backends.candidates import Outcome, candidate_tasks, outcome_of
 from ..backends.prompts import as_example
 from ..backends.protocol import ModelBackend, Options, Task
 from ..common.markup import TextFrame
@@ -28,21 +29,41 @@ def explore(backend: ModelBackend, given: Any, space: Space | None, seed: int) -
     _check_has_input(given, backend, settings)
     example = as_example(given)
     tasks = [Task(example, setting, seed if setting["do_sample"] else None) for setting in settings]
-    backend = backend.for_sweep(Options())
-    with backend.opened():
-        generations = dict(backend.run(tasks))
-    if len(generations) < len(tasks):
-        raise MemoryError(
-            "out of memory even one generation at a time; shorten the input, or use fewer beams or tokens"
-        )
+    outcomes = _outcomes(backend.for_sweep(Options()), tasks)
+    served = [outcome.served for outcome in outcomes]
     labels = Labels(settings, plan.names)
     table = labels.table(settings).assign(
         baseline=[task is tasks[0] for task in tasks],
-        output=[generations[task].text for task in tasks],
-        finish_reason=[generations[task].finish_reason for task in tasks],
-        new_tokens=[generations[task].new_tokens for task in tasks],
+        output=[each.text for each in served],
+        finish_reason=[each.finish_reason for each in served],
+        new_tokens=[each.new_tokens for each in served],
     )
+    if served[0].think_cut_off is not None:
+        table["think"] = [each.think for each in served]
+    if "select" in table:
+        table["share"] = [each.selection.share if len(each.candidates) > 1 else None for each in outcomes]
+        table["other_candidates"] = [_other_texts(outcome) for outcome in outcomes]
     return TextFrame(table), [labels(setting) for setting in settings]
+
+
+def _outcomes(backend: ModelBackend, tasks: Sequence[Task]) -> list[Outcome]:
+    """Tasks with one key, such as the first candidates of several settings, share one generation."""
+    with backend.opened():
+        keys = [{each: backend.key(each) for each in candidate_tasks(task)} for task in tasks]
+        distinct = {key: task for candidates in keys for task, key in candidates.items()}
+        by_task = dict(backend.run(list(distinct.values())))
+    if len(by_task) < len(distinct):
+        raise MemoryError(
+            "out of memory even one generation at a time; shorten the input, or use fewer beams or tokens"
+        )
+    outcomes = []
+    for task, candidates in zip(tasks, keys, strict=True):
+        outcomes.append(outcome_of(task, [by_task[distinct[key]] for key in candidates.values()]))
+    return outcomes
+
+
+def _other_texts(outcome: Outcome) -> list[str]:
+    return [each.text for number, each in enumerate(outcome.candidates) if number != outcome.selection.number]
 
 
 def _check_has_input(given: Any, backend: ModelBackend, settings: Sequence[Setting]) -> None:

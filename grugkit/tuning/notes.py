@@ -55,7 +55,11 @@ def about_the_plan(run: Run, plan: SweepPlan, shortened: list[Any]) -> None:
     for caution in plan.cautions:
         _caution(run, caution)
     for name in plan.widest.inactive:
-        needs = "num_beams above 1" if name in BEAMS_ONLY else "sampling (do_sample=True, or a temperature)"
+        needs = "sampling (do_sample=True, or a temperature)"
+        if name in BEAMS_ONLY:
+            needs = "num_beams above 1"
+        elif name == "select":
+            needs += " and candidates above 1"
         _caution(run, f"{name} is inactive in every setting, so it has no effect: it needs {needs}.")
     if run.origins.get("max_new_tokens") == "transformers" and "server" not in run.description:
         _caution(
@@ -67,6 +71,13 @@ def about_the_plan(run: Run, plan: SweepPlan, shortened: list[Any]) -> None:
     if endless:
         _caution(
             run, f"min_new_tokens is above max_new_tokens in {count(len(endless), 'setting')}, which never end early."
+        )
+    idle = [s for s in plan.widest.settings if (s.get("thinking_budget") or 0) >= s.get("max_new_tokens", math.inf)]
+    if idle:
+        _caution(
+            run,
+            f"thinking_budget is at least max_new_tokens in {count(len(idle), 'setting')}, which leaves no room to "
+            "answer; all tokens count towards max_new_tokens.",
         )
     if shortened:
         ids = ", ".join(map(repr, shortened[:5]))
@@ -135,7 +146,7 @@ def _why_empty(run: Run, row: Row) -> str:
     reason = row["finish_reason"]
     may_be_a_stop = reason == "stop" or (reason != "length" and "server" in run.description)  # not every server tells
     if row.get("think_cut_off") and reason != "stop":
-        return "The reasoning never closed, so there is no answer; raise max_new_tokens."
+        return "The reasoning never closed, so there is no answer; raise max_new_tokens, or set a thinking_budget."
     if stops and may_be_a_stop:
         return (
             f"A stop string of {stops} ends a reply before its first word, as when replies begin with a line break. "

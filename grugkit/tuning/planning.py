@@ -18,7 +18,7 @@ from ..examples import few_shot
 from ..examples.sameness import Example
 from ..examples.splits import split
 from ..metrics import Metric, as_metrics
-from ..serving.parameters import NUMBERS, PARAMETERS
+from ..serving.parameters import AROUND_GENERATE, NUMBERS, PARAMETERS
 from ..serving.profile import Resolver, suggestion
 from .search import Search, corners, has_range
 
@@ -79,6 +79,8 @@ def plan_sweep(
         search = Search(ranged, resolver, trials, seed)
 
     cautions = servers.check(target, widest.settings, resolver.profile)
+    if target != servers.HANDLER:
+        servers.refuse_candidates(target, widest.settings)
     if resolver.seq2seq and target != servers.HANDLER:
         cautions.append(f"This is an encoder-decoder, which {target} is unlikely to load.")
     axes = [name for grid in grids for name in grid]
@@ -119,7 +121,8 @@ def checked_metrics(metric: Any, plan: SweepPlan, require: Mapping[str, Any] | N
     """The metrics, if no column has one's name, and if every bound names a numeric column."""
     metrics = as_metrics(metric)
     settings = plan.widest.settings
-    taken = {*COLUMNS, *PARAMETERS, *SHARES, *space.prompt_of(settings[BASELINE])}
+    taken = {*COLUMNS, *SHARES, *(PARAMETERS - set(AROUND_GENERATE))}  # a released program's metric may have those
+    taken.update(name for setting in settings for name in setting)
     if require:
         taken.add("meets")
     taken |= {each.answer_column for each in metrics if each.answer_column}
@@ -130,7 +133,7 @@ def checked_metrics(metric: Any, plan: SweepPlan, require: Mapping[str, Any] | N
                 f"a metric cannot be called {each.name!r}, as a column is; rename it with gk.Metric(metric, name=...)"
             )
         numeric += [each.name, f"{each.name}_low", f"{each.name}_high"]
-    numeric += ["new_tokens", "cost", "examples", "cut_off"]
+    numeric += ["new_tokens", "prompt_tokens", "cost", "examples", "cut_off"]
     if plan.resolver.profile.think_tags:
         numeric.append("think_cut_off")
     numeric += dict.fromkeys(name for setting in settings for name in setting if name in (*NUMBERS, "shots"))
@@ -139,6 +142,8 @@ def checked_metrics(metric: Any, plan: SweepPlan, require: Mapping[str, Any] | N
 
 
 def check_measurable(backend: Backend, require: Mapping[str, Any] | None) -> None:
+    if "prompt_tokens" in (require or {}) and not backend.knows_finish_reasons:
+        raise ValueError("require names 'prompt_tokens', which this handler does not tell; leave that bound out")
     if "cut_off" in (require or {}) and not backend.knows_finish_reasons:
         raise ValueError(
             "require names 'cut_off', which cannot be measured, since this handler does not tell why a reply ended; "

@@ -62,7 +62,7 @@ def _survivors(scores: np.ndarray, total: int, settings: list[Setting], may_win:
     final = means + NOISE_FACTOR * noise * np.sqrt((1 / seen - 1 / total) / seen)  # [samples, settings]
 
     tolerance = TOLERANCE * deviation / np.sqrt(total)
-    beams = np.array([setting["num_beams"] for setting in settings])
+    widths = np.array([setting["num_beams"] * setting.get("candidates", 1) for setting in settings])
     prompts = np.array([repr(prompt_of(setting)) for setting in settings])
     leader = int(np.where(may_win, means, -np.inf).argmax())
     kept = np.zeros(len(means), bool)
@@ -73,6 +73,6 @@ def _survivors(scores: np.ndarray, total: int, settings: list[Setting], may_win:
         expected_loss = gains[:, may_win].max(axis=1).mean()
         if expected_loss <= tolerance:
             return kept | (~may_win & (gains.mean(axis=0) > tolerance))
-        costs = beams + PROMPT_COST * ~np.isin(prompts, prompts[kept])
+        costs = widths + PROMPT_COST * ~np.isin(prompts, prompts[kept])
         gain_per_cost = may_win * gains.mean(axis=0) / costs
         kept[gain_per_cost.argmax()] = True

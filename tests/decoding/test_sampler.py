@@ -8,6 +8,7 @@ import torch
 import transformers as hf
 
 from grugkit.decoding import sampler as sampler_module
+from grugkit.decoding.constraints import Constraints
 from grugkit.decoding.noise import Noise
 from grugkit.decoding.sampler import Sampler
 from grugkit.decoding.sampling_params import SamplingParams
@@ -56,7 +57,8 @@ def offers(prompts, keywords, rows, logits):
     forest.add_trees([Tree(prompt, jobs[rows == row]) for row, prompt in enumerate(prompts)])
     for tree in forest.trees:
         noise.start(tree)
-    choice = Sampler(rules, forest, jobs, rows, noise, TransferBuffer())
+    free = Constraints(rules, {}).restrictions(forest, jobs, rows)
+    choice = Sampler(rules, forest, jobs, rows, free, noise, TransferBuffer())
     choice.start(logits.clone())
     return rules, forest, choice.download()
 

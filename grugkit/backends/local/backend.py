@@ -5,6 +5,7 @@
 
 import contextlib
 import copy
+import json
 import os
 import uuid
 import weakref
@@ -51,7 +52,7 @@ class LocalBackend:
 
     def __init__(self, loaded: Loaded, profile: Profile) -> None:
         self._loaded = loaded
-        self._profile_key = fingerprint(profile.to_dict())  # hashing a profile is too slow to do for each task
+        self._profile_key = json.dumps(profile.to_dict())  # hashing a profile is too slow to do for each task
         self.profile = profile
         self.identity = loaded.identity
         self.resolver = self.server.resolver
@@ -101,6 +102,7 @@ class LocalBackend:
         """The handler honours whatever the profile has not locked. A chat template may not."""
         options: set[str] = set()
         for setting in settings:
+            self.server.check_constraints(setting)
             options.update(self._with_prompt_of(setting | {"shots": 0}).profile.chat_options)
         cautions = [
             f"No chat template reads {name!r} here, so that entry of chat_options has no effect."
@@ -205,7 +207,9 @@ class LocalBackend:
         values = self.server.read(job, record)
         think_cut_off = values["think_cut_off"] if self.profile.think_tags else None
         reason = finish_reason(job, record, self.tokenizer)
-        return Generation(values["answer"], reason, len(record), record, think_cut_off)
+        return Generation(
+            values["answer"], reason, len(record), record, think_cut_off, values["think"], len(job.prompt.ids)
+        )
 
     def work(self) -> dict[str, Any]:
         return self._runner.work.to_dict()

@@ -5,13 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from ...common.messages import warn
-from ...serving.parameters import Setting
+from ...serving.parameters import AROUND_GENERATE, Setting
 from ...serving.penalties import PENALTIES
 from ...serving.profile import Profile
 from ...space import PROMPT_AXES
 from .joining import handler_source
 
 PINNED_TRANSFORMERS = "4.51.3"  # by huggingface-inference-toolkit 0.5.6
+LLGUIDANCE = "llguidance>=1.7"
 # The packages that each `quant_method` imports. The pinned transformers knows these methods and no others.
 QUANTISERS = {
     "aqlm": ["aqlm"],
@@ -41,7 +42,9 @@ def known_to_pinned(kind: str) -> set[str]:
 def unlike_pinned(setting: Setting, inactive: Collection[str] = ()) -> list[str]:
     """How the pinned transformers would treat this setting differently, or the other parameters that a config names."""
     reasons = []
-    lacking = sorted({*setting, *inactive} - known_to_pinned("parameters") - {*PENALTIES, *PROMPT_AXES})
+    lacking = sorted(
+        {*setting, *inactive} - known_to_pinned("parameters") - {*PENALTIES, *AROUND_GENERATE, *PROMPT_AXES}
+    )
     if lacking:
         reasons.append(f"has no {', '.join(lacking)}")
     if setting["do_sample"] and setting["num_beams"] > 1:
@@ -87,6 +90,8 @@ class ProfileDeployment:
         needs = [f"transformers>={version}", "accelerate"]
         if self.identity["adapter"]:
             needs.append("peft")
+        if setting.get("json_schema") is not None:
+            needs.append(LLGUIDANCE)
         needs += QUANTISERS.get(self.quantiser or "", [])
         if reasons and not self.stand_in:  # which nobody should deploy
             warn(

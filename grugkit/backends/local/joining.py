@@ -8,7 +8,7 @@ from ... import serving
 OPENING = '''"""Serve a model on Hugging Face Inference Endpoints, as `handler_config.json` describes.
 
 This is the code that grugkit measured through. To change its behaviour, edit the config. It needs only torch and
-transformers (4.51 or later), and peft for adapters.
+transformers (4.51 or later), peft for adapters, and llguidance for a JSON schema.
 
 A request goes from `EndpointHandler` to `Server.__call__`, which calls `parse_request`, `Prompter`, `run_generate` and
 `Server.read` in turn. The sections of this file are:
@@ -20,7 +20,7 @@ A request goes from `EndpointHandler` to `Server.__call__`, which calls `parse_r
 
 def handler_source() -> str:
     files = [Path(serving.__file__).with_name(f"{name}.py") for name in serving.MODULES]
-    sections = [f"    {file.stem:12}{ast.get_docstring(ast.parse(file.read_bytes()))}" for file in files]
+    sections = [f"    {file.stem:13}{ast.get_docstring(ast.parse(file.read_bytes()))}" for file in files]
     return joined(OPENING.format(sections="\n".join(sections)), files)
 
 

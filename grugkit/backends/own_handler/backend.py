@@ -19,7 +19,7 @@ from ...common.progress import ProgressCallback, no_progress
 from ...decoding import hardware
 from ...examples.conversations import for_template
 from ...serving.jobs import Job
-from ...serving.parameters import SAMPLING_ONLY, Setting
+from ...serving.parameters import AROUND_GENERATE, OFF, SAMPLING_ONLY, Setting
 from ...serving.profile import Profile, Resolver
 from .. import forms
 from ..protocol import Generation, Identity, Memory, Options, Task
@@ -85,6 +85,8 @@ class HandlerBackend:
     def generate(self, input: Any, seed: int | None, parameters: Mapping[str, Any]) -> str:
         self._refuse_ignored(parameters)
         probed = self.probed
+        if not probed.is_opaque:  # which is sent whatever it is given
+            _refuse_our_own(parameters)
         if probed.is_opaque or parameters.keys() <= probed.request_names.keys():
             named = {probed.request_names.get(name, name): value for name, value in parameters.items()}
             request = HandlerRequest(probed.body(input, named), seed, {})
@@ -145,6 +147,8 @@ class HandlerBackend:
     ) -> list[str]:
         probed = self.probed
         self._refuse_ignored(name for setting in settings for name in space.prompt_of(setting))
+        for setting in settings:
+            _refuse_our_own(setting)
         varied = space.varying(settings)
         swept = [name for name in dict.fromkeys(axes) if name in varied]
         if probed.request_names:  # a temperature can stand for do_sample
@@ -271,7 +275,13 @@ class HandlerBackend:
         return []
 
     def restore(self, task: Task, record: Any) -> Generation:
-        return Generation(record["output"], record["finish_reason"], record["new_tokens"], record)
+        return Generation(
+            record["output"],
+            record["finish_reason"],
+            record["new_tokens"],
+            record,
+            prompt_tokens=record.get("prompt_tokens"),
+        )
 
     def work(self) -> dict[str, Any]:
         return self._runner.work.to_dict()
@@ -328,6 +338,15 @@ class HandlerBackend:
             "token_ids": token_ids,
             "original": self._original,
         }
+
+
+def _refuse_our_own(values: Mapping[str, Any]) -> None:
+    for name in AROUND_GENERATE:
+        if values.get(name) not in (None, OFF.get(name)):
+            raise ValueError(
+                f"{name} needs code in the handler, and cannot be laid over a handler.py of your own; describe the "
+                "handler as a gk.Profile, and use gk.load"
+            )
 
 
 def _weights(call: GenerateCall) -> list[Any]:

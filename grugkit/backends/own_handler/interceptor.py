@@ -13,14 +13,24 @@ import transformers
 
 from ...serving.checkpoint import as_ids
 from ...serving.jobs import Job, first_new_position, main_device
-from ...serving.parameters import LIBRARY, OFF, PARAMETERS, PLUMBING, SAME_LENGTH, TOKEN_IDS, Setting, coerce
+from ...serving.parameters import (
+    AROUND_GENERATE,
+    LIBRARY,
+    OFF,
+    PARAMETERS,
+    PLUMBING,
+    SAME_LENGTH,
+    TOKEN_IDS,
+    Setting,
+    coerce,
+)
 from ...serving.penalties import PENALTIES
 from ...serving.prompts import Prompt
 from . import wrapper
 
 GENERATE = transformers.GenerationMixin.generate
 POSITIONAL = list(inspect.signature(GENERATE).parameters)[1:]  # after `self`
-KNOWN = {*PARAMETERS, *PLUMBING} - {*PENALTIES}
+KNOWN = {*PARAMETERS, *PLUMBING} - {*PENALTIES, *AROUND_GENERATE}
 NO_EFFECT = {"input_ids", "inputs", "attention_mask", "generation_config", "tokenizer", "max_length", "min_length"}
 
 

@@ -13,7 +13,7 @@ import torch
 import transformers
 
 from ...serving.jobs import main_device, seeded
-from ...serving.parameters import OFF, PARAMETERS, Setting, is_active
+from ...serving.parameters import AROUND_GENERATE, OFF, PARAMETERS, Setting, is_active
 from .. import forms
 from ..local.loading import without_loading_noise
 from . import endpoint, state
@@ -335,7 +335,8 @@ class ProbedHandler:
     def _learn_from_replies(self) -> None:
         """With no `generate` to watch, go by the names that the handler looks up, and by whether its reply changes."""
         asked = self.looked_up_names()
-        self.defaults = {name: value for name, value in asked.items() if name in PARAMETERS and value is not None}
+        known = PARAMETERS - set(AROUND_GENERATE)
+        self.defaults = {name: value for name, value in asked.items() if name in known and value is not None}
         for name, (values, needs) in PROBES.items():
             if name in asked or self._replies_differ([{**needs, name: value} for value in values]):
                 self.request_names[name] = name

@@ -116,4 +116,7 @@ class RequestRunner:
             new_tokens = len(probed.tokenizer.encode(text, add_special_tokens=False))
         else:
             new_tokens = len(text.split())
-        return {"output": text, "finish_reason": reason, "new_tokens": new_tokens}
+        record = {"output": text, "finish_reason": reason, "new_tokens": new_tokens}
+        if calls:
+            record["prompt_tokens"] = sum(len(call.ids) for call in calls)
+        return record

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import json
 import os
 import threading
 from collections import deque
@@ -20,6 +21,7 @@ from ...profiles import as_profile
 from ...serving.parameters import IN_REQUESTS, Setting, coerce
 from ...serving.profile import Profile, Resolver
 from .. import forms
+from ..candidates import candidate_tasks, outcome_of
 from ..prompts import as_example, given_for, prompt_columns, prompted
 from ..protocol import Generation, Identity, Memory, Options, Task
 from . import bodies, probing, recognition, servers
@@ -103,8 +105,11 @@ class RemoteBackend:
         for note in self._check([setting]):
             warn(note)
         task = Task(as_example(input), setting, coerce("seed", seed))
-        record = self._connection.generation(self._post(task, named), self.profile)
-        return self.restore(task, record).text
+        candidates = []
+        for each in candidate_tasks(task):
+            record = self._connection.generation(self._post(each, named), self.profile)
+            candidates.append(self.restore(each, record))
+        return outcome_of(task, candidates).served.text
 
     def prompt(self, input: Any) -> str:
         """The server renders a chat template itself, so these are the turns."""
@@ -154,6 +159,12 @@ class RemoteBackend:
         notes = self._check(settings)
         if self.kind == "openai":
             self._try_extremes(settings)
+        self._try_schemas(settings)
+        if any("select" in setting for setting in settings):
+            notes.append(
+                "The server is asked for each of the candidates, and grugkit chooses among them. No server does that, "
+                "so such a setting cannot be exported from this run."
+            )
         if self._connection.dialect.is_ollama:
             notes.append(OLLAMA)
         swept = ["temperature" if name == "do_sample" else name for name in space.varying(settings)]
@@ -164,7 +175,7 @@ class RemoteBackend:
         notes += [
             f"The server seems to ignore {name}: probe requests with extreme values did not show its effect. Settings "
             "that differ only in it may differ only by chance."
-            for name in dict.fromkeys(swept)
+            for name in dict.fromkeys([*swept, *_constraints_in(settings)])
             if probing.ignores(name, self._probe)
         ]
         told = {*self.profile.defaults, *self.profile.locked, *stated}
@@ -182,15 +193,24 @@ class RemoteBackend:
         """Only the server knows whether it has OpenAI's limits, so it is asked for one token beyond each."""
         beyond = {servers.beyond_openai(servers.translated(self.kind, each, self.profile)): each for each in settings}
         for reason, setting in beyond.items():
-            if not reason:
-                continue
-            task = Task(self._probe_example(), space.decoding_of(setting) | {"max_new_tokens": 1})
-            try:
-                self._connection.send(self._post(task), self.profile)
-            except ServerError as error:
-                if error.status not in REFUSED:
-                    raise
-                raise ValueError(f"this server cannot serve {reason}; leave it out. {error}") from None
+            if reason:
+                self._try_one_token(setting, reason)
+
+    def _try_schemas(self, settings: Sequence[Setting]) -> None:
+        """Each server has its own idea of which schemas it can compile."""
+        with_schema = [setting for setting in settings if setting.get("json_schema") is not None]
+        by_schema = {json.dumps(setting["json_schema"]): setting for setting in with_schema}
+        for schema, setting in by_schema.items():
+            self._try_one_token(setting, f"the json_schema {schema:.80}")
+
+    def _try_one_token(self, setting: Setting, what: str) -> None:
+        task = Task(self._probe_example(), space.decoding_of(setting) | {"max_new_tokens": 1})
+        try:
+            self._connection.send(self._post(task), self.profile)
+        except ServerError as error:
+            if error.status not in REFUSED:
+                raise
+            raise ValueError(f"this server cannot serve {what}; leave it out. {error}") from None
 
     def _probe_example(self) -> dict[str, str]:
         columns = [name for name in self.prompt_columns if name != "tools"]
@@ -205,7 +225,8 @@ class RemoteBackend:
     def _ask(self, values: Setting) -> str:
         """All that the server writes for the probe's prompt, whatever the profile locks or adds."""
         plain = self if self.kind == HANDLER else self.with_profile(Profile(chat=self.profile.chat))
-        setting = space.resolve(values, Resolver(Profile(), {"top_k": 0}, seq2seq=False))
+        resolver = Resolver(Profile(think_tags=self.profile.think_tags), {"top_k": 0}, seq2seq=False)
+        setting = space.resolve(values, resolver)
         task = Task(plain._probe_example(), setting, 1 if setting["do_sample"] else None)
         record = self._connection.send(plain._post(task, values), self.profile)
         return record.get("reasoning", "") + record["output"]
@@ -236,7 +257,7 @@ class RemoteBackend:
         now = self._probe_answer
         answers = recognition.possible_answers(now, store.probe_answers(server))
         store.add_probe_answer(server, now)
-        requests = [self._key_parts(self._post(task)) for task in tasks]
+        requests = [self._key_parts(self._post(task), task) for task in tasks]
 
         def stored_under(answer: list[str]) -> int:
             model = self._fingerprint_under(answer)
@@ -266,6 +287,9 @@ class RemoteBackend:
         if names & WAY_OF_DECODING:
             names |= WAY_OF_DECODING
         parameters = {name: value for name, value in space.decoding_of(task.setting).items() if name in names}
+        parameters = servers.without_candidates(parameters)
+        if "candidates" in names:  # the handler may have several by default
+            parameters["candidates"] = 1
         if task.seed is not None:
             parameters["seed"] = task.seed
         form = self._connection.form
@@ -279,20 +303,22 @@ class RemoteBackend:
         return Post("", body)
 
     def key(self, task: Task) -> str:
-        return fingerprint(self.fingerprint(), *self._key_parts(self._post(task)))
+        return fingerprint(self.fingerprint(), *self._key_parts(self._post(task), task))
 
-    def _key_parts(self, post: Post) -> list[Any]:
+    def _key_parts(self, post: Post, task: Task) -> list[Any]:
         if not self.builds_prompts:
             return [post, self._connection.field, self.profile.reply]
         if self.kind == "llama.cpp":  # -1 means the same, and stores hold it
             post = post._replace(body=post.body | {"repeat_last_n": -1})
+        if task.setting.get("json_schema") is not None:
+            return [post, space.in_order(task.setting)["json_schema"]]
         return [post]
 
     def earlier_key(self, task: Task) -> str | None:
         if not (self.builds_prompts and self.profile.stop and self.profile.think_tags):
             return None
         post = self.with_profile(self.profile.replace(think_tags=()))._post(task)
-        return fingerprint(self.fingerprint(), *self._key_parts(post))
+        return fingerprint(self.fingerprint(), *self._key_parts(post, task))
 
     def run(
         self, tasks: Sequence[Task], on_progress: ProgressCallback = no_progress
@@ -331,7 +357,16 @@ class RemoteBackend:
         if self.profile.think_tags:
             starts_in_reasoning = bodies.may_start_in_reasoning(self._post(task), self._profile_for(task))
         text, think_cut_off = bodies.answer_in(record, self.profile, starts_in_reasoning)
-        return Generation(text, record["finish_reason"], record["new_tokens"], record, think_cut_off)
+        think = bodies.reasoning_in(record, self.profile, think_cut_off)
+        return Generation(
+            text,
+            record["finish_reason"],
+            record["new_tokens"],
+            record,
+            think_cut_off,
+            think,
+            record.get("prompt_tokens"),
+        )
 
     def work(self) -> dict[str, Any]:
         retries = self._client.retried - self._retried_before
@@ -349,10 +384,15 @@ class RemoteBackend:
         }
 
     def request(self, task: Task) -> dict[str, Any]:
-        return self._post(task)._asdict()
+        return {"posts": [self._post(each) for each in candidate_tasks(task)]}
 
     def serving(self, defaults: Setting) -> Callable[[dict[str, Any]], Any]:
-        return lambda request: self._connection.send(Post(**request), self.profile)
+        return lambda request: [self._connection.send(post, self.profile) for post in request["posts"]]
+
+
+def _constraints_in(settings: Sequence[Setting]) -> list[str]:
+    """These are probed even where they do not vary, since only some routes of some servers know them."""
+    return [name for name in ("thinking_budget", "json_schema") if any(s.get(name) is not None for s in settings)]
 
 
 def _with_example(error: BaseException, task: Task) -> BaseException:

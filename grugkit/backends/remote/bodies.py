@@ -11,7 +11,7 @@ from ...serving.replies import before_stop
 from .. import forms
 from .servers import SERVERS, translated
 
-Record = dict[str, Any]  # "output", "finish_reason" and "new_tokens", and "reasoning" if the server split that off
+Record = dict[str, Any]  # "output", "finish_reason" and "new_tokens", and any "reasoning" and "prompt_tokens"
 
 FINISH_REASONS = {"length": "length", "stop": "eos", "eos": "eos", "tool_calls": "eos"}  # theirs, and ours
 FINISH_REASONS |= {"model_length": "length", "content_filter": "content_filter"}
@@ -30,6 +30,12 @@ def for_server(kind: str, model: str, profile: Profile, given: Any, setting: Set
     server = SERVERS[kind]
     values = {server.names[name].field: value for name, value in translated(kind, setting, profile).items()}
     values |= server.fixed
+    if "response_format" in values:
+        schema = {"name": "answer", "strict": True, "schema": values["response_format"]}
+        values["response_format"] = {"type": "json_schema", "json_schema": schema}
+    if "reasoning_budget_tokens" in values:
+        values["reasoning_budget_message"] = profile.thinking_message
+        values["thinking_budget_tokens"] = values["reasoning_budget_tokens"]  # its name in older builds
     if seed is not None:
         values["seed"] = seed
 
@@ -44,6 +50,8 @@ def for_server(kind: str, model: str, profile: Profile, given: Any, setting: Set
         body[str(server.chat_options)] = dict(profile.chat_options)
 
     if kind == "ollama":  # its /v1 routes drop most options
+        if "format" in values:
+            body["format"] = values.pop("format")
         body |= {"options": values, "stream": False}
         if is_chat:
             return Post("/api/chat", body)
@@ -90,7 +98,8 @@ def from_server(reply: Any, asked_how_it_ended: bool = False) -> Record:
         calls = [json.dumps(_call(call["function"]), ensure_ascii=False) for call in message.get("tool_calls") or ()]
         if calls or reasoning or choice.get("finish_reason"):
             text = "\n".join(part for part in [text, *calls] if part)
-        new_tokens = (reply.get("usage") or {}).get("completion_tokens")
+        usage = reply.get("usage") or {}
+        new_tokens = usage.get("completion_tokens")
     except (LookupError, TypeError, AttributeError):
         raise Unusable from None
     if not isinstance(text, str) or reply.get("error") or choice.get("finish_reason") in ("error", "abort"):
@@ -100,7 +109,10 @@ def from_server(reply: Any, asked_how_it_ended: bool = False) -> Record:
         reason = "stop"
     if asked_how_it_ended and choice.get("finish_reason") == "stop" and not _wrote_end_token(reply, text, new_tokens):
         reason = "stop"
-    return _record(text, reason, new_tokens) | {"reasoning": reasoning}
+    record = _record(text, reason, new_tokens) | {"reasoning": reasoning}
+    if isinstance(usage.get("prompt_tokens"), int):
+        record["prompt_tokens"] = usage["prompt_tokens"]
+    return record
 
 
 def _content(message: dict[str, Any]) -> tuple[Any, str]:
@@ -165,6 +177,16 @@ def may_start_in_reasoning(post: Post, profile: Profile) -> bool:
         return post.body["prompt"].rstrip().endswith(opening)
     is_switched_off = any("think" in name and value is False for name, value in profile.chat_options.items())
     return not is_switched_off and opening in (profile.chat_template or opening)
+
+
+def reasoning_in(record: Record, profile: Profile, is_cut_off: bool | None) -> str:
+    if record.get("reasoning") or not profile.think_tags:
+        return record.get("reasoning", "").strip()
+    opening, closing = profile.think_tags
+    think, closed, _ = record["output"].partition(closing)
+    if not (closed or is_cut_off):
+        return ""
+    return think.replace(opening, "").strip()
 
 
 def answer_in(record: Record, profile: Profile, starts_in_reasoning: bool = False) -> tuple[str, bool | None]:

@@ -24,6 +24,7 @@ SCRIPT = "serve.sh"
 MODELFILE = "Modelfile"
 TEMPLATE = "chat_template.jinja"
 TEMPLATE_BESIDE_A_MODEL = "server_chat_template.jinja"  # there, the tokenizer reads a file of the usual name
+REASONING_CONFIG = "--reasoning-config"  # of vLLM
 FILES = (REQUEST, SCRIPT, MODELFILE, TEMPLATE, TEMPLATE_BESIDE_A_MODEL)
 
 
@@ -40,6 +41,7 @@ class ServerDeployment:
 
     def stage(self, setting: Setting, staged: Path, folder: Path) -> tuple[dict[str, Any], dict[str, str]]:
         profile = prompted(self.profile, setting)
+        servers.refuse_candidates(self.kind, [setting])
         for note in servers.check(self.kind, [setting], profile):
             say(note)
         given = given_for({name: f"{{{name}}}" for name in ("input", *profile.fields)}, profile)
@@ -78,6 +80,8 @@ class ServerDeployment:
         defaults = {
             str(server.names[name].default): value for name, value in values.items() if server.names[name].default
         }
+        if "thinking_budget" in values:
+            defaults |= _thinking_message(self.kind, profile)
         to_send = [name for name in servers.in_effect(values) if not server.names[name].default]
         if profile.template != "{input}" or profile.system or profile.shots or profile.chat_options:
             to_send.append("the prompt")
@@ -86,6 +90,15 @@ class ServerDeployment:
         if self.kind == "vllm" and any(values[name] for name in PENALTIES):
             say(f"Only recent versions of vLLM take the penalties as defaults; to others, send what {REQUEST} holds.")
         return WRITERS[self.kind](defaults, profile, self.description)
+
+
+def _thinking_message(kind: str, profile: Profile) -> Setting:
+    """The flag by which a server learns what to write when a thinking budget is spent."""
+    if kind == "llama.cpp":
+        return {"--reasoning-budget-message": profile.thinking_message}
+    opening, closing = profile.think_tags
+    config = {"reasoning_start_str": opening, "reasoning_end_str": profile.thinking_message + closing}
+    return {REASONING_CONFIG: json.dumps(config, ensure_ascii=False)}
 
 
 def for_a_server(description: dict[str, Any]) -> Profile:
@@ -119,6 +132,9 @@ def _script(
 
 def _vllm(defaults: Setting, profile: Profile, description: dict[str, Any]) -> dict[str, str]:
     token_ids = description["token_ids"]
+    flags = ['--generation-config "$here"']
+    if REASONING_CONFIG in defaults:
+        flags.append(shlex.join([REASONING_CONFIG, defaults.pop(REASONING_CONFIG)]))
     config = {"do_sample": defaults["temperature"] > 0, **defaults}
     if token_ids.get("eos_token_id") is not None:
         config["eos_token_id"] = token_ids["eos_token_id"]
@@ -129,7 +145,6 @@ def _vllm(defaults: Setting, profile: Profile, description: dict[str, Any]) -> d
         to_add.append("Add --enable-auto-tool-choice --tool-call-parser NAME, or vLLM refuses requests with tools.")
     for comment in to_add:
         say(f"When you run {SCRIPT}: {comment}")
-    flags = ['--generation-config "$here"']
     script = _script("vllm serve", "MODEL [options]", flags, profile, "--chat-template", to_add)
     return {"generation_config.json": _json(config), **script}
 

@@ -8,12 +8,20 @@ from .client import REFUSED, ServerError
 PROMPT = "Go on with this list, word for word: red blue red blue red blue red blue"
 GREEDY = {"temperature": 0, "max_new_tokens": 16, "repetition_penalty": 1.0}
 HOT = {**GREEDY, "temperature": 2.0}
+SCHEMA = {
+    "type": "object",
+    "properties": {"ok": {"type": "boolean"}},
+    "required": ["ok"],
+    "additionalProperties": False,
+}
 # A value that must change the greedy text, where an honest server gets it.
 CHANGES: dict[str, Setting] = {
     "temperature": HOT,
     "max_new_tokens": {"max_new_tokens": 1},
     "repetition_penalty": {"repetition_penalty": 0.05},
     "no_repeat_ngram_size": {"no_repeat_ngram_size": 1},
+    "thinking_budget": {"thinking_budget": 0},
+    "json_schema": {"json_schema": SCHEMA},
 }
 # Two values that must give two texts.
 OPPOSITES = {name: ({name: -2.0}, {name: 2.0}) for name in ("presence_penalty", "frequency_penalty")}

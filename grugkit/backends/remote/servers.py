@@ -52,10 +52,17 @@ def _beyond_vllm(values: Setting) -> str | None:
 STOPS = Name("stop", note="leaves a stop string out of the text, where transformers keeps it")
 WINDOW = "calls it repeat_penalty, and is told to look back over the whole text instead of its last 64 tokens"
 COUNTS_PROMPT = "counts the prompt's tokens too, where OpenAI, vLLM and grugkit count only new ones"
+VLLM_BUDGET = "takes the thinking_message only at start-up, before the closing tag in reasoning_end_str"
+LLAMA_CPP_BUDGET = (
+    "finds the tags in its chat template, and older builds take the thinking_message only at start-up, as "
+    "--reasoning-budget-message"
+)
+SCHEMA = Name("response_format", note="has its own reading of a schema, and its own spacing")
 STANDARD = {
     **{name: Name(name) for name in ("temperature", "top_p", "presence_penalty", "frequency_penalty")},
     "max_new_tokens": Name("max_tokens"),
     "stop_strings": STOPS,
+    "json_schema": SCHEMA,
 }
 SERVERS = {
     "openai": ServerSpec("an OpenAI-style server", STANDARD, {"top_k": 0}, token_variables=["OPENAI_API_KEY"]),
@@ -67,6 +74,7 @@ SERVERS = {
             "min_p": Name("min_p", "min_p", "applies it before top_k and top_p, where transformers does so after them"),
             "max_new_tokens": Name("max_tokens", "max_new_tokens"),
             "min_new_tokens": Name("min_tokens"),
+            "thinking_budget": Name("thinking_token_budget", note=VLLM_BUDGET),
         },
         {"top_k": 0},
         chat_options="chat_template_kwargs",
@@ -83,6 +91,8 @@ SERVERS = {
             "frequency_penalty": Name("frequency_penalty", "--frequency-penalty", COUNTS_PROMPT),
             "max_new_tokens": Name("max_tokens", "--n-predict"),
             "stop_strings": STOPS,
+            "thinking_budget": Name("reasoning_budget_tokens", "--reasoning-budget", LLAMA_CPP_BUDGET),
+            "json_schema": SCHEMA._replace(field="json_schema"),
         },
         {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05},
         {"repeat_last_n": WHOLE_CONTEXT, "samplers": ["penalties", "temperature", "top_k", "top_p", "min_p"]},
@@ -99,6 +109,7 @@ SERVERS = {
             **{name: Name(name, name, COUNTS_PROMPT) for name in ("presence_penalty", "frequency_penalty")},
             "max_new_tokens": Name("num_predict", "num_predict"),
             "stop_strings": STOPS._replace(default="stop"),
+            "json_schema": SCHEMA._replace(field="format"),
         },
         {"temperature": 0.8, "top_k": 40, "top_p": 0.9},
         {"repeat_last_n": 32_768},  # -1 is documented as the whole context, but switches the penalties off in 0.24
@@ -133,7 +144,7 @@ def check(kind: str, settings: Sequence[Setting], profile: Profile) -> list[str]
     server = SERVERS[kind]
     notes = {}
     for index, setting in enumerate(settings):
-        values = in_effect(setting)
+        values = without_candidates(in_effect(setting))
         if "num_beams" in values:  # which is the cause of any other that goes with beams
             values = {"num_beams": values["num_beams"]}
         chat_options = setting.get("chat_options", profile.chat_options)
@@ -145,7 +156,7 @@ def check(kind: str, settings: Sequence[Setting], profile: Profile) -> list[str]
         for name, value in values.items():
             if name not in server.names or (name in PENALTIES and abs(value) > LARGEST_PENALTY):
                 raise ValueError(
-                    f"{server.title} cannot serve {name}={value}; {remedy}. It takes {', '.join(server.names)}."
+                    f"{server.title} cannot serve {name}={value!s:.80}; {remedy}. It takes {', '.join(server.names)}."
                 )
             if server.names[name].note:
                 notes[name] = f"{name}: {server.title} {server.names[name].note}."
@@ -158,6 +169,22 @@ def check(kind: str, settings: Sequence[Setting], profile: Profile) -> list[str]
             f"profile's {list(profile.stop)}. A sweep cuts each answer there, and your clients must do the same."
         )
     return list(notes.values())
+
+
+def without_candidates(setting: Setting) -> Setting:
+    """A server is asked for each candidate by itself."""
+    return {name: value for name, value in setting.items() if name not in ("candidates", "select")}
+
+
+def refuse_candidates(kind: str, settings: Sequence[Setting]) -> None:
+    """For a server that is to serve these settings."""
+    title = SERVERS[kind].title if kind in SERVERS else "a handler behind a URL"
+    for setting in settings:
+        if setting.get("candidates", 1) > 1:
+            raise ValueError(
+                f"{title} does not choose among candidates, so it cannot serve candidates={setting['candidates']}; "
+                "leave it out, or sweep with gk.load and export a handler"
+            )
 
 
 def servable(kind: str, grids: list[Grid]) -> list[Grid]:
