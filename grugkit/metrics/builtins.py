@@ -48,6 +48,7 @@ BUILT_IN = {
     "number_match": _each(numbers.number_match, answer=lambda prediction, _: numbers.answer_as_text(prediction)),
     "choice_match": _choice_match(),
     "json_match": _each(structured.json_match, compares_text=False),
+    "json_fields": _each(structured.json_fields, compares_text=False),
     "tool_call_match": _each(calls.tool_call_match, compares_text=False),
     "sentence_bleu": Definition(functools.partial(_sacrebleu, "sentence_bleu"), kind="sacrebleu"),
     "sentence_chrf": Definition(functools.partial(_sacrebleu, "sentence_chrf"), kind="sacrebleu"),

@@ -49,14 +49,58 @@ def same(a: Any, b: Any) -> bool:
     return a is not UNREAD and a == b and isinstance(a, bool) == isinstance(b, bool)
 
 
+def _value_in(prediction: str, kind: type) -> Any:
+    """The prediction as JSON, or else the first value of this kind among its words."""
+    value = parse(composed(prediction))
+    if value is not UNREAD:
+        return value
+    return next((each for each in _embedded(composed(prediction)) if type(each) is kind), UNREAD)
+
+
 def json_match(prediction: str, reference: str) -> float:
     expected = parse(composed(reference))
-    predicted = parse(composed(prediction))
     if expected is UNREAD:
         raise ValueError(f"json_match needs JSON as the reference, got {reference!r:.80}")
-    if predicted is UNREAD:
-        predicted = next((v for v in _embedded(composed(prediction)) if type(v) is type(expected)), UNREAD)
-    return float(same(predicted, expected))
+    return float(same(_value_in(prediction, type(expected)), expected))
+
+
+def json_fields(prediction: str, reference: str, key: str | None = None) -> float:
+    """A field that only `key` names, and the reference lacks, is right if the output lacks it too."""
+    expected = fields_of(reference)
+    predicted = _value_in(prediction, dict)
+    if not isinstance(predicted, dict):
+        return 0.0
+    found = _by_path(predicted)
+    if key is None:
+        paths = [path for path, value in expected.items() if not (value and isinstance(value, dict))]
+    else:
+        paths = [composed(key)]
+    if not paths:
+        return float(not predicted)
+    right = 0
+    for path in paths:
+        if path in expected:
+            right += same(found.get(path, UNREAD), expected[path])
+        else:
+            right += path not in found
+    return right / len(paths)
+
+
+def fields_of(reference: str) -> dict[str, Any]:
+    expected = parse(composed(reference))
+    if not isinstance(expected, dict):
+        raise ValueError(f"json_fields needs a JSON object as the reference, got {reference!r:.80}; or use json_match")
+    return _by_path(expected)
+
+
+def _by_path(record: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Every value by its dotted path, objects as well as what they hold. A list is one value."""
+    values = {}
+    for name, value in record.items():
+        values[prefix + name] = value
+        if isinstance(value, dict):
+            values |= _by_path(value, f"{prefix}{name}.")
+    return values
 
 
 def valid_json(prediction: str) -> float:

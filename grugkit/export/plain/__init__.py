@@ -1,7 +1,7 @@
 """The plain handler: a short `handler.py` that is written for one profile, and checked against the sweep.
 
-`facts` finds out what the model's files settle, `source` renders the code, `config` writes what that code reads,
-`proof` runs it without weights, and `pull_request` writes TUNING.md.
+`facts` finds out what the model's files settle, `source` renders the code with the parts that `copying` takes from
+`serving/`, `config` writes what that code reads, `proof` runs it without weights, and `pull_request` writes TUNING.md.
 """
 
 from pathlib import Path

@@ -5,12 +5,12 @@ import re
 from typing import Any
 
 from ...evidence.run import Run
-from ...serving.parameters import LIBRARY, OFF, TABLE, Setting
+from ...serving.parameters import AROUND_GENERATE, LIBRARY, OFF, TABLE, Setting
 from ...serving.penalties import PENALTIES
 from ...serving.profile import FIELD, LIMITS, Profile
 from .facts import Facts, Refusal
 
-# The parameters that a request may set, beside the two penalties if the setting has one.
+# The parameters that a request may set, beside those of `own_parameters`.
 USUAL = (
     "max_new_tokens",
     "min_new_tokens",
@@ -42,7 +42,7 @@ def plain_config(run: Run, full_config: dict[str, Any], facts: Facts) -> dict[st
     token_ids = {name: value for name, value in run.description["token_ids"].items() if value is not None}
     plain: dict[str, Any] = {
         "token_ids": token_ids,
-        "limits": {**_limits(facts), "parameters": _accepted_parameters(facts.server.profile, profile["defaults"])},
+        "limits": {**_limits(facts), "parameters": _accepted_parameters(facts.server.profile)},
     }
     if facts.checkpoint.base != facts.checkpoint.own:
         plain["weights"] = facts.checkpoint.base.name
@@ -52,8 +52,14 @@ def plain_config(run: Run, full_config: dict[str, Any], facts: Facts) -> dict[st
     return {**full_config, "profile": profile, "model": model, "plain": plain}
 
 
-def uses_penalties(setting: Setting) -> bool:
-    return any(setting.get(name) for name in PENALTIES)
+def own_parameters(profile: Profile) -> list[str]:
+    """The parameters that `generate` lacks and that this handler needs code for."""
+    in_use = {name for name, value in profile.defaults.items() if value not in (None, OFF.get(name))}
+    in_use.update(profile.locked)
+    if "json_schema" in in_use and profile.think_tags:  # it follows the reasoning, as a budget does
+        in_use.add("thinking_budget")
+    features = [PENALTIES, ("candidates", "select"), ("thinking_budget",), ("json_schema",)]
+    return [name for names in features if in_use.intersection(names) for name in names]
 
 
 def _profile_section(run: Run, fields: dict[str, Any], facts: Facts) -> dict[str, Any]:
@@ -108,13 +114,10 @@ def _limits(facts: Facts) -> dict[str, int]:
     return contexts | {name: limits[name] for name in names}
 
 
-def _accepted_parameters(profile: Profile, defaults: Setting) -> dict[str, list[Any]]:
+def _accepted_parameters(profile: Profile) -> dict[str, list[Any]]:
     """Each parameter that a request may set, with the name of its type and its lowest and highest value."""
-    names = [*USUAL, *profile.aliases.values()]
-    if uses_penalties(defaults) or uses_penalties(dict(profile.locked)):
-        names += PENALTIES
-    else:
-        names = [name for name in names if name not in PENALTIES]
+    names = [name for name in (*USUAL, *profile.aliases.values()) if name not in (*PENALTIES, *AROUND_GENERATE)]
+    names += own_parameters(profile)
     if "full_text" in profile.reply.values():
         names.append("return_full_text")
 
@@ -122,10 +125,13 @@ def _accepted_parameters(profile: Profile, defaults: Setting) -> dict[str, list[
     ranges = {
         **SAFE_RANGES,
         "num_beams": (1, limits["num_beams"]),
+        "candidates": (1, limits["candidates"]),
         "no_repeat_ngram_size": (0, limits["ngram"]),
         "seed": (-1, TABLE["seed"].high),  # many clients ask for a random seed with -1
     }
-    accepted = {}
+    accepted: dict[str, list[Any]] = {}
+    if "select" in names:
+        accepted["select"] = ["str"]  # the handler knows its rules
     for name in names:
         row = TABLE.get(name)
         if row is None or row.kind not in (int, float, bool) or name in ("max_length", "min_length"):

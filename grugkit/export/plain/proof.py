@@ -12,7 +12,7 @@ from ...backends.prompts import given_for
 from ...backends.tokens import undated
 from ...evidence.run import Run
 from ...serving.checkpoint import choose_loader
-from ...serving.jobs import stop_criteria
+from ...serving.jobs import first_constraint, first_new_position, stop_criteria
 from ...serving.parameters import OFF, Setting, is_active
 from ...serving.profile import CONFIG_NAME
 from ...space import decoding_of
@@ -31,6 +31,9 @@ class Recorder:
     def generate(self, ids: torch.Tensor, attention_mask: torch.Tensor, tokenizer: Any, **keywords: Any) -> Any:
         self.ids = tuple(ids[0].tolist())
         self.keywords = keywords
+        keywords["candidates"] = len(ids)
+        for processor in keywords.pop("logits_processor", ()):
+            keywords["constraint"] = repr(processor.first)
         for stop in keywords.pop("stopping_criteria", ()):
             keywords["answer_stop"] = {"stops": tuple(stop.stops), "tags": tuple(stop.tags), "opened": stop.opened}
         return ids
@@ -56,7 +59,11 @@ def prove(run: Run, setting: Setting, source: str, config: dict[str, Any], facts
             raise Refusal(f"it builds another prompt for example {example.id!r}")
 
         job = server.job(prompt, setting)
-        measured = _in_effect(run.description["token_ids"] | job.keywords)
+        measured = _in_effect(run.description["token_ids"] | job.keywords | {"candidates": setting.get("candidates")})
+        constraint = first_constraint(job, server.tokenizer, first_new_position(server.model, len(prompt.ids)))
+        if constraint:
+            measured = {name: value for name, value in measured.items() if name not in ("reasoning", "json_schema")}
+            measured["constraint"] = repr(constraint)
         if stop_criteria(job, server.tokenizer) is None:  # the tokenizer cannot write them
             measured.pop("stop_strings", None)
         served = _in_effect(token_ids | handler.model.keywords)

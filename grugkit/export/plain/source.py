@@ -1,45 +1,65 @@
 """The code of a plain handler, rendered from `handler.py.jinja` for one profile and model."""
 
-import inspect
 import json
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
-from ...serving import replies
-from ...serving.checkpoint import MODEL_MARKERS, TOKEN_VARIABLES, choose_loader, hub_token, with_adapter
+from ...serving.checkpoint import MODEL_MARKERS, choose_loader
 from ...serving.jobs import stop_criteria_for
-from ...serving.penalties import PENALTIES, penalised
 from ...serving.profile import Profile
-from ...serving.prompts import with_arguments_as_objects
-from ...serving.requests import clamp
+from .config import own_parameters
+from .copying import copy_of, import_lines
 from .facts import Facts
 
 LINE_LENGTH = 120
+IMPORTS = {(module, None) for module in ("contextlib", "json", "logging", "torch", "transformers")}
+FROM_IMPORTS = {("pathlib", "Path"), ("typing", "Any")}
+SELECTOR_NAMES = {"consensus": "by_consensus", "vote": "by_vote", "vote_number": "by_number_vote"}
 TUNED_FIELDS = ("defaults", "template", "system", "shots", "chat_options")  # a retune changes these
 DATA_FIELDS = ("chat_template", "locked", "clamps", "aliases", "stop")  # the code reads these, if it has them at all
 
 
 def handler_source(config: dict[str, Any], facts: Facts) -> str:
     profile = Profile.from_dict(config["profile"])
-    variables = {"profile": profile, "penalties": PENALTIES[0] in config["plain"]["limits"]["parameters"]}
+    variables = {"profile": profile, **_feature_variables(profile, facts)}
     variables |= _loading_variables(config, profile, facts)
     variables |= _request_variables(profile, facts)
-    variables |= _reply_variables(profile, facts)
+    variables |= _reply_variables(profile, variables)
 
     tunable = [*TUNED_FIELDS, *(name for name in DATA_FIELDS if name in config["profile"])]
-    if variables["reasoning"] or variables["stops_in_answer"]:
+    if variables["reads_tags"]:
         tunable.append("think_tags")
+    if variables["budget"]:
+        tunable.append("thinking_message")
     variables["tunable"] = set(tunable)
     variables["fixed"] = {name: value for name, value in config["profile"].items() if name not in tunable}
-    variables["functions"] = [inspect.getsource(function).strip() for function in _functions(profile, variables)]
+    copy = copy_of(_names_to_copy(profile, variables))
+    imports = {*IMPORTS, *FROM_IMPORTS, *copy.imports}
+    if variables["renders_chat"]:
+        imports.add(("jinja2", None))
+    variables |= {"imports": import_lines(imports), "copied": copy.code}
 
     environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined)
     environment.filters |= {"literal": _literal, "assigned_to": _assignment, "mapping": _mapping}
     template = environment.from_string(Path(__file__).with_name("handler.py.jinja").read_text(encoding="utf-8"))
     return template.render(variables, call=_call)
+
+
+def _feature_variables(profile: Profile, facts: Facts) -> dict[str, Any]:
+    own = own_parameters(profile)
+    setting = {**profile.defaults, **profile.locked}
+    rules = {"consensus", "vote", setting.get("select")}  # the code that reads numbers is long
+    return {
+        "own_parameters": set(own),
+        "penalties": "presence_penalty" in own,
+        "candidates": "candidates" in own,
+        "selectors": {rule: name for rule, name in SELECTOR_NAMES.items() if rule in rules},
+        "budget": "thinking_budget" in own,
+        "schema": "json_schema" in own,
+        "forced_bos": facts.server.seq2seq and setting.get("forced_bos_token_id") is not None,
+    }
 
 
 def _loading_variables(config: dict[str, Any], profile: Profile, facts: Facts) -> dict[str, Any]:
@@ -61,7 +81,6 @@ def _loading_variables(config: dict[str, Any], profile: Profile, facts: Facts) -
         "is_quantised": checkpoint.is_quantised,
         "seq2seq": facts.server.seq2seq,
         "gated": bool(profile.weights),
-        "token_variables": TOKEN_VARIABLES,
         "token": "",
         "trust": "",
     }
@@ -96,10 +115,12 @@ def _request_variables(profile: Profile, facts: Facts) -> dict[str, Any]:
     }
 
 
-def _reply_variables(profile: Profile, facts: Facts) -> dict[str, Any]:
+def _reply_variables(profile: Profile, features: dict[str, Any]) -> dict[str, Any]:
     values = set(profile.reply.values())
     reasoning = bool(profile.think_tags and values & {"think", "answer"})
     stops_in_answer = bool(profile.think_tags and profile.stop)
+    compares_answers = bool(profile.think_tags and features["candidates"])
+    reads_tags = reasoning or stops_in_answer or compares_answers or features["budget"]
     strip = ""
     if profile.strip_output:
         strip = ".strip()"
@@ -115,33 +136,45 @@ def _reply_variables(profile: Profile, facts: Facts) -> dict[str, Any]:
     return {
         "reasoning": reasoning,
         "stops_in_answer": stops_in_answer,
+        "compares_answers": compares_answers,
+        "reads_tags": reads_tags,
         "strip": strip,
         "reply": {key: expressions[name] for key, name in profile.reply.items() if name != "full_text"},
         "full_text_keys": [key for key, name in profile.reply.items() if name == "full_text"],
-        "needs_text": reasoning or stops_in_answer or "full_text" in values,  # of the prompt
+        "needs_text": reads_tags or "full_text" in values,  # of the prompt
         "needs_completion": not reasoning or bool(values & {"text", "full_text"}),
         "always_a_list": profile.reply_in_list and not profile.batch_key,
     }
 
 
-def _functions(profile: Profile, variables: dict[str, Any]) -> list[Callable]:
-    """Those of the full handler that this one needs. They are copied as they stand."""
-    needed_for: dict[Callable, Any] = {
-        clamp: profile.clamps,
-        penalised: variables["penalties"],
-        with_arguments_as_objects: variables["renders_calls"],
-        replies.before_stop: profile.stop,
-        replies.opens_reasoning: variables["reasoning"] or variables["stops_in_answer"],
-        replies.answer_start: variables["stops_in_answer"],
-        replies.before_stop_in_answer: variables["stops_in_answer"],
-        replies.text_of_reasoner: variables["stops_in_answer"],
-        replies.AnswerStop: variables["stops_in_answer"],
-        replies.special_tokens_in: variables["reasoning"] or variables["stops_in_answer"],
-        replies.split_reasoning: variables["reasoning"],
-        with_adapter: variables["adapter"],
-        hub_token: variables["gated"],
+def _names_to_copy(profile: Profile, variables: dict[str, Any]) -> list[str]:
+    """The definitions in `serving/` that the template names."""
+    constrained = variables["budget"] or variables["schema"]
+    splits = variables["reasoning"] or variables["compares_answers"]
+    needed_for = {
+        "clamp": profile.clamps,
+        "penalised": variables["penalties"],
+        "with_arguments_as_objects": variables["renders_calls"],
+        "before_stop": profile.stop,
+        "opens_reasoning": variables["reads_tags"],
+        "text_of_reasoner": variables["stops_in_answer"],
+        "AnswerStop": variables["stops_in_answer"],
+        "special_tokens_in": splits,
+        "split_reasoning": splits,
+        "with_adapter": variables["adapter"],
+        "hub_token": variables["gated"],
+        "Constrained": constrained,
+        "FromSecondToken": constrained and variables["forced_bos"],
+        "Reasoning": variables["budget"],
+        "THINKING_MESSAGE": variables["budget"],
+        "json_answer": variables["schema"],
+        "as_ids": variables["schema"] or variables["candidates"],
+        "JsonAfterReasoning": variables["schema"] and variables["budget"],
     }
-    return [function for function, is_needed in needed_for.items() if is_needed]
+    names = [name for name, is_needed in needed_for.items() if is_needed]
+    if variables["candidates"]:
+        names += ["candidate_seeds", "without_padding", *variables["selectors"].values()]
+    return names
 
 
 def _literal(value: Any) -> str:
