@@ -15,11 +15,12 @@ from grugkit.backends.local import ray as workers
 from grugkit.tuning.store import Store
 
 SPACE = [{"num_beams": [1, 3]}, {"temperature": [0.8]}]
+WIDER = [*SPACE, {"temperature": [0.9], "candidates": [3], "json_schema": [{"enum": ["a b", "b", 12]}]}]
 PROFILE = gk.Profile(defaults={"max_new_tokens": 8})
 
 
-def sweep(model, examples, **options):
-    return gk.sweep(model, examples, SPACE, **{"metric": tiny.letters, "progress": False, "store": None, **options})
+def sweep(model, examples, space=SPACE, **options):
+    return gk.sweep(model, examples, space, **{"metric": tiny.letters, "progress": False, "store": None, **options})
 
 
 def test_two_workers_equal_a_local_run_even_when_one_is_killed(model, examples, monkeypatch):
@@ -38,14 +39,14 @@ def test_two_workers_equal_a_local_run_even_when_one_is_killed(model, examples, 
             killed.append(ray.get(actors[0].__ray_call__.remote(lambda _: os.getpid())))
             os.kill(killed[0], signal.SIGKILL)
 
-    expected = sweep(model, examples)
+    expected = sweep(model, examples, WIDER)
     monkeypatch.setattr(Store, "add_generations", add_and_kill)
-    results = sweep(model, examples, workers=2, store="s.db")
-    assert results.outputs.equals(expected.outputs) and results.work["tree"] == len(results.outputs)
+    results = sweep(model, examples, WIDER, workers=2, store="s.db")
+    assert results.outputs.equals(expected.outputs) and results.work["tree"] == expected.work["tree"]
     assert killed and len(actors) == 2 and not ray.is_initialized()
     addresses = [ipaddress.ip_address(ip.removeprefix("::ffff:")) for ip in listening]
     assert addresses and all(address.is_loopback for address in addresses), listening
-    assert sweep(model, examples, store="s.db").work["tree"] == 0
+    assert sweep(model, examples, WIDER, store="s.db").work["tree"] == 0
 
 
 def test_a_cluster_address_with_a_driver_that_holds_no_weights(model, llama, examples, tmp_path):

@@ -18,6 +18,7 @@ from grugkit.backends.own_handler import endpoint
 from grugkit.evidence.comparing import FEW_EXAMPLES
 
 FIXTURES = Path(__file__).parent / "format_1"
+LATER_SENTENCES = re.compile(rf" A request decodes .*?\.(?= |$)| {re.escape(FEW_EXAMPLES)}")
 SECOND = json.loads((second_release.FIXTURES / "results.json").read_text())
 
 
@@ -50,7 +51,7 @@ def test_a_released_store_opens_whole_and_its_sweep_resumes_without_generating(w
     store = shutil.copy(released.FIXTURES / "store.sqlite", "s.db")
     expected = json.loads((released.FIXTURES / "results.json").read_text())[which]
     opened = released.summary(gk.Results.open(store, which))
-    assert {**opened, "verdict": opened["verdict"].replace(f" {FEW_EXAMPLES}", "")} == expected
+    assert {**opened, "verdict": LATER_SENTENCES.sub("", opened["verdict"])} == expected
     resumed = released.sweep(which, tmp_path, store)
     assert (resumed.work["tree"], resumed.work["generate"]) == (0, 0) and resumed.work["reused"] > 30
     assert {**released.summary(resumed), "verdict": ""} == {**expected, "verdict": ""}
@@ -83,7 +84,7 @@ def test_a_version_1_config_loads_whole_and_serves(tmp_path):
 def test_the_second_releases_store_opens_whole_and_resumes_without_generating(which, tmp_path):
     store = shutil.copy(second_release.FIXTURES / "store.sqlite", "s.db")
     opened = second_release.summary(gk.Results.open(store, which))
-    assert {**opened, "verdict": re.sub(r"It sets .*?\. ", "", opened["verdict"])} == SECOND[which]
+    assert {**opened, "verdict": re.sub(r" (It sets|A request decodes) .*?\.(?= |$)", "", opened["verdict"])} == SECOND[which]
     with contextlib.closing(sqlite3.connect(store)) as db:
         counts = "SELECT (SELECT count(*) FROM generations), (SELECT count(*) FROM scores), count(*) FROM judged"
         before = db.execute(counts).fetchone()

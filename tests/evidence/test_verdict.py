@@ -10,7 +10,10 @@ from grugkit.evidence.verdict import MetricSpec, Parties, judge
 
 
 def outcome(candidate, baseline, scale=None):
-    tables = [pd.DataFrame({"m": scores, "new_tokens": 5.0}) for scores in (candidate, baseline)]
+    tables = [
+        pd.DataFrame({"m": scores, "new_tokens": 5.0, "cost": 5.0, "prompt_tokens": 9.0})
+        for scores in (candidate, baseline)
+    ]
     return judge(*tables, [scale or MetricSpec("m")], Parties("the winner"))
 
 

@@ -20,7 +20,7 @@ A request goes from `EndpointHandler` to `Server.__call__`, which calls `parse_r
 
 def handler_source() -> str:
     files = [Path(serving.__file__).with_name(f"{name}.py") for name in serving.MODULES]
-    sections = [f"    {file.stem:13}{ast.get_docstring(ast.parse(file.read_bytes()))}" for file in files]
+    sections = [f"    {file.stem:13}{_docstring(file).splitlines()[0]}" for file in files]
     return joined(OPENING.format(sections="\n".join(sections)), files)
 
 
@@ -41,5 +41,10 @@ def joined(opening: str, files: list[Path]) -> str:
                 from_imports |= {f"from {node.module} import {name}" for name in names}
         body = "\n".join(text.split("\n")[statements[-1].end_lineno :]).strip()
         title = f" {file.stem}".rjust(100, "-")
-        sections.append(f"# {title}\n# {ast.get_docstring(module)}\n\n{body}\n")
+        comment = "\n".join(f"# {line}".rstrip() for line in _docstring(file).splitlines())
+        sections.append(f"# {title}\n{comment}\n\n{body}\n")
     return "\n".join([opening, *sorted(imports), *sorted(from_imports), "\n", "\n\n".join(sections)])
+
+
+def _docstring(file: Path) -> str:
+    return ast.get_docstring(ast.parse(file.read_bytes())) or ""
