@@ -21,7 +21,7 @@ from measuring import CASES, add_data_option, examples_for, timed_sweep
 
 import grugkit as gk
 from grugkit.evidence.run import Run
-from grugkit.evidence.verdict import MetricSpec
+from grugkit.evidence.scores import MetricSpec
 from grugkit.examples.splits import split
 from grugkit.handler import Resolver
 

@@ -18,6 +18,7 @@ _MODULES = {
     "read_examples": "examples.reading",
     "score": "metrics",
     "Metric": "metrics",
+    "judge": "model",
     "sweep": "sweeps",
     "Results": "results",
     "compare": "comparisons",
@@ -33,6 +34,7 @@ __all__ = [
     "audit",
     "compare",
     "connect",
+    "judge",
     "load",
     "load_handler",
     "read_examples",
@@ -46,7 +48,7 @@ if TYPE_CHECKING:
     from .comparisons import compare, runs
     from .examples.reading import read_examples
     from .metrics import Metric, score
-    from .model import Model, connect, load, load_handler
+    from .model import Model, connect, judge, load, load_handler
     from .profiles import PROFILES, Profile
     from .results import Results
     from .space import Range

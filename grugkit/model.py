@@ -11,10 +11,13 @@ from .backends.own_handler import backend as own_handler
 from .backends.prompts import as_input
 from .backends.protocol import ModelBackend
 from .display.exploration import Exploration
+from .metrics import Metric
+from .metrics.builtins import Definition
 from .profiles import as_profile
 from .serving.profile import Profile
 from .space import Space
 from .tuning import exploring
+from .tuning.judging import ModelJudge
 
 FROM_BACKEND = ("identity", "profile", "resolver", "model", "tokenizer", "server", "handler")
 
@@ -160,3 +163,17 @@ def connect(
         same_model=same_model,
     )
     return Model(backend)
+
+
+def judge(model: Model, question: str) -> Metric:
+    """A metric that asks a model a question about each output, and scores 1 for "yes" and 0 for "no".
+
+        agrees = gk.judge(grader, 'Does "{output}" say the same as "{reference}"? Answer yes or no.')
+
+    `question` is a template over `{output}`, `{reference}` and the example's columns. The metric is called "judge";
+    rename it with `gk.Metric(agrees, name=...)`.
+    """
+    if not isinstance(model, Model):
+        raise TypeError(f"model must come from gk.load, gk.load_handler or gk.connect, got a {type(model).__name__}")
+    asked = ModelJudge(model.backend, question)
+    return Metric(Definition(asked.scores, needs_references=False, compares_text=False, kind="judge", judge=asked))

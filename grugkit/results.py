@@ -9,14 +9,15 @@ from typing import TYPE_CHECKING, Any, cast
 import pandas as pd
 
 from .backends.protocol import ModelBackend
-from .common.markup import write_sheet
+from .common.markup import TextFrame, write_sheet
 from .display import views
 from .evidence import across, comparing, pairs
 from .evidence.run import BASELINE, Run, SettingLike
 from .evidence.verdict import Verdict
 from .export import live, writing
 from .serving.parameters import Setting
-from .tuning.confirming import confirm
+from .tuning import rescoring
+from .tuning.confirming import confirm, save
 from .tuning.evaluator import Evaluator
 from .tuning.store import DEFAULT_PATH, Store
 
@@ -37,6 +38,7 @@ class Results:
     def __init__(self, run: Run, bench: Evaluator | None = None, number: int | None = None) -> None:
         self._run = run
         self._evaluator = bench  # None if the run was reopened without its model
+        self._store = bench.store if bench else Store(None)
         self._browsers: weakref.WeakSet[Browser] = weakref.WeakSet()
         run.number = number or run.number
 
@@ -52,7 +54,10 @@ class Results:
             raise TypeError(
                 f"the first argument is the store's path; to open run {store}, use Results.open(run={store})"
             )
-        return cls(Run.from_record(*Store(store, create=False).run(run)))
+        opened = Store(store, create=False)
+        results = cls(Run.from_record(*opened.run(run)))
+        results._store = opened
+        return results
 
     @property
     def table(self) -> pd.DataFrame:
@@ -63,6 +68,13 @@ class Results:
     def outputs(self) -> pd.DataFrame:
         """A row per generation: the example's id, the setting, the output, how it ended, and its scores."""
         return self._run.outputs()
+
+    @property
+    def examples(self) -> pd.DataFrame:
+        """A row per example, with its columns and its `split`. Merge it with `outputs` on `id`."""
+        table = TextFrame([example.columns for example in self._run.examples]).rename(columns={"split": "own_split"})
+        table.insert(1, "split", [example.split for example in self._run.examples])
+        return table
 
     @property
     def best(self) -> Setting:
@@ -106,10 +118,39 @@ class Results:
                 raise TypeError(f"on= takes a model from gk.connect, got a {type(on).__name__}")
             confirm(self._run, self._live("confirming on a server"), chosen, server=on.backend)
         elif self._run.number_of(chosen) not in self._run.tried_before:
-            confirm(self._run, self._live("confirming another setting"), chosen)
+            self._confirm_here(chosen)
         for browser in self._browsers:
             browser.refresh()
         return comparing.verdict_on(self._run, self._run.include(chosen))
+
+    def _confirm_here(self, setting: Setting) -> None:
+        run = self._run
+        number = run.number_of(setting)
+        if self._evaluator is None and number is not None and not run.rows_of(run.verdict_split, number).empty:
+            rescoring.count_stored_try(run, self._store, number)
+            save(run, self._store)
+        else:
+            confirm(run, self._live("confirming another setting"), setting)
+
+    def rescore(self, metric: Any, model: "Model | None" = None) -> "Results":
+        """New results from the same generations under other metrics, which are given as to `gk.sweep`.
+
+            by_bleu = gk.Results.open().rescore("corpus_bleu")
+
+        If another setting now wins, it has yet to run on the held-out examples. That takes the run's model: the one
+        that it was swept with if that is still open, or else `model`. Without one, the verdict is "unclear".
+        """
+        backend = None
+        if model is not None:
+            if not hasattr(model, "backend"):
+                raise TypeError(f"model must come from gk.load, gk.load_handler or gk.connect, got {model!r:.80}")
+            backend = rescoring.backend_for(self._run, model.backend)
+        elif self._evaluator and not self._backend("rescoring").is_closed:
+            backend = self._evaluator.backend
+        progress = self._evaluator.progress if self._evaluator else True
+        results = Results(*rescoring.rescore(self._run, metric, self._store, backend, progress))
+        results._store = self._store
+        return results
 
     def against(self, other: "Results", margin: float = 0.0) -> Verdict:
         """This run's best setting against the other's, paired on the examples that both held out.

@@ -107,17 +107,16 @@ def sweep(
 
     # Nothing is generated until the settings, the metrics and the examples have all been checked.
     plan = planning.plan_sweep(model.backend, space, baseline, trials, seed, max_settings, target)
-    metrics = planning.checked_metrics(metric, plan, require)
+    metrics = planning.checked_metrics(metric, plan.widest.settings, plan.resolver.profile, options, race)
     planning.check_measurable(model.backend, require)
     table = read_examples(examples)
     prompt_columns = model.backend.prompt_columns + template_fields(plan.widest.settings)
     shots, examples = planning.divide(table, plan, prompt_columns, options)
-    rows = [example.columns for example in examples]
-    metrics = [each.for_column([*shots, *rows]) for each in metrics]
-    for each in metrics:
-        each.check(rows)
+    metrics = planning.fitted_metrics(metrics, shots, examples)
     backend = model.backend.for_sweep(backend_options)
-    evaluator = Evaluator(backend, Store(store), metrics, seed, samples, progress)
+    opened_store = Store(store)
+    metrics = [each.for_run(opened_store, progress) for each in metrics]
+    evaluator = Evaluator(backend, opened_store, metrics, seed, samples, progress)
     settings = [with_shots(setting, shots) for setting in plan.widest.settings]
     shortened = evaluator.validate(examples, settings)
 
@@ -129,6 +128,7 @@ def sweep(
         notes.about_the_examples(run, prompt_columns, misfits(table, metrics), len(table))
         tune(run, evaluator, plan.search, race)
         notes.about_the_outputs(run)
+        notes.about_the_answers(run)
         notes.about_memorising(run)
         confirm(run, evaluator, run.settings[run.best])
     return Results(run, evaluator)

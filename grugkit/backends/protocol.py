@@ -162,6 +162,9 @@ class ModelBackend(Backend, Protocol):
 
     builds_prompts: bool  # by its profile, so that another profile gives other prompts
 
+    @property
+    def is_closed(self) -> bool: ...
+
     def generate(self, input: Any, seed: int | None, parameters: Mapping[str, Any]) -> str: ...
 
     def prompt(self, input: Any) -> str: ...

@@ -1,6 +1,7 @@
 """What each command does. Imports wait until they are needed, so that `--help` is quick."""
 
 import argparse
+import contextlib
 import sys
 import textwrap
 import traceback
@@ -39,9 +40,9 @@ def demo(args: argparse.Namespace) -> int:
 
 
 def sweep(args: argparse.Namespace) -> int:
-    from ..metrics import as_metrics
     from ..profiles import as_profile
     from ..space import MAX_SETTINGS, check_values, grids
+    from .metrics import parse_metrics
     from .spacefiles import parse_bounds, parse_setting
 
     # All that can be checked without the model comes first.
@@ -51,7 +52,7 @@ def sweep(args: argparse.Namespace) -> int:
     max_settings = args.max_settings or MAX_SETTINGS
     baseline_grid = {name: [value] for name, value in baseline.items()}
     check_values([*grids(space or [], max_settings), baseline_grid], as_profile(args.profile))
-    metrics = as_metrics([name for names in args.metric or ["rougeL"] for name in names.split(",")])
+    metrics = parse_metrics(args.metric or ["rougeL"])
     references = [Path(name) if Path(name).suffix and Path(name).is_file() else name for name in args.reference or ()]
     examples = gk.read_examples(
         args.data, input=args.input, reference=references, encoding=args.encoding, sheet=args.sheet
@@ -84,6 +85,26 @@ def sweep(args: argparse.Namespace) -> int:
             checks=args.checks,
             overwrite=args.overwrite,
         )
+    return 0
+
+
+def rescore(args: argparse.Namespace) -> int:
+    from ..backends.deployment import check_handler
+    from .metrics import parse_metrics
+
+    metrics = parse_metrics(args.metric)
+    old = _open(args.run, args.store)
+    if args.out:
+        check_handler(old._run.description, args.handler, old._run.options.get("target"))
+        _claim(Path(args.out), args.overwrite)
+    with contextlib.ExitStack() as stack:
+        model = stack.enter_context(models.load_for_run(old._run, args)) if args.model else None
+        results = old.rescore(metrics, model)
+        if args.out:
+            _finish(results, Path(args.out), handler=args.handler, overwrite=args.overwrite)
+        else:
+            print(f"{results}\n")
+    print(f"It is run {results.number} in the store.")
     return 0
 
 
@@ -120,9 +141,7 @@ def _claim(out: Path, overwrite: bool) -> None:
     marker = out / ".grugkit-output"
     taken = [name for name in (*OUTPUTS, "endpoint") if (out / name).exists()]
     if taken and not (overwrite or marker.exists()):
-        raise FileExistsError(
-            f"{out} already holds {', '.join(taken)}; choose another --out, or pass --overwrite to sweep"
-        )
+        raise FileExistsError(f"{out} already holds {', '.join(taken)}; choose another --out, or pass --overwrite")
     out.mkdir(parents=True, exist_ok=True)
     marker.write_text("grugkit replaces its own results in this folder.\n")
 
@@ -203,7 +222,15 @@ def _open(which: str, store: str | None) -> "gk.Results":
     return gk.Results.open(_store_at(store), which)
 
 
-COMMANDS = {"demo": demo, "sweep": sweep, "audit": audit, "check": check, "runs": runs, "compare": compare}
+COMMANDS = {
+    "demo": demo,
+    "sweep": sweep,
+    "rescore": rescore,
+    "audit": audit,
+    "check": check,
+    "runs": runs,
+    "compare": compare,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

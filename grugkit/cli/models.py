@@ -4,9 +4,12 @@ import argparse
 import json
 import sys
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import grugkit as gk
+
+if TYPE_CHECKING:
+    from ..evidence.run import Run
 
 KIND_OF_TARGET = {"vllm": "vllm", "llama.cpp": "llama.cpp", "ollama": "openai"}
 PROMPT_FLAGS = ("template", "system")
@@ -76,6 +79,22 @@ def load(args: argparse.Namespace) -> "gk.Model":
         device = "meta"
     options = {"dtype": args.dtype, "revision": revision, "trust_remote_code": args.trust_remote_code}
     return gk.load(name, profile.replace(**prompt), device=device, **options)
+
+
+def load_for_run(run: "Run", args: argparse.Namespace) -> "gk.Model":
+    """The model that `--model` names, loaded as the run's was."""
+    description = run.description
+    options: dict[str, Any]
+    if "server" in description:
+        served = None if description["server"] == "handler" else run.identity.name
+        options = {"model": served, "profile": run.resolver.profile, "form": description.get("form")}
+        return gk.connect(args.model, kind=description["server"], field=args.field, **options)
+    if "original" in description:
+        return gk.load_handler(args.model, form=form_of(args), field=args.field)
+    options = {"dtype": run.identity.dtype, "device": args.device, "trust_remote_code": args.trust_remote_code}
+    if args.model == run.identity.name:
+        options["revision"] = run.identity.revision
+    return gk.load(args.model, run.resolver.profile, **options)
 
 
 def _first_given(args: argparse.Namespace, *names: str) -> str | None:

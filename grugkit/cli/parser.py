@@ -5,6 +5,7 @@ import argparse
 import grugkit as gk
 
 STORE_NAME = "store.sqlite"
+METRIC_HELP = "a name, with any options: 'json_fields key=rating'; repeat it to add more; the first ranks"
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -34,7 +35,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("--require", action="append", metavar="BOUND", help="the winner must meet it: 'cut_off<=0.05'; repeat for more")
     add("--verdict", choices=("holdout", "simultaneous"), default="holdout", help="the latter suits a small set")
     add("--name", help="of this run in its store")
-    add("--metric", action="append", help="repeat it to add more; the first ranks (default: rougeL)")
+    add("--metric", action="append", help=f"{METRIC_HELP} (default: rougeL)")
     add("--baseline", metavar="SETTING", help="what is served today: 'temperature=0.7 max_new_tokens=64'")
     add("--profile", help="a built-in's name or a handler config")
     add("--template", help=r"wraps each input: 'Summarize: {input}'; \n is a line break")
@@ -95,6 +96,21 @@ def build_parser() -> argparse.ArgumentParser:
     )
     add("--generation-config", action="store_true", help="also export generation_config.json")
     add("--checks", type=_positive, default=0, metavar="N", help="save N inputs and replies for `grugkit check`")
+    add("--overwrite", action="store_true", help="replace files that grugkit did not write")
+
+    add = command(
+        "rescore", "Rank a finished sweep's generations by other metrics, with no need of its model."
+    ).add_argument
+    add("run", metavar="RUN", help="a sweep's --out folder or a store, for its latest run; or a run's number or name")
+    add("--metric", action="append", required=True, help=METRIC_HELP)
+    add("--store", help="in which to look up a number or a name (default: .grugkit/store.sqlite)")
+    add("--model", help="the run's model, folder or URL, to confirm a new winner on the held-out examples")
+    add("--device", help="cpu, cuda, cuda:N or mps (default: the best present)")
+    add("--trust-remote-code", action="store_true", help="run code from the model's repository")
+    add("--form", metavar="JSON", help="your handler's request, as in the sweep")
+    add("--field", help="the field of your handler's reply, as in the sweep")
+    add("--out", help="a folder for the table, figure, report and the export, endpoint/")
+    add("--handler", choices=("full", "plain"), default="full", help="of the export (default: %(default)s)")
     add("--overwrite", action="store_true", help="replace files that grugkit did not write")
 
     add = command(

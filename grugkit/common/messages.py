@@ -46,10 +46,12 @@ def with_remarks(text: str, remarks: Sequence[str]) -> str:
     return f"{text} ({', '.join(remarks)})"
 
 
-def import_extra(module: str, purpose: str) -> ModuleType:
+def import_extra(module: str, purpose: str, extra: str | None = None) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
         if error.name != module:
             raise
-        raise ImportError(f"{purpose} needs {module}: pip install {module}, or grugkit's [{module}] extra") from None
+        package = module.replace("_", "-")
+        remedy = f"pip install {package}, or grugkit's [{extra or module}] extra"
+        raise ImportError(f"{purpose} needs {package}: {remedy}") from None

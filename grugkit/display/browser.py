@@ -12,7 +12,7 @@ from ..common import markup
 from ..common.messages import count, with_remarks
 from ..evidence import pairs
 from ..evidence.run import BASELINE, Run
-from ..evidence.verdict import MetricSpec
+from ..evidence.scores import MetricSpec
 from ..examples.cells import transcript
 from ..examples.splits import SPLIT_NAMES, TUNING
 from .diffs import marked

@@ -47,7 +47,7 @@ def write(run: Run, verdict: Verdict, path: Path, examples: int) -> Path:
 def _figure_kinds(run: Run) -> list[str]:
     axes = {axis_of(name) for name in run.varied}
     applies = {
-        "verdict": run.best != BASELINE and run.examples_in(run.verdict_split),
+        "verdict": run.best != BASELINE and run.examples_in(run.verdict_split) and not run.awaits_confirming(run.best),
         "ranking": True,
         "effects": len(axes) > 0,
         "heatmap": len(axes) > 1,
@@ -67,6 +67,7 @@ def _facts(run: Run) -> pd.DataFrame:
         if axis != "shots":  # those are the user's data
             facts |= {f"{axis} {name}": value for name, value in named.items()}
     facts["examples"] = f"{len(run.examples):,}, fingerprint {run.data_fingerprint}"
+    facts |= {f"{metric.name}'s signature": metric.signature for metric in run.metrics if metric.signature}
     facts |= run.options | run.versions
     rows = [(name, str(value)) for name, value in facts.items() if value is not None]
     return pd.DataFrame(rows, columns=["", "value"])

@@ -6,14 +6,15 @@ from dataclasses import replace
 from numbers import Real
 from typing import Any, NamedTuple
 
-from ..common.messages import count, warn
+from ..common.messages import count, warn, with_remarks
 from ..examples.sameness import Example, joined_units, matching, not_shown
 from ..examples.splits import HOLDOUT, SPLIT_NAMES, TUNING
 from ..space import RUN, own_value, prompt_of
 from . import comparing
 from .paired import paired_scores
 from .run import BASELINE, Row, Run
-from .verdict import Design, MetricSpec, Parties, Verdict, judge
+from .scores import MetricSpec
+from .verdict import Design, Parties, Verdict, judge
 
 # Scores rows again with the first run's metrics, given the examples by id. Only a run that has its model has one.
 Rescore = Callable[[Sequence[Row], Mapping[Any, Mapping[str, Any]]], list[Row]]
@@ -112,6 +113,9 @@ def merge(entries: Sequence[Entry], rescore: Rescore | None, same_split: bool) -
     It holds the examples that every run has. With `same_split`, only those that also lie in one split in all of them.
     A run that was confirmed on a server brings the server's rows.
     """
+    for entry in entries:
+        if entry.run.best in entry.numbers and entry.run.awaits_confirming(entry.run.best):
+            raise ValueError(f"the winner of {entry.title} has not run on the held-out examples. {comparing.CONFIRM}")
     first = entries[0].run
     metrics = first.metrics
     if not rescore:
@@ -198,9 +202,11 @@ def _on_servers(entries: Sequence[Entry], compared: Collection[str] | None = Non
 def _common_metrics(entries: Sequence[Entry]) -> list[MetricSpec]:
     metrics = entries[0].run.metrics
     for entry in entries:
-        if metrics[0] not in entry.run.metrics:
-            raise ValueError(f"{entry.title} was not scored with {metrics[0].name}; sweep it again with that metric")
-        metrics = [metric for metric in metrics if metric in entry.run.metrics]
+        common = [metric for metric in metrics if any(map(metric.scores_as, entry.run.metrics))]
+        if metrics[0] not in common:
+            name = with_remarks(metrics[0].name, [metrics[0].signature] if metrics[0].signature else [])
+            raise ValueError(f"{entry.title} was not scored with {name}; rescore it with that metric")
+        metrics = common
     return metrics
 
 

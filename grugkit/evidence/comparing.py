@@ -11,11 +11,14 @@ from .run import BASELINE, Run
 from .verdict import Design, Parties, Verdict, explain, find_facts
 
 STAND_IN = "This holds for the stand-in only; sweep the real model before you change its handler."
+CONFIRM = "To confirm it, call rescore with model= (--model), which generates only those."
 FEW_EXAMPLES = 'For the next sweep on so few examples, verdict="simultaneous" finds real gains more often.'
 
 
 def verdict_on(run: Run, number: int) -> Verdict:
     """The verdict on the setting with this number. The facts come first, and the explanation is made from them."""
+    if run.awaits_confirming(number):
+        return _before_confirming(run, number)
     paired = paired_scores(run, number, BASELINE, run.verdict_split)
     design = _design(run, is_rerun=paired.server is not None)
     candidate, baseline = paired.by_unit()
@@ -60,6 +63,24 @@ def supported(run: Run) -> int:
     if verdict.required or verdict.outcome in ("better", "unconfirmed"):
         return run.best
     return BASELINE
+
+
+def _before_confirming(run: Run, number: int) -> Verdict:
+    metric = run.metrics[0]
+    no_winner = _why_none_meets_the_bounds(run) or run.why_all_tie()
+    if no_winner:
+        return Verdict("keep", metric.name).explained(no_winner)
+    summary, baseline = run.summary_of(number), run.summary_of(BASELINE)
+    sentences = [
+        f"the winner ({run.label(number)}) scored {summary[metric.name]:.3f} {metric.label} against "
+        f"{baseline[metric.name]:.3f} for the baseline on the tuning examples, which chose it. It has not run on the "
+        "held-out examples.",
+        CONFIRM,
+        "Until then, export keeps the baseline.",
+    ]
+    if _is_required(run, number):
+        sentences.append(f"The baseline breaks {bounds.breaches(run.bounds, baseline)}.")
+    return Verdict("unclear", metric.name).explained(*sentences)
 
 
 def _design(run: Run, is_rerun: bool) -> Design:

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from ..examples.splits import TUNING
 from ..serving.parameters import OFF, is_active
 from ..space import PROMPT_AXES, RUN
+from .gains import TuningGains
 from .run import BASELINE, Run
-from .verdict import MetricSpec
+from .scores import MetricSpec
 
 INACTIVE = "off"
 MOST_REFERENCES = 8  # levels that are tried as the one to measure from
@@ -35,8 +35,7 @@ class ParameterSpace:
         self.numbers = run.table["setting"].tolist()
         self.axes = list(dict.fromkeys(map(axis_of, run.varied)))
         self.points = {number: {axis: self._level(number, axis) for axis in self.axes} for number in self.numbers}
-        scores = run.score_matrix(metric, run.rows_of(TUNING))  # `paired_scores` for each of many pairs would be slow
-        self._scores = {number: scores[number].to_numpy() for number in scores}
+        self.gain = TuningGains(run, metric)
 
     def _level(self, number: int, axis: str) -> Any:
         """A number, a text, or None where the parameter is inactive."""
@@ -74,10 +73,6 @@ class ParameterSpace:
         for number in sorted(numbers or self.numbers, key=order):
             found[self.label(number, axis)].append(number)
         return dict(found)
-
-    def gain(self, number: int, over: int) -> float:
-        """On the units that both ran on, which in a race are not all."""
-        return float(np.nanmean(self._scores[number] - self._scores[over]))
 
     def matching_pairs(
         self, ours: Sequence[int], theirs: Sequence[int], free: Collection[str]

@@ -8,7 +8,7 @@ import pandas as pd
 
 from ..examples.sameness import Example
 from .run import BASELINE, Run
-from .verdict import MetricSpec
+from .scores import MetricSpec, combined
 
 
 class Paired(NamedTuple):
@@ -19,7 +19,7 @@ class Paired(NamedTuple):
     server: str | None  # where they ran, if that was not where the sweep ran
 
     def gains(self, metric: MetricSpec) -> pd.Series:
-        """For each example. A positive gain is good."""
+        """For each example, by its own score also under a corpus metric. A positive gain is good."""
         return metric.sign * (self.candidate[metric.name] - self.baseline[metric.name])
 
     def only(self, ids: Collection[Any]) -> "Paired":
@@ -32,7 +32,7 @@ class Paired(NamedTuple):
         """The candidate's and the baseline's means for each unit, over all examples or those at these positions."""
         positions = list(range(len(self.examples)) if positions is None else positions)
         units = np.array([self.examples[position].unit for position in positions], dtype=object)
-        return self.candidate.iloc[positions].groupby(units).mean(), self.baseline.iloc[positions].groupby(units).mean()
+        return combined(self.candidate.iloc[positions], units), combined(self.baseline.iloc[positions], units)
 
 
 def paired_scores(run: Run, candidate: int, baseline: int, split: str | None) -> Paired:

@@ -14,7 +14,7 @@ from ..serving.profile import suggestion
 from . import slicing, stats
 from .paired import Paired, paired_scores
 from .run import BASELINE, Run
-from .verdict import MetricSpec
+from .scores import MetricSpec, gain_interval, gain_of
 
 INPUT_LENGTH = "input_length"
 
@@ -123,13 +123,13 @@ def slices(run: Run, by: str, number: int, split: str | None, metric: MetricSpec
     rows = []
     for value, members in positions.groupby(_slice_of_each(paired.examples, by), observed=True, dropna=False):
         candidate, baseline = paired.by_unit(members.tolist())
-        gains = metric.sign * (candidate[metric.name] - baseline[metric.name])
+        found = gain_of(metric, candidate, baseline)
         interval: stats.Interval = (0, 0)
         if number != BASELINE:
-            interval = stats.paired_interval(gains, metric.largest_win(baseline[metric.name]))
-        row = {"value": value, "side": split, "examples": len(members), "units": len(gains)}
-        row |= {"baseline_score": baseline[metric.name].mean(), "score": candidate[metric.name].mean()}
-        rows.append(row | {"gain": gains.mean(), "gain_low": interval[0], "gain_high": interval[1]})
+            interval = gain_interval(metric, candidate, baseline)
+        row = {"value": value, "side": split, "examples": len(members), "units": len(candidate)}
+        row |= {"baseline_score": found.baseline_score, "score": found.score}
+        rows.append(row | {"gain": found.gain, "gain_low": interval[0], "gain_high": interval[1]})
     if by in rows[0] and by != "value":
         by = f"own_{by}"
     table = TextFrame(rows)

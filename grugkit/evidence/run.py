@@ -17,11 +17,13 @@ from ..common.messages import count
 from ..examples.few_shot import with_shots
 from ..examples.sameness import Example, not_shown
 from ..examples.splits import HOLDOUT, TUNING
+from ..metrics.corpus import statistics_column
 from ..serving.parameters import PARAMETERS, Setting
 from ..serving.profile import Profile, Resolver
 from ..space import PROMPT_AXES, RUN, Labels, Names, in_order, own_value, resolve
 from . import bounds, stats
-from .verdict import ROUNDING, MetricSpec
+from .scores import MetricSpec, combined, interval_of, score_of, spread_statistics
+from .verdict import ROUNDING
 
 Row = dict[str, Any]  # one served output: id, split, setting, seed, output, finish_reason, the COUNTS, and the scores
 SettingLike: TypeAlias = Mapping[str, Any] | pd.Series | int  # parameters, a row of the table, or a setting's number
@@ -31,7 +33,7 @@ COUNTS = ("new_tokens", "prompt_tokens", "cost")  # the cost is the tokens decod
 SHARES = ("cut_off", "think_cut_off")  # the columns that hold a share of the outputs
 STORED_AS = {  # the fields that a record holds as they are, and their keys there
     **{name: name for name in ("description", "settings", "options", "versions", "notes", "work", "names")},
-    **{name: name for name in ("searched", "remarks")},
+    **{name: name for name in ("searched", "remarks", "model_fingerprint", "tries_under_other_metrics")},
     "few_shot": "worked",
     "method_switched": "switched",
     "server_results": "served",
@@ -60,6 +62,8 @@ class Run:
     server_results: dict[str, Any] = field(default_factory=dict)  # by setting: where it was confirmed, "on", and "rows"
     searched: list[str] = field(default_factory=list)  # the parameters that were given as ranges
     remarks: dict[str, str] = field(default_factory=dict)  # by setting: what else its verdict must say
+    tries_under_other_metrics: int = 0  # by the runs whose generations this one scores again
+    model_fingerprint: str | None = None  # the back end's, which runs of the first two releases lack
     number: int | None = None  # in its store
     finished: str | None = None  # when it was stored, in UTC
 
@@ -70,7 +74,7 @@ class Run:
         return {
             **{key: getattr(self, name) for name, key in STORED_AS.items()},
             "resolver": {"configured": resolver.configured, "seq2seq": resolver.seq2seq, "baseline": resolver.baseline},
-            "scales": [metric._asdict() for metric in self.metrics],
+            "scales": [metric.to_dict() for metric in self.metrics],
             "cases": [{"example": e.columns, "key": e.key, "unit": e.unit, "split": e.split} for e in self.examples],
             "rows": {name: [row[name] for row in self.rows] for name in self.rows[0]},
             "tried_before": list(self.tried_before.items()),
@@ -253,6 +257,10 @@ class Run:
             return rows
         return rows[rows["setting"] == number]
 
+    def awaits_confirming(self, number: int) -> bool:
+        """Whether the setting has not run on the held-out examples, as when another metric has made it the winner."""
+        return bool(self.examples_in(HOLDOUT)) and self.for_verdict(number).rows_of(HOLDOUT, number).empty
+
     def outputs(self) -> pd.DataFrame:
         """Every generation with its setting's parameters. Those from a server name it in the column `on`."""
         from_servers = {}  # two confirmations on one server share the baseline's rows
@@ -262,6 +270,7 @@ class Run:
         rows = self.frame
         if from_servers:
             rows = replace(self, rows=[*self.rows, *from_servers.values()]).frame
+        rows = rows.drop(columns=[statistics_column(metric.name) for metric in self.metrics if metric.corpus])
         return TextFrame(pd.concat([rows.iloc[:, :3], self.parameters(rows["setting"]), rows.iloc[:, 3:]], axis=1))
 
     def for_verdict(self, number: int) -> "Run":
@@ -278,13 +287,15 @@ class Run:
         rows = rows.assign(cut_off=rows["finish_reason"] == "length")
         columns = [metric.name for metric in self.metrics]
         columns += [name for name in (*COUNTS, *SHARES) if name in rows and name not in columns]
-        return rows[columns].astype(float).groupby([rows["setting"], rows["id"]], sort=False).mean()
+        statistics = [spread_statistics(rows, metric) for metric in self.metrics if metric.corpus]
+        table = pd.concat([rows[columns], *statistics], axis=1).astype(float)
+        return combined(table, [rows["setting"], rows["id"]], sort=False)
 
     def unit_means(self, rows: pd.DataFrame) -> pd.DataFrame:
         """The means over each unit's examples, indexed by setting and unit."""
         by_example = self.example_means(rows)
         units = by_example.index.get_level_values("id").map({example.id: example.unit for example in self.examples})
-        return by_example.groupby([by_example.index.get_level_values("setting"), units.rename("unit")]).mean()
+        return combined(by_example, [by_example.index.get_level_values("setting"), units.rename("unit")])
 
     def score_matrix(self, metric: MetricSpec, rows: pd.DataFrame) -> pd.DataFrame:
         """[units, settings], signed so that higher is better."""
@@ -337,8 +348,8 @@ class Run:
     def _summarise(self, number: int, columns: Mapping[str, np.ndarray]) -> dict[str, Any]:
         summary: dict[str, Any] = {"setting": number}
         for metric in self.metrics:
-            low, high = stats.mean_interval(columns[metric.name], bounded=metric.kind == "built-in")
-            summary[metric.name] = columns[metric.name].mean()
+            low, high = interval_of(metric, columns)
+            summary[metric.name] = score_of(metric, columns)
             summary[f"{metric.name}_low"] = low
             summary[f"{metric.name}_high"] = high
         summary |= {name: columns[name].mean() for name in ("new_tokens", *SHARES) if name in columns}

@@ -8,39 +8,12 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from ..common.markup import paragraph
-from ..common.messages import count, with_remarks
+from ..common.messages import count
 from . import stats
+from .scores import MetricSpec, gain_interval, gain_of, score_of
 
 FEWEST_UNITS = 10  # for any verdict but "unclear"
 ROUNDING = 1e-12  # a mean this close to 0 is 0
-
-
-class MetricSpec(NamedTuple):
-    """What a finished run knows of a metric."""
-
-    name: str
-    lower_is_better: bool = False
-    kind: str = "built-in"
-
-    @property
-    def sign(self) -> int:
-        """Times this, a higher score is always better."""
-        return -1 if self.lower_is_better else 1
-
-    def largest_win(self, scores: Any) -> float:
-        """How large a win on one example could be, for when none was seen."""
-        if self.kind == "built-in":
-            return 1.0
-        return float(abs(scores).max()) or 1.0
-
-    @property
-    def label(self) -> str:
-        remarks = []
-        if self.kind == "evaluate":
-            remarks.append("mean of examples")
-        if self.lower_is_better:
-            remarks.append("lower is better")
-        return with_remarks(self.name, remarks)
 
 
 @dataclass(frozen=True, repr=False)
@@ -162,18 +135,15 @@ def find_facts(
     if candidate.empty:
         return Verdict("unclear", metric.name, needed=FEWEST_UNITS)
     baseline = baseline.loc[candidate.index]
-    scores = candidate[metric.name].to_numpy()
-    baseline_scores = baseline[metric.name].to_numpy()
-    gains = metric.sign * (scores - baseline_scores)
-    gain = float(gains.mean())
+    score, baseline_score, gain, gains = gain_of(metric, candidate, baseline)
     if abs(gain) <= ROUNDING:
         gain = 0.0
-    largest_win = metric.largest_win(baseline_scores)
+    largest_win = metric.largest_win(baseline[metric.name])
     is_tested = design.examples is not None or (design.is_rerun and gain <= 0)
     if design.identical:
         low = high = 0.0
     elif is_tested:
-        low, high = stats.paired_interval(gains, largest_win, design.critical_value)
+        low, high = gain_interval(metric, candidate, baseline, design.critical_value)
     else:
         low = high = math.nan
     enough = len(gains) >= FEWEST_UNITS
@@ -199,16 +169,16 @@ def find_facts(
         if needed:
             needed = max(needed, FEWEST_UNITS)
 
-    others = [*(other.name for other in metrics[1:]), "new_tokens"]
+    others = [*metrics[1:], MetricSpec("new_tokens")]
     return Verdict(
         outcome=outcome,
         metric=metric.name,
         gain=gain,
         interval=(low, high),
         units=len(gains),
-        score=float(scores.mean()),
-        baseline_score=float(baseline_scores.mean()),
-        changes={name: float((candidate[name] - baseline[name]).mean()) for name in others},
+        score=score,
+        baseline_score=baseline_score,
+        changes={other.name: _change(other, candidate, baseline) for other in others},
         needed=needed,
         worse=bool(enough and high < 0),
         no_worse=bool(no_worse),
@@ -218,6 +188,12 @@ def find_facts(
         prompt_tokens=float(candidate["prompt_tokens"].mean()),
         baseline_prompt_tokens=float(baseline["prompt_tokens"].mean()),
     )
+
+
+def _change(metric: MetricSpec, candidate: pd.DataFrame, baseline: pd.DataFrame) -> float:
+    if metric.corpus:
+        return score_of(metric, candidate) - score_of(metric, baseline)
+    return float((candidate[metric.name] - baseline[metric.name]).mean())
 
 
 def explain(verdict: Verdict, metric: MetricSpec, parties: Parties, design: Design) -> str:

@@ -155,13 +155,21 @@ def _evidence(decision: Decision) -> dict[str, Any]:
         "chosen_by": "user override" if decision.by_user else "verdict",
         "setting": _without_shots(decision.setting),
         "baseline": _without_shots(run.settings[BASELINE]),
-        "metric": run.metrics[0]._asdict(),
+        "metric": run.metrics[0].to_dict(),
+        **_signatures(run),
         "tuning_scores": {role: scores.loc[index].to_dict() for role, index in roles.items() if index in scores.index},
         "verdict": {"on": _without_shots(run.settings[judged]), **comparing.verdict_on(run, judged).to_dict()},
         "data": {"fingerprint": run.data_fingerprint, "examples": len(run.examples)},
         "sweep": {"settings": len(run.table), **run.options},
         "versions": run.versions,
     }
+
+
+def _signatures(run: Run) -> dict[str, Any]:
+    signatures = {metric.name: metric.signature for metric in run.metrics if metric.signature}
+    if not signatures:
+        return {}
+    return {"signatures": signatures}
 
 
 def _without_shots(setting: Setting) -> Setting:

@@ -17,7 +17,9 @@ from ..profiles import LOADING_FIELDS
 from ..serving.parameters import Setting
 from ..space import decoding_of, in_order
 from .evaluator import REPLAYS, Evaluator, Settings
+from .notes import about_the_judges
 from .planning import check_measurable
+from .store import Store
 
 
 def confirm(run: Run, evaluator: Evaluator, setting: Setting, server: ModelBackend | None = None) -> None:
@@ -46,7 +48,8 @@ def confirm(run: Run, evaluator: Evaluator, setting: Setting, server: ModelBacke
         if run.simultaneous and is_new:  # the interval must allow for one more setting
             confirm(run, evaluator, setting)
 
-    run.tried_before[number] = _count_earlier_tries(run, measured_by, number, setting)
+    run.model_fingerprint = evaluator.backend.fingerprint()
+    count_try(run, evaluator.store, measured_by.backend.fingerprint(), number, setting)
     run.include(setting)
     if server is None:
         run.add(rows)
@@ -55,7 +58,12 @@ def confirm(run: Run, evaluator: Evaluator, setting: Setting, server: ModelBacke
         _recall_server(run, evaluator, number, examples)
     else:
         run.server_results[str(number)] = {"on": measured_by.backend.identity.label, "rows": rows}
-    run.number = evaluator.store.save_run(run.to_record(), run.options["name"], run.number)
+    about_the_judges(run, evaluator.scorer.metrics)
+    save(run, evaluator.store)
+
+
+def save(run: Run, store: Store) -> None:
+    run.number = store.save_run(run.to_record(), run.options["name"], run.number)
     run.finished = f"{datetime.now(UTC):%Y-%m-%d %H:%M:%S}"
 
 
@@ -143,7 +151,12 @@ def _confirmed_as(earlier: Run, run: Run, number: int) -> int | None:
     )
 
 
-def _count_earlier_tries(run: Run, evaluator: Evaluator, number: int, setting: Setting) -> int:
+def count_try(run: Run, store: Store, model_fingerprint: str, number: int, setting: Setting) -> None:
+    tries = _count_earlier_tries(run, store, model_fingerprint, number, setting)
+    run.tried_before[number] = max(tries, run.tries_under_other_metrics)
+
+
+def _count_earlier_tries(run: Run, store: Store, model_fingerprint: str, number: int, setting: Setting) -> int:
     """Note this try in the store, and count the other candidates that the same examples have judged."""
     if run.simultaneous and run.tried_before:  # all its settings are one try
         return max(run.tried_before.values())
@@ -157,16 +170,16 @@ def _count_earlier_tries(run: Run, evaluator: Evaluator, number: int, setting: S
         identifier = [in_order(run.with_shots(setting))]
 
     # Other samples are another try. The default seed and count add nothing, as stores of the first release lack them.
-    is_default_draw = evaluator.seed == 0 and evaluator.samples == 1
-    if not is_default_draw and any(each["do_sample"] for each in tried):
-        identifier += [evaluator.seed, evaluator.samples]
-    candidate = fingerprint(evaluator.backend.fingerprint(), run.description["profile"], *identifier)
+    draw = [run.options["seed"], run.options["samples"]]
+    if draw != [0, 1] and any(each["do_sample"] for each in tried):
+        identifier += draw
+    candidate = fingerprint(model_fingerprint, run.description["profile"], *identifier)
 
     others = 0
     if run.simultaneous or number != BASELINE:
         metric = run.metrics[0]
-        others = evaluator.store.note_judged(keys, candidate, f"{metric.sign:+} {metric.name}")
+        others = store.note_judged(keys, candidate, f"{metric.sign:+} {metric.name} {metric.signature}".strip())
     if len(run.table) > 1:  # a verdict for the baseline also uses up the choice of a method
         method = run.options.get("verdict", "holdout")
-        run.method_switched = bool(evaluator.store.note_judged([f"method {key}" for key in keys], method))
+        run.method_switched = bool(store.note_judged([f"method {key}" for key in keys], method))
     return max(others, run.method_switched)

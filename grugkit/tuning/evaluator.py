@@ -103,6 +103,17 @@ class Evaluator:
                 agreed[row["setting"]].append(outcome.served.text == row["output"])
         return rows, agreed
 
+    def texts(self, tasks: Sequence[Task], label: str) -> list[str]:
+        """What is served for each task, from the store or generated now, with no scoring."""
+        keys = {task: self._keys(task) for task in tasks}
+        with Bar(label, sum(map(len, keys.values())), self.progress) as bar, self._interruptible():
+            outcomes = dict(self._outcomes(keys, bar))
+        if len(outcomes) < len(tasks):
+            raise MemoryError(
+                self._out_of_memory_message([task.example["id"] for task in tasks if task not in outcomes])
+            )
+        return [outcomes[task].served.text for task in tasks]
+
     def batch_can_change(self, task: Task) -> bool:
         """Whether the task would run in a batch whose rounding can change its text."""
         return self.backend.identity.is_16_bit and self.backend.batches(task)

@@ -1,7 +1,9 @@
 """What a sweep tells the user on its way, and keeps as the run's notes."""
 
 import math
+import re
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 from ..common.messages import count, say, warn
@@ -11,7 +13,7 @@ from ..examples.cells import is_record, transcript
 from ..examples.conversations import HISTORY_COLUMN, SYSTEM_COLUMNS, taken_apart
 from ..examples.files.rows import plain_name
 from ..examples.splits import TUNING, dependence
-from ..metrics import answer_column
+from ..metrics import Metric, answer_column
 from ..serving.parameters import BEAMS_ONLY
 from .planning import SweepPlan
 
@@ -125,6 +127,11 @@ def about_the_outputs(run: Run) -> None:
         report = _caution if len(empty) > total / 2 else _tell
         cause, _ = Counter(_why_empty(run, row) for row in empty).most_common(1)[0]
         report(run, f"{len(empty):,} of {count(total, 'output')} are empty. {cause}")
+
+
+def about_the_answers(run: Run) -> None:
+    """Say so if a metric found no answer in many outputs."""
+    total = len(run.rows)
     for metric in run.metrics:
         column = answer_column(metric.name)
         unread = [row for row in run.rows if column in row and row[column] is None and row["output"].strip()]
@@ -139,6 +146,19 @@ def about_the_outputs(run: Run) -> None:
             f"{metric.name} found no answer in {len(unread):,} of {count(total, 'output')}, which score 0, such as "
             f"{unread[0]['output']!r:.80}. {remedy} The column {column} of results.outputs shows what it read.",
         )
+
+
+def about_the_judges(run: Run, metrics: Sequence[Metric]) -> None:
+    """Their counts grow with each setting that is confirmed, so these notes replace the earlier ones."""
+    for metric in metrics:
+        if metric.judge:
+            run.notes = [note for note in run.notes if not note.startswith(f"{metric.name}: ")] + metric.notes()
+
+
+def without_those_on_metrics(run: Run) -> list[str]:
+    names = "|".join(re.escape(metric.name) for metric in run.metrics)
+    on_a_metric = re.compile(rf"^({names})(:| found no| compares)|(which|so) ({names}) scores|^Scored again")
+    return [note for note in run.notes if not on_a_metric.search(note)]
 
 
 def _why_empty(run: Run, row: Row) -> str:

@@ -13,13 +13,13 @@ from ..backends.protocol import ENGINES, Backend, Options
 from ..backends.remote import servers
 from ..evidence import bounds
 from ..evidence.run import BASELINE, SHARES, Run
-from ..evidence.verdict import MetricSpec
+from ..evidence.scores import MetricSpec
 from ..examples import few_shot
 from ..examples.sameness import Example
 from ..examples.splits import split
 from ..metrics import Metric, as_metrics
-from ..serving.parameters import AROUND_GENERATE, NUMBERS, PARAMETERS
-from ..serving.profile import Resolver, suggestion
+from ..serving.parameters import AROUND_GENERATE, NUMBERS, PARAMETERS, Setting
+from ..serving.profile import Profile, Resolver, suggestion
 from .search import Search, corners, has_range
 
 COLUMNS = {"id", "split", "setting", "seed", "output", "finish_reason", "new_tokens", "cost", "examples", "baseline"}
@@ -117,10 +117,21 @@ def check_method(verdict: str, race: bool, trials: int | None) -> None:
         )
 
 
-def checked_metrics(metric: Any, plan: SweepPlan, require: Mapping[str, Any] | None) -> list[Metric]:
-    """The metrics, if no column has one's name, and if every bound names a numeric column."""
+def checked_metrics(
+    metric: Any, settings: Sequence[Setting], profile: Profile, options: Mapping[str, Any], race: bool = False
+) -> list[Metric]:
+    """The metrics, if they suit the run's options, no column has one's name, and each bound names a numeric column."""
     metrics = as_metrics(metric)
-    settings = plan.widest.settings
+    require = options.get("require")
+    if metrics[0].corpus and (race or "verdict" in options):
+        method = "race=True" if race else "verdict='simultaneous'"
+        raise ValueError(
+            f"{method} needs a score for each example, and {metrics[0].name} has one only for many together; leave it "
+            f"out, or rank by {metrics[0].corpus.name.replace('corpus', 'sentence')} and list this metric second"
+        )
+    for each in metrics:
+        if any(setting["do_sample"] for setting in settings):
+            each.check_samples(options["samples"])
     taken = {*COLUMNS, *SHARES, *(PARAMETERS - set(AROUND_GENERATE))}  # a released program's metric may have those
     taken.update(name for setting in settings for name in setting)
     if require:
@@ -134,11 +145,20 @@ def checked_metrics(metric: Any, plan: SweepPlan, require: Mapping[str, Any] | N
             )
         numeric += [each.name, f"{each.name}_low", f"{each.name}_high"]
     numeric += ["new_tokens", "prompt_tokens", "cost", "examples", "cut_off"]
-    if plan.resolver.profile.think_tags:
+    if profile.think_tags:
         numeric.append("think_cut_off")
     numeric += dict.fromkeys(name for setting in settings for name in setting if name in (*NUMBERS, "shots"))
     bounds.check(bounds.parse(require), numeric)
     return metrics
+
+
+def fitted_metrics(metrics: Sequence[Metric], shots: Sequence[Any], examples: Sequence[Example]) -> list[Metric]:
+    """The metrics, set to read these examples' references, if they can."""
+    rows = [example.columns for example in examples]
+    fitted = [metric.for_column([*shots, *rows]) for metric in metrics]
+    for metric in fitted:
+        metric.check(rows)
+    return fitted
 
 
 def check_measurable(backend: Backend, require: Mapping[str, Any] | None) -> None:
@@ -182,7 +202,7 @@ def new_run(
     return Run(
         description=backend.describe(),
         resolver=plan.resolver,
-        metrics=[MetricSpec(metric.name, metric.lower_is_better, metric.kind) for metric in metrics],
+        metrics=[MetricSpec.of(metric) for metric in metrics],
         examples=examples,
         settings=[dict(setting) for setting in plan.listed.settings],
         options=options,

@@ -7,6 +7,7 @@ import pandas as pd
 
 from ..common.fingerprints import unit_interval
 from ..common.messages import count
+from ..evidence.gains import TuningGains
 from ..evidence.run import BASELINE, Run
 from ..examples.splits import TUNING
 from ..serving.parameters import Setting
@@ -69,8 +70,8 @@ def _evaluate_proposed(run: Run, evaluator: Evaluator, proposed: list[Setting], 
     numbers = [run.include(setting) for setting in proposed]
     if len(run.settings) > known:
         _evaluate(run, evaluator, range(known, len(run.settings)), race, "Searching")
-    scores = run.score_matrix(run.metrics[0], run.rows_of(TUNING))
-    gains = [float((scores[number] - scores[BASELINE]).mean()) for number in numbers]
+    gain = TuningGains(run, run.metrics[0])
+    gains = [gain(number, over=BASELINE) for number in numbers]
     if not run.bounds:
         return gains
     table = run.table.set_index("setting")

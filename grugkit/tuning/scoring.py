@@ -1,14 +1,18 @@
 """Scoring generations: each distinct text once, in batches, and from the store where a metric has a version."""
 
+import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from ..backends.protocol import Task
 from ..common.fingerprints import fingerprint
 from ..evidence.run import Row
 from ..metrics import BATCH, Metric
 from ..metrics.builtins import SAMPLES
+from ..metrics.corpus import statistics_column
 from .store import Store
 
 Examples = Mapping[Any, Mapping[str, Any]]  # the columns of each, by its id
@@ -43,11 +47,12 @@ class Scorer:
                 groups = list(same_output.values())
                 scores = self._score_texts(metric, texts, shown)
             for group, score in zip(groups, scores, strict=True):
-                values: Row = {metric.name: score}
-                if metric.answer_column:
-                    values[metric.answer_column] = metric.answer(group[0]["output"], examples[group[0]["id"]])
+                values = _columns_of(metric, score, group[0]["output"], examples[group[0]["id"]])
                 for row in group:
                     row.update(values)
+            if metric.pass_at:
+                for group in same_setting.values():
+                    _score_pass_at(metric, group)
         return scored
 
     def _score_samples(self, metric: Metric, rows: list[Row], example: Mapping[str, Any]) -> float:
@@ -63,7 +68,7 @@ class Scorer:
             keys = [fingerprint(stored_as, text, example) for text, example in zip(texts, examples, strict=True)]
             scores = self.store.scores(keys)
         missing = [index for index, key in enumerate(keys) if key not in scores]
-        size = _batch_size(metric)
+        size = min(_batch_size(metric), len(texts) or 1)
         for start in range(0, len(missing), size):
             batch = missing[start : start + size]
             values = metric.batch([texts[index] for index in batch], [examples[index] for index in batch])
@@ -75,7 +80,29 @@ class Scorer:
 
 
 def _batch_size(metric: Metric) -> int:
+    """A judge gets all texts at once, when generating has ended and has given its memory back."""
+    if metric.judge:
+        return sys.maxsize
     return BATCH if metric.batched else 1
+
+
+def _columns_of(metric: Metric, score: float, output: str, example: Mapping[str, Any]) -> Row:
+    columns: Row = {metric.name: score}
+    if metric.answer_column:
+        columns[metric.answer_column] = metric.answer(output, example)
+    if metric.corpus:
+        columns[statistics_column(metric.name)] = metric.corpus.statistics(output, example["references"])
+    return columns
+
+
+def _score_pass_at(metric: Metric, samples: list[Row]) -> None:
+    """Each sample gets its example's score. A setting that does not sample would have written its text each time."""
+    scores = [row[metric.name] for row in samples]
+    if samples[0]["seed"] is None:
+        scores *= metric.pass_at or 1
+    chance = metric.chance_to_pass(scores)
+    for row in samples:
+        row[metric.name] = chance
 
 
 class ScoreBuffer:
@@ -91,7 +118,7 @@ class ScoreBuffer:
         self._incomplete: dict[Any, dict[Task, Row]] = defaultdict(dict)  # by example
         self._complete: dict[Task, Row] = {}
         self._distinct_texts = 0  # among the complete ones
-        self._totals = dict.fromkeys(numbers, 0.0)  # of the first metric, by setting
+        self._totals: dict[int, Any] = dict.fromkeys(numbers, 0.0)  # of the first metric or its statistics, by setting
         self._scored_examples = 0
 
     def add(self, task: Task, row: Row) -> None:
@@ -109,8 +136,12 @@ class ScoreBuffer:
         """Score the rows of the complete examples, and return them."""
         examples = {row["id"]: task.example for task, row in self._complete.items()}
         rows = self._scorer(list(self._complete.values()), examples)
+        metric = self._scorer.metrics[0]
         for row in rows:
-            self._totals[row["setting"]] += row[self._scorer.metrics[0].name] / self._samples[row["setting"]]
+            if metric.corpus:
+                self._totals[row["setting"]] += np.array(row[statistics_column(metric.name)])
+            else:
+                self._totals[row["setting"]] += row[metric.name] / self._samples[row["setting"]]
         scored = dict(zip(self._complete, rows, strict=True))
         self._scored_examples += len(examples)
         self._complete = {}
@@ -121,6 +152,11 @@ class ScoreBuffer:
         """For the progress bar."""
         if not self._scored_examples or len(self._totals) < 2:
             return ""
-        best = min if self._scorer.metrics[0].lower_is_better else max
-        number = best(self._totals, key=lambda number: self._totals[number])
-        return f"leader: {self._label(number)} ({self._totals[number] / self._scored_examples:.3f})"
+        metric = self._scorer.metrics[0]
+        if metric.corpus:
+            scores = {number: metric.corpus.score(total) for number, total in self._totals.items()}
+        else:
+            scores = {number: total / self._scored_examples for number, total in self._totals.items()}
+        best = min if metric.lower_is_better else max
+        number = best(scores, key=lambda number: scores[number])
+        return f"leader: {self._label(number)} ({scores[number]:.3f})"

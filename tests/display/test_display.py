@@ -11,7 +11,7 @@ import tiny
 
 import grugkit as gk
 from grugkit.display.plots.settings import frontier
-from grugkit.evidence.verdict import MetricSpec
+from grugkit.evidence.scores import MetricSpec
 
 NASTY = "=1+1 <script>alert(1)</script> $x^$ \\(y\\)"
 

@@ -6,7 +6,8 @@ import pytest
 from scipy import stats as scipy_stats
 
 from grugkit.evidence import stats
-from grugkit.evidence.verdict import MetricSpec, Parties, judge
+from grugkit.evidence.scores import MetricSpec
+from grugkit.evidence.verdict import Parties, judge
 
 
 def outcome(candidate, baseline, scale=None):

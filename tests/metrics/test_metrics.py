@@ -6,7 +6,7 @@ import pytest
 from rouge_score import rouge_scorer
 
 import grugkit as gk
-from grugkit.metrics import BUILT_IN
+from grugkit.metrics.builtins import BUILT_IN
 
 CALL = '{"name": "add", "arguments": {"a": 1, "b": "2"}}'
 XML = "<tool_call>\n<function=add>\n<parameter=b>\n2\n</parameter>\n"

@@ -288,6 +288,10 @@ class LocalBackend:
             warn(f"the profile's {', '.join(ignored)} can only take effect in gk.load; the loaded model's are kept")
         return LocalBackend(self._loaded, profile.replace(**loaded_with))
 
+    @property
+    def is_closed(self) -> bool:
+        return self._loaded.model is None
+
     def close(self) -> None:
         self._loaded.model = None
         self._loaded.servers.clear()

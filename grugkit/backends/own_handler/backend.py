@@ -73,7 +73,7 @@ class HandlerBackend:
 
     @property
     def probed(self) -> ProbedHandler:
-        if not vars(self._probed):
+        if self.is_closed:
             raise RuntimeError(f"the handler in {self.identity.label} is closed; load it again")
         return self._probed
 
@@ -107,6 +107,10 @@ class HandlerBackend:
         raise ValueError(
             "this model's prompts come from its handler.py; edit that file, or use gk.load(folder, profile)"
         )
+
+    @property
+    def is_closed(self) -> bool:
+        return not vars(self._probed)
 
     def close(self) -> None:
         vars(self._probed).clear()  # the copies that `for_sweep` made share it

@@ -123,6 +123,10 @@ class RemoteBackend:
         other._fingerprint = self._fingerprint
         return other
 
+    @property
+    def is_closed(self) -> bool:
+        return self._client.is_closed
+
     def close(self) -> None:
         self._client.close()
 

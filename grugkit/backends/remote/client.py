@@ -70,12 +70,16 @@ class Client:
         limits = httpx2.Limits(max_connections=None, max_keepalive_connections=None)  # the back end bounds them
         self._http = httpx2.Client(headers=headers, timeout=timeout, limits=limits, trust_env=not is_local)
 
+    @property
+    def is_closed(self) -> bool:
+        return self._http.is_closed
+
     def close(self) -> None:
         self._http.close()
 
     def send(self, path: str, body: Any, read: Callable[[Any], Any], cancelled: threading.Event | None = None) -> Any:
         """`read` of the reply to a POST, or with no body to a GET. No redirect is followed, for the token's sake."""
-        if self._http.is_closed:
+        if self.is_closed:
             raise RuntimeError(f"the connection to {self.url} is closed; connect again")
         url = self.url.removesuffix("/v1") + path if path else self.url
         cancelled = cancelled or threading.Event()

@@ -7,7 +7,8 @@ import numpy as np
 from ...common.messages import count
 from ...evidence import comparing, pairs
 from ...evidence.run import BASELINE, Run
-from ...evidence.verdict import MetricSpec, interval_in_words
+from ...evidence.scores import MetricSpec, gain_of
+from ...evidence.verdict import interval_in_words
 from ...examples.splits import SPLIT_NAMES
 from .canvas import BASE, FAINT, OTHER, WINNER, Plot, new_figure, text, tidy
 
@@ -22,7 +23,7 @@ def verdict(run: Run, metric: MetricSpec, setting: int | None) -> Plot:
     if not run.examples_in(side):
         return new_figure(run, "Unclear: there is nothing to draw. Add examples.", 8, 0.8, "no held-out example")
     scores, baseline_scores = pairs.checked_pair(run, number, side).by_unit()
-    gains = metric.sign * (scores - baseline_scores)[metric.name].to_numpy()
+    gains = gain_of(metric, scores, baseline_scores).by_unit
     found = comparing.verdict_on(run, number)
     subject = f"{run.label(number)} against the baseline"
     if number == BASELINE:
@@ -47,7 +48,10 @@ def verdict(run: Run, metric: MetricSpec, setting: int | None) -> Plot:
     bottom.scatter([found.gain], [0], color="black", zorder=3)
     bottom.axvline(0, color=OTHER, linestyle=":", linewidth=1)
     bottom.set_title(said, fontsize=9)
-    bottom.set(xlabel=text(f"gain in {metric.name}"), yticks=[])
+    label = f"gain in {metric.name}"
+    if metric.corpus:
+        label = f"each {run.unit_name}'s part in the {label}, scaled so that their mean is the gain"
+    bottom.set(xlabel=text(label), yticks=[])
     bottom.spines[["top", "left", "right"]].set_visible(False)
     tidy(top, "y")
     return figure
@@ -81,7 +85,7 @@ def slices(run: Run, metric: MetricSpec, by: str | None, setting: int | None, si
             name = name[:40] + "…"
         labels.append(f"{name} (n = {examples:,})")
     axes.set_yticks(places, map(text, labels), fontsize=9)
-    axes.set(xlabel=text(f"gain in {metric.name}, mean and 95% interval"), ylim=(len(table) - 0.4, -0.6))
+    axes.set(xlabel=text(f"gain in {metric.name}, with its 95% interval"), ylim=(len(table) - 0.4, -0.6))
     axes.set_ylabel(text("characters" if by == "input_length" else by))
     tidy(axes, "x")
     return figure

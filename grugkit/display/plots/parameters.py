@@ -11,7 +11,7 @@ from matplotlib.patches import Rectangle
 
 from ...evidence.effects import ParameterSpace, axis_of
 from ...evidence.run import BASELINE, Run
-from ...evidence.verdict import MetricSpec
+from ...evidence.scores import MetricSpec
 from .canvas import BASE, FAINT, OTHER, WINNER, Plot, new_figure, text, tidy
 
 MOST_LEVELS = 8  # a numeric parameter with more values gets a numeric axis, or bins

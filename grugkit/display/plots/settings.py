@@ -8,7 +8,7 @@ import pandas as pd
 
 from ...common.messages import with_remarks
 from ...evidence.run import BASELINE, Run
-from ...evidence.verdict import MetricSpec
+from ...evidence.scores import MetricSpec
 from .canvas import BASE, FAINT, OTHER, WINNER, Plot, new_figure, text, tidy
 
 MOST_RANKED = 24
@@ -60,7 +60,7 @@ def ranking(run: Run, metric: MetricSpec) -> Plot:
     axes.set_yticks(places, [text(label) for label in labels], fontsize=9)
     for label, colour in zip(axes.get_yticklabels(), colours, strict=True):
         label.set_color({OTHER: "black", FAINT: OTHER}.get(colour, colour))
-    axes.set(xlabel=text(f"{metric.label}, mean and 95% interval"), ylim=(len(table) - 0.4, -0.6))
+    axes.set(xlabel=text(f"{metric.label}, with its 95% interval"), ylim=(len(table) - 0.4, -0.6))
     tidy(axes, "x")
     return figure
 

@@ -32,6 +32,7 @@ def tuning_text(run: Run, config: dict[str, Any]) -> str:
         lines[-1] += " They are the baseline, so nothing changes."
     elif verdict["on"] != after:
         lines[-1] += " They have no verdict of their own: the one below is on the sweep's winner."
+    metric_text = f"{run.metrics[0].label} {run.metrics[0].signature}".strip()
     data = evidence["data"]
     versions = evidence["versions"]
     lines += [
@@ -39,7 +40,7 @@ def tuning_text(run: Run, config: dict[str, Any]) -> str:
         _as_text(verdict["sentence"]),
         "",
         f"- Model: {_as_text(run.model_label)}",
-        f"- Metric: {_as_text(run.metrics[0].label)}",
+        f"- Metric: {_as_text(metric_text)}",
         f"- Data: {count(data['examples'], 'example')}, with the fingerprint {data['fingerprint']}",
         f"- Settings tried: {evidence['sweep']['settings']:,}",
         f"- Measured with transformers {versions['transformers']} and torch {versions['torch']}",

@@ -1,0 +1,132 @@
+"""A model as a metric. It is asked a question about each output, and its replies are stored as any generation is."""
+
+import copy
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from ..backends.protocol import ModelBackend, Options, Task
+from ..common.messages import count
+from ..examples.cells import transcript
+from ..metrics.builtins import Columns
+from ..serving.profile import FIELD
+from ..space import resolve
+from .evaluator import MOST_TASKS, Evaluator
+from .store import Store
+
+REPLY = re.compile(r"\W*(?:answer\W*)?(yes|no)\b(?!\W*(?:or|and)?\W*(?:yes|no)\W*$)", re.I)
+MOST_UNREAD = 0.1  # of the replies
+GREEDY = {"temperature": 0, "num_beams": 1, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0, "max_new_tokens": 8}
+# The usual markers of turns. A server's tokenizer cannot be asked for its own.
+MARKER = r"<[|｜][^<>\s]+>|<\w+\|>|</?(?:s|bos|eos|start_of_turn|end_of_turn)>|\[/?(?:INST|SYSTEM_PROMPT)\]"
+FROM_THE_SWEEP = ("output", "reference", "finish_reason", "new_tokens")
+
+
+class ModelJudge:
+    def __init__(self, backend: ModelBackend, question: str) -> None:
+        if not isinstance(question, str) or "output" not in FIELD.findall(question):
+            raise ValueError(
+                'a judge\'s question must show it the {output}, as in \'Does "{output}" mean "{reference}"? Answer '
+                f"yes or no.', got {question!r:.80}"
+            )
+        self.question = question
+        self.fields = [name for name in FIELD.findall(question) if name]
+        self.signature = f"{backend.identity.label}: {question}"
+        changes = {}
+        if backend.builds_prompts:
+            bare: dict[str, Any] = {"template": "{input}", "system": None, "shots": (), "shorten": "middle"}
+            if not backend.profile.think_tags:  # a model that reasons keeps its own decoding, and its room
+                bare |= {"defaults": {}, "locked": {}}
+                changes = GREEDY
+            backend = backend.with_profile(backend.profile.replace(**bare))
+        self.setting = resolve(changes, backend.resolver)
+        self.backend = backend.for_sweep(Options())
+        self.backend.fingerprint()
+        added = getattr(getattr(backend, "tokenizer", None), "added_tokens_decoder", {}).values()
+        markers = [re.escape(token.content) for token in added if len(token.content.strip()) > 1]
+        self.markers = re.compile("|".join([MARKER, *markers]))
+        self._start(Store(None), progress=False)
+
+    def _start(self, store: Store, progress: bool) -> None:
+        self.evaluator = Evaluator(self.backend, store, [], seed=0, samples=1, progress=progress)
+        self.replies: dict[str, str] = {}  # by question
+        self.shortened = 0
+        self.cautions: list[str] = []
+
+    def for_run(self, store: Store | None, progress: bool) -> "ModelJudge":
+        judge = copy.copy(self)
+        judge._start(store or Store(None), progress)
+        return judge
+
+    def check(self, examples: Sequence[Columns]) -> None:
+        for example in examples:
+            for name in self.fields:
+                if name not in (*FROM_THE_SWEEP, *example):
+                    known = ", ".join(str(column) for column in example if column != "references")
+                    raise ValueError(f"the judge's question names {{{name}}}, and the examples have only: {known}")
+            if "reference" in self.fields and not example["references"]:
+                raise ValueError(f"the judge's question names {{reference}}, and example {example['id']!r} has none")
+        self.backend.shortens(self._task(self.question, example_id=None))  # which fails if the model is closed
+
+    def scores(self, predictions: Sequence[str], examples: Sequence[Columns]) -> list[float]:
+        """An output with several references is right if it is so by any of them."""
+        questions = [self._questions(text, example) for text, example in zip(predictions, examples, strict=True)]
+        ids = {text: example["id"] for texts, example in zip(questions, examples, strict=True) for text in texts}
+        new = [text for text in ids if text not in self.replies]
+        for start in range(0, len(new), MOST_TASKS):
+            self._ask([self._task(text, ids[text]) for text in new[start : start + MOST_TASKS]])
+        if len(self._unread()) > MOST_UNREAD * len(self.replies):
+            raise ValueError(
+                f'{self._on_unread()}. End the question with "Answer yes or no.", take a stronger judge, or set '
+                "think_tags in its profile if it reasons first. A store keeps what was generated."
+            )
+        return [float(any(_read(self.replies[text]) == "yes" for text in texts)) for texts in questions]
+
+    def notes(self) -> list[str]:
+        notes = list(self.cautions)
+        if self._unread():
+            notes.append(f"{self._on_unread()}. Those score 0.")
+        if self.shortened:
+            notes.append(f"{count(self.shortened, 'question')} lost text in the middle to fit the judge's context.")
+        return notes
+
+    def _ask(self, tasks: list[Task]) -> None:
+        self.shortened += sum(map(self.backend.shortens, tasks))
+        if not self.replies:
+            self.cautions = self.backend.recognise(self.evaluator.store, tasks)
+        for task, reply in zip(tasks, self.evaluator.texts(tasks, "Judging"), strict=True):
+            self.replies[task.example["input"]] = reply
+
+    def _task(self, question: str, example_id: object) -> Task:
+        return Task({"id": example_id, "input": question}, self.setting, 0 if self.setting["do_sample"] else None)
+
+    def _questions(self, prediction: str, example: Columns) -> list[str]:
+        references = example["references"] if "reference" in self.fields else [None]
+        return [self._filled({**example, "output": prediction, "reference": text}) for text in references]
+
+    def _filled(self, values: Columns) -> str:
+        """In one pass, so that braces in a value stay text. A space breaks up any marker of turns in it."""
+
+        def text_of(field: re.Match) -> str:
+            if not field[1]:
+                return field[0][0]
+            value = values[field[1]]
+            text = transcript(value) if field[1] == "input" else str(value)
+            return self.markers.sub(lambda marker: f"{marker[0][0]} {marker[0][1:]}", text)
+
+        return FIELD.sub(text_of, self.question)
+
+    def _unread(self) -> list[str]:
+        return [reply for reply in self.replies.values() if _read(reply) is None]
+
+    def _on_unread(self) -> str:
+        unread = self._unread()
+        questions = count(len(self.replies), "question")
+        return f"the judge answered {len(unread):,} of {questions} with neither yes nor no, as in {unread[0]!r:.80}"
+
+
+def _read(reply: str) -> str | None:
+    match = REPLY.match(reply)
+    if not match:
+        return None
+    return match[1].lower()

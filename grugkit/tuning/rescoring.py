@@ -1,0 +1,133 @@
+"""A new run from the generations of a finished one, under other metrics."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import pandas as pd
+
+from ..backends.protocol import Backend, ModelBackend, Options
+from ..common.fingerprints import fingerprint
+from ..common.messages import count, warn
+from ..evidence.run import BASELINE, Row, Run
+from ..evidence.scores import MetricSpec
+from ..metrics import Metric, answer_column, as_metrics, misfits
+from ..metrics.corpus import statistics_column
+from . import confirming, notes, planning
+from .evaluator import Evaluator
+from .scoring import Scorer
+from .store import Store
+
+SAME_MODEL = ("architecture", "dtype", "digest", "adapter")
+
+
+def rescore(
+    old: Run, metric: Any, store: Store, backend: Backend | None, progress: bool
+) -> tuple[Run, Evaluator | None]:
+    """The new run, which is stored. With a back end, its winner is confirmed, and it gets an evaluator."""
+    metrics = [each.for_run(store, progress) for each in _checked_metrics(old, metric)]
+    run = _scored_again(old, Scorer(metrics, store, old.options["samples"]))
+    cautions = misfits(pd.DataFrame([example.columns for example in run.examples]), metrics)
+    for caution in cautions:
+        warn(caution)
+    run.notes += [*cautions, _on_its_origin(old)]
+    notes.about_the_answers(run)
+    if backend is None:
+        notes.about_the_judges(run, metrics)
+        if not run.awaits_confirming(run.best):
+            count_stored_try(run, store, run.best)
+        confirming.save(run, store)
+        return run, None
+
+    evaluator = Evaluator(backend, store, metrics, run.options["seed"], run.options["samples"], progress)
+    with backend.opened():
+        for caution in evaluator.recognise(run.examples, [run.with_shots(run.settings[BASELINE])]):
+            warn(caution)
+        confirming.confirm(run, evaluator, run.settings[run.best])
+    return run, evaluator
+
+
+def count_stored_try(run: Run, store: Store, number: int) -> None:
+    """For a setting that has all its generations, in a run without its model."""
+    model = run.model_fingerprint or fingerprint(run.description["model"])
+    confirming.count_try(run, store, model, number, run.settings[number])
+
+
+def backend_for(run: Run, backend: ModelBackend) -> Backend:
+    """The user's model under the run's profile, if it is the one that the run swept."""
+    if backend.builds_prompts:
+        backend = backend.with_profile(run.resolver.profile)
+    backend = backend.for_sweep(Options())
+    then, now = _identity(run.description), _identity(backend.describe())
+    for name, value in then.items():
+        if value is not None and value != now[name]:
+            raise ValueError(
+                f"this run swept {run.model_label}, and {backend.identity.label} differs from it in its {name}: "
+                f"{now[name]!s:.40} against {value!s:.40}. Pass that model, or none."
+            )
+    stated = [*run.resolver.baseline, *run.description.get("named", ())]
+    backend.check_settings([run.settings[BASELINE]], [], stated)
+    return backend
+
+
+def _identity(description: dict[str, Any]) -> dict[str, Any]:
+    model = description["model"]
+    identity = {name: model.get(name) for name in SAME_MODEL}
+    if not model.get("digest"):
+        identity["name"] = model["name"]
+    return identity | {
+        "tokenizer": description.get("tokenizer"),
+        "handler": description.get("original", {}).get("digest"),
+    }
+
+
+def _checked_metrics(old: Run, metric: Any) -> list[Metric]:
+    metrics = as_metrics(metric)
+    for name in {each.name for each in old.metrics} - {each.name for each in metrics}:
+        if any(bound.column in (name, f"{name}_low", f"{name}_high") for bound in old.bounds):
+            raise ValueError(f"this run has a bound on {name}, which still holds; list {name} after the new metric")
+    planning.checked_metrics(metrics, old.settings, old.resolver.profile, old.options)
+    return planning.fitted_metrics(metrics, old.few_shot, old.examples)
+
+
+def _scored_again(old: Run, scorer: Scorer) -> Run:
+    examples = {example.id: example.columns for example in old.examples}
+    scores = {name for metric in old.metrics for name in _columns_of(metric)}
+
+    def again(rows: Sequence[Row]) -> list[Row]:
+        bare = [{name: value for name, value in row.items() if name not in scores} for row in rows]
+        for row in bare:
+            row.setdefault("prompt_tokens", None)  # an old metric may have had that name
+        return scorer(bare, examples)
+
+    metrics = [MetricSpec.of(metric) for metric in scorer.metrics]
+    tries = old.tries_under_other_metrics
+    if not metrics[0].scores_as(old.metrics[0]):
+        judged = [before + 1 for number, before in old.tried_before.items() if number != BASELINE or old.simultaneous]
+        tries = max([tries, *judged])
+    return replace(
+        old,
+        metrics=metrics,
+        rows=again(old.rows),
+        server_results={key: {**each, "rows": again(each["rows"])} for key, each in old.server_results.items()},
+        notes=notes.without_those_on_metrics(old),
+        tried_before={},
+        tries_under_other_metrics=tries,
+        number=None,
+        **{name: copy.copy(getattr(old, name)) for name in ("settings", "replays", "remarks")},
+    )
+
+
+def _columns_of(metric: MetricSpec) -> list[str]:
+    return [metric.name, answer_column(metric.name), statistics_column(metric.name)]
+
+
+def _on_its_origin(old: Run) -> str:
+    text = f"Scored again, from the generations of run {old.number}, which ranked by {old.metrics[0].name}."
+    dropped = int((old.table["examples"] < old.table["examples"].max()).sum())
+    if dropped:
+        text += f" Its race dropped {count(dropped, 'setting')} by that metric, and those cannot win here."
+    if old.searched:
+        text += " Its search chose the values to try by that metric."
+    return text

@@ -1,0 +1,123 @@
+"""pass@k, fields of JSON, and mathematics."""
+
+import itertools
+import sys
+
+import pytest
+
+import grugkit as gk
+from grugkit.cli.metrics import parse_metrics
+
+
+def has_many_letters(text, example):
+    return sum(map(str.isalpha, text)) > 4
+
+
+@pytest.mark.parametrize("k", [1, 2, 5])
+def test_pass_at_equals_a_count_over_all_subsets(model, examples, k):
+    metrics = [gk.Metric(has_many_letters, pass_at=k), has_many_letters]
+    results = gk.sweep(
+        model, examples[:8], {"temperature": [1.5]}, metric=metrics, samples=5, holdout=0, progress=False
+    )
+    name, outputs = f"has_many_letters_pass_at_{k}", results.outputs
+    expected = []
+    for _, samples in outputs.query("setting == 1").groupby("id"):
+        subsets = list(itertools.combinations(samples["has_many_letters"], k))
+        expected.append(sum(map(any, subsets)) / len(subsets))
+        assert samples[name].tolist() == pytest.approx([expected[-1]] * 5)
+    assert 0 < outputs["has_many_letters"].mean() < 1
+    assert results.table.set_index("setting")[name][1] == pytest.approx(sum(expected) / 8)
+    greedy = outputs.query("setting == 0")
+    assert greedy[name].equals(greedy["has_many_letters"])
+
+
+def test_pass_at_refuses_what_it_cannot_estimate(model, examples):
+    def sweep(metric):
+        gk.sweep(model, examples[:2], {"temperature": [1]}, metric=metric, samples=2, progress=False)
+
+    with pytest.raises(ValueError, match="samples=3 or more"):
+        sweep(gk.Metric("exact_match", pass_at=3))
+    with pytest.raises(ValueError, match="0 or 1, and half gave 0.5"):
+        sweep(gk.Metric(lambda text, example: 0.5, name="half", pass_at=2))
+    with pytest.raises(ValueError, match="1 for right and 0 for wrong, and rougeL"):
+        gk.Metric("rougeL", pass_at=2)
+    with pytest.raises(ValueError, match="whole number"):
+        gk.Metric("exact_match", pass_at=0)
+    with pytest.raises(ValueError, match="needs 2 samples"):
+        gk.score(["a"], ["a"], gk.Metric("exact_match", pass_at=2))
+
+
+ORDER = '{"item": "tea", "count": 2, "to": {"city": "Oslo", "zip": null}, "tags": [1, 2]}'
+
+
+@pytest.mark.parametrize(
+    ("output", "scores"),
+    [
+        (ORDER, [1, 1, 1, 1]),
+        (f"Here it is:\n```json\n{ORDER}\n```", [1, 1, 1, 1]),
+        ('{"count": 2.0, "more": 1, "to": {"city": "Oslo"}}', [2 / 5, 1, 1, 0]),
+        ('{"item": "Tea", "count": "2", "to": "Oslo", "tags": [2, 1]}', [0, 0, 0, 0]),
+        ('{"item": "tea", "count": 2', [0, 0, 0, 0]),
+        ("[1, 2]", [0, 0, 0, 0]),
+    ],
+)
+def test_json_fields(output, scores):
+    metrics = ["json_fields", *(gk.Metric("json_fields", key=key) for key in ("count", "to.city", "to"))]
+    assert gk.score([output], [ORDER], metrics).iloc[0].tolist() == pytest.approx(scores)
+
+
+def test_a_field_that_only_some_references_have():
+    scores = gk.score(["{}", "{}", '{"a": 1}', "no"], ['{"a": 1}', "{}", "{}", "{}"], gk.Metric("json_fields", key="a"))
+    assert scores["a"].tolist() == [0, 1, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("output", "reference", "score"),
+    [
+        (r"So the answer is $\boxed{\frac{1}{\sqrt{2}}}$.", r"\frac{\sqrt2}{2}", 1),
+        (r"\frac{1}{\sqrt{2}}", r"\frac{\sqrt2}{2}", 1),
+        (r"\frac{1}{\sqrt{3}}", r"\frac{\sqrt2}{2}", 0),
+        (r"The set is $\{3, 1, 2\}$", r"\{1,2,3\}", 1),
+        (r"$[0, 1)$", "[0, 1)", 1),
+        (r"$[0, 1]$", "[0, 1)", 0),
+        ("(x+1)^2", "x^2 + 2x + 1", 1),
+        ("She has 3 bags, so the answer is 0.5.", "1/2", 1),
+        ("It is 18.", "Nine and nine.\n#### 18", 1),
+        ("I do not know", "2", 0),
+        ("", "2", 0),
+    ],
+)
+def test_math_match(output, reference, score):
+    assert gk.score([output], [reference], "math_match")["math_match"][0] == score
+
+
+@pytest.mark.parametrize(
+    ("metric", "reference", "message"),
+    [
+        ("math_match", "nobody knows", "needs mathematics"),
+        ("json_fields", "[1]", "needs a JSON object"),
+        (gk.Metric("json_fields", key="cuont"), ORDER, "no reference has the field 'cuont'; they have item, count"),
+        ("corpus_bleu", None, "there is no reference"),
+    ],
+)
+def test_a_reference_that_cannot_be_read_is_refused_before_the_sweep(model, metric, reference, message, monkeypatch):
+    monkeypatch.setattr(type(model.backend), "run", None)
+    good = {"math_match": "2", "corpus_bleu": "text"}.get(metric, ORDER)
+    with pytest.raises(ValueError, match=message):
+        gk.sweep(model, [{"input": "a", "reference": good}, {"input": "b", "reference": reference}], [], metric=metric)
+
+
+def test_a_missing_extra_gives_its_install_command(monkeypatch):
+    monkeypatch.setitem(sys.modules, "math_verify", None)
+    with pytest.raises(ImportError, match=r"pip install math-verify.*\[math\]"):
+        gk.Metric("math_match")
+
+
+def test_the_command_takes_options():
+    texts = ["corpus_bleu tokenize=zh lowercase=True,f1", "json_fields key='to.a b' name=a", "math_match pass_at=4"]
+    bleu, f1, field, passes = parse_metrics(texts)
+    assert bleu.corpus.options == {"tokenize": "zh", "lowercase": True}
+    assert (f1.name, field.name, passes.name) == ("f1", "a", "math_match_pass_at_4")
+    assert field('{"to": {"a b": 1}}', {"id": 0, "references": ['{"to": {"a b": 1}, "c": 2}']}) == 1
+    with pytest.raises(ValueError, match="options are for"):
+        parse_metrics(["f1 tokenize=zh"])
