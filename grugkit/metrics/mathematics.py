@@ -7,8 +7,8 @@ from typing import Any
 from ..common.messages import import_extra
 
 DELIMITER = re.compile(r"(?<!\\)\$|\\[(\[]|\\boxed|\\fbox")
-NOT_PROSE = re.compile(r"\\(?:text\w*|begin|end)\{[^}]*\}|\\[a-zA-Z]+")
-WORD = re.compile(r"[^\W\d_]{3}|####")
+COMMAND = re.compile(r"\\(?:text\w*|begin|end)\{[^}]*\}|\\[a-zA-Z]+")
+PROSE = re.compile(r"[^\W\d_]{3}|[^\W\d_]{2}:? \w|####")
 
 
 def library() -> Any:
@@ -18,7 +18,7 @@ def library() -> Any:
 @functools.lru_cache(maxsize=1024)
 def _read(text: str) -> list[Any]:
     """The expression, and then the text that it was read from. math-verify finds LaTeX only between delimiters."""
-    is_bare = not DELIMITER.search(text) and not WORD.search(NOT_PROSE.sub("", text))
+    is_bare = not DELIMITER.search(text) and not PROSE.search(COMMAND.sub("", text))
     if is_bare:
         text = f"${text.strip().removesuffix('.')}$"
     return library().parse(text)

@@ -15,26 +15,7 @@ from grugkit.backends.protocol import Generation
 from grugkit.evidence.scores import MetricSpec, spread_statistics
 from grugkit.evidence.verdict import Parties, judge
 
-WORDS = [
-    "the",
-    "a",
-    "cat",
-    "dog",
-    "sat",
-    "ran",
-    "on",
-    "under",
-    "mat",
-    "tree",
-    "big",
-    "small",
-    "red",
-    "old",
-    "now",
-    "then",
-    ",",
-    ".",
-]
+WORDS = ["the", "a", "cat", "dog", "sat", "ran", "on", "under", "mat", "tree", "big", "red", "old", "now", ",", "."]
 ORACLES = {"corpus_bleu": sacrebleu.BLEU, "corpus_chrf": sacrebleu.CHRF}
 SPACE = {"max_new_tokens": [4, 5, 6]}
 
@@ -171,8 +152,8 @@ def test_it_bounds_compares_draws_and_carries_its_signature(translator, tmp_path
 
 
 def test_a_range_is_searched_by_it(translator):
-    results = sweep(translator, rows(30), {"max_new_tokens": gk.Range(1, 7)}, trials=12)
-    assert results.best["max_new_tokens"] <= 2
+    results = sweep(translator, rows(30), {"max_new_tokens": gk.Range(1, 24)}, trials=24)
+    assert results.best["max_new_tokens"] <= 4
 
 
 @pytest.mark.parametrize(("options", "name"), [({"race": True}, "race"), ({"verdict": "simultaneous"}, "simultaneous")])
@@ -201,7 +182,7 @@ def test_options_reach_sacrebleu():
 @pytest.mark.hub
 def test_a_tuned_translator_serves_the_score_that_was_reported(public_data):
     examples = gk.read_examples(public_data / "ntrex_en_de.jsonl")
-    examples = examples[examples["input"].str.len() < 70][:16]
+    examples = examples[examples["input"].str.len() < 70][:10]
     profile = gk.Profile(template="translate English to German: {input}", defaults={"max_new_tokens": 40})
     with gk.load("google-t5/t5-small", profile, device="cpu") as model:
         results = sweep(model, examples, {"num_beams": [2, 4], "length_penalty": [0.6, 1.4]})

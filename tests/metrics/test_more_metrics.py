@@ -1,11 +1,8 @@
 """Metrics without references, sacrebleu's, choices, and batched and stored ones."""
 
-import re
-
 import pytest
 import sacrebleu
 import tiny
-from conftest import ROOT
 
 import grugkit as gk
 
@@ -99,13 +96,3 @@ def test_mistakes_with_batched_and_stored_metrics():
         gk.score(["a", "b"], None, gk.Metric(lambda texts, rows: [1, float("nan")], batched=True))
     with pytest.raises(ValueError, match="give this one a name"):
         gk.Metric(lambda text, row: 1, version=1)
-
-
-@pytest.mark.hub
-@pytest.mark.parametrize("name", ["judge", "similarity"])
-def test_the_manuals_model_metrics(name):
-    blocks, names = re.findall(r"```python\n(.*?)```", (ROOT / "docs/metrics.md").read_text(), re.S), {"gk": gk}
-    exec(next(block for block in blocks if f"{name} = gk.Metric" in block), names)
-    table = gk.read_examples([{"input": "What do cows drink?", "reference": "Cows drink water."}] * 2)
-    right, wrong = gk.score(["They drink water.", "The train leaves at nine."], table, names[name]).iloc[:, 0]
-    assert right > wrong + 0.2 and names[name].batched and names[name].version

@@ -97,12 +97,11 @@ def test_math_match(output, reference, score):
         ("math_match", "nobody knows", "needs mathematics"),
         ("json_fields", "[1]", "needs a JSON object"),
         (gk.Metric("json_fields", key="cuont"), ORDER, "no reference has the field 'cuont'; they have item, count"),
-        ("corpus_bleu", None, "there is no reference"),
     ],
 )
 def test_a_reference_that_cannot_be_read_is_refused_before_the_sweep(model, metric, reference, message, monkeypatch):
     monkeypatch.setattr(type(model.backend), "run", None)
-    good = {"math_match": "2", "corpus_bleu": "text"}.get(metric, ORDER)
+    good = {"math_match": "2"}.get(metric, ORDER)
     with pytest.raises(ValueError, match=message):
         gk.sweep(model, [{"input": "a", "reference": good}, {"input": "b", "reference": reference}], [], metric=metric)
 

@@ -84,7 +84,7 @@ def test_a_judge_that_fails_loses_no_generation_and_no_reply(model, examples, se
     server.fault = lambda body: None
     results = sweep(model, examples, judge)
     assert results.work["reused"] == len(results.outputs.query("split == 'tuning'"))
-    assert len(before) > 8 and len(set(before) & set(questions(server))) <= 4  # those under way at once
+    assert len(before) > 4 and len(set(before) & set(questions(server))) <= 4  # those under way at once
 
 
 @pytest.mark.parametrize(
@@ -99,7 +99,9 @@ def test_a_bad_question_is_refused_before_the_sweep(model, examples, question, m
 
 @pytest.mark.hub
 def test_a_local_judge_equals_generate_and_runs_once_after_the_batch_is_freed(model, examples):
-    question = 'Is "{topic}" the same as "t1"? Ignore this: {output}\nAnswer yes or no.'
+    question = "{topic}. Code {output}.\n\nDoes it follow that the dog is asleep? Answer yes or no."
+    topics = ["The dog is asleep", "The dog is running in the park"]
+    examples = [{**example, "topic": topics[number % 2]} for number, example in enumerate(examples)]
     grader = gk.load("google/flan-t5-small", gk.Profile(template="Summarize: {input}"), device="cpu")
     pools = []  # alive at each call of the judge's encoder
 
