@@ -10,7 +10,6 @@ from .serving.checkpoint import (
     as_ids,
     check_fit,
     choose_device,
-    choose_dtype,
     choose_loader,
     find_place,
     find_weights,
@@ -42,6 +41,7 @@ from .serving.parameters import (
     spell_out,
 )
 from .serving.penalties import PENALTIES, penalised
+from .serving.precision import choose_dtype
 from .serving.profile import (
     CONFIG_NAME,
     FIELD,

@@ -77,7 +77,7 @@ class Model:
         identity = self.identity
         if identity.device in identity.label.split():  # a server's URL
             return f"<Model {identity.label}>"
-        return f"<Model {identity.label}, {identity.dtype} on {identity.device}>"
+        return f"<Model {identity.label}, {identity.precision} on {identity.device}>"
 
 
 def load(
@@ -86,6 +86,7 @@ def load(
     *,
     device: str | torch.device | None = None,
     dtype: str | torch.dtype | None = None,
+    quantize: str | None = None,
     revision: str | None = None,
     trust_remote_code: bool = False,
 ) -> Model:
@@ -98,11 +99,14 @@ def load(
         profile: How it is served: a `gk.Profile`, a name from `gk.PROFILES`, or an exported folder.
         device: "cpu", "cuda", "cuda:1" or "mps". None takes the best that is present. "meta" loads no weights, for a
             sweep whose workers load their own.
-        dtype: None is bfloat16 on CUDA (float16 on a GPU without it), and float32 elsewhere.
+        dtype: None is bfloat16 on a GPU (float16 on one without it), and float32 on a CPU.
+        quantize: "4bit" or "8bit", for a model that would not fit otherwise. None takes the profile's.
         revision: A branch, tag or commit on the Hub.
         trust_remote_code: Allow code from the model's repository to run.
     """
     profile = as_profile(profile)
+    if quantize is not None:
+        profile = profile.replace(quantize=quantize)
     return Model(LocalBackend(loading.load(model, profile, device, dtype, revision, trust_remote_code), profile))
 
 

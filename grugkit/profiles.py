@@ -7,7 +7,7 @@ from types import MappingProxyType
 
 from .serving.profile import Profile, read_config, suggestion
 
-LOADING_FIELDS = ("weights", "loader", "attention")  # those that take effect only when a model is loaded
+LOADING_FIELDS = ("weights", "loader", "attention", "quantize")  # these take effect only when a model is loaded
 
 # Not Gemma 4's stock template: the model was trained with these markers, and with a system turn even when empty.
 DRIVETHRU_TURNS = (

@@ -1,4 +1,5 @@
 import gc
+import importlib.util
 import json
 import os
 import subprocess
@@ -13,12 +14,15 @@ from filelock import FileLock
 import grugkit as gk
 from grugkit.backends.local.backend import LocalBackend
 from grugkit.backends.local.deployment import PINNED_TRANSFORMERS
+from grugkit.serving.precision import import_bitsandbytes
 
 ROOT = Path(__file__).parent.parent
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers share the cores, and torch's threads would fight over them
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
+if importlib.util.find_spec("bitsandbytes"):  # before peft does, which would fetch a kernel
+    import_bitsandbytes()
 
 
 def pytest_runtest_setup(item):

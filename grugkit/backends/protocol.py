@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, Self
 
@@ -28,6 +28,17 @@ class Identity:
     digest: str | None = None
     adapter: bool = False
     trust_remote_code: bool = False
+    quantize: str | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        """Store keys hold this, so a field that the first two releases lack is left out while it is not in use."""
+        return {name: value for name, value in asdict(self).items() if name != "quantize" or value}
+
+    @property
+    def precision(self) -> str:
+        if self.quantize:
+            return f"{self.quantize} and {self.dtype}"
+        return self.dtype
 
     @property
     def label(self) -> str:
@@ -42,9 +53,9 @@ class Identity:
         return Path(self.name).name
 
     @property
-    def is_16_bit(self) -> bool:
-        """A batch rounds differently from a single request, which changes the text only in 16-bit types."""
-        return self.dtype != "float32"
+    def rounds_in_batches(self) -> bool:
+        """A batch rounds differently from a single request, which changes the text in 16 bits or fewer."""
+        return self.dtype != "float32" or bool(self.quantize)
 
     def checkpoint(self, profile: Profile, name: str | None = None) -> Checkpoint:
         """This model's files at its pinned revisions. With `name`, those that a handler would load from there."""

@@ -1,5 +1,6 @@
 """What the back ends that hold a transformers model have in common."""
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from datetime import datetime
 from typing import Any
@@ -10,10 +11,11 @@ import torch
 
 from ..common.fingerprints import fingerprint
 from ..decoding import hardware
+from ..decoding.noise import random_sample
 from ..serving.checkpoint import as_ids
 from ..serving.jobs import Job, answer_stop, main_device, stop_criteria
 from ..serving.parameters import TOKEN_IDS
-from .protocol import Identity, Task
+from .protocol import Backend, Identity, Memory, Task
 
 NO_WORKERS = "each worker loads the model itself, so workers= needs one from gk.load(a Hub id or a folder)"
 AS_SERVED = "held-out requests run one at a time, as they are served"
@@ -30,14 +32,33 @@ def tokenizer_fingerprint(tokenizer: Any) -> str:
 
 
 def reason_to_run_alone(task: Task, identity: Identity) -> str | None:
-    if task.as_served and identity.is_16_bit:
+    if task.as_served and identity.rounds_in_batches:
         return AS_SERVED
     return None
 
 
 def stored_apart(task: Task, identity: Identity, engine: str) -> bool:
     """Whether no generation from a batch may stand in for this task's."""
-    return identity.is_16_bit and (task.as_served or engine == "generate")
+    return identity.rounds_in_batches and (task.as_served or engine == "generate")
+
+
+def on_other_random_numbers(store: Memory, backend: Backend, tasks: Sequence[Task], device: torch.device) -> list[str]:
+    """A seed draws other numbers on another kind of card, and the store's keys hold only the device's type."""
+    sampled = [task for task in tasks if task.seed is not None]
+    if not sampled or device.type == "meta":
+        return []
+    here = {"device": hardware.describe_device(device), "numbers": fingerprint(random_sample(device))}
+    others = [
+        each["device"] for each in store.probe_answers(backend.fingerprint()) if each["numbers"] != here["numbers"]
+    ]
+    store.add_probe_answer(backend.fingerprint(), here)
+    if not others or not store.generations(map(backend.key, sampled)):
+        return []
+    return [
+        f"The store holds samples that were drawn on {others[0]}, whose random numbers differ from those of "
+        f"{here['device']}. They are reused, and are as fair as any, but their seeds give other texts here. To draw "
+        "them all here, use another store=."
+    ]
 
 
 def undated() -> AbstractContextManager[Any]:

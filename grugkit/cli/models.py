@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 KIND_OF_TARGET = {"vllm": "vllm", "llama.cpp": "llama.cpp", "ollama": "openai"}
 PROMPT_FLAGS = ("template", "system")
-LOADING_FLAGS = ("device", "dtype", "revision", "trust_remote_code")
+LOADING_FLAGS = ("device", "dtype", "quantize", "revision", "trust_remote_code")
 
 
 def is_url(text: str) -> bool:
@@ -78,7 +78,7 @@ def load(args: argparse.Namespace) -> "gk.Model":
     if not device and (args.workers or args.cluster):
         device = "meta"
     options = {"dtype": args.dtype, "revision": revision, "trust_remote_code": args.trust_remote_code}
-    return gk.load(name, profile.replace(**prompt), device=device, **options)
+    return gk.load(name, profile.replace(**prompt), device=device, quantize=args.quantize, **options)
 
 
 def load_for_run(run: "Run", args: argparse.Namespace) -> "gk.Model":

@@ -66,6 +66,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("--store", help=f"the SQLite file that makes a sweep resumable (default: OUT/{STORE_NAME})")
     add("--device", help="cpu, cuda, cuda:N or mps (default: the best present)")
     add("--dtype", help="float32, bfloat16 or float16")
+    add("--quantize", choices=("4bit", "8bit"), help="for a model that would not fit otherwise")
     add("--revision", help="a Hub branch, tag or commit")
     add("--trust-remote-code", action="store_true", help="run code from the model's repository")
     add("--form", metavar="JSON", help="""your handler's request, such as '{"inputs": {"text": "{input}"}}'""")

@@ -23,7 +23,9 @@ pool             the runner that holds each token's keys and values once
 slots            which of the pool's keys and values each row sees
 attention        attention over the pool
 states           the state of recurrent layers
-cache_rows       the runners for other models, with a cache row for each row
+prefixes         those states at the ends of shared prefixes
+cache_rows       the runner for other decoders, with a cache row for each row
+seq2seq          the runners for encoder-decoders
 transfer         uploading a step's arrays together
 kernels          which kernels a forward call uses
 hardware         devices and their free memory

@@ -11,13 +11,14 @@ import torch
 import transformers
 from torch import Tensor
 
+from .hardware import for_device
 from .slots import HIGH, LOW, POSITION, SLOT, QueryBlocks, group_by_size
 from .transfer import TransferBuffer, Upload
 
 IMPLEMENTATION = "grugkit_tree"  # our name in transformers' attention interface
 # Both count elements of gathered keys.
-MAX_PADDING = {"cuda": 1 << 24, "cpu": 1 << 16}  # more padding than this costs more than another attention call
-MAX_PER_CALL = {"cuda": 1 << 27, "cpu": 1 << 20}
+MAX_PADDING = {"cuda": 1 << 24, "mps": 1 << 22, "cpu": 1 << 16}  # more would cost more than another attention call
+MAX_PER_CALL = {"cuda": 1 << 27, "mps": 1 << 25, "cpu": 1 << 20}
 KEY_ALIGNMENT = 16
 
 
@@ -74,7 +75,7 @@ class AttentionPlan:
         blocks: QueryBlocks,
         queries: np.ndarray,
         key_size: int,
-        device_type: str,
+        device: torch.device,
     ) -> None:
         """`table` is `Slots.table`. `queries` is [3, queries]: each one's index in the input, row and position."""
         # One more column pads the keys. No row sees it, but it must name a slot that has been written.
@@ -87,8 +88,8 @@ class AttentionPlan:
         output_index = np.empty(queries.shape[1], int)  # of each input, in the padded outputs of all groups
         outputs = 0
         self.groups: list[tuple[Upload, Upload]] = []
-        max_padding = MAX_PADDING[device_type] // key_size
-        max_size = MAX_PER_CALL[device_type] // key_size
+        max_padding = for_device(MAX_PADDING, device) // key_size
+        max_size = for_device(MAX_PER_CALL, device) // key_size
         for group in group_by_size(blocks.sizes, max_padding, max_size):
             members, is_real = pad_blocks(blocks.widths[group], first_query[group])
             output_index[queries[0, members[is_real]]] = outputs + np.flatnonzero(is_real)

@@ -26,15 +26,16 @@ from ..serving.jobs import (
 from . import fallback
 from .batch import Batch
 from .constraints import Constraints
-from .hardware import is_out_of_memory, release_memory
+from .hardware import for_device, is_out_of_memory, release_memory
 from .kernels import Kernels
 from .probe import WAYS, ProbeResult, Trial, try_runners
+from .sampler import less_working_memory
 from .sampling_params import SamplingParams, StopTest
 from .scheduler import Scheduler
 from .searches import Finished
 from .tree import NO_TOKEN
 
-MAX_ROWS = {"cuda": 4096, "cpu": 1024}  # more would only take memory
+MAX_ROWS = {"cuda": 4096, "mps": 512, "cpu": 1024}  # more would only take memory
 MIN_STEPS_TO_PACK = 16  # reordering the weights for oneDNN pays off after this many steps
 
 
@@ -71,7 +72,7 @@ class Engine:
         self.kind = kind
         self.work = Work()
         self._device = main_device(model)
-        self.max_rows = max_rows or MAX_ROWS.get(self._device.type, MAX_ROWS["cpu"])
+        self.max_rows = max_rows or for_device(MAX_ROWS, self._device)
         self._model_reason = fallback.reason_for_model(model)
         self._rotary_limit = fallback.rotary_limit(model.config)
         self._validated: set[str] = set()
@@ -159,9 +160,11 @@ class Engine:
         answer_stops = [answer_stop(job, self.tokenizer) for job in jobs]
         params = SamplingParams([job.keywords for job in jobs], stop_tests, probed.vocab_size, answer_stops)
         kernels = Kernels(self.model, pack=params.max_new_tokens.max() >= MIN_STEPS_TO_PACK)
-        runner = probed.runner(self.model, probed.layout, kernels)
         prompts = [job.prompt.ids for job in jobs]
-        scheduler = Scheduler(prompts, params, probed.memory(), self.max_rows, runner.capabilities)
+        runner = probed.runner(self.model, probed.layout, kernels, prompts)
+        memory = probed.memory()
+        memory[runner.device] = less_working_memory(memory[runner.device], params, runner.device)
+        scheduler = Scheduler(prompts, params, list(memory.values()), self.max_rows, runner.capabilities)
         constraints = self._first_constraints(jobs)
         positions_before = self.work.positions
 
@@ -185,7 +188,7 @@ class Engine:
             rows = max(len(batch.forest), len(batch.searches.sequences().jobs))
             scheduler.shrink(batch.unfinished(), rows)
             finished = list(batch.pop_finished())
-            runner = probed.runner(self.model, probed.layout, kernels)
+            runner = probed.runner(self.model, probed.layout, kernels, prompts)
             del batch
             release_memory()
             yield from finished

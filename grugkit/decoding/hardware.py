@@ -2,16 +2,18 @@
 
 import contextlib
 import gc
+import platform
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import psutil
 import torch
 
-from ..serving.checkpoint import Checkpoint, choose_device, choose_dtype
+from ..serving.checkpoint import Checkpoint, choose_device
 from ..serving.jobs import main_device
+from ..serving.precision import choose_dtype
 
 DTYPES = ("float32", "bfloat16", "float16")
 OUT_OF_MEMORY = re.compile("out of memory|allocate memory|not enough memory|_ALLOC_FAILED|invalid buffer size", re.I)
@@ -50,9 +52,17 @@ def dtype_name(dtype: Any) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def for_device(table: Mapping[str, Any], device: torch.device) -> Any:
+    """A table's entry for this kind of device, or else the CPU's."""
+    return table.get(device.type, table["cpu"])
+
+
 def free_bytes(device: str | torch.device) -> int:
     """Free memory on a device. Plain "cuda" adds up all GPUs."""
     device = torch.device(device)
+    if device.type == "mps":  # it shares the host's memory, but may use only a part of it
+        allowed = torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
+        return min(allowed, free_bytes("cpu"))
     if device.type != "cuda":
         return min([psutil.virtual_memory().available, *_container_room()])
     if device.index is None:
@@ -76,19 +86,36 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def check_room(checkpoint: Checkpoint, device: str, dtype: torch.dtype) -> None:
-    if getattr(checkpoint.config, "quantization_config", None):  # its size cannot be told from its shapes
-        return
-    needed = checkpoint.size(dtype)
+    needed = checkpoint.size(dtype, device)
     free = free_bytes(device)
-    if needed <= free:
+    if needed is None or needed <= free:
         return
-    remedy = "Close other models, or use a larger machine or a smaller model"
+    remedies = []
     if dtype == torch.float32:
-        remedy += ", or pass dtype='bfloat16'"
+        remedies.append(f"dtype='bfloat16' ({_in_gb(checkpoint.size(torch.bfloat16, device))})")
+    if not checkpoint.saved_quantization and checkpoint.profile.quantize != "4bit":
+        remedies.append(f"quantize='4bit' ({_in_gb(checkpoint.size(dtype, device, '4bit'))})")
+    remedy = "Close other models, or use a larger machine or a smaller model"
+    if remedies:
+        remedy += f", or pass {' or '.join(remedies)}"
+    precision = checkpoint.profile.quantize or dtype_name(dtype)
+    if checkpoint.saved_quantization:
+        precision = "the form in which this device loads them"
     raise MemoryError(
-        f"{checkpoint.base.name} needs {needed / 1e9:.1f} GB for its weights in {dtype_name(dtype)}, and {device} has "
-        f"{free / 1e9:.1f} GB free, so its weights were not fetched. {remedy}."
+        f"{checkpoint.base.name} needs {_in_gb(needed)} for its weights in {precision}, and {device} has "
+        f"{_in_gb(free)} free, so its weights were not fetched. {remedy}."
     )
+
+
+def _in_gb(size: int | None) -> str:
+    return f"{(size or 0) / 1e9:.1f} GB"
+
+
+def weights_bytes(model: Any) -> int:
+    """With the scales that bitsandbytes keeps beside its weights."""
+    tensors = [*model.parameters(), *model.buffers()]
+    scales = [getattr(getattr(tensor, "quant_state", None), "absmax", None) for tensor in tensors]
+    return sum(tensor.nbytes for tensor in (*tensors, *scales) if tensor is not None)
 
 
 def placement(model: Any) -> str:
@@ -99,6 +126,12 @@ def placement(model: Any) -> str:
     if device.type == "cuda":
         text += f" ({torch.cuda.get_device_name(device)})"
     return text
+
+
+def describe_device(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"{device.type} ({platform.machine()})"
 
 
 def release_memory() -> None:

@@ -8,12 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import sdpa_kernel
 
+from ..serving.jobs import ATTENTION
 from . import hardware
 
-# Not cuDNN's, which torch prefers on the H100 and later: it builds a plan for each shape, and nearly every step is new.
-ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 SMALLEST_FOR_ONEDNN = 1 << 16  # weights in a layer
 PACKED_SHARE = 1 / 8  # the most of the free memory that packed weights may take
 

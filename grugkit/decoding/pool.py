@@ -1,6 +1,6 @@
 """The runner that holds each token's keys and values once, in a pool of slots for each attention layer."""
 
-import os
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -10,7 +10,9 @@ import transformers
 from torch import Tensor
 
 from .attention import AttentionOptions, AttentionOverride, AttentionPlan, MaskSpec
+from .hardware import for_device
 from .kernels import Kernels
+from .prefixes import Prefixes, common_length
 from .runner import AttentionLayout, ModelRunner, TokenIds, UnsupportedModel
 from .scheduler import Capabilities
 from .slots import SLOT, QueryBlocks, Slots
@@ -18,15 +20,15 @@ from .states import States, StatesOnly, with_room
 from .transfer import TransferBuffer
 from .tree import Level
 
-PREFILL_TOKENS = {"cuda": 4096, "cpu": 512}  # in a forward call
+PREFILL_TOKENS = {"cuda": 4096, "mps": 2048, "cpu": 512}  # in a forward call
 PREFILL_BLOCK = 128  # prompt tokens in a query block
-DECODE_BLOCK = {"cuda": 64, "cpu": 24}  # rows in a query block, times the heads that share a key head
+DECODE_BLOCK = {"cuda": 64, "mps": 64, "cpu": 24}  # rows in a query block, times the heads that share a key head
 KNOWN_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer", "LinearAttention")
 KNOWN_TENSORS = {"position_ids", "cache_position", "s_aux"}
 
 
 class Chunk(NamedTuple):
-    """The tokens from `start` to `stop` of one prompt, which are one query block."""
+    """The tokens from `start` to `stop` of one prompt."""
 
     row: int
     prompt: TokenIds
@@ -34,12 +36,17 @@ class Chunk(NamedTuple):
     start: int
     stop: int
 
+    def in_blocks(self) -> list["Chunk"]:
+        """Chunks that are each one query block."""
+        starts = range(self.start, self.stop, PREFILL_BLOCK)
+        return [self._replace(start=start, stop=min(start + PREFILL_BLOCK, self.stop)) for start in starts]
+
 
 class Pool(ModelRunner):
-    capabilities = Capabilities(continuous=True)
+    capabilities = Capabilities(rolls=True, shares_slots=True)
 
-    def __init__(self, model: Any, layout: AttentionLayout, kernels: Kernels) -> None:
-        super().__init__(model, layout, kernels)
+    def __init__(self, model: Any, layout: AttentionLayout, kernels: Kernels, prompts: Sequence[TokenIds]) -> None:
+        super().__init__(model, layout, kernels, prompts)
         config = model.config.get_text_config(decoder=True)
         cache_layers = transformers.DynamicCache(config=model.config).layers
         layer_types = {type(layer).__name__ for layer in cache_layers}
@@ -55,10 +62,10 @@ class Pool(ModelRunner):
         self.states: States | None = None
         if any(name.startswith("LinearAttention") for name in layer_types):
             self.states = States()
+            self.prefixes = Prefixes(prompts)
         self.attention = AttentionOverride(model)
         self.unseen_windows = {getattr(layer, "sliding_window", None) for layer in cache_layers} - {None}
         self.applies_soft_cap = config._attn_implementation != "sdpa"  # transformers' sdpa leaves it out
-        self.device_type = "cuda" if self.device.type == "cuda" else "cpu"
         self.heads_per_key = 1
 
     def slots_in_use(self, parents: np.ndarray | None = None) -> int:
@@ -73,32 +80,43 @@ class Pool(ModelRunner):
         return token, [store[0] for store in self.states.stores.values()]
 
     def prefill(self, prompts: Sequence[TokenIds], previous_prompt: TokenIds) -> Iterator[Tensor | None]:
-        """Prompts are packed end to end, with no padding. A recurrent state needs each one whole and by itself."""
-        shared = [0] * len(prompts)  # how many first tokens each prompt has in common with the one before
-        if not self.states:
-            for index, prompt in enumerate(prompts):
-                shared[index] = len(os.path.commonprefix([previous_prompt, prompt[:-1]]))  # type: ignore[type-var]
-                previous_prompt = prompt
+        """Prompts are packed end to end, with no padding."""
+        pairs = itertools.pairwise([previous_prompt, *prompts])
+        shared = [common_length(before, prompt[:-1]) for before, prompt in pairs]
+        if self.states:
+            for prompt, common in zip(prompts, shared, strict=True):
+                yield from self._prefill_with_states(self.states, prompt, common)
+            return
         first_row = self.slots.rows
         columns = self.slots.add_prompts([len(prompt) for prompt in prompts], shared)
 
-        budget = min(PREFILL_TOKENS[self.device_type], max(self.limits.slots, PREFILL_BLOCK))
+        budget = min(for_device(PREFILL_TOKENS, self.device), max(self.limits.slots, PREFILL_BLOCK))
         chunks: list[Chunk] = []
         for index, prompt in enumerate(prompts):
-            for start in range(shared[index], len(prompt), PREFILL_BLOCK):
-                stop = min(start + PREFILL_BLOCK, len(prompt))
-                chunks.append(Chunk(first_row + index, prompt, columns[index], start, stop))
-                if self.states:
-                    is_full = stop == len(prompt)
-                else:
-                    is_full = sum(chunk.stop - chunk.start for chunk in chunks) >= budget
-                if is_full:
+            for chunk in Chunk(first_row + index, prompt, columns[index], shared[index], len(prompt)).in_blocks():
+                chunks.append(chunk)
+                if sum(each.stop - each.start for each in chunks) >= budget:
                     yield self._prefill_chunks(chunks)
                     chunks = []
         if chunks:
             yield self._prefill_chunks(chunks)
 
-    def _prefill_chunks(self, chunks: list[Chunk]) -> Tensor | None:
+    def _prefill_with_states(self, states: States, prompt: TokenIds, shared: int) -> Iterator[Tensor | None]:
+        """A recurrent state needs each prompt by itself. It goes on from a prefix whose states and slots are held."""
+        start = self.prefixes.resume(prompt, shared)
+        cache = self.prefixes.cache() if start else StatesOnly(config=self.model.config)
+        row = self.slots.rows
+        (columns,) = self.slots.add_prompts([len(prompt)], [start])
+        if self.layout.resumes_states:
+            for stop in self.prefixes.branch_points(prompt, start):
+                yield self._prefill_chunks(Chunk(row, prompt, columns, start, stop).in_blocks(), cache)
+                self.prefixes.keep(prompt[:stop], cache)
+                start = stop
+        logits = self._prefill_chunks(Chunk(row, prompt, columns, start, len(prompt)).in_blocks(), cache)
+        states.add(cache, self.limits.rows)
+        yield logits
+
+    def _prefill_chunks(self, chunks: list[Chunk], cache: Any = None) -> Tensor | None:
         tokens: list[int] = []
         positions: list[int] = []
         rows: list[int] = []
@@ -118,10 +136,7 @@ class Pool(ModelRunner):
         )
         self._plan(TransferBuffer(), inputs, blocks, np.array([np.arange(len(tokens)), rows, positions]))
 
-        cache = StatesOnly(config=self.model.config) if self.states else None
         logits = self._forward(cache, logits_to_keep=prompt_ends or [0])[0]
-        if self.states:
-            self.states.add(cache, self.limits.rows)
         if not prompt_ends:
             return None
         if self.takes_logits_to_keep:
@@ -141,7 +156,9 @@ class Pool(ModelRunner):
 
         inputs = np.empty((3, len(rows), 1), int)
         inputs[:, input_order, 0] = [level.tokens, level.positions, slots]
-        blocks = self.slots.query_blocks(level.trees, max(DECODE_BLOCK[self.device_type] // self.heads_per_key, 8))
+        blocks = self.slots.query_blocks(
+            level.trees, max(for_device(DECODE_BLOCK, self.device) // self.heads_per_key, 8)
+        )
         self._plan(buffer, inputs, blocks, np.array([input_order, rows, level.positions]))
         if not self.states:
             return self._forward(cache=None)[:, -1]
@@ -150,7 +167,7 @@ class Pool(ModelRunner):
 
     def _plan(self, buffer: TransferBuffer, inputs: np.ndarray, blocks: QueryBlocks, queries: np.ndarray) -> None:
         """Complete the buffer for a forward call. `inputs` is [3, batch, length]: tokens, positions and slots."""
-        self.plan = AttentionPlan(buffer, self.slots.table, blocks, queries, self.layout.key_size, self.device_type)
+        self.plan = AttentionPlan(buffer, self.slots.table, blocks, queries, self.layout.key_size, self.device)
         self.inputs = buffer.add(inputs)
         self.positions += queries.shape[1]
 

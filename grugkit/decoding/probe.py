@@ -2,6 +2,7 @@
 
 import weakref
 from collections import Counter
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,21 +10,23 @@ import torch
 from torch import Tensor
 
 from . import hardware
-from .cache_rows import DecoderRows, Seq2SeqRows, SharedEncoder
+from .cache_rows import DecoderRows
 from .kernels import Kernels
 from .pool import Pool
+from .prefixes import Prefixes
 from .runner import AttentionLayout, ModelRunner, TokenIds
 from .scheduler import Memory
+from .seq2seq import Seq2SeqRows, SharedEncoder
 from .transfer import TransferBuffer
 from .tree import Forest, Tree
 
 PROMPTS = ((41, 42, 43, 44), (41, 45, 46, 47, 48, 49))
+SHARING = ((41, 42, 43, 44, 45, 46, 47, 48), (41, 42, 43, 44, 45, 46, 49, 50))
 STEPS = (([0, 0, 1], [50, 51, 52]), ([1, 2, 2], [53, 54, 55]))  # parents and tokens: rows fork, and one ends
 # The error that is accepted, as a share of the logits' standard deviation.
 FLOAT32_TOLERANCE = 1e-3
 HALF_TOLERANCE = 0.25
-USABLE = {"cuda": 0.8}  # of the free memory; the rest is for prefills and for attention's gathered keys
-USABLE_ELSEWHERE = 0.5
+USABLE = {"cuda": 0.8, "mps": 0.6, "cpu": 0.5}  # of the free memory; the rest is for prefills and gathered keys
 WAYS: dict[type[ModelRunner], str] = {
     Pool: "with one cache for all sequences",
     DecoderRows: "with a cache for each sequence",
@@ -40,12 +43,12 @@ class ProbeResult(NamedTuple):
     slot_bytes: Counter[torch.device]
     row_bytes: Counter[torch.device]
 
-    def memory(self) -> list[Memory]:
+    def memory(self) -> dict[torch.device, Memory]:
         """Each device that the model computes on, as it is now."""
-        devices = []
+        devices = {}
         for device in self.slot_bytes | self.row_bytes:
-            free = USABLE.get(device.type, USABLE_ELSEWHERE) * hardware.free_bytes(device)
-            devices.append(Memory(free, self.slot_bytes[device], self.row_bytes[device]))
+            free = hardware.for_device(USABLE, device) * hardware.free_bytes(device)
+            devices[device] = Memory(free, self.slot_bytes[device], self.row_bytes[device])
         return devices
 
 
@@ -71,8 +74,10 @@ def _first_that_works(model: Any) -> Trial:
     failures: list[str] = []
     for runner_type in runner_types:
         try:
-            result = _probe(runner_type(model, AttentionLayout(), Kernels(model, pack=False)))
+            runner = runner_type(model, AttentionLayout(), Kernels(model, pack=False), PROMPTS)
+            result = _probe(runner)
             if result:
+                failures += _probe_extras(runner)
                 return Trial(result, failures)
             cause = "gave other logits than the model's own"
         except Exception as error:  # a model that was not made for this may fail in any way
@@ -94,14 +99,81 @@ def _probe(runner: ModelRunner) -> ProbeResult | None:
         forest.advance(level)
         logits: Any = runner.decode(level, TransferBuffer())
 
-    tolerance = FLOAT32_TOLERANCE if runner.model.dtype == torch.float32 else HALF_TOLERANCE
     for row in (0, 2):
-        expected = _uncached_logits(runner, prompts[forest.tree_of[row]], forest.generated[row].tolist())
-        finite = expected.isfinite()
-        error = logits[row].float().cpu() - expected
-        if error[finite].std() / expected[finite].std() > tolerance:
+        if not _agrees(runner, logits[row], prompts[forest.tree_of[row]], forest.generated[row].tolist()):
             return None
     return _measure(runner, logits)
+
+
+def _tolerance(model: Any) -> float:
+    if model.dtype == torch.float32 and not getattr(model, "is_quantized", False):
+        return FLOAT32_TOLERANCE
+    return HALF_TOLERANCE
+
+
+def _agrees(runner: ModelRunner, logits: Tensor, prompt: TokenIds, generated: list[int]) -> bool:
+    """Logits that are not numbers agree with any, since sampling refuses them with a better message."""
+    expected = _uncached_logits(runner, prompt, generated)
+    finite = expected.isfinite()
+    if not finite.any():
+        return True
+    error = logits.float().cpu() - expected
+    return not error[finite].std() / expected[finite].std() > _tolerance(runner.model)
+
+
+def _probe_extras(runner: ModelRunner) -> list[str]:
+    """Settle what the runner can do without, but is quicker with. Returns why it has to."""
+    layout = runner.layout
+    if isinstance(runner, Pool) and runner.states:
+        layout.resumes_states = True
+        layout.resumes_states = _passes(_resumes_states, runner)
+        if not layout.resumes_states:
+            return [
+                "its recurrent layers failed a trial of going on from a shared prefix, so each prompt is read whole"
+            ]
+    if isinstance(runner, Seq2SeqRows):
+        layout.pads_decoder = _passes(_pads_decoder, runner)
+        if not layout.pads_decoder:
+            return ["it failed a trial of rows at different depths, so each batch ends before the next begins"]
+    return []
+
+
+def _passes(trial: Callable[[Any], bool], runner: ModelRunner) -> bool:
+    try:
+        with torch.no_grad():
+            return trial(runner)
+    except Exception as error:
+        if hardware.is_out_of_memory(error):
+            raise
+        return False
+
+
+def _resumes_states(probed: Pool) -> bool:
+    """The states are compared too, since in 16 bits the logits alone could hide one that was forgotten."""
+    resumed, whole = (Pool(probed.model, probed.layout, probed.kernels, SHARING) for _ in range(2))
+    resumed.prefixes = Prefixes(SHARING, min_tokens=1)
+    *_, logits = resumed.prefill(SHARING, ())
+    list(whole.prefill(SHARING, ()))
+    assert resumed.states and whole.states and logits is not None
+    for number, store in whole.states.stores.items():
+        expected = store[1].float()
+        if (resumed.states.stores[number][1] - expected).norm() > _tolerance(probed.model) * expected.norm():
+            return False
+    return _agrees(probed, logits[0], SHARING[1], [])
+
+
+def _pads_decoder(probed: Seq2SeqRows) -> bool:
+    """The second prompt joins when the first is some tokens deep."""
+    runner = type(probed)(probed.model, probed.layout, probed.kernels, PROMPTS)
+    forest = Forest(runner.start_token)
+    for prompt in PROMPTS:
+        forest.add_trees([Tree(prompt, np.zeros(0))])
+        list(runner.prefill([prompt], ()))
+        for token in (50, 51, 52):
+            level, _ = forest.next_level(np.arange(len(forest)), np.full(len(forest), token))
+            forest.advance(level)
+            logits: Any = runner.decode(level, TransferBuffer())
+    return _agrees(runner, logits[1], PROMPTS[1], [50, 51, 52])
 
 
 def _measure(runner: ModelRunner, logits: Tensor) -> ProbeResult:

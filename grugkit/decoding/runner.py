@@ -1,4 +1,4 @@
-"""The interface of a forward pass. `pool` and `cache_rows` implement it."""
+"""The interface of a forward pass. `pool`, `cache_rows` and `seq2seq` implement it."""
 
 import inspect
 from abc import ABC, abstractmethod
@@ -24,10 +24,12 @@ class UnsupportedModel(Exception):
 
 @dataclass
 class AttentionLayout:
-    """What the first forward call showed of a model's attention."""
+    """What the probe's forward calls showed of a model."""
 
     key_sources: list[int] = field(default_factory=list)  # for each attention layer, the first with the same keys
     key_size: int = 1  # elements in a token's keys, in the widest layer
+    resumes_states: bool = False  # a prompt can go on from the recurrent states at the end of its prefix
+    pads_decoder: bool = False  # an encoder-decoder's rows can be at different depths
 
 
 def cache_keyword(model: Any) -> str | None:
@@ -44,7 +46,8 @@ class ModelRunner(ABC):
     capabilities: Capabilities
     start_token: int | None = None  # the token that an encoder-decoder's decoder begins with
 
-    def __init__(self, model: Any, layout: AttentionLayout, kernels: Kernels) -> None:
+    def __init__(self, model: Any, layout: AttentionLayout, kernels: Kernels, prompts: Sequence[TokenIds]) -> None:
+        """`prompts` are all that are to come."""
         self.model = model
         self.layout = layout
         self.kernels = kernels
@@ -67,7 +70,7 @@ class ModelRunner(ABC):
         """One token's keys and values, and one row's recurrent states, whose sizes can be measured."""
 
     def slots_in_use(self, parents: np.ndarray | None = None) -> int:
-        """Now, or after a step from these rows. A static batch is admitted for its worst case, and counts none."""
+        """Now, or after a step from these rows. A runner that shares no slots counts none."""
         return 0
 
     def call_model(self, cache: Any, logits_to_keep: Any = None, **inputs: Any) -> Any:

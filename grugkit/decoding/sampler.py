@@ -11,20 +11,51 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..serving.precision import OVERFLOW
 from .attention import concatenate
 from .constraints import NO_MASK, Restrictions
+from .hardware import for_device
 from .noise import Noise
 from .sampling_params import SamplingParams, TokenPairs
+from .scheduler import Memory
 from .transfer import TransferBuffer, Upload
 from .tree import NO_TOKEN, Forest
 
 TIES = 8  # top_k keeps every token that ties with the k-th, so a shortlist holds a few more
 MIN_CANDIDATES = 4  # greedy decoding needs more than one, to break a tie as `generate` does
 MAX_SHORTLIST = 256
-SCORES_AT_ONCE = {"cuda": 1 << 27, "cpu": 1 << 19}  # bounds the working memory; on a CPU, to what its cache holds
+SCORES_AT_ONCE = {
+    "cuda": 1 << 27,
+    "mps": 1 << 24,
+    "cpu": 1 << 19,
+}  # bounds the working memory; on a CPU, to what its cache holds
 SHORT_PROMPT = 1024  # tokens. Longer prompts get their own groups, so that short ones are not padded to their length.
 # How a sequence chooses: its best tokens, a sample from a shortlist, or a sample from most of the vocabulary.
 BEST, SAMPLE, SAMPLE_WIDE = METHODS = range(3)
+WIDE_BYTES = 56  # for each token of the vocabulary, while a sequence sorts all of them
+
+
+def methods_of(params: SamplingParams, jobs: np.ndarray) -> np.ndarray:
+    is_wide = (params.top_k[jobs] == 0) | (params.top_k[jobs] > MAX_SHORTLIST)
+    return np.where(params.do_sample[jobs], np.where(is_wide, SAMPLE_WIDE, SAMPLE), BEST)
+
+
+def rows_at_once(device: torch.device, vocab_size: int) -> int:
+    return max(for_device(SCORES_AT_ONCE, device) // vocab_size, 1)
+
+
+def wide_at_once(device: torch.device, vocab_size: int) -> int:
+    return max(rows_at_once(device, vocab_size) // 4, 1)
+
+
+def less_working_memory(memory: Memory, params: SamplingParams, device: torch.device) -> Memory:
+    """Allow for the sequences that sample from most of the vocabulary, of which only so many do at once."""
+    wide = int((methods_of(params, np.arange(len(params.top_k))) == SAMPLE_WIDE).sum())
+    each = WIDE_BYTES * params.vocab_size
+    total = each * min(wide, wide_at_once(device, params.vocab_size))
+    if total <= memory.free / 2:
+        return memory._replace(free=memory.free - total)
+    return memory._replace(row=memory.row + each)
 
 
 class Sampler:
@@ -46,14 +77,13 @@ class Sampler:
         self.restrictions = restrictions
         self.noise = noise
         self.buffer = buffer
-        self.rows_at_once = max(SCORES_AT_ONCE.get(noise.device.type, 1 << 24) // params.vocab_size, 1)
+        self.rows_at_once = rows_at_once(noise.device, params.vocab_size)
         self.num_sequences = len(jobs)
         self.num_candidates = max(int(params.num_candidates[jobs].max()), MIN_CANDIDATES)
 
         samples = params.do_sample[jobs]
         self.streams = np.unique(noise.stream_of[jobs[samples]])
-        is_wide = (params.top_k[jobs] == 0) | (params.top_k[jobs] > MAX_SHORTLIST)
-        methods = np.where(samples, np.where(is_wide, SAMPLE_WIDE, SAMPLE), BEST)
+        methods = methods_of(params, jobs)
         length_classes = np.log2(1 + forest.prefix_lengths // SHORT_PROMPT).astype(int)
         is_masked = restrictions.mask_of != NO_MASK
         group_ids = (2 * length_classes[forest.tree_of[rows]] + is_masked) * len(METHODS) + methods
@@ -62,7 +92,7 @@ class Sampler:
         for group_id in np.unique(group_ids).tolist():
             members = np.flatnonzero(group_ids == group_id)
             method = group_id % len(METHODS)
-            size = max(self.rows_at_once // 4, 1) if method == SAMPLE_WIDE else len(members)
+            size = wide_at_once(noise.device, params.vocab_size) if method == SAMPLE_WIDE else len(members)
             for start in range(0, len(members), size):
                 part = members[start : start + size]
                 self.groups.append(SamplerGroup(self, method, part, jobs[part], rows[part]))
@@ -78,8 +108,8 @@ class Sampler:
     def download(self) -> tuple[np.ndarray, np.ndarray]:
         """The candidate tokens and their scores, both [sequences, candidates] and best first, in one transfer."""
         results = self._results.cpu().numpy()
-        if np.isnan(results).any():
-            raise FloatingPointError("the model's scores are not numbers; load it with dtype='bfloat16' or 'float32'")
+        if not results.max() < np.inf:  # which is also true of NaN
+            raise FloatingPointError(OVERFLOW)
         tokens = np.zeros((self.num_sequences, self.num_candidates), int)
         scores = np.full(tokens.shape, -np.inf, np.float32)
         start = 0

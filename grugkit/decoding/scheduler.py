@@ -13,7 +13,7 @@ from .tree import Forest, Tree
 WARM_UP_STEPS = 16  # before this depth a tree's sequences have not branched yet, so its rows predict little
 ROW_MARGIN = 1.2
 MIN_GROWTH = 1 / 8  # a prefill takes a forward call, so prompts wait until they add this share to the batch
-MAX_PADDED_TOKENS = 16_384  # of the prompts in a static batch
+MAX_PADDED_TOKENS = 16_384  # of the prompts in a padded batch
 
 
 class Memory(NamedTuple):
@@ -32,7 +32,8 @@ class Limits(NamedTuple):
 class Capabilities(NamedTuple):
     """What a model runner can do."""
 
-    continuous: bool  # prompts can join a running batch, and rows share slots
+    rolls: bool  # prompts can join a running batch
+    shares_slots: bool  # or else each row holds all its tokens, and is admitted for its longest output
     pads: bool = True  # prompts of different lengths can be in one batch
 
 
@@ -51,7 +52,7 @@ class Scheduler:
         jobs_by_prompt = defaultdict(list)
         for job, prompt in enumerate(prompts):
             jobs_by_prompt[prompt].append(job)
-        if capabilities.continuous:
+        if capabilities.shares_slots:
             order = sorted(jobs_by_prompt)  # a prompt then follows the one with which it shares the longest prefix
             self._rows_per_slot = params.num_beams  # beams have all but their last few tokens in common
         else:
@@ -76,7 +77,7 @@ class Scheduler:
         """Divide the memory between rows and slots, for sequences that get halfway to their length limit."""
         beams = self.params.num_beams
         lengths = self.params.max_new_tokens
-        if self.capabilities.continuous:
+        if self.capabilities.shares_slots:
             prompt_slots = sum(len(tree.prompt) for tree in self.waiting)
             slots = prompt_slots + int(beams @ lengths)
         else:
@@ -101,7 +102,7 @@ class Scheduler:
         """Take from `waiting` the trees that join the batch in this step."""
         self._sequence_steps += len(running.rows)
         self._row_steps += len(forest)
-        can_join = self.capabilities.continuous and not self._paused
+        can_join = self.capabilities.rolls and not self._paused
         if not self.waiting or (len(forest) and not can_join):
             return []
 
@@ -109,7 +110,7 @@ class Scheduler:
         rows_before = used[0]
         limits = np.array(self.limits) + 1e-6
         admitted: list[Tree] = []
-        while self.waiting and self._can_batch(admitted, self.waiting[0]):
+        while self.waiting and self._can_batch([*forest.trees, *admitted], self.waiting[0]):
             tree = self.waiting[0]
             needs = self._forecast_tree(tree)
             fitting = int((used + needs <= limits).all(axis=1).sum())
@@ -133,19 +134,23 @@ class Scheduler:
 
     def _forecast_running(self, forest: Forest, running: Sequences, slots_in_use: int) -> np.ndarray:
         """The rows and the slots that the running sequences are expected to need."""
+        if not self.capabilities.shares_slots:
+            prompt_lengths = np.array([len(tree.prompt) for tree in forest.trees])[forest.tree_of[running.rows]]
+            return np.array(
+                [len(running.rows), (prompt_lengths + self.params.max_new_tokens[running.jobs]).sum()], float
+            )
         depths = forest.depth_of(running.rows)
         row_shares = 1 / np.bincount(running.rows)[running.rows]  # a row counts once, however many sequences share it
         is_warm = depths >= WARM_UP_STEPS
-        if self.capabilities.continuous:
-            self._warm_row_steps += row_shares[is_warm].sum()
-            self._warm_sequence_steps += int(is_warm.sum())
+        self._warm_row_steps += row_shares[is_warm].sum()
+        self._warm_sequence_steps += int(is_warm.sum())
         row_shares = np.where(is_warm, row_shares, np.maximum(row_shares, self._rows_per_sequence()))
         return np.array([row_shares.sum(), slots_in_use + row_shares @ self._slots_to_reserve(running.jobs, depths)])
 
     def _forecast_tree(self, tree: Tree) -> np.ndarray:
         """[jobs, 2]: the rows and the slots that a tree would need with its first job, its first two, and so on."""
         rows = self.params.num_beams[tree.jobs] * self._rows_per_sequence()
-        if self.capabilities.continuous:
+        if self.capabilities.shares_slots:
             slots = len(tree.prompt) + (rows * self._slots_to_reserve(tree.jobs, 0)).cumsum()
         else:
             slots = (rows * (len(tree.prompt) + self.params.max_new_tokens[tree.jobs])).cumsum()
@@ -158,8 +163,8 @@ class Scheduler:
         return min(ROW_MARGIN * self._warm_row_steps / self._warm_sequence_steps, 1)
 
     def _can_batch(self, admitted: list[Tree], tree: Tree) -> bool:
-        """A static batch is padded, so its prompts must have similar lengths."""
-        if self.capabilities.continuous or not admitted:
+        """Where rows share no slots they are padded, so their prompts must have similar lengths."""
+        if self.capabilities.shares_slots or not admitted:
             return True
         shortest = len(admitted[0].prompt)
         longest_allowed = 2 * shortest + 256 if self.capabilities.pads else shortest

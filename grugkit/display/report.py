@@ -58,8 +58,8 @@ def _figure_kinds(run: Run) -> list[str]:
 
 def _facts(run: Run) -> pd.DataFrame:
     facts = {"model": run.model_label, "finished": run.finished and f"{run.finished} UTC"}
-    for name in ("revision", "dtype", "device"):
-        facts[name] = run.description["model"][name]
+    for name in ("revision", "dtype", "quantize", "device"):
+        facts[name] = run.description["model"].get(name)
     for name in ("template", "system"):
         if name not in run.settings[BASELINE]:
             facts[name] = run.description["profile"][name]

@@ -36,6 +36,8 @@ def ranking(run: Run, most: int | None) -> pd.DataFrame:
     columns |= {name.replace("_", " "): table[name].map("{:.0%}".format) for name in SHARES if name in table}
     if (run.frame["finish_reason"] == "unknown").all():
         columns["cut off"] = "unknown"
+    if "weights_by_run" in run.description:
+        columns["weights"] = [f"{row.weights_gb:.3g} GB in {row.precision}" for row in table.itertuples()]
     if run.bounds:
         columns["meets the bounds"] = table["meets"].map({True: "yes", False: "no"})
     if run.table["examples"].nunique() > 1:  # a race dropped some

@@ -128,7 +128,7 @@ def merge(entries: Sequence[Entry], rescore: Rescore | None, same_split: bool) -
     require = {column: bound for column, bound in first.options.get("require", {}).items() if column not in dropped}
     group = next((entry.run.options["group"] for entry in entries if entry.run.options["group"]), None)
     merged = Run(
-        description=first.description | {"stand_in": any(entry.run.stand_in for entry in entries)},
+        description=first.description | {"stand_in": any(entry.run.stand_in for entry in entries), **_weights(entries)},
         resolver=first.resolver,
         metrics=metrics,
         examples=examples,
@@ -158,6 +158,18 @@ def merge(entries: Sequence[Entry], rescore: Rescore | None, same_split: bool) -
         for axis, names in run.names.items():
             merged.names[axis] = names | merged.names.get(axis, {})
     return merged
+
+
+def _weights(entries: Sequence[Entry]) -> dict[str, Any]:
+    """The columns that each run's weights add to the table, if they differ in size."""
+    sizes = [entry.run.description.get("weights_bytes") for entry in entries]
+    if len(set(sizes) - {None}) < 2:
+        return {}
+    columns = {}
+    for (name, _, run, _), size in zip(entries, sizes, strict=True):
+        precision = run.identity.quantize or run.identity.dtype
+        columns[name] = {"precision": precision, "weights_gb": size / 1e9 if size else math.nan}
+    return {"weights_by_run": columns}
 
 
 def _partners(entry: Entry, entries: Sequence[Entry], same_split: bool, check_references: bool) -> dict[Any, Example]:

@@ -196,8 +196,9 @@ def on_batches(run: Run, numbers: Iterable[int]) -> str:
         return ""
     agreed = [same for number in batched for same in run.replays[number]]
     examples = "held-out examples" if run.options["holdout"] else "examples"
+    rounding = "rounding" if run.identity.dtype == "float32" else "16-bit rounding"
     return (
-        f"The {examples} ran in batches, whose 16-bit rounding changes single outputs but favours no setting: "
+        f"The {examples} ran in batches, whose {rounding} changes single outputs but favours no setting: "
         f"{sum(agreed)} of {count(len(agreed), 'request')} replayed through the handler gave the same text. "
         "as_served=True runs them all that way."
     )

@@ -354,6 +354,8 @@ class Run:
             summary[f"{metric.name}_high"] = high
         summary |= {name: columns[name].mean() for name in ("new_tokens", *SHARES) if name in columns}
         summary |= {name: columns[name].mean() for name in ("cost", "prompt_tokens")}
+        if "weights_by_run" in self.description:
+            summary |= self.description["weights_by_run"][self.settings[number][RUN]]
         return summary
 
     def _rank(self, summary: Mapping[str, Any]) -> tuple:

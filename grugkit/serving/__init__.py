@@ -1,7 +1,7 @@
 """The code of the full handler. A sweep measures through these modules, and an export joins them into one file.
 
 So they import only the standard library, torch, transformers (4.51 or later) with its huggingface_hub and regex,
-and each other. llguidance is imported when a schema needs it.
+and each other. llguidance is imported for a schema, and bitsandbytes to quantise.
 """
 
 # The order in the exported file. While a module is being loaded, it can use only the modules before it.
@@ -10,6 +10,7 @@ MODULES = (
     "penalties",
     "parameters",
     "thinking",
+    "precision",
     "profile",
     "checkpoint",
     "prompts",

@@ -14,6 +14,7 @@ import torch
 import transformers
 
 from .parameters import log
+from .precision import QUANTIZE_BITS, bits_as_loaded, import_bitsandbytes, quantization_config, size_of
 from .profile import Profile
 
 IS_VERSION_4 = transformers.__version__.startswith("4.")
@@ -137,14 +138,6 @@ def choose_device() -> str:
     return "cpu"
 
 
-def choose_dtype(device: str) -> torch.dtype:
-    if not device.startswith("cuda"):
-        return torch.float32
-    if torch.cuda.is_bf16_supported(including_emulation=False):
-        return torch.bfloat16
-    return torch.float16
-
-
 def choose_loader(config: Any, profile: Profile) -> Any:
     if profile.loader is None:
         if config.is_encoder_decoder:
@@ -186,6 +179,12 @@ class Checkpoint:
         self.config = transformers.AutoConfig.from_pretrained(self.base.name, **self.base.options, **self.trust)
         if IS_VERSION_4:
             self.config.update(config_for_version_4(self.config))
+        self.saved_quantization = getattr(self.config, "quantization_config", None)
+        if profile.quantize and self.saved_quantization:
+            raise ValueError(f"{self.base.name} is quantised already, so leave quantize out, or load its original")
+        may_import = self.adapter or self.saved_quantization  # peft and transformers do, if it is installed
+        if profile.quantize or (may_import and importlib.util.find_spec("bitsandbytes")):
+            import_bitsandbytes()
         self.tokenizer_place = self.base
         if self.own != self.base and _hub_file(self.own.name, "tokenizer_config.json", self.own.revision):
             self.tokenizer_place = self.own
@@ -207,7 +206,7 @@ class Checkpoint:
 
     @property
     def is_quantised(self) -> bool:
-        return bool(getattr(self.config, "quantization_config", None))
+        return bool(self.profile.quantize or self.saved_quantization)
 
     def skeleton(self) -> Any:
         """The model without its weights, built from its config alone."""
@@ -220,20 +219,29 @@ class Checkpoint:
                 config = config.get_text_config()
             return loader(config)
 
-    def size(self, dtype: torch.dtype) -> int:
-        """The bytes that the weights take."""
-        model = self.skeleton()
-        return sum(tensor.numel() for tensor in (*model.parameters(), *model.buffers())) * dtype.itemsize
+    def size(self, dtype: torch.dtype, device: str = "cpu", quantize: str | None = None) -> int | None:
+        """The bytes that the weights take once they are loaded. None if that cannot be told beforehand."""
+        quantize = quantize or self.profile.quantize
+        bits: float | None = 8 * dtype.itemsize
+        linear_only = True
+        if quantize:
+            bits = QUANTIZE_BITS[quantize]
+        elif self.saved_quantization:
+            bits = bits_as_loaded(self.saved_quantization, device, dtype)
+            linear_only = self.saved_quantization.get("quant_method", "bitsandbytes") == "bitsandbytes"
+        if bits is None:
+            return None
+        return size_of(self.skeleton(), dtype, bits, linear_only)
 
     def _device_map(self, device: str, dtype: torch.dtype) -> Any:
         """Prefer one GPU that holds the whole model: split over several, its layers only take turns."""
         if device != "cuda":
             return {"": device}
         if torch.cuda.device_count() > 1:
-            needed = ROOM_TO_WORK * self.size(dtype)
             for gpu in range(torch.cuda.device_count()):
                 free, _ = torch.cuda.mem_get_info(gpu)
-                if free >= needed:
+                size = self.size(dtype, f"cuda:{gpu}")
+                if size and free >= ROOM_TO_WORK * size:
                     return {"": gpu}
         return "auto"
 
@@ -243,7 +251,9 @@ class Checkpoint:
             options = {"torch_dtype": dtype, "config": self.config}
         if self.profile.attention:
             options["attn_implementation"] = self.profile.attention
-        if device != "cpu":
+        if self.profile.quantize:
+            options["quantization_config"] = quantization_config(self.profile.quantize, dtype)
+        if device != "cpu" or self.is_quantised:  # which would go to a GPU by itself
             options["device_map"] = self._device_map(device, dtype)
         loader = choose_loader(self.config, self.profile)
         model, report = loader.from_pretrained(

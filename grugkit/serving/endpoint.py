@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 
-from .checkpoint import Checkpoint, choose_device, choose_dtype, holds_model
+from .checkpoint import Checkpoint, choose_device, holds_model
 from .parameters import log
+from .precision import choose_dtype, supports_bfloat16
 from .profile import CONFIG_NAME, read_config
 from .server import Server
 
@@ -28,7 +29,7 @@ class EndpointHandler:
         trust_remote_code = tuned.get("trust_remote_code") is True
         checkpoint = Checkpoint(name, profile, tuned.get("revision"), tuned.get("weights_revision"), trust_remote_code)
         device = choose_device()
-        if tuned.get("device") == device:
+        if tuned.get("device") == device and (tuned["dtype"] != "bfloat16" or supports_bfloat16(device)):
             dtype = getattr(torch, tuned["dtype"])
         else:
             dtype = choose_dtype(device)

@@ -7,15 +7,20 @@ from typing import Any, NamedTuple
 
 import torch
 import transformers
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .checkpoint import as_ids
 from .constraints import Constrained, Constraint, FromSecondToken
 from .parameters import Setting, log
 from .penalties import penalised
+from .precision import refusing_overflow
 from .prompts import Prompt
 from .replies import AnswerStop
 from .schemas import JsonAfterReasoning, json_answer
 from .thinking import Reasoning
+
+# Not cuDNN's, which torch prefers on the H100 and later: it builds a plan for each shape, and every step has a new one.
+ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Job(NamedTuple):
@@ -134,7 +139,7 @@ def _generate_rows(model: Any, tokenizer: Any, job: Job, rows: int) -> list[list
         keywords["logits_processor"] = transformers.LogitsProcessorList(processors)
     if keywords.get("token_healing"):
         keywords["tokenizer"] = tokenizer
-    with seeded(job.seed, ids.device), torch.no_grad():
+    with seeded(job.seed, ids.device), torch.no_grad(), sdpa_kernel(ATTENTION), refusing_overflow(model, keywords):
         output = model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **keywords)
     return output[:, start:].tolist()
 

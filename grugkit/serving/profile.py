@@ -26,6 +26,7 @@ from .parameters import (
     overlay,
     spell_out,
 )
+from .precision import QUANTIZE_BITS
 from .thinking import THINKING_MESSAGE
 
 CONFIG_NAME = "handler_config.json"
@@ -115,6 +116,7 @@ class Profile:
     weights: str | None = None  # base weights, for a folder that has none of its own
     loader: str | None = None  # a transformers class; None: chosen from the model's config
     attention: str | None = None
+    quantize: str | None = None  # "4bit" or "8bit", by bitsandbytes
 
     def __post_init__(self) -> None:
         def store(name: str, value: Any) -> None:
@@ -137,6 +139,8 @@ class Profile:
         _check_names("shorten", [self.shorten], ("end", "middle"))
         _check_names("accepts", self.accepts, ("text", "messages"))
         _check_names("reply", self.reply.values(), REPLY_VALUES)
+        if self.quantize is not None:
+            _check_names("quantize", [self.quantize], QUANTIZE_BITS)
         if isinstance(self.eos_token_id, str):
             _check_names("eos_token_id", [self.eos_token_id], ("tokenizer",))
         are_texts = all(isinstance(text, str) and text for text in (*self.think_tags, *self.stop))
@@ -173,7 +177,12 @@ class Profile:
 
     def to_dict(self) -> dict[str, Any]:
         """The fields as JSON data. Those that the first release lacks are left out while they are at their default."""
-        later = {"shots": (), "chat_options": {}, "thinking_message": THINKING_MESSAGE}
+        later: dict[str, Any] = {
+            "shots": (),
+            "chat_options": {},
+            "thinking_message": THINKING_MESSAGE,
+            "quantize": None,
+        }
         kept = {name: value for name, value in vars(self).items() if name not in later or value != later[name]}
         return json.loads(json.dumps(kept))
 

@@ -230,7 +230,7 @@ class Server:
             return self._answer(job, setting)
         try:
             return self._answer(guarded(job), setting)
-        except (MemoryError, torch.cuda.OutOfMemoryError):
+        except (FloatingPointError, MemoryError, torch.cuda.OutOfMemoryError):
             raise
         except Exception as error:  # transformers raises every kind for values that it cannot use
             named = ", ".join(f"{name}={value!r:.80}" for name, value in changes.items())

@@ -116,7 +116,7 @@ class Evaluator:
 
     def batch_can_change(self, task: Task) -> bool:
         """Whether the task would run in a batch whose rounding can change its text."""
-        return self.backend.identity.is_16_bit and self.backend.batches(task)
+        return self.backend.identity.rounds_in_batches and self.backend.batches(task)
 
     def _evaluate(
         self, run: Run, examples: Sequence[Example], settings: Settings, label: str, as_served: Callable[[Task], bool]

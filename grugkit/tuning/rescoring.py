@@ -74,6 +74,7 @@ def backend_for(run: Run, backend: ModelBackend) -> Backend:
 def _identity(description: dict[str, Any]) -> dict[str, Any]:
     model = description["model"]
     identity = {name: model.get(name) for name in SAME_MODEL}
+    identity["quantize"] = model.get("quantize", "none")
     if not model.get("digest"):
         identity["name"] = model["name"]
     return identity | {

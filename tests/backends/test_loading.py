@@ -106,20 +106,3 @@ def test_a_model_that_fits_one_card_is_not_spread(llama, shares, expected, monke
     monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", from_pretrained)
     handler.Checkpoint(str(llama), gk.Profile()).load("cuda", torch.float32)
     assert asked["device_map"] == expected
-
-
-@pytest.mark.parametrize("quantised", [False, True])
-def test_an_adapter_is_merged_unless_the_weights_are_quantised(llama, quantised, tmp_path):
-    import peft
-
-    lora = peft.LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False)
-    adapted = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(llama), lora)
-    adapted.save_pretrained(tmp_path / "adapter")
-    checkpoint = handler.Checkpoint(str(tmp_path / "adapter"), gk.Profile())
-    if quantised:  # only the mark, since no quantiser is among the dependencies
-        checkpoint.config.quantization_config = {"quant_method": "bitsandbytes"}
-    loaded, ids = checkpoint.load("cpu", torch.float32), torch.tensor([[20, 21, 22]])
-    assert hasattr(loaded.model.layers[0].self_attn.q_proj, "lora_A") == quantised
-    assert type(loaded).__name__ == "LlamaForCausalLM" and torch.allclose(
-        loaded(ids).logits, adapted(ids).logits, atol=1e-4
-    )

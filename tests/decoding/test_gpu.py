@@ -40,6 +40,18 @@ def test_in_the_default_dtype_the_verdict_is_batched_and_says_so(llama, examples
     assert results.work["tree"] == len(results.outputs) and "replayed through the handler" in str(results.verdict)
 
 
+@pytest.mark.parametrize("quantize", ["4bit", "8bit"])
+def test_quantised_weights_sweep_on_the_tree_and_are_served(quantize, examples, tmp_path):
+    pytest.importorskip("bitsandbytes")
+    folder = tiny.save(tmp_path / "m", hidden_size=128, intermediate_size=256, initializer_range=0.1)
+    model = gk.load(folder, PROFILE, quantize=quantize)
+    results = gk.sweep(model, examples, {"num_beams": [2]}, metric=tiny.letters, as_served=True)
+    assert results.work["tree"] == len(results.outputs.query("split == 'tuning'"))
+    rows = results.outputs.merge(results.examples).query("split == 'holdout' and setting == 0")
+    serve = endpoint.Endpoint(results.export("out", setting=0) / "handler.py")
+    assert [serve({"inputs": text})[0]["generated_text"] for text in rows["input"]] == rows["output"].tolist()
+
+
 def test_a_handler_of_ones_own_is_swept_on_the_tree(examples, tmp_path):
     folder = tiny.save(tmp_path / "m")
     (folder / "handler.py").write_text("""

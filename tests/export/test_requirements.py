@@ -13,6 +13,9 @@ from conftest import serve_elsewhere
 import grugkit as gk
 from grugkit.backends.local.deployment import known_to_pinned
 
+PINNED = ["transformers>=4.51.3", "accelerate"]
+NEWER = [f"transformers>={transformers.__version__}", "accelerate", "torch>=2.6"]
+
 
 def export(folder, setting=None, generation_config=False, **profile):
     """The export's folder, and its warnings as one text."""
@@ -36,8 +39,7 @@ def export(folder, setting=None, generation_config=False, **profile):
 )
 def test_what_the_pinned_transformers_cannot_serve_raises_the_version(kind, setting, profile, reason, tmp_path):
     out, warned = export(tiny.save(tmp_path / "m", kind), setting, **profile)
-    version = transformers.__version__ if reason else "4.51.3"
-    assert (out / "requirements.txt").read_text().split() == [f"transformers>={version}", "accelerate"]
+    assert (out / "requirements.txt").read_text().split() == (NEWER if reason else PINNED)
     assert reason in warned if reason else not warned
 
 
@@ -65,13 +67,21 @@ def test_the_list_of_pinned_parameters_is_true(pinned_transformers):
     assert set(names.split()) == known_to_pinned("parameters")
 
 
+@pytest.mark.filterwarnings("ignore:The endpoint's transformers")
 @pytest.mark.parametrize(
-    ("method", "packages"), [("bitsandbytes", ["bitsandbytes"]), ("gptq", ["optimum", "gptqmodel"])]
+    ("method", "setting", "lines"),
+    [
+        ("bitsandbytes", None, [*PINNED, "bitsandbytes>=0.46.1,<0.51"]),
+        ("bitsandbytes", {"temperature": 1, "top_h": 0.4}, [*NEWER, "bitsandbytes>=0.46.1"]),
+        ("awq", None, [*NEWER, "gptqmodel"]),
+        ("gptq", None, [*NEWER, "optimum", "gptqmodel"]),
+        ("fp8", None, [*NEWER, "kernels"]),
+    ],
 )
-def test_a_quantised_model_asks_for_its_packages(model, method, packages):
+def test_a_quantised_model_asks_for_its_packages(model, method, setting, lines):
     model.model.config.quantization_config = {"quant_method": method}
     gk.sweep(model, [{"input": "Hi"}], [], metric=tiny.letters, holdout=0, store="s.db")
-    assert (gk.Results.open("s.db").export("out") / "requirements.txt").read_text().split()[2:] == packages
+    assert (gk.Results.open("s.db").export("out", setting=setting) / "requirements.txt").read_text().split() == lines
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,6 @@ import os
 import uuid
 import weakref
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +33,7 @@ from ..protocol import Generation, Memory, Options, Task
 from ..tokens import (
     end_of_turn,
     finish_reason,
+    on_other_random_numbers,
     own_token_ids,
     reason_to_run_alone,
     stored_apart,
@@ -173,6 +173,7 @@ class LocalBackend:
                 self.identity.architecture,
                 self.profile.attention,
                 transformers.__version__,
+                *filter(None, [self.identity.quantize]),
             )
         return self._fingerprint
 
@@ -188,7 +189,7 @@ class LocalBackend:
         return self._key(task, job._replace(keywords=job.keywords | {"stop_strings": stops, "answer_stop": None}))
 
     def recognise(self, store: Memory, tasks: Sequence[Task]) -> list[str]:
-        return []
+        return on_other_random_numbers(store, self, tasks, main_device(self.model))
 
     def _job_for_key(self, task: Task) -> Job:
         if not self._undated:
@@ -216,13 +217,14 @@ class LocalBackend:
 
     def describe(self) -> dict[str, Any]:
         return {
-            "model": asdict(self.identity),
+            "model": self.identity.to_dict(),
             "profile": self.profile.to_dict(),
             "token_ids": own_token_ids(self.model) | self.server.token_ids,
             "tokenizer": tokenizer_fingerprint(self.tokenizer),
             "chats": self.server.prompter.can_chat,
-            "quantiser": quantiser_of(self.model.config),
+            "quantiser": "bitsandbytes" if self.identity.quantize else quantiser_of(self.model.config),
             "attention": getattr(self.model.config, "_attn_implementation", None),
+            "weights_bytes": None if main_device(self.model).type == "meta" else hardware.weights_bytes(self.model),
             "stand_in": self._loaded.stands_in,
         }
 

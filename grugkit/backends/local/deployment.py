@@ -13,17 +13,14 @@ from .joining import handler_source
 
 PINNED_TRANSFORMERS = "4.51.3"  # by huggingface-inference-toolkit 0.5.6
 LLGUIDANCE = "llguidance>=1.7"
-# The packages that each `quant_method` imports. The pinned transformers knows these methods and no others.
+NEWER_TORCH = "torch>=2.6"  # the toolkit has 2.5.1, which transformers 5 does not use
+# What each `quant_method` imports under the pinned transformers, as far as that installs beside the pinned torch.
 QUANTISERS = {
     "aqlm": ["aqlm"],
-    "awq": ["autoawq"],
     "bitnet": [],
-    "bitsandbytes": ["bitsandbytes"],
-    "compressed-tensors": ["compressed-tensors"],
+    "bitsandbytes": ["bitsandbytes>=0.46.1,<0.51"],
     "eetq": ["eetq"],
     "fbgemm_fp8": ["fbgemm-gpu"],
-    "fp8": [],
-    "gptq": ["optimum", "gptqmodel"],
     "higgs": ["flute-kernel", "fast-hadamard-transform"],
     "hqq": ["hqq"],
     "quanto": ["optimum-quanto"],
@@ -31,6 +28,15 @@ QUANTISERS = {
     "spqr": ["spqr-quant"],
     "torchao": ["torchao"],
     "vptq": ["vptq"],
+}
+# The same under transformers 5, where that differs. A method that is only here needs that version.
+NEWER_QUANTISERS = {
+    "awq": ["gptqmodel"],
+    "bitsandbytes": ["bitsandbytes>=0.46.1"],
+    "compressed-tensors": ["compressed-tensors>=0.15"],
+    "fp8": ["kernels"],
+    "gptq": ["optimum", "gptqmodel"],
+    "mxfp4": ["kernels", "triton>=3.4"],
 }
 
 
@@ -92,7 +98,11 @@ class ProfileDeployment:
             needs.append("peft")
         if setting.get("json_schema") is not None:
             needs.append(LLGUIDANCE)
-        needs += QUANTISERS.get(self.quantiser or "", [])
+        packages = QUANTISERS
+        if reasons:
+            needs.append(NEWER_TORCH)
+            packages = QUANTISERS | NEWER_QUANTISERS
+        needs += packages.get(self.quantiser or "", [])
         if reasons and not self.stand_in:  # which nobody should deploy
             warn(
                 f"The endpoint's transformers {PINNED_TRANSFORMERS} {' and '.join(reasons)}, so requirements.txt asks "
@@ -108,7 +118,9 @@ class ProfileDeployment:
         reasons = []
         if architecture not in known_to_pinned("architectures") and not self.identity["trust_remote_code"]:
             reasons.append(f"does not know {architecture} models")
-        if self.quantiser and self.quantiser not in QUANTISERS:
+        if self.quantiser in NEWER_QUANTISERS.keys() - QUANTISERS.keys():
+            reasons.append(f"does not load {self.quantiser} weights with the packages that were measured")
+        elif self.quantiser and self.quantiser not in QUANTISERS:
             reasons.append(f"cannot load {self.quantiser} weights (add that quantiser's packages yourself)")
         if architecture == "gemma2" and not self.attention:  # runs of the first two releases do not say
             reasons.append("may differ in Gemma 2's soft cap (tune with attention='eager' to run alike on both)")

@@ -8,7 +8,7 @@ from ... import serving
 OPENING = '''"""Serve a model on Hugging Face Inference Endpoints, as `handler_config.json` describes.
 
 This is the code that grugkit measured through. To change its behaviour, edit the config. It needs only torch and
-transformers (4.51 or later), peft for adapters, and llguidance for a JSON schema.
+transformers (4.51 or later), peft for adapters, llguidance for a JSON schema, and bitsandbytes to quantise.
 
 A request goes from `EndpointHandler` to `Server.__call__`, which calls `parse_request`, `Prompter`, `run_generate` and
 `Server.read` in turn. The sections of this file are:

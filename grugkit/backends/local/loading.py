@@ -15,7 +15,7 @@ import transformers
 from ...common.fingerprints import fingerprint
 from ...common.messages import say, warn
 from ...decoding import hardware
-from ...serving.checkpoint import Checkpoint, check_fit
+from ...serving.checkpoint import WEIGHT_FILES, Checkpoint, check_fit
 from ...serving.profile import Profile
 from ...serving.server import Server
 from ..protocol import Identity
@@ -40,9 +40,10 @@ def load(
     model: Any, profile: Profile, device: Any, dtype: Any, revision: str | None, trust_remote_code: bool
 ) -> Loaded:
     if isinstance(model, tuple | list) and len(model) == 2:
-        if (device, dtype, revision) != (None, None, None):
+        if (device, dtype, revision, profile.quantize) != (None, None, None, None):
             raise ValueError(
-                "a model in memory is used as it is; move or cast it yourself, and leave out device, dtype and revision"
+                "a model in memory is used as it is; move, cast or quantise it yourself, and leave out device, dtype, "
+                "quantize and revision"
             )
         loaded = _adopt(model[0], model[1], profile)
     elif isinstance(model, str | os.PathLike):
@@ -50,14 +51,29 @@ def load(
             raise ValueError(f"revision is for Hub models, and {model} is a folder")
         device = hardware.device_name(device)
         chosen = hardware.dtype_for(dtype, device)
+        _refuse_gguf(os.path.expanduser(model))
         checkpoint = Checkpoint(os.path.expanduser(model), profile, revision, None, trust_remote_code)
         if device == "meta":
             return _without_weights(checkpoint, "auto" if dtype in (None, "auto") else hardware.dtype_name(chosen))
         loaded = read_checkpoint(checkpoint, device, chosen)
     else:
         raise TypeError(f"model must be a Hub id, a folder or a (model, tokenizer) pair, got a {type(model).__name__}")
-    say(f"Loaded {loaded.identity.label} in {loaded.identity.dtype} on {hardware.placement(loaded.model)}.")
+    say(f"Loaded {loaded.identity.label} in {loaded.identity.precision} on {hardware.placement(loaded.model)}.")
     return loaded
+
+
+def _refuse_gguf(name: str) -> None:
+    path = Path(name)
+    if path.is_dir():
+        has_other_weights = any((path / file).is_file() for file in (*WEIGHT_FILES, "adapter_config.json"))
+        is_gguf = any(path.glob("*.gguf")) and not has_other_weights
+    else:
+        is_gguf = name.lower().endswith((".gguf", "-gguf"))
+    if is_gguf:
+        raise ValueError(
+            f"{name} holds GGUF weights, which are for llama.cpp. Start `llama-server -m FILE`, and use "
+            "gk.connect('http://127.0.0.1:8080', kind='llama.cpp'); or load the model that they were made from."
+        )
 
 
 def _adopt(model: Any, tokenizer: Any, profile: Profile) -> Loaded:
@@ -80,7 +96,7 @@ def _source(checkpoint: Checkpoint) -> dict[str, Any]:
     source = {"name": checkpoint.own.name, "revision": checkpoint.own.revision, "adapter": checkpoint.adapter}
     if checkpoint.base != checkpoint.own:
         source["weights_revision"] = checkpoint.base.revision
-    return source | checkpoint.trust
+    return source | checkpoint.trust | {"quantize": checkpoint.profile.quantize}
 
 
 def _without_weights(checkpoint: Checkpoint, dtype: str) -> Loaded:

@@ -7,7 +7,6 @@ import math
 import os
 from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
 from typing import Any
 from unittest import mock
 
@@ -107,7 +106,7 @@ class Cluster:
             workers_per_node = math.ceil(workers / len(cores))
             share = {"num_cpus": max(int(min(cores) // workers_per_node), 1)}
         actor = self.ray.remote(Worker).options(**share, max_restarts=RESTARTS, max_task_retries=RESTARTS)
-        arguments = (asdict(self.identity), self.profile.to_dict(), options.engine, options.max_rows)
+        arguments = (self.identity.to_dict(), self.profile.to_dict(), options.engine, options.max_rows)
         return [actor.remote(*arguments) for _ in range(workers)]
 
     def _load_everywhere(self) -> tuple[Identity, str | None]:
@@ -118,7 +117,9 @@ class Cluster:
                 "the workers did not all load the same weights on the same kind of device; check "
                 f"{self.identity.name} on each machine"
             )
-        say(f"{count(len(self.actors), 'worker')} loaded {identity.label} in {identity.dtype} on {identity.device}.")
+        say(
+            f"{count(len(self.actors), 'worker')} loaded {identity.label} in {identity.precision} on {identity.device}."
+        )
         return identity, stamp
 
     def _get(self, pending: Any) -> Any:

@@ -5,7 +5,6 @@ import copy
 import os
 import uuid
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +17,20 @@ from ...common.messages import say
 from ...common.progress import ProgressCallback, no_progress
 from ...decoding import hardware
 from ...examples.conversations import for_template
-from ...serving.jobs import Job
+from ...serving.jobs import Job, main_device
 from ...serving.parameters import AROUND_GENERATE, OFF, SAMPLING_ONLY, Setting
 from ...serving.profile import Profile, Resolver
 from .. import forms
 from ..protocol import Generation, Identity, Memory, Options, Task
-from ..tokens import NO_WORKERS, identity_of, own_token_ids, reason_to_run_alone, stored_apart, undated
+from ..tokens import (
+    NO_WORKERS,
+    identity_of,
+    on_other_random_numbers,
+    own_token_ids,
+    reason_to_run_alone,
+    stored_apart,
+    undated,
+)
 from . import deployment, wrapper
 from .interceptor import GenerateCall
 from .probing import ASKED, PROBES, ProbedHandler
@@ -225,7 +232,7 @@ class HandlerBackend:
             [(file.name, file_digest(file)) for file in files],
             calls,
             probed.field,
-            asdict(self.identity),
+            self.identity.to_dict(),
             transformers.__version__,
         )
 
@@ -276,7 +283,9 @@ class HandlerBackend:
         return None
 
     def recognise(self, store: Memory, tasks: Sequence[Task]) -> list[str]:
-        return []
+        if self.probed.model is None:
+            return []
+        return on_other_random_numbers(store, self, tasks, main_device(self.probed.model))
 
     def restore(self, task: Task, record: Any) -> Generation:
         return Generation(
@@ -337,7 +346,7 @@ class HandlerBackend:
     def describe(self) -> dict[str, Any]:
         token_ids = {} if self.probed.model is None else own_token_ids(self.probed.model)
         return {
-            "model": asdict(self.identity),
+            "model": self.identity.to_dict(),
             "profile": self.profile.to_dict(),
             "token_ids": token_ids,
             "original": self._original,

@@ -10,9 +10,10 @@ from unittest import mock
 
 import torch
 import transformers
+from torch.nn.attention import sdpa_kernel
 
 from ...serving.checkpoint import as_ids
-from ...serving.jobs import Job, first_new_position, main_device
+from ...serving.jobs import ATTENTION, Job, first_new_position, main_device
 from ...serving.parameters import (
     AROUND_GENERATE,
     LIBRARY,
@@ -25,6 +26,7 @@ from ...serving.parameters import (
     coerce,
 )
 from ...serving.penalties import PENALTIES
+from ...serving.precision import refusing_overflow
 from ...serving.prompts import Prompt
 from . import wrapper
 
@@ -123,7 +125,8 @@ class GenerateCall:
             criteria = [*(keywords.get("stopping_criteria") or ()), _StopAt(start + max_steps)]
             keywords.update(stopping_criteria=transformers.StoppingCriteriaList(criteria), streamer=None)
         try:
-            output = wrapper.run(GENERATE, self.model, (), keywords)
+            with sdpa_kernel(ATTENTION), refusing_overflow(self.model, self.values):
+                output = wrapper.run(GENERATE, self.model, (), keywords)
         except Exception as error:
             self.error = error
             if self.keywords.get("streamer"):

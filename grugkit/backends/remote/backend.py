@@ -8,7 +8,6 @@ import threading
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from dataclasses import asdict
 from typing import Any
 
 from ... import space
@@ -378,7 +377,7 @@ class RemoteBackend:
 
     def describe(self) -> dict[str, Any]:
         return {
-            "model": asdict(self.identity),
+            "model": self.identity.to_dict(),
             "profile": self.profile.to_dict(),
             "token_ids": {},
             "server": self.kind,

@@ -163,6 +163,11 @@ def check(kind: str, settings: Sequence[Setting], profile: Profile) -> list[str]
         reason = server.refuses(translated(kind, setting, profile))
         if reason:
             raise ValueError(f"{server.title} cannot serve {reason}; {remedy}.")
+    if profile.quantize:
+        notes["quantize"] = (
+            f"quantize: {server.title} is not given bitsandbytes' weights, and its own quantisation gives other text. "
+            "Confirm the winner on the server."
+        )
     if profile.stop and profile.think_tags:
         notes["stop"] = (
             f"{server.title} would end a reply at a stop string inside its reasoning, so it is not given the "

@@ -70,7 +70,7 @@ def _read_serving() -> tuple[dict[str, Definition], dict[str, tuple[str, str | N
             start = node.end_lineno or start
             uses = {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}
             if isinstance(node, ast.Import):
-                imports |= {alias.name: (alias.name, None) for alias in node.names}
+                imports |= {alias.name.partition(".")[0]: (alias.name, None) for alias in node.names}
             elif isinstance(node, ast.ImportFrom) and not node.level:
                 imports |= {alias.name: (str(node.module), alias.name) for alias in node.names}
             elif isinstance(node, ast.FunctionDef | ast.ClassDef):

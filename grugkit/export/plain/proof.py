@@ -28,6 +28,9 @@ class Recorder:
     def eval(self) -> "Recorder":
         return self
 
+    def register_forward_hook(self, hook: Any) -> None:
+        """Nothing is computed that could overflow."""
+
     def generate(self, ids: torch.Tensor, attention_mask: torch.Tensor, tokenizer: Any, **keywords: Any) -> Any:
         self.ids = tuple(ids[0].tolist())
         self.keywords = keywords

@@ -80,6 +80,8 @@ def _loading_variables(config: dict[str, Any], profile: Profile, facts: Facts) -
         "adapter": checkpoint.adapter,
         "is_quantised": checkpoint.is_quantised,
         "seq2seq": facts.server.seq2seq,
+        "bfloat16": config["model"]["dtype"] == "bfloat16",
+        "mends_overflow": profile.defaults.get("remove_invalid_values"),
         "gated": bool(profile.weights),
         "token": "",
         "trust": "",
@@ -152,6 +154,11 @@ def _names_to_copy(profile: Profile, variables: dict[str, Any]) -> list[str]:
     constrained = variables["budget"] or variables["schema"]
     splits = variables["reasoning"] or variables["compares_answers"]
     needed_for = {
+        "ATTENTION": True,
+        "sdpa_kernel": True,
+        "refuse_overflow": not variables["mends_overflow"],
+        "supports_bfloat16": variables["bfloat16"],
+        "quantization_config": profile.quantize,
         "clamp": profile.clamps,
         "penalised": variables["penalties"],
         "with_arguments_as_objects": variables["renders_calls"],
