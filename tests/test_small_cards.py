@@ -85,11 +85,12 @@ def test_an_adapter_is_merged_unless_the_weights_are_quantised(wide, quantize, e
 
     lora = peft.LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False)
     peft.get_peft_model(hf.AutoModelForCausalLM.from_pretrained(wide), lora).save_pretrained("adapter")
-    model = gk.load("adapter", PROFILE, device="cpu", quantize=quantize)
+    setting = {"max_new_tokens": 6, "min_new_tokens": 6}
+    model = gk.load("adapter", gk.Profile(defaults=setting), device="cpu", quantize=quantize)
     assert hasattr(model.model.model.layers[0].self_attn.q_proj, "lora_A") == bool(quantize)
     base = quantised(wide, quantize) if quantize else hf.AutoModelForCausalLM.from_pretrained(wide)
-    without = written(base, model, "question 0", max_new_tokens=6)
-    expected = written(peft.PeftModel.from_pretrained(base, "adapter").eval(), model, "question 0", max_new_tokens=6)
+    without = written(base, model, "question 0", **setting)
+    expected = written(peft.PeftModel.from_pretrained(base, "adapter").eval(), model, "question 0", **setting)
     results = sweep(model, examples[:1], holdout=0)
     assert results.outputs["output"].item() == expected != without and results.work["tree"] == 1
     for handler in ("full", "plain"):

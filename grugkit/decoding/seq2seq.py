@@ -136,13 +136,14 @@ class Seq2SeqRows(CacheRows):
         if module is None or len(distinct) == 1:
             return contextlib.nullcontext()
         signature = inspect.signature(type(module).forward)
+        length = "cache_length" if "cache_length" in signature.parameters else "past_key_values_length"  # before 5.27
 
         def embed_each(_: Any, arguments: Any, keywords: Any, embedded: Tensor) -> Tensor:
             given = signature.bind(module, *arguments, **keywords).arguments
             given = {name: value for name, value in given.items() if name not in ("self", "position_ids")}
             rows = positions.to(embedded.device)[:, None, None]
             for position in distinct[:-1]:
-                own = module.forward(**{**given, "past_key_values_length": position})
+                own = module.forward(**{**given, length: position})
                 embedded = torch.where(rows == position, own, embedded)
             return embedded
 

@@ -49,7 +49,7 @@ def test_a_hybrid_that_forgets_its_state_reads_each_prompt_whole_and_says_so():
 
 @pytest.mark.parametrize("kind", ["t5", "bart", "marian", "m2m_100", "mt5"])
 def test_an_encoder_decoder_equals_generate_while_prompts_enter_and_leave(kind, monkeypatch):
-    monkeypatch.setitem(tiny.CONFIGS, kind, tiny.T5 if "t5" in kind else tiny.BART)
+    monkeypatch.setitem(tiny.CONFIGS, kind, {**(tiny.T5 if "t5" in kind else tiny.BART), "decoder_start_token_id": 3})
     rng, server = random.Random(kind), tiny_server(kind, seed=2)
     depths = set()
     advance = Forest.advance
