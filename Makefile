@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-oldest gpu lint lab
+.PHONY: install demo test test-oldest gpu lint lab wheel
 
 install: .venv/installed
 
@@ -39,6 +39,9 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+wheel: install
+	$(BIN)/python -m build --wheel
 
 lab: install
 	$(BIN)/jupyter lab notebooks

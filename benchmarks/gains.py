@@ -18,6 +18,7 @@ DESCRIBE = "Describe this restaurant in one sentence, using every fact.\n\n{inpu
 SOLVE = '{input}\n\nWork it out briefly, and end with "The answer is ...".'
 PLAIN = [{"num_beams": [1, 2, 4]}, {"temperature": [0.5]}]
 CONSENSUS = {"temperature": [0.5], "candidates": [4, 8, 16]}
+GREEDY_SCHEMA = {"json_schema": RATING, "num_beams": [1]}
 VOTING = {"temperature": [0.5], "candidates": [4, 8], "select": ["vote_number"]}
 
 
@@ -34,10 +35,8 @@ class Trial(NamedTuple):
 
 TRIALS = {
     "scitldr": Trial("scitldr", 300, T5, SUMMARIZE, 48, "rouge1", PLAIN, CONSENSUS),
-    "snips": Trial("snips_ratings", 200, SMOL, EXTRACT, 48, "json_fields", PLAIN, {"json_schema": RATING}),
-    "snips-shots": Trial(
-        "snips_ratings", 200, SMOL, EXTRACT, 48, "json_fields", {"shots": [2]}, {"json_schema": RATING}
-    ),
+    "snips": Trial("snips_ratings", 200, SMOL, EXTRACT, 48, "json_fields", PLAIN, GREEDY_SCHEMA),
+    "snips-shots": Trial("snips_ratings", 200, SMOL, EXTRACT, 48, "json_fields", {"shots": [2]}, GREEDY_SCHEMA),
     "e2e": Trial("e2e_restaurants", 160, SMOL, DESCRIBE, 56, "rouge1", PLAIN, CONSENSUS),
     "svamp": Trial("svamp", 160, "ibm-granite/granite-4.0-350m", SOLVE, 112, "number_match", PLAIN[1:], VOTING),
 }

@@ -1,3 +1,4 @@
+import functools
 import gc
 import importlib.util
 import json
@@ -23,6 +24,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # the workers share the cores, and torc
     torch.set_num_threads(1)
 if importlib.util.find_spec("bitsandbytes"):  # before peft does, which would fetch a kernel
     import_bitsandbytes()
+UNPATCHED_ENVIRONMENT = dict(os.environ)
 
 
 def pytest_runtest_setup(item):
@@ -68,19 +70,27 @@ def examples():
     ]
 
 
-def serve_elsewhere(jobs, python_path=None):
-    """The replies to {folder: requests}, from a process that cannot import grugkit."""
-    environment = {**os.environ, "PYTHONPATH": str(python_path or "")}
-    done = subprocess.run(
+@functools.cache
+def _endpoint_process(python_path):
+    """It ends with this process, which closes its stdin."""
+    return subprocess.Popen(
         [sys.executable, ROOT / "tests" / "endpoint_process.py"],
-        input=json.dumps({str(Path(folder).resolve()): requests for folder, requests in jobs.items()}),
-        capture_output=True,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
         text=True,
         cwd=os.sep,
-        env=environment,
+        env={**UNPATCHED_ENVIRONMENT, "PYTHONPATH": str(python_path or "")},
     )
-    assert done.returncode == 0, done.stderr[-3000:]
-    return json.loads(done.stdout.splitlines()[-1])
+
+
+def serve_elsewhere(jobs, python_path=None):
+    """The replies to {folder: requests}, from a process that cannot import grugkit."""
+    process = _endpoint_process(python_path)
+    jobs = {str(Path(folder).resolve()): requests for folder, requests in jobs.items()}
+    print(json.dumps(jobs), file=process.stdin, flush=True)
+    found = json.loads(process.stdout.readline())
+    assert "error" not in found, found["error"][-3000:]
+    return found
 
 
 @pytest.fixture(scope="session")

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import os
 import re
 import subprocess
 import sys
@@ -13,6 +14,7 @@ import nbformat
 import pytest
 from conftest import ROOT
 from jupyter import CHROMIUM, lab
+from jupyter_client import KernelManager
 from nbclient import NotebookClient
 
 import grugkit as gk
@@ -27,17 +29,35 @@ STAND_INS.update({name: stand_in._replace(max_new_tokens=8) for name, stand_in i
 """
 
 
-@pytest.mark.hub
-@pytest.mark.parametrize("file", NOTEBOOKS, ids=lambda file: file.stem)
-def test_a_notebook_runs_at_a_small_size(file, tmp_path, monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # the stand-ins, also on a machine with a large GPU
+def at_a_small_size(file):
     notebook = nbformat.read(file, 4)
     (top,) = [cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", ())]
     top.source += SMALL
-    NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
+    return notebook
+
+
+def run_to_a_verdict(notebook, **options):
+    NotebookClient(notebook, timeout=600, **options).execute()
     answer = notebook.cells[-1].outputs[-1]["data"]["text/html"]
     assert re.search(r"<b>(Better|Unclear|Keep):", answer)
     assert "TqdmWarning" not in nbformat.writes(notebook)
+
+
+@pytest.fixture(scope="session")
+def kernel():
+    """One for all notebooks, since importing takes as long as running one."""
+    manager = KernelManager(client_class="jupyter_client.asynchronous.AsyncKernelClient")
+    manager.start_kernel(env={**os.environ, "CUDA_VISIBLE_DEVICES": ""})  # the stand-ins, also beside a large GPU
+    yield manager
+    manager.shutdown_kernel(now=True)
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("file", NOTEBOOKS[1:], ids=lambda file: file.stem)  # the quickstart runs from a wheel, below
+def test_a_notebook_runs_at_a_small_size(file, kernel, tmp_path):
+    notebook = at_a_small_size(file)
+    notebook.cells.insert(0, nbformat.v4.new_code_cell(f"%reset -f\n%cd {tmp_path}"))
+    run_to_a_verdict(notebook, km=kernel)
 
 
 @pytest.mark.parametrize("file", NOTEBOOKS, ids=lambda file: file.stem)
@@ -125,19 +145,25 @@ def test_links_in_the_docs_lead_somewhere():
 
 
 @pytest.mark.hub
-def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
-    subprocess.run([sys.executable, "-m", "build", "--outdir", "dist", ROOT], check=True, capture_output=True)
+def test_a_bare_notebook_installs_the_wheel_beside_its_torch_and_runs_the_quickstart_and_the_demo(tmp_path):
+    subprocess.run([sys.executable, "-m", "build", "--outdir", ".", ROOT], check=True, capture_output=True)
     venv.create("fresh", with_pip=False)
-    python = tmp_path / "fresh" / "bin" / "python"
-    install = [sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", *Path("dist").glob("*.whl")]
-    subprocess.run(install, check=True, capture_output=True)
     # The dependencies come from this environment. Its editable grugkit does not, as that takes a .pth file of its own.
     (site,) = Path("fresh").glob("lib/*/site-packages")
     (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
-    where = subprocess.run([python, "-c", "import grugkit; print(grugkit.__file__)"], capture_output=True, text=True)
-    assert Path(where.stdout.strip()).is_relative_to(tmp_path)
-    done = subprocess.run([python.with_name("grugkit"), "demo", "--limit", "8"], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert all(
-        Path("grugkit-demo", name).stat().st_size for name in ("table.csv", "ranking.png", "endpoint/handler.py")
-    )
+    manager = KernelManager(client_class="jupyter_client.asynchronous.AsyncKernelClient")
+    manager.kernel_spec.argv[0] = str(tmp_path / "fresh" / "bin" / "python")
+
+    notebook = at_a_small_size(NOTEBOOKS[0])
+    (install,) = re.findall(r"`(%pip install .*?)`", notebook.cells[0].source)
+    demo = "from grugkit.cli import main\nassert main(['demo', '--limit', '8']) == 0"
+    notebook.cells[:0] = map(nbformat.v4.new_code_cell, [install, demo, "import grugkit\nprint(grugkit.__file__)"])
+    try:
+        run_to_a_verdict(notebook, km=manager)
+    finally:
+        manager.shutdown_kernel(now=True)
+    assert Path(notebook.cells[2].outputs[0].text.strip()).is_relative_to(tmp_path)
+    assert [folder.name.split("-")[0] for folder in site.glob("*.dist-info")] == ["grugkit"]
+    assert Path("fresh/bin/grugkit").is_file()
+    for name in ("table.csv", "ranking.png", "endpoint/handler.py"):
+        assert Path("grugkit-demo", name).stat().st_size

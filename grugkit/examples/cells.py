@@ -13,13 +13,14 @@ from .files.json_rows import Written
 from .files.rows import Label, plain_name
 
 TOKEN = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|,\s*dtype=[\w'<>|]+|array\(|[\w.+-]+|\S""")
+WRITTEN_OUT = re.compile(r"[\[{]{1,2}['\"]")  # how a list or dict of texts begins
 
 
 def as_several(value: Any, column: str) -> Any:
     """A cell that holds a written-out list of references, or SQuAD's answers, as that list."""
     if isinstance(value, dict):
         parsed = plain(value)
-    elif isinstance(value, str) and re.match(r"[\[{]{1,2}['\"]", value):
+    elif isinstance(value, str) and WRITTEN_OUT.match(value):
         parsed = literal(value)
     else:
         return value
@@ -85,6 +86,8 @@ def _as_python(text: str) -> str:
 
 def as_references(value: Any) -> list[str]:
     """Any usual way to give references, as a list of texts."""
+    if isinstance(value, str):
+        return [] if is_blank(value) else [str(value)]
     if isinstance(value, np.ndarray):
         value = value.tolist()
     items = value if isinstance(value, list | tuple) else [value]
@@ -108,6 +111,8 @@ def as_reference(message: dict[str, Any]) -> str:
 
 
 def as_text(value: Any) -> str:
+    if isinstance(value, str):
+        return str(value)
     if isinstance(value, Written | Label):
         return value.text
     if isinstance(value, dict | list | bool):
@@ -117,6 +122,8 @@ def as_text(value: Any) -> str:
 
 def plain(value: Any, padded: bool = False) -> Any:
     """Python's own types in place of numpy's, and None for a gap."""
+    if type(value) is str:
+        return value
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, Label):

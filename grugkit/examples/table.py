@@ -1,8 +1,7 @@
 """From rows as a source has them to one table: `id`, `input`, `references` and the other columns."""
 
 import contextlib
-import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import pandas as pd
@@ -17,7 +16,6 @@ from .files.rows import Unreadable, plain_name
 
 REFERENCE_COLUMNS = "reference_columns"  # in a table's attrs: what the user called them
 NOTES = "notes"  # in a table's attrs: what reading it warned of
-ALL_TEXT = json.JSONEncoder(ensure_ascii=False, default=str, skipkeys=True).encode
 
 
 def as_table(rows: list[SourceRow], input: str | None, reference: list[str]) -> pd.DataFrame:
@@ -30,14 +28,9 @@ def as_table(rows: list[SourceRow], input: str | None, reference: list[str]) -> 
     for index, row in enumerate(rows):
         try:
             record = _example(row, index, found)
-            ALL_TEXT(list(record.values())).encode()  # fails on a lone surrogate
+            _check_characters(record.values())
             if str(record["id"]) in places:
                 raise ValueError(f"the id {record['id']!r} is used already, in {places[str(record['id'])]}")
-        except UnicodeEncodeError as error:
-            half = error.object[error.start]
-            raise ValueError(
-                f"{row.place}: {half!r} is half of a character, such as an emoji that was cut; remove it"
-            ) from None
         except ValueError as error:
             raise ValueError(f"{row.place}: {error}") from None
         records.append(record)
@@ -143,6 +136,20 @@ def _notes_on_turns(records: list[dict[str, Any]], found: Roles) -> list[str]:
     return notes
 
 
+def _check_characters(values: Iterable[Any]) -> None:
+    for value in values:
+        if isinstance(value, str):
+            try:
+                value.encode()
+            except UnicodeEncodeError as error:
+                half = value[error.start]
+                raise ValueError(f"{half!r} is half of a character, such as an emoji that was cut; remove it") from None
+        elif isinstance(value, list):
+            _check_characters(value)
+        elif isinstance(value, dict):
+            _check_characters([*value, *value.values()])
+
+
 def _column(values: list[Any]) -> pd.Series:
     """A gap stays None, and does not turn a column's whole numbers into floats."""
     return pd.Series(values, dtype=object if any(value is None for value in values) else None)
@@ -189,7 +196,7 @@ def _example(row: SourceRow, index: int, found: Roles) -> dict[str, Any]:
         if not is_blank(values.get(found.addition)):
             rest[ORIGINAL_INPUT] = as_text(values[found.addition])
             given = f"{given}\n\n{rest[ORIGINAL_INPUT]}"
-    if not is_our_table(list(values)):
+    if rest and not is_our_table(list(values)):
         given = with_added_turns(rest, given)
     if "tools" in found.special:
         rest["tools"] = _tools(plain(values.get(found.special["tools"]), row.padded))

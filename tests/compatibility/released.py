@@ -113,10 +113,18 @@ def length(text, example):
     return len(text)
 
 
+def as_released(table, **options):
+    """Without the columns that no release had."""
+    later = ["prompt_tokens", "precision", "weights_gb"]
+    if "output" in table:
+        later.append("cost")
+    return json.loads(table.drop(columns=later, errors="ignore").to_json(orient="split", **options))
+
+
 def summary(results):
     return {
-        "outputs": json.loads(results.outputs.to_json(orient="split")),
-        "table": json.loads(results.table.to_json(orient="split", double_precision=5)),
+        "outputs": as_released(results.outputs),
+        "table": as_released(results.table, double_precision=5),
         "verdict": results.verdict.sentence,
         "best": results.best,
     }

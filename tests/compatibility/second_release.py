@@ -109,7 +109,7 @@ def comparisons(store):
     comparison = gk.compare({"server": server, "prompts": prompts})
     return {
         "runs": json.loads(gk.runs(store).drop(columns=["finished", "model"]).to_json(double_precision=5)),
-        "table": json.loads(comparison.table.to_json(orient="split", double_precision=5)),
+        "table": released.as_released(comparison.table, double_precision=5),
         "verdict": comparison.verdict.sentence,
         "against": prompts.against(server, margin=1.0).sentence,
         "names": returned_names(prompts, comparison),

@@ -84,9 +84,8 @@ def test_a_version_1_config_loads_whole_and_serves(tmp_path):
 def test_the_second_releases_store_opens_whole_and_resumes_without_generating(which, tmp_path):
     store = shutil.copy(second_release.FIXTURES / "store.sqlite", "s.db")
     opened = second_release.summary(gk.Results.open(store, which))
-    assert {**opened, "verdict": re.sub(r" (It sets|A request decodes) .*?\.(?= |$)", "", opened["verdict"])} == SECOND[
-        which
-    ]
+    opened["verdict"] = re.sub(r" (It sets|A request decodes) .*?\.(?= |$)", "", opened["verdict"])
+    assert opened == SECOND[which]
     with contextlib.closing(sqlite3.connect(store)) as db:
         counts = "SELECT (SELECT count(*) FROM generations), (SELECT count(*) FROM scores), count(*) FROM judged"
         before = db.execute(counts).fetchone()

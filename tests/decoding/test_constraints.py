@@ -87,8 +87,9 @@ def closing_after(budget, server, start, opened):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_budget_equals_generate(kind, opened):
     server = server_for(kind)
-    usual = run(server, make_jobs(server, [f"{TEXTS[1]}!"], [{"min_new_tokens": 4}])[1])[0][0]
-    opening = "{" if opened else server.tokenizer.decode(usual[2])
+    usual = run(server, make_jobs(server, [f"{TEXTS[1]}!"], [{"max_new_tokens": 28}])[1])[0][0]
+    written = [text for text in map(server.tokenizer.decode, usual) if len(text) == 1 and "!" < text < "~"]
+    opening = "{" if opened else written[0]
     server = server_for(kind, think_tags=[opening, "~"], template="{input}" + ("{{" if opened else "!"))
     changes = [{**way, "thinking_budget": budget, "max_new_tokens": 28} for way in WAYS for budget in (0, 3, 9)]
     cases, jobs = make_jobs(server, TEXTS[:3], changes)

@@ -22,37 +22,38 @@ def read_delimited(text: str, names: Collection[str]) -> list[SourceRow]:
     hint = re.match(r'"?sep=(.)"?[,;\t]*\n', text, re.I)
     if hint:
         text = "\n" + text[hint.end() :]
+    stream = io.StringIO(text)
 
     def header_under(separator: str) -> tuple[int, int]:
-        top = list(itertools.islice(_split(text, separator, skipinitialspace=True), HEADER_WITHIN))
+        top = list(itertools.islice(_split(stream, separator, skipinitialspace=True), HEADER_WITHIN))
         return _likeness(_header(top, names), names)
 
     limit = csv.field_size_limit(2**31 - 1)
     try:
         separator = hint[1] if hint else max(SEPARATORS, key=header_under)
-        top = list(itertools.islice(_split(text, separator), HEADER_WITHIN))
+        top = list(itertools.islice(_split(stream, separator), HEADER_WITHIN))
         later_cells = _header(top, names)[1:]
         spaced = bool(later_cells) and all(cell.startswith(" ") for cell in later_cells)
         try:
-            lines = list(_split(text, separator, strict=True, skipinitialspace=spaced))
+            lines = list(_split(stream, separator, strict=True, skipinitialspace=spaced))
         except ValueError:
             if separator != "\t":
                 raise
-            lines = list(_split(text, separator, quoting=csv.QUOTE_NONE))  # many TSV writers never quote
+            lines = list(_split(stream, separator, quoting=csv.QUOTE_NONE))  # many TSV writers never quote
         if separator == "\t":
-            lines = _unless_quotes_join_rows(lines, text, len(later_cells) + 1)
+            lines = _unless_quotes_join_rows(lines, stream, len(later_cells) + 1)
     finally:
         csv.field_size_limit(limit)
     return _rows(lines, names, "line")
 
 
-def _unless_quotes_join_rows(lines: list[Line], text: str, width: int) -> list[Line]:
+def _unless_quotes_join_rows(lines: list[Line], stream: io.StringIO, width: int) -> list[Line]:
     """A quoted cell that runs over whole rows of a TSV file is two sentences that happen to hold a quotation mark."""
     joined = [(number, "".join(cells)) for number, cells in lines]
     spans = [(number, row.count("\n")) for number, row in joined if "\n" in row]
     if not spans or width < 2:
         return lines
-    unquoted = dict(_split(text, "\t", quoting=csv.QUOTE_NONE))
+    unquoted = dict(_split(stream, "\t", quoting=csv.QUOTE_NONE))
     first_line, first_cells = lines[0]
     if unquoted[first_line] != first_cells:  # its writer quotes even the header
         return lines
@@ -66,13 +67,14 @@ def _unless_quotes_join_rows(lines: list[Line], text: str, width: int) -> list[L
     return lines
 
 
-def _split(text: str, separator: str, **dialect: Any) -> Iterator[Line]:
+def _split(stream: io.StringIO, separator: str, **dialect: Any) -> Iterator[Line]:
     """Each row that is not empty, with the line it starts on."""
-    reader = csv.reader(io.StringIO(text), delimiter=separator, **dialect)
+    stream.seek(0)
+    reader = csv.reader(stream, delimiter=separator, **dialect)
     line = 1
     try:
         for cells in reader:
-            if any(cell.strip() for cell in cells):
+            if any(map(str.strip, cells)):
                 yield line, cells
             line = reader.line_num + 1
     except csv.Error as error:
@@ -111,8 +113,8 @@ def _rows(lines: list[Line], names: Collection[str], unit: str) -> list[SourceRo
     for number, cells in lines[at + 1 :]:
         if cells == header_cells:  # files pasted together repeat their header
             continue
-        filled = max(index for index, cell in enumerate(cells) if cell.strip()) + 1
-        if unit == "line" and filled > width:
+        if unit == "line" and any(map(str.strip, cells[width:])):
+            filled = max(index for index, cell in enumerate(cells) if cell.strip()) + 1
             raise ValueError(
                 f"line {number} has {filled} cells and the header has {width}; put text that holds the separator in "
                 "quotes"
