@@ -20,6 +20,7 @@ from unittest import mock
 import pandas as pd
 import shapes
 import torch
+import transformers
 from measuring import Case, Meter, machine, metered, timed_sweep
 
 import grugkit as gk
@@ -82,8 +83,15 @@ def with_the_27b_figures(stack: contextlib.ExitStack, peak: dict[str, float]) ->
         method, slots_used = "step", "reach"
 
     row = STATE + 6 * STATE // 48 + 10 * VOCABULARY  # as the probe counts, for 48 recurrent layers
-    memory = [Memory(USABLE["cuda"] * FREE, TOKEN, row)]
+    figures = Memory(USABLE["cuda"] * FREE, TOKEN, row)
     decode = getattr(pool.Pool, method)
+    real_memory = ProbeResult.memory
+
+    def memory(probed: Any) -> Any:
+        devices = real_memory(probed)
+        if isinstance(devices, list):  # in the two releases
+            return [figures]
+        return dict.fromkeys(devices, figures)
 
     def watched(runner: Any, *arguments: Any) -> Any:
         logits = decode(runner, *arguments)
@@ -92,7 +100,7 @@ def with_the_27b_figures(stack: contextlib.ExitStack, peak: dict[str, float]) ->
         peak["27B: most memory held (GB)"] = max(peak.get("27B: most memory held (GB)", 0), held / 1e9)
         return logits
 
-    stack.enter_context(mock.patch.object(ProbeResult, "memory", lambda _: memory))
+    stack.enter_context(mock.patch.object(ProbeResult, "memory", memory))
     stack.enter_context(mock.patch.object(pool.Pool, method, watched))
 
 
@@ -115,16 +123,43 @@ def calls(count: int) -> dict[str, float]:
     }
 
 
+def sharing() -> dict[str, float]:
+    """A hybrid under a long system prompt, and a T5 whose outputs end at random, after 24 tokens on average."""
+    options = {"metric": length, "holdout": 0, "store": None, "progress": False}
+    system = shapes.examples(1, 600, 600)[0]["input"]
+    profile = gk.Profile(template=system + " {input}", defaults={"max_new_tokens": 8})
+    hybrid = gk.load(shapes.build(shapes.SMALL["Qwen3.5"], "cpu", torch.float32), profile)
+    with metered(hybrid.model) as of_hybrid:
+        gk.sweep(hybrid, shapes.examples(20, 4, 12), [], **options)
+
+    def end(_: Any, arguments: Any, keywords: Any, output: Any) -> None:
+        output.logits[..., shapes.EOS] = torch.where(keywords["decoder_input_ids"] % 24 == 23, 1e3, -1e3)
+
+    config = transformers.T5Config(vocab_size=2048, d_model=32, d_ff=64, num_layers=2, decoder_start_token_id=0)
+    pair = transformers.T5ForConditionalGeneration(config).eval(), shapes.tokenizer(2048)
+    pair[0].register_forward_hook(end, with_kwargs=True)
+    t5 = gk.load(pair, gk.Profile(defaults={"temperature": 5.0, "top_k": 0, "max_new_tokens": 160}))
+    with metered(t5.model) as of_t5:
+        lengths = gk.sweep(t5, shapes.examples(128, 10, 40), [], max_rows=16, **options).outputs["new_tokens"]
+    return {
+        "hybrid: token positions": of_hybrid.positions,
+        "T5: forward calls": of_t5.calls,
+        "T5: mean output": lengths.mean(),
+        "T5: longest output": lengths.max(),
+    }
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("what", nargs="?", choices=("times", "calls"), default="times")
+    parser.add_argument("what", nargs="?", choices=("times", "calls", "sharing"), default="times")
     parser.add_argument("--before", help="a checkout of grugkit to compare with")
     parser.add_argument("--rows", type=int, default=70, help="examples for `calls`")
     parser.add_argument("--here", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.here:
+        measure = {"times": timings, "calls": lambda: calls(args.rows), "sharing": sharing}[args.what]
         with contextlib.redirect_stderr(io.StringIO()):
-            print(json.dumps(timings() if args.what == "times" else calls(args.rows), default=float))
+            print(json.dumps(measure(), default=float))
         return
     columns = {}
     for name, folder in {"now": Path(__file__).parents[1], **({"before": args.before} if args.before else {})}.items():

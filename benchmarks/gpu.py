@@ -8,6 +8,8 @@ docs/performance.md has the method and the figures.
 
 import argparse
 import contextlib
+import importlib.util
+import tempfile
 from collections import defaultdict
 from typing import Any, NamedTuple
 
@@ -21,7 +23,7 @@ from grugkit.decoding import hardware
 from grugkit.decoding.kernels import ATTENTION
 
 MEAN_LENGTH = 48
-ROWS = {"Llama 8B": 64, "Gemma 4 E2B": 64, "Qwen3.5 27B": 16}
+ROWS = {"Llama 8B": 64, "Llama 8B in 4 bits": 16, "Gemma 4 E2B": 64, "Qwen3.5 27B": 16}
 WORKING_GB = 12  # beside the weights
 
 
@@ -58,13 +60,23 @@ def loop(model: Any, prompts: list[str], results: gk.Results, budget: float) -> 
     return Loop(total, sum(map(len, seconds.values())), sum(same), len(same))
 
 
+def load(shape: shapes.Shape, dtype: torch.dtype) -> gk.Model:
+    pair = shapes.build(shape, "cuda" if torch.cuda.is_available() else "cpu", dtype)
+    if not shape.quantize:
+        return gk.load(pair)
+    with tempfile.TemporaryDirectory() as folder:  # weights are quantised as they load
+        for part in pair:
+            part.save_pretrained(folder)
+        del pair
+        hardware.release_memory()
+        return gk.load(folder, dtype=dtype, quantize=shape.quantize)
+
+
 def compare(name: str, shape: shapes.Shape, args: argparse.Namespace) -> None:
-    on_gpu = torch.cuda.is_available()
-    pair = shapes.build(shape, "cuda" if on_gpu else "cpu", torch.float32 if args.small else torch.bfloat16)
-    shapes.end_outputs(pair[0], mean=8 if args.small else MEAN_LENGTH)
     sizes = (2, 16, 32) if args.small else (args.rows or ROWS[name], 120, 360)
     examples, case = gk.read_examples(shapes.examples(*sizes)), Case(name, "", "{input}", REFERENCE)
-    with gk.load(pair) as model:
+    with load(shape, torch.float32 if args.small else torch.bfloat16) as model:
+        shapes.end_outputs(model.model, mean=8 if args.small else MEAN_LENGTH)
         prompts = examples["input"].tolist()
         results, ours = timed_sweep(model, model.model, examples, case)
         lengths = results.outputs["new_tokens"].quantile([0.25, 0.5, 0.75]).astype(int).tolist()
@@ -82,7 +94,7 @@ def compare(name: str, shape: shapes.Shape, args: argparse.Namespace) -> None:
         f"  {theirs.seconds / ours.seconds:.1f}x; {theirs.same} of {theirs.compared} unsampled outputs are equal",
         flush=True,
     )
-    if args.small and theirs.same < theirs.compared:
+    if args.small and not shape.quantize and theirs.same < theirs.compared:
         raise SystemExit("The outputs differ in float32.")
 
 
@@ -102,6 +114,9 @@ def main() -> None:
             continue
         if not args.small and (free := hardware.free_bytes("cuda:0") / 1e9) < shape.gigabytes + WORKING_GB:
             print(f"{name}: left out, as it needs {shape.gigabytes + WORKING_GB} GB and {free:.0f} GB is free")
+            continue
+        if shape.quantize and not importlib.util.find_spec("bitsandbytes"):
+            print(f"{name}: left out, as it needs bitsandbytes")
             continue
         compare(name, shape, args)
         hardware.release_memory()

@@ -20,6 +20,7 @@ class Shape(NamedTuple):
     kind: str
     config: dict[str, Any]
     gigabytes: float  # of weights in 16 bits
+    quantize: str | None = None
 
 
 def sizes(vocabulary: int, hidden: int, inner: int, layers: int, heads: int, key_heads: int, **more: Any) -> dict:
@@ -60,10 +61,12 @@ REAL = {
     ),
     "Qwen3.5 27B": Shape("qwen3_5_text", sizes(248_320, 5120, 17_408, 64, 24, 4, **hybrid(64, 128, 16, 48)), 54),
 }
+REAL["Llama 8B in 4 bits"] = REAL["Llama 8B"]._replace(quantize="4bit")
 SMALL = {
     "Llama": Shape("llama", sizes(2048, 32, 64, 2, 4, 2), 0),
     "Gemma 4": Shape("gemma4_text", sizes(2048, 32, 32, 10, 2, 1, **gemma(10, 5, 16, 8, 8, 2048)), 0),
     "Qwen3.5": Shape("qwen3_5_text", sizes(2048, 32, 64, 4, 4, 2, **hybrid(4, 8, 2, 4)), 0),
+    "Llama in 4 bits": Shape("llama", sizes(2048, 64, 64, 1, 4, 2), 0, "4bit"),
 }
 
 

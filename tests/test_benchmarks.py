@@ -11,7 +11,9 @@ def test_the_gpu_benchmark_runs_small_and_without_a_network(monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     command = [sys.executable, ROOT / "benchmarks" / "gpu.py", "--small", "--budget", "0"]
     done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 0 and done.stdout.count("12 of 12 unsampled outputs are equal") == 3, done.stderr[-2000:]
+    assert done.returncode == 0, done.stderr[-2000:]
+    in_float32, in_4_bits = done.stdout.split("Llama in 4 bits")
+    assert in_float32.count("12 of 12 unsampled outputs are equal") == 3 and "of 12 unsampled" in in_4_bits
 
 
 def test_with_a_27b_hybrids_memory_figures_several_prompts_share_each_call():
