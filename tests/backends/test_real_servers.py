@@ -75,6 +75,13 @@ def test_reasoning_that_the_prompt_opened_is_never_scored(server, examples, chan
     assert "stop" not in asked(server)[0]
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_under_a_budget_of_nothing_a_reply_that_is_cut_off_is_the_answer(server, examples):
+    model = connect(server, profile=THINKS)
+    server.rewrite = replying({"content": "It is"}, "length")
+    assert model.generate("Hi", thinking_budget=0) == "It is" and model.generate("Hi") == ""
+
+
 @pytest.mark.parametrize("kind", ["vllm", "openai"])
 @pytest.mark.parametrize(
     ("space", "stop", "message"),

@@ -357,7 +357,7 @@ class RemoteBackend:
 
     def restore(self, task: Task, record: Any) -> Generation:
         starts_in_reasoning = False
-        if self.profile.think_tags:
+        if self.profile.think_tags and task.setting.get("thinking_budget") != 0:  # a server omits empty reasoning
             starts_in_reasoning = bodies.may_start_in_reasoning(self._post(task), self._profile_for(task))
         text, think_cut_off = bodies.answer_in(record, self.profile, starts_in_reasoning)
         think = bodies.reasoning_in(record, self.profile, think_cut_off)
