@@ -19,6 +19,7 @@ from measuring import REFERENCE, Case, machine, now, plain_loop, settings_of, ti
 from torch.nn.attention import sdpa_kernel
 
 import grugkit as gk
+from grugkit.backends.tokens import AS_SERVED
 from grugkit.decoding import hardware
 from grugkit.decoding.kernels import ATTENTION
 
@@ -82,7 +83,7 @@ def compare(name: str, shape: shapes.Shape, args: argparse.Namespace) -> None:
         lengths = results.outputs["new_tokens"].quantile([0.25, 0.5, 0.75]).astype(int).tolist()
         print(f"{name}: {len(results.table)} settings on {len(examples)} prompts; quartiles of new tokens {lengths}")
         print(f"  grugkit   {ours}; out of memory {results.work['retries']} times", flush=True)
-        if results.work["generate"]:
+        if results.work["reasons"].keys() - {AS_SERVED}:  # the verdict replays a few generations
             raise SystemExit(f"Some settings left the tree: {results.work['reasons']}")
         if args.alone:
             return

@@ -33,6 +33,8 @@ def at_a_small_size(file):
     notebook = nbformat.read(file, 4)
     (top,) = [cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", ())]
     top.source += SMALL
+    if file.stem == "11_json":
+        top.source += "SIZE = 10"  # half are held out, and its shots take two more
     return notebook
 
 

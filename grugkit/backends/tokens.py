@@ -51,8 +51,9 @@ def on_other_random_numbers(store: Memory, backend: Backend, tasks: Sequence[Tas
     others = [
         each["device"] for each in store.probe_answers(backend.fingerprint()) if each["numbers"] != here["numbers"]
     ]
+    reused = store.generations(map(backend.key, sampled))  # before writing, so that a damaged store is left alone
     store.add_probe_answer(backend.fingerprint(), here)
-    if not others or not store.generations(map(backend.key, sampled)):
+    if not others or not reused:
         return []
     return [
         f"The store holds samples that were drawn on {others[0]}, whose random numbers differ from those of "

@@ -35,7 +35,7 @@ from .scheduler import Scheduler
 from .searches import Finished
 from .tree import NO_TOKEN
 
-MAX_ROWS = {"cuda": 4096, "mps": 512, "cpu": 1024}  # more would only take memory
+MAX_ROWS = {"cuda": 4096, "mps": 512, "cpu": 768}  # more would only take memory
 MIN_STEPS_TO_PACK = 16  # reordering the weights for oneDNN pays off after this many steps
 
 

@@ -15,6 +15,8 @@ from . import hardware
 
 SMALLEST_FOR_ONEDNN = 1 << 16  # weights in a layer
 PACKED_SHARE = 1 / 8  # the most of the free memory that packed weights may take
+# Outside these, MKL is about as fast there or faster, and oneDNN holds memory for every shape that it has seen.
+ROWS_FOR_ONEDNN_ON_INTEL = range(8, 48)
 
 
 class Kernels:
@@ -26,6 +28,9 @@ class Kernels:
         if not torch.backends.mkldnn.is_available() or platform.machine().lower() not in ("x86_64", "amd64"):
             return
         layers = [layer for layer in model.modules() if _suits_onednn(layer)]
+        if _is_intel():  # where packing gains too little for its memory
+            self.forwards = {layer: functools.partial(_linear_on_intel, layer.weight, layer.bias) for layer in layers}
+            return
         size = sum(layer.weight.nbytes for layer in layers)
         pack = pack and 0 < size < PACKED_SHARE * hardware.free_bytes("cpu")
         for layer in layers:
@@ -46,6 +51,12 @@ class Kernels:
                 vars(layer).pop("forward", None)
 
 
+def _is_intel() -> bool:
+    if not hasattr(torch.cpu, "get_capabilities"):  # an older torch
+        return False
+    return "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
+
+
 def _suits_onednn(layer: torch.nn.Module) -> bool:
     if type(layer) is not torch.nn.Linear or "forward" in vars(layer) or type(layer.weight) is not torch.nn.Parameter:
         return False
@@ -54,3 +65,9 @@ def _suits_onednn(layer: torch.nn.Module) -> bool:
 
 def _linear(weight: Tensor, bias: Tensor | None, input: Tensor) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise.default(input, weight, bias, "none", [], "")
+
+
+def _linear_on_intel(weight: Tensor, bias: Tensor | None, input: Tensor) -> Tensor:
+    if input.numel() // input.shape[-1] in ROWS_FOR_ONEDNN_ON_INTEL:
+        return _linear(weight, bias, input)
+    return torch.nn.functional.linear(input, weight, bias)

@@ -131,10 +131,12 @@ def test_a_wide_tree_costs_attention_in_step_with_its_rows(monkeypatch):
     assert scores[1] < 15 * scores[0]
 
 
-def test_onednn_multiplies_as_torch_does_and_leaves_the_model_as_it_was():
+@pytest.mark.parametrize("is_intel", [True, False])
+def test_onednn_multiplies_as_torch_does_and_leaves_the_model_as_it_was(is_intel, monkeypatch):
+    monkeypatch.setattr("grugkit.decoding.kernels._is_intel", lambda: is_intel)
     rng, server = random.Random(0), tiny_server("qwen2", hidden_size=256, intermediate_size=256, initializer_range=0.08)
     with torch.profiler.profile() as profile:
-        run(server, make_jobs(server, ["Hi"], [{"max_new_tokens": 2}])[1])
+        run(server, make_jobs(server, ["Hi there"], [{"max_new_tokens": 2}])[1])
     if not any("mkldnn" in event.key for event in profile.key_averages()):
         pytest.skip("this processor or build of torch has no oneDNN")
     check(server, TEXTS[:3], [random_changes(rng) for _ in range(6)])

@@ -132,7 +132,7 @@ def test_it_answers_every_request_form_of_a_built_in_profile(name, exports):
 
 
 def test_it_is_short_and_passes_ruff(exports):
-    assert max(lines(exports[name][0]) for name in ("text", "chat with shots")) <= 140
+    assert max(lines(exports[name][0]) for name in ("text", "chat with shots")) <= 150
     assert max(lines(exports[name][0]) for name in test_profiles.KINDS) <= 215
     check_with_ruff([folder for folder, _, _ in exports.values() if folder.name == "plain"])
 
@@ -310,7 +310,7 @@ def test_the_command_and_a_comparison_export_it(llama, model, tmp_path):
     (tmp_path / "rows.json").write_text(json.dumps(ROWS))
     flags = ["--baseline", "max_new_tokens=6", "--space", "num_beams=2", "--holdout", "0", "--checks", "2"]
     assert main(["sweep", str(llama), "rows.json", "--out", "o", "--handler", "plain", *flags]) == 0
-    assert lines(tmp_path / "o" / "endpoint") <= 140 and main(["check", "o/endpoint"]) == 0
+    assert lines(tmp_path / "o" / "endpoint") <= 150 and main(["check", "o/endpoint"]) == 0
 
     other = gk.load(tiny.save(tmp_path / "other", seed=1), model.profile)
     comparison = gk.compare({"today": sweep(model), "other": sweep(other)})

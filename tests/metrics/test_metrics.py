@@ -75,8 +75,9 @@ def test_values_worked_out_by_hand(prediction, reference, metric, value):
 
 
 @pytest.mark.filterwarnings("ignore:The column")
-@pytest.mark.parametrize(
-    "metric", [n for n in BUILT_IN if "stock" not in n and n not in ("choice_match", "repetition")]
+@pytest.mark.parametrize(  # corpus scores are sacrebleu's own, which does not compose them
+    "metric",
+    [n for n in BUILT_IN if "stock" not in n and "corpus" not in n and n not in ("choice_match", "repetition")],
 )
 def test_composed_and_decomposed_letters_are_equal(metric):
     text, full = '{"name": "café", "arguments": {"thé": 2}}', 100 if metric.startswith("sentence") else 1
