@@ -1,6 +1,6 @@
 """grugkit beside one batched `generate` call per setting, in one run, with the outputs compared.
 
-    python benchmarks/speed.py reference --rows 8 --data FOLDER
+    python benchmarks/speed.py reference --rows 16 --data FOLDER
 
 FOLDER holds scitldr.jsonl, gsm8k.jsonl and snips_ratings.jsonl. Any file that `read_examples` takes will do in its
 place. Use an idle machine. docs/performance.md has the method and the figures.
