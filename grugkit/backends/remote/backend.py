@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import json
 import os
 import threading
 from collections import deque
@@ -160,9 +159,8 @@ class RemoteBackend:
         self, settings: Sequence[Setting], axes: Sequence[str], stated: Collection[str] = ()
     ) -> list[str]:
         notes = self._check(settings)
-        if self.kind == "openai":
-            self._try_extremes(settings)
-        self._try_schemas(settings)
+        for what, setting in probing.doubtful(self.kind, settings, self.profile):
+            self._try_one_token(setting, what)
         if any("select" in setting for setting in settings):
             notes.append(
                 "The server is asked for each of the candidates, and grugkit chooses among them. No server does that, "
@@ -178,7 +176,7 @@ class RemoteBackend:
         notes += [
             f"The server seems to ignore {name}: probe requests with extreme values did not show its effect. Settings "
             "that differ only in it may differ only by chance."
-            for name in dict.fromkeys([*swept, *_constraints_in(settings)])
+            for name in dict.fromkeys([*swept, *probing.constraints_in(settings)])
             if probing.ignores(name, self._probe)
         ]
         told = {*self.profile.defaults, *self.profile.locked, *stated}
@@ -191,20 +189,6 @@ class RemoteBackend:
         if self.builds_prompts and self.profile.chat_template:
             notes.append("The server applies its own chat template, and not the profile's; start it with that one.")
         return notes
-
-    def _try_extremes(self, settings: Sequence[Setting]) -> None:
-        """Only the server knows whether it has OpenAI's limits, so it is asked for one token beyond each."""
-        beyond = {servers.beyond_openai(servers.translated(self.kind, each, self.profile)): each for each in settings}
-        for reason, setting in beyond.items():
-            if reason:
-                self._try_one_token(setting, reason)
-
-    def _try_schemas(self, settings: Sequence[Setting]) -> None:
-        """Each server has its own idea of which schemas it can compile."""
-        with_schema = [setting for setting in settings if setting.get("json_schema") is not None]
-        by_schema = {json.dumps(setting["json_schema"]): setting for setting in with_schema}
-        for schema, setting in by_schema.items():
-            self._try_one_token(setting, f"the json_schema {schema:.80}")
 
     def _try_one_token(self, setting: Setting, what: str) -> None:
         task = Task(self._probe_example(), space.decoding_of(setting) | {"max_new_tokens": 1})
@@ -357,8 +341,8 @@ class RemoteBackend:
 
     def restore(self, task: Task, record: Any) -> Generation:
         starts_in_reasoning = False
-        if self.profile.think_tags and task.setting.get("thinking_budget") != 0:  # a server omits empty reasoning
-            starts_in_reasoning = bodies.may_start_in_reasoning(self._post(task), self._profile_for(task))
+        if self.profile.think_tags:
+            starts_in_reasoning = bodies.may_start_in_reasoning(self._post(task), self._profile_for(task), task.setting)
         text, think_cut_off = bodies.answer_in(record, self.profile, starts_in_reasoning)
         think = bodies.reasoning_in(record, self.profile, think_cut_off)
         return Generation(
@@ -391,11 +375,6 @@ class RemoteBackend:
 
     def serving(self, defaults: Setting) -> Callable[[dict[str, Any]], Any]:
         return lambda request: [self._connection.send(post, self.profile) for post in request["posts"]]
-
-
-def _constraints_in(settings: Sequence[Setting]) -> list[str]:
-    """These are probed even where they do not vary, since only some routes of some servers know them."""
-    return [name for name in ("thinking_budget", "json_schema") if any(s.get(name) is not None for s in settings)]
 
 
 def _with_example(error: BaseException, task: Task) -> BaseException:

@@ -168,9 +168,11 @@ def from_handler(reply: Any, profile: Profile, field: str | None) -> Record:
     return _record(text, "unknown", item.get(keys.get("new_tokens")))
 
 
-def may_start_in_reasoning(post: Post, profile: Profile) -> bool:
+def may_start_in_reasoning(post: Post, profile: Profile, setting: Setting) -> bool:
     """Whether the prompt may end in the opening tag. A server's chat template cannot be seen, and most such do."""
     if not profile.think_tags or not post.path:
+        return False
+    if setting.get("thinking_budget") == 0:  # the server closes the reasoning at once, and leaves it out
         return False
     opening = profile.think_tags[0].strip()
     if "prompt" in post.body:

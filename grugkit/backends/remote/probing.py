@@ -1,8 +1,11 @@
 """Whether a server really applies a parameter. Most pass over a field that they do not know without a word."""
 
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Sequence
 
 from ...serving.parameters import Setting
+from ...serving.profile import Profile
+from . import servers
 from .client import REFUSED, ServerError
 
 PROMPT = "Go on with this list, word for word: red blue red blue red blue red blue"
@@ -27,6 +30,23 @@ CHANGES: dict[str, Setting] = {
 OPPOSITES = {name: ({name: -2.0}, {name: 2.0}) for name in ("presence_penalty", "frequency_penalty")}
 # A value that leaves a hot sample no choice but the greedy text.
 COLLAPSES = {"top_k": 1, "top_p": 0.001, "min_p": 1.0}
+
+
+def doubtful(kind: str, settings: Sequence[Setting], profile: Profile) -> list[tuple[str, Setting]]:
+    """What only the server can say it takes, each with a setting to try: OpenAI's limits, and every schema."""
+    beyond = {}
+    if kind == "openai":
+        beyond = {servers.beyond_openai(servers.translated(kind, each, profile)): each for each in settings}
+    trials = [(reason, setting) for reason, setting in beyond.items() if reason]
+    with_schema = [setting for setting in settings if setting.get("json_schema") is not None]
+    by_schema = {json.dumps(setting["json_schema"]): setting for setting in with_schema}
+    trials += [(f"the json_schema {schema:.80}", setting) for schema, setting in by_schema.items()]
+    return trials
+
+
+def constraints_in(settings: Sequence[Setting]) -> list[str]:
+    """These are probed even where they do not vary, since only some routes of some servers know them."""
+    return [name for name in ("thinking_budget", "json_schema") if any(s.get(name) is not None for s in settings)]
 
 
 def ignores(name: str, ask: Callable[[Setting], str]) -> bool:
