@@ -158,14 +158,14 @@ def test_a_bare_notebook_installs_the_wheel_beside_its_torch_and_runs_the_quicks
 
     notebook = at_a_small_size(NOTEBOOKS[0])
     (install,) = re.findall(r"`(%pip install .*?)`", notebook.cells[0].source)
-    demo = "from grugkit.cli import main\nassert main(['demo', '--limit', '8']) == 0"
-    notebook.cells[:0] = map(nbformat.v4.new_code_cell, [install, demo, "import grugkit\nprint(grugkit.__file__)"])
+    notebook.cells[:0] = map(nbformat.v4.new_code_cell, [install, "import grugkit\nprint(grugkit.__file__)"])
     try:
         run_to_a_verdict(notebook, km=manager)
     finally:
         manager.shutdown_kernel(now=True)
-    assert Path(notebook.cells[2].outputs[0].text.strip()).is_relative_to(tmp_path)
+    assert Path(notebook.cells[1].outputs[0].text.strip()).is_relative_to(tmp_path)
     assert [folder.name.split("-")[0] for folder in site.glob("*.dist-info")] == ["grugkit"]
-    assert Path("fresh/bin/grugkit").is_file()
+    done = subprocess.run(["fresh/bin/grugkit", "demo", "--limit", "8"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
     for name in ("table.csv", "ranking.png", "endpoint/handler.py"):
         assert Path("grugkit-demo", name).stat().st_size
