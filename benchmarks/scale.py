@@ -23,7 +23,7 @@ import grugkit as gk
 from grugkit.evidence.run import Run
 from grugkit.evidence.scores import MetricSpec
 from grugkit.examples.splits import split
-from grugkit.handler import Resolver
+from grugkit.profiles.resolver import Resolver
 
 
 def timed(work: Callable[[], Any]) -> tuple[Any, float]:

@@ -13,8 +13,8 @@ _MODULES = {
     "audit": "backends.own_handler.auditing",
     "Range": "space",
     "Model": "model",
-    "Profile": "profiles",
-    "PROFILES": "profiles",
+    "Profile": "profiles.profile",
+    "PROFILES": "builtin_profiles",
     "read_examples": "examples.reading",
     "score": "metrics",
     "Metric": "metrics",
@@ -45,11 +45,12 @@ __all__ = [
 
 if TYPE_CHECKING:
     from .backends.own_handler.auditing import audit
+    from .builtin_profiles import PROFILES
     from .comparisons import compare, runs
     from .examples.reading import read_examples
     from .metrics import Metric, score
     from .model import Model, connect, judge, load, load_handler
-    from .profiles import PROFILES, Profile
+    from .profiles.profile import Profile
     from .results import Results
     from .space import Range
     from .sweeps import sweep

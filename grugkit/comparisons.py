@@ -9,12 +9,12 @@ import pandas as pd
 
 from .common.markup import TextFrame
 from .display import views
-from .evidence import across, comparing
+from .evidence import between_runs, run_verdict
 from .evidence.run import Run, SettingLike
 from .evidence.verdict import Verdict
 from .export import writing
 from .results import Results
-from .serving.parameters import Setting
+from .serving.core import Setting
 from .tuning.store import DEFAULT_PATH, Store
 
 if TYPE_CHECKING:
@@ -29,7 +29,9 @@ class Comparison:
     def __init__(self, runs: Mapping[str, Results]) -> None:
         first = next(iter(runs.values()))
         self._results = dict(runs)
-        self._run, self._origins = across.compare({name: each._run for name, each in runs.items()}, first._rescore)
+        self._run, self._origins = between_runs.compare(
+            {name: each._run for name, each in runs.items()}, first._rescore
+        )
 
     @property
     def table(self) -> pd.DataFrame:
@@ -44,7 +46,7 @@ class Comparison:
     @property
     def verdict(self) -> Verdict:
         """Whether the best setting of all the runs beats the first run's baseline beyond luck."""
-        return comparing.verdict_on(self._run, self._run.best)
+        return run_verdict.verdict_on(self._run, self._run.best)
 
     def plot(self, kind: str = "ranking", *, metric: str | None = None) -> "Figure":
         """A figure, as `Results.plot` draws it."""
@@ -57,7 +59,7 @@ class Comparison:
         folder: str | os.PathLike,
         *,
         setting: SettingLike | None = None,
-        handler: str = "full",
+        handler: str = "plain",
         generation_config: bool = False,
         checks: int = 0,
         overwrite: bool = False,
@@ -74,18 +76,8 @@ class Comparison:
         decision = writing.Decision.of(self._run, chosen)
         name, number = self._origins[self._run.include(decision.setting)]
         results = self._results[name]
-        return writing.export(
-            results._run,
-            results._backend,
-            Path(folder),
-            results.setting(number),
-            decision,
-            handler=handler,
-            generation_config=generation_config,
-            checks=checks,
-            overwrite=overwrite,
-            target=target,
-        )
+        options = writing.ExportOptions(handler, generation_config, checks, overwrite, target)
+        return writing.export(results._run, results._backend, Path(folder), results.setting(number), decision, options)
 
     def __repr__(self) -> str:
         return views.as_text(self._run, self.verdict)
@@ -117,10 +109,10 @@ def runs(store: str | os.PathLike = DEFAULT_PATH) -> pd.DataFrame:
 
 
 def _row(run: Run) -> dict[str, Any]:
-    verdict = comparing.verdict_on(run, run.best)
+    verdict = run_verdict.verdict_on(run, run.best)
     return {
         "number": run.number,
-        "name": run.options["name"],
+        "name": run.options.name,
         "finished": pd.Timestamp(str(run.finished), tz="UTC"),
         "model": run.model_label,
         "metric": verdict.metric,

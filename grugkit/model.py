@@ -5,21 +5,29 @@ from typing import Any, Self
 
 import torch
 
+from .backends import forms
+from .backends.backend import Backend
+from .backends.description import HANDLER
 from .backends.local import loading
 from .backends.local.backend import LocalBackend
-from .backends.own_handler import backend as own_handler
+from .backends.own_handler.backend import HandlerBackend
+from .backends.own_handler.probing import ProbedHandler
 from .backends.prompts import as_input
-from .backends.protocol import ModelBackend
+from .backends.remote import servers
+from .backends.remote.client import Client
+from .backends.remote.endpoint import EndpointBackend
+from .backends.remote.server import ServerBackend
+from .builtin_profiles import as_profile
+from .common.messages import check_choice, say
 from .display.exploration import Exploration
 from .metrics import Metric
 from .metrics.builtins import Definition
-from .profiles import as_profile
-from .serving.profile import Profile
+from .profiles.profile import Profile
 from .space import Space
 from .tuning import exploring
 from .tuning.judging import ModelJudge
 
-FROM_BACKEND = ("identity", "profile", "resolver", "model", "tokenizer", "server", "handler")
+FROM_BACKEND = ("identity", "profile", "resolver", "model", "tokenizer", "handler")
 
 
 class Model:
@@ -29,7 +37,7 @@ class Model:
     After `gk.load`, `model.model` and `model.tokenizer` are the objects of transformers.
     """
 
-    def __init__(self, backend: ModelBackend) -> None:
+    def __init__(self, backend: Backend) -> None:
         self.backend = backend
 
     def generate(self, input: Any, *, seed: int | None = None, **parameters: Any) -> str:
@@ -50,12 +58,12 @@ class Model:
         return Exploration(*exploring.explore(self.backend, as_input(input), space, seed))
 
     def prompt(self, input: Any) -> str:
-        """The exact text that the model would read for this input. A long input is shortened as the handler would."""
+        """The exact text that the model would read for this input. It is shortened if the handler's would be."""
         return self.backend.prompt(as_input(input))
 
     def with_profile(self, profile: Profile | str | os.PathLike | None) -> "Model":
         """The same weights under another profile. Closing either model closes both."""
-        return Model(self.backend.with_profile(profile))
+        return Model(self.backend.with_profile(as_profile(profile)))
 
     def close(self) -> None:
         """Free the weights. Results made with this model stay readable and can be exported."""
@@ -116,7 +124,11 @@ def load_handler(folder: str | os.PathLike, *, form: Any = None, field: str | No
     `form` is its request body with placeholders, such as `{"inputs": {"text": "{input}"}}`, and `field` is the key
     of its reply that holds the text. Both are detected where they are usual.
     """
-    return Model(own_handler.load_handler(folder, form, field))
+    probed = ProbedHandler(folder, form, field)
+    backend = HandlerBackend(probed)
+    reply = forms.spell(probed.field)
+    say(f"Loaded the handler in {backend.identity.label}. It takes {probed.form}, and its text is {reply}.")
+    return Model(backend)
 
 
 def connect(
@@ -151,21 +163,20 @@ def connect(
         form: A handler's request body with placeholders, if it is not `{"inputs": ...}`; as for `gk.load_handler`.
         same_model: Resume from the store even though the server's answer to the prompt that identifies it has changed.
     """
-    from .backends.remote import backend as remote
-
-    backend = remote.connect(
-        url,
-        kind,
-        model,
-        profile,
-        form=form,
-        field=field,
-        token=token,
-        concurrency=concurrency,
-        timeout=timeout,
-        retries=retries,
-        same_model=same_model,
-    )
+    check_choice("kind", kind, servers.KINDS)
+    if (field or form is not None) and kind != HANDLER:
+        raise ValueError("form= and field= describe a handler's request and reply, so they need kind='handler'")
+    profile = as_profile(profile)
+    client = Client(url, token, servers.token_variables(kind), timeout, retries, concurrency, same_model)
+    backend: Backend
+    if kind == HANDLER:
+        backend = EndpointBackend(client, model, profile, form, field)
+    else:
+        backend = ServerBackend(client, kind, model, profile)
+    if client.token_source:
+        say(f"Connected to {backend.identity.label}, with the token in {client.token_source}.")
+    else:
+        say(f"Connected to {backend.identity.label}.")
     return Model(backend)
 
 

@@ -4,18 +4,18 @@ import os
 import weakref
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from .backends.protocol import ModelBackend
+from .backends.backend import Backend
 from .common.markup import TextFrame, write_sheet
 from .display import views
-from .evidence import across, comparing, pairs
+from .evidence import between_runs, run_verdict, side_by_side
 from .evidence.run import BASELINE, Run, SettingLike
 from .evidence.verdict import Verdict
 from .export import live, writing
-from .serving.parameters import Setting
+from .serving.core import Setting
 from .tuning import rescoring
 from .tuning.confirming import confirm, save
 from .tuning.evaluator import Evaluator
@@ -35,12 +35,11 @@ class Results:
     method takes a setting, give a dict of parameters, a row of `table`, or a number from its `setting` column.
     """
 
-    def __init__(self, run: Run, bench: Evaluator | None = None, number: int | None = None) -> None:
+    def __init__(self, run: Run, store: Store, evaluator: Evaluator | None = None) -> None:
         self._run = run
-        self._evaluator = bench  # None if the run was reopened without its model
-        self._store = bench.store if bench else Store(None)
+        self._store = store
+        self._evaluator = evaluator  # None if the run was reopened without its model
         self._browsers: weakref.WeakSet[Browser] = weakref.WeakSet()
-        run.number = number or run.number
 
     @property
     def number(self) -> int | None:
@@ -55,9 +54,7 @@ class Results:
                 f"the first argument is the store's path; to open run {store}, use Results.open(run={store})"
             )
         opened = Store(store, create=False)
-        results = cls(Run.from_record(*opened.run(run)))
-        results._store = opened
-        return results
+        return cls(Run.from_record(*opened.run(run)), opened)
 
     @property
     def table(self) -> pd.DataFrame:
@@ -94,7 +91,7 @@ class Results:
     @property
     def verdict(self) -> Verdict:
         """Whether the best setting beats the baseline beyond luck."""
-        return comparing.verdict_on(self._run, self._run.best)
+        return run_verdict.verdict_on(self._run, self._run.best)
 
     @property
     def notes(self) -> list[str]:
@@ -121,7 +118,7 @@ class Results:
             self._confirm_here(chosen)
         for browser in self._browsers:
             browser.refresh()
-        return comparing.verdict_on(self._run, self._run.include(chosen))
+        return run_verdict.verdict_on(self._run, self._run.include(chosen))
 
     def _confirm_here(self, setting: Setting) -> None:
         run = self._run
@@ -145,12 +142,11 @@ class Results:
             if not hasattr(model, "backend"):
                 raise TypeError(f"model must come from gk.load, gk.load_handler or gk.connect, got {model!r:.80}")
             backend = rescoring.backend_for(self._run, model.backend)
-        elif self._evaluator and not self._backend("rescoring").is_closed:
+        elif self._evaluator and not self._evaluator.backend.is_closed:
             backend = self._evaluator.backend
         progress = self._evaluator.progress if self._evaluator else True
-        results = Results(*rescoring.rescore(self._run, metric, self._store, backend, progress))
-        results._store = self._store
-        return results
+        run, evaluator = rescoring.rescore(self._run, metric, self._store, backend, progress)
+        return Results(run, self._store, evaluator)
 
     def against(self, other: "Results", margin: float = 0.0) -> Verdict:
         """This run's best setting against the other's, paired on the examples that both held out.
@@ -159,7 +155,7 @@ class Results:
         """
         if not isinstance(other, Results):
             raise TypeError(f"against takes the Results of another sweep, got a {type(other).__name__}")
-        return across.against(self._run, other._run, self._rescore, margin)
+        return between_runs.against(self._run, other._run, self._rescore, margin)
 
     def cheapest(self, margin: float) -> Setting:
         """The setting of lowest `cost` whose tuning score is within `margin` of the best, in the metric's units."""
@@ -184,7 +180,7 @@ class Results:
         name = "winner" if setting is None else "chosen"
         if isinstance(columns, str):
             columns = [columns]
-        return pairs.side_by_side(self._run, self._number(setting), name, n, columns)
+        return side_by_side.side_by_side(self._run, self._number(setting), name, n, columns)
 
     def browse(self, setting: SettingLike | None = None) -> "Browser":
         """A notebook widget for reading two settings' outputs: at first the baseline's and the winner's."""
@@ -199,7 +195,7 @@ class Results:
 
     def slices(self, by: str, *, setting: SettingLike | None = None, side: str | None = None) -> pd.DataFrame:
         """The winner's gain for each value of a column, or by "input_length". Held-out, unless `side="tuning"`."""
-        return pairs.slices(self._run, by, self._number(setting), side, self._run.metrics[0])
+        return side_by_side.slices(self._run, by, self._number(setting), side, self._run.metrics[0])
 
     def plot(
         self,
@@ -242,37 +238,27 @@ class Results:
         folder: str | os.PathLike,
         *,
         setting: SettingLike | None = None,
-        handler: str = "full",
+        handler: str = "plain",
         generation_config: bool = False,
         checks: int = 0,
         overwrite: bool = False,
         target: str | None = None,
     ) -> Path:
-        """Write `handler.py`, `handler_config.json` and `requirements.txt`, which serve the tuned setting.
+        """Write `handler.py`, its config and its requirements, which serve the tuned setting, and `TUNING.md`.
 
         Args:
             folder: Where to write them. It may be your model's own folder.
             setting: What to serve. None follows the verdict: the winner if it is better, or else the baseline.
-            handler: "plain" writes a short handler for this one profile, and `TUNING.md` for the pull request.
-                "full" writes the general one, which also shortens long inputs and takes every parameter.
+            handler: "plain" holds the parts that this profile and setting need. "full" holds every part, for callers
+                who switch features on by request.
             generation_config: Also write `generation_config.json`.
             checks: Save this many of your inputs with their replies, for `grugkit check` to replay.
             overwrite: Allow replacing files that grugkit did not write.
             target: "handler", "vllm", "llama.cpp" or "ollama". None takes the sweep's.
         """
         decision = writing.Decision.of(self._run, None if setting is None else self.setting(setting))
-        return writing.export(
-            self._run,
-            self._backend,
-            Path(folder),
-            decision.setting,
-            decision,
-            handler=handler,
-            generation_config=generation_config,
-            checks=checks,
-            overwrite=overwrite,
-            target=target,
-        )
+        options = writing.ExportOptions(handler, generation_config, checks, overwrite, target)
+        return writing.export(self._run, self._backend, Path(folder), decision.setting, decision, options)
 
     def setting(self, choice: SettingLike) -> Setting:
         """The complete setting for a row of `table`, its number, or some parameters laid over the baseline."""
@@ -292,11 +278,11 @@ class Results:
             )
         return self._evaluator
 
-    def _backend(self, purpose: str) -> ModelBackend:
-        return cast(ModelBackend, self._live(purpose).backend)  # it came from a `Model`
+    def _backend(self, purpose: str) -> Backend:
+        return self._live(purpose).backend
 
     @property
-    def _rescore(self) -> across.Rescore | None:
+    def _rescore(self) -> between_runs.Rescore | None:
         return self._evaluator.scorer if self._evaluator else None
 
     def __repr__(self) -> str:

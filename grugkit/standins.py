@@ -4,11 +4,11 @@ from typing import Any, NamedTuple
 
 from .backends.local import loading
 from .backends.local.backend import LocalBackend
+from .builtin_profiles import PROFILES
 from .common import markup
 from .common.messages import in_notebook, say
 from .decoding import hardware
 from .model import Model, load
-from .profiles import PROFILES
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE = "ibm-granite/granite-4.0-350m"

@@ -1,17 +1,18 @@
 """A sweep from start to end: check everything, tune, then confirm the winner.
 
-To follow it down to the model, read `tuning/ranking.py`, `tuning/evaluator.py`, `backends/local/backend.py` and
-`decoding/engine.py`, in this order.
+To follow it down to the model, read `tuning/evaluator.py`, `backends/local/backend.py` and `decoding/engine.py`.
 """
 
 import os
 from collections.abc import Mapping
 from typing import Any
 
+from .backends.backend import Options
 from .backends.prompts import template_fields
-from .backends.protocol import Options
+from .evidence.run import RunOptions
 from .examples.few_shot import with_shots
 from .examples.reading import read_examples
+from .examples.splits import TUNING
 from .examples.table import NOTES
 from .metrics import misfits
 from .model import Model
@@ -20,7 +21,7 @@ from .space import MAX_SETTINGS, Space
 from .tuning import notes, planning
 from .tuning.confirming import confirm
 from .tuning.evaluator import Evaluator
-from .tuning.ranking import tune
+from .tuning.racing import race_settings
 from .tuning.store import DEFAULT_PATH, Store
 
 
@@ -93,17 +94,10 @@ def sweep(
     planning.check_method(verdict, race, trials)
     seed = int(seed)
     samples = int(samples)
-    options = planning.run_options(
-        require,
-        verdict,
-        target,
-        holdout=holdout,
-        group=group,
-        seed=seed,
-        samples=samples,
-        name=name,
-        as_served=bool(as_served),
-    )
+    if verdict == "simultaneous":
+        holdout = 0
+    group = planning.one_column(group)
+    options = RunOptions(holdout, group, seed, samples, name, bool(as_served), require or None, verdict, target)
 
     # Nothing is generated until the settings, the metrics and the examples have all been checked.
     plan = planning.plan_sweep(model.backend, space, baseline, trials, seed, max_settings, target)
@@ -113,7 +107,7 @@ def sweep(
     prompt_columns = model.backend.prompt_columns + template_fields(plan.widest.settings)
     shots, examples = planning.divide(table, plan, prompt_columns, options)
     metrics = planning.fitted_metrics(metrics, shots, examples)
-    backend = model.backend.for_sweep(backend_options)
+    backend = model.backend.for_sweep(backend_options._replace(named=plan.named))
     opened_store = Store(store)
     metrics = [each.for_run(opened_store, progress) for each in metrics]
     evaluator = Evaluator(backend, opened_store, metrics, seed, samples, progress)
@@ -125,10 +119,17 @@ def sweep(
         run = planning.new_run(backend, plan, metrics, shots, examples, options)
         run.notes += table.attrs.get(NOTES, [])
         notes.about_the_plan(run, plan, shortened)
-        notes.about_the_examples(run, prompt_columns, misfits(table, metrics), len(table))
-        tune(run, evaluator, plan.search, race)
+        notes.about_the_examples(run, prompt_columns, len(table))
+        notes.about_the_references(run, misfits(table, metrics))
+        listed = dict(enumerate(run.settings))
+        if race:
+            race_settings(run, evaluator, list(listed), "Tuning")
+        else:
+            run.add(evaluator.evaluate(run, run.examples_in(TUNING), listed, "Tuning"))
+        if plan.search:
+            plan.search.run(run, evaluator, race)
         notes.about_the_outputs(run)
         notes.about_the_answers(run)
         notes.about_memorising(run)
         confirm(run, evaluator, run.settings[run.best])
-    return Results(run, evaluator)
+    return Results(run, opened_store, evaluator)

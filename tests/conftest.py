@@ -14,8 +14,8 @@ from filelock import FileLock
 
 import grugkit as gk
 from grugkit.backends.local.backend import LocalBackend
-from grugkit.backends.local.deployment import PINNED_TRANSFORMERS
-from grugkit.serving.precision import import_bitsandbytes
+from grugkit.export.requirements import PINNED_TRANSFORMERS
+from grugkit.serving.parts.quantize import import_bitsandbytes
 
 ROOT = Path(__file__).parent.parent
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -112,6 +112,6 @@ def echo(monkeypatch):
 
     def run(backend, tasks, *_):
         lengths = [task.setting["max_new_tokens"] for task in tasks]
-        return ((task, backend.restore(task, [71 + n] * n)) for task, n in zip(tasks, lengths, strict=True))
+        return ((task, [71 + n] * n) for task, n in zip(tasks, lengths, strict=True))
 
     monkeypatch.setattr(LocalBackend, "run", run)

@@ -11,11 +11,11 @@ import tiny
 import torch
 import transformers as hf
 from conftest import ROOT, serve_elsewhere
+from grugkit.handler import Server
 
 import grugkit as gk
 from grugkit import handler
 from grugkit.backends.own_handler import endpoint
-from grugkit.handler import Server
 
 USER = [{"role": "user", "content": "Hi"}]
 TALK = [

@@ -14,10 +14,12 @@ from measuring import SMOL
 
 import grugkit as gk
 from grugkit.backends import tokens
+from grugkit.backends.local import sizes
 from grugkit.backends.own_handler.endpoint import Endpoint
 from grugkit.cli import main
 from grugkit.decoding import hardware
-from grugkit.handler import Checkpoint, choose_dtype
+from grugkit.decoding.hardware import choose_dtype
+from grugkit.serving.checkpoint import Checkpoint
 from grugkit.tuning.store import Store
 
 pytestmark = pytest.mark.filterwarnings("ignore:MatMul8bitLt")
@@ -71,7 +73,7 @@ def test_three_precisions_sweep_resume_export_and_compare(source, wide, examples
             folder = gk.Results.open().export(f"{quantize} {handler}", setting=1, handler=handler)
             assert served(folder, "Name a fruit.") == expected
             assert "bitsandbytes" in (folder / "requirements.txt").read_text()
-        estimate = Checkpoint(str(name), model.profile).size(torch.float32)
+        estimate = sizes.size_of(Checkpoint(str(name), model.profile.to_dict()), torch.float32)
         assert estimate == pytest.approx(hardware.weights_bytes(model.model), rel=0.02)
 
     comparison = gk.compare(runs)
@@ -196,13 +198,13 @@ def test_fit_goes_by_the_size_as_loaded(saved, capability, gigabytes, monkeypatc
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
     monkeypatch.setattr(hardware, "free_bytes", lambda _: 5e9)
     with pytest.raises(MemoryError, match=f"needs {gigabytes} GB") as refusal:
-        hardware.check_room(Checkpoint(outline(saved), gk.Profile()), "cuda", torch.float16)
+        sizes.check_room(Checkpoint(outline(saved), {}), "cuda", torch.float16)
     assert ("quantize='4bit' (6.0 GB)" in str(refusal.value)) == (saved is None)
 
 
 @pytest.mark.parametrize(("quantize", "expected"), [(None, "auto"), ("4bit", {"": 0})])
 def test_a_model_that_fits_one_card_in_4_bits_is_not_spread(quantize, expected, monkeypatch):
-    checkpoint = Checkpoint(outline(), gk.Profile(quantize=quantize))
+    checkpoint = Checkpoint(outline(), {"quantize": quantize})
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda card: (15e9, 16e9))
     assert checkpoint._device_map("cuda", torch.float16) == expected

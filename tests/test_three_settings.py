@@ -18,7 +18,7 @@ import grugkit as gk
 from grugkit.backends.own_handler.endpoint import Endpoint
 from grugkit.cli import main
 from grugkit.metrics.text import exact_match
-from grugkit.serving.candidates import SELECTORS
+from grugkit.serving.parts.candidates import SELECTORS
 
 pytestmark = pytest.mark.filterwarnings("ignore:The endpoint's transformers", "ignore:.*outputs are empty")
 THINKS = gk.Profile(

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from ..serving.candidates import SELECTORS, Selection, candidate_seeds
-from .protocol import Generation, Task
+from ..serving.parts.candidates import SELECTORS, Selection, candidate_seeds
+from .backend import Generation, Task
 
 
 class Outcome(NamedTuple):

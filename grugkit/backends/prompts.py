@@ -9,14 +9,16 @@ from ..examples.cells import plain
 from ..examples.conversations import SYSTEM_COLUMNS, for_template
 from ..examples.files.rows import plain_name
 from ..examples.table import read_shot
-from ..serving.parameters import Setting
-from ..serving.profile import Profile
+from ..profiles.profile import DEFAULT, Profile
+from ..serving.core import FIELD, Setting
 from ..space import prompt_of
 
 
 def prompted(profile: Profile, setting: Setting) -> Profile:
     """The profile with the setting's prompt. An export holds the shots, so they keep only the columns they need."""
     changes = prompt_of(setting)
+    if not changes:
+        return profile
     shots = changes.pop("shots", profile.shots) or ()
     if isinstance(shots, int):
         raise ValueError(f"only a sweep can draw shots={shots} from examples; here, give the examples as a list")
@@ -61,20 +63,22 @@ def prompt_columns(profile: Profile) -> list[str]:
     return [*(name for name in profile.fields if name != "input"), "tools"]
 
 
-def given_for(example: Mapping[str, Any], profile: Profile, can_chat: bool = True) -> Any:
-    """The `inputs` of a request to this profile's handler."""
-    takes_turns = can_chat and profile.chat is not False and "messages" in profile.accepts
-    example = for_template(example, profile.fields, takes_turns)
-    for name in profile.fields:
+def given_for(example: Mapping[str, Any], profile: Mapping[str, Any], can_chat: bool = True) -> Any:
+    """The `inputs` of a request to the handler that has this profile."""
+    names = [name for name in FIELD.findall(profile.get("template", "{input}")) if name]
+    accepts = profile.get("accepts", DEFAULT.accepts)
+    takes_turns = can_chat and profile.get("chat") is not False and "messages" in accepts
+    example = for_template(example, names, takes_turns)
+    for name in names:
         if name not in example:
             columns = ", ".join(column for column in example if column != "references")
             raise ValueError(f"the template names {{{name}}}, and the examples have only these columns: {columns}")
-    fields = {name: example[name] for name in profile.fields if name != "input"}
+    fields = {name: example[name] for name in names if name != "input"}
     question = example["input"]
     tools = example.get("tools")
-    if isinstance(question, str) and not tools and "text" in profile.accepts:
+    if isinstance(question, str) and not tools and "text" in accepts:
         return {"input": question, **fields} if fields else question
-    if "messages" not in profile.accepts:
+    if "messages" not in accepts:
         raise ValueError("the profile's handler takes text, and this example holds messages or tools")
     if isinstance(question, str):
         question = [{"role": "user", "content": question}]

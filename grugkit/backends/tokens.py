@@ -1,22 +1,26 @@
 """What the back ends that hold a transformers model have in common."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
 from datetime import datetime
-from typing import Any
-from unittest import mock
+from typing import TYPE_CHECKING, Any
 
-import jinja2
 import torch
 
 from ..common.fingerprints import fingerprint
 from ..decoding import hardware
 from ..decoding.noise import random_sample
-from ..serving.checkpoint import as_ids
-from ..serving.jobs import Job, answer_stop, main_device, stop_criteria
-from ..serving.parameters import TOKEN_IDS
-from .protocol import Backend, Identity, Memory, Task
+from ..serving.core import Job, main_device
+from ..serving.parts.reasoning import answer_stop
+from ..serving.parts.stops import stop_criteria
+from ..serving.texts import as_ids
+from .backend import Backend, Task
+from .description import Identity
 
+if TYPE_CHECKING:
+    from ..tuning.store import Store
+
+# For a chat template that prints today's date, so that a store key outlasts the day.
+UNDATED = {"strftime_now": datetime(2000, 1, 1).strftime}
 NO_WORKERS = "each worker loads the model itself, so workers= needs one from gk.load(a Hub id or a folder)"
 AS_SERVED = "held-out requests run one at a time, as they are served"
 
@@ -42,17 +46,15 @@ def stored_apart(task: Task, identity: Identity, engine: str) -> bool:
     return identity.rounds_in_batches and (task.as_served or engine == "generate")
 
 
-def on_other_random_numbers(store: Memory, backend: Backend, tasks: Sequence[Task], device: torch.device) -> list[str]:
+def on_other_random_numbers(store: "Store", backend: Backend, tasks: Sequence[Task], device: torch.device) -> list[str]:
     """A seed draws other numbers on another kind of card, and the store's keys hold only the device's type."""
     sampled = [task for task in tasks if task.seed is not None]
     if not sampled or device.type == "meta":
         return []
     here = {"device": hardware.describe_device(device), "numbers": fingerprint(random_sample(device))}
-    others = [
-        each["device"] for each in store.probe_answers(backend.fingerprint()) if each["numbers"] != here["numbers"]
-    ]
+    others = [each["device"] for each in store.probe_answers(backend.fingerprint) if each["numbers"] != here["numbers"]]
     reused = store.generations(map(backend.key, sampled))  # before writing, so that a damaged store is left alone
-    store.add_probe_answer(backend.fingerprint(), here)
+    store.add_probe_answer(backend.fingerprint, here)
     if not others or not reused:
         return []
     return [
@@ -60,16 +62,6 @@ def on_other_random_numbers(store: Memory, backend: Backend, tasks: Sequence[Tas
         f"{here['device']}. They are reused, and are as fair as any, but their seeds give other texts here. To draw "
         "them all here, use another store=."
     ]
-
-
-def undated() -> AbstractContextManager[Any]:
-    """Chat templates that print today's date print a fixed one, so that a store key outlasts the day."""
-    render = jinja2.Template.render
-
-    def render_undated(template: jinja2.Template, *args: Any, **variables: Any) -> str:
-        return render(template, *args, **{"strftime_now": datetime(2000, 1, 1).strftime, **variables})
-
-    return mock.patch.object(jinja2.Template, "render", render_undated)
 
 
 def finish_reason(job: Job, tokens: Any, tokenizer: Any) -> str:
@@ -104,7 +96,3 @@ def end_of_turn(tokenizer: Any, chat_template: str | None) -> int | None:
     tokens = tokenizer.encode(after, add_special_tokens=False)
     first = next((token for token in tokens if tokenizer.decode([token]).strip()), None)
     return first if first in tokenizer.added_tokens_decoder else None
-
-
-def own_token_ids(model: Any) -> dict[str, Any]:
-    return {name: getattr(model.generation_config, name) for name in sorted(TOKEN_IDS)}

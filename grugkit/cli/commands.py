@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import sys
 import textwrap
-import traceback
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -35,12 +34,12 @@ def demo(args: argparse.Namespace) -> int:
     examples = gk.read_examples("summaries").iloc[: args.limit]
     with gk.load(DEMO_MODEL, gk.Profile(template="Summarize: {input}", defaults=DEMO_DEFAULTS)) as model:
         results = gk.sweep(model, examples, DEMO_SPACE, metric=["rougeL", "rouge1"], store=out / STORE_NAME)
-        _finish(results, out, handler="plain", checks=3)
+        _finish(results, out, checks=3)
     return 0
 
 
 def sweep(args: argparse.Namespace) -> int:
-    from ..profiles import as_profile
+    from ..builtin_profiles import as_profile
     from ..space import MAX_SETTINGS, check_values, grids
     from .metrics import parse_metrics
     from .spacefiles import parse_bounds, parse_setting
@@ -89,13 +88,11 @@ def sweep(args: argparse.Namespace) -> int:
 
 
 def rescore(args: argparse.Namespace) -> int:
-    from ..backends.deployment import check_handler
     from .metrics import parse_metrics
 
     metrics = parse_metrics(args.metric)
     old = _open(args.run, args.store)
     if args.out:
-        check_handler(old._run.description, args.handler, old._run.options.get("target"))
         _claim(Path(args.out), args.overwrite)
     with contextlib.ExitStack() as stack:
         model = stack.enter_context(models.load_for_run(old._run, args)) if args.model else None
@@ -122,16 +119,8 @@ def _space(args: argparse.Namespace) -> list[dict[str, Any]] | None:
 
 def _check_export_flags(args: argparse.Namespace) -> None:
     is_server = models.is_url(args.model)
-    if is_server or args.target != "handler":
-        if args.checks or args.generation_config:
-            raise ValueError("--checks and --generation-config go with a handler.py, and this export is for a server")
-        if args.handler == "plain":
-            raise ValueError("--handler plain writes a handler.py, and this export is for a server; leave it out")
-    elif args.handler == "plain" and models.uses_own_handler(args):
-        raise ValueError(
-            f"--handler plain is for a model under a profile, and {args.model} has its own handler.py, which the "
-            "export wraps; leave it out, or pass --ignore-handler"
-        )
+    if (is_server or args.target != "handler") and (args.checks or args.generation_config):
+        raise ValueError("--checks and --generation-config go with a handler.py, and this export is for a server")
     if args.kind and not (is_server or args.confirm_on):
         raise ValueError("--kind describes a server, so give its URL as the model or with --confirm-on")
 
@@ -189,14 +178,14 @@ def check(args: argparse.Namespace) -> int:
 
 
 def runs(args: argparse.Namespace) -> int:
-    table = gk.runs(_store_at(args.path or args.store))
+    table = gk.runs(_store_at(args.path))
     table = table.assign(finished=[f"{when:%Y-%m-%d %H:%M} UTC" for when in table["finished"]]).fillna({"name": ""})
     print(table.round(3).to_string(index=False) if len(table) else "The store holds no finished run.")
     return 0
 
 
 def compare(args: argparse.Namespace) -> int:
-    from ..evidence.across import gate
+    from ..evidence.between_runs import gate
 
     verdict = gate(_open(args.old, args.store)._run, _open(args.new, args.store)._run, args.margin)
     print(textwrap.fill(f"{verdict.on_loss}: {verdict.explanation}", 120))
@@ -244,15 +233,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception as error:
         if args.debug:
             raise
-        if _is_explained(error):
+        if isinstance(error, ValueError | OSError | ImportError | MemoryError | FloatingPointError):
             print(f"grugkit: {error}", file=sys.stderr)
         else:
             print(f"grugkit: {type(error).__name__}: {error}\nRun it with --debug to see where.", file=sys.stderr)
         return 2
-
-
-def _is_explained(error: Exception) -> bool:
-    """Whether grugkit raised it on purpose, with a message written for the user, or it is about the user's files."""
-    frame = traceback.extract_tb(error.__traceback__)[-1]
-    ours = Path(frame.filename).is_relative_to(Path(__file__).parents[1])
-    return isinstance(error, OSError) or (ours and (frame.line or "").startswith("raise "))

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from ..evidence.run import Run
 
 KIND_OF_TARGET = {"vllm": "vllm", "llama.cpp": "llama.cpp", "ollama": "openai"}
-PROMPT_FLAGS = ("template", "system")
+PROMPT_FLAGS = ("template", "system", "shorten")
 LOADING_FLAGS = ("device", "dtype", "quantize", "revision", "trust_remote_code")
 
 
@@ -33,15 +33,15 @@ def connect(url: str, args: argparse.Namespace, profile: Any = None) -> "gk.Mode
 
 
 def uses_own_handler(args: argparse.Namespace) -> bool:
-    from ..backends.own_handler.deployment import has_own_handler
+    from ..backends.own_handler.endpoint import has_own_handler
 
     return not (args.profile or args.ignore_handler) and has_own_handler(Path(args.model).expanduser())
 
 
 def load(args: argparse.Namespace) -> "gk.Model":
-    from ..profiles import as_profile
+    from ..builtin_profiles import as_profile
+    from ..formats import CONFIG_NAME, read_config
     from ..serving.checkpoint import holds_model
-    from ..serving.profile import CONFIG_NAME, read_config
 
     prompt = {name: getattr(args, name).replace(r"\n", "\n") for name in PROMPT_FLAGS if getattr(args, name)}
     if is_url(args.model):
@@ -70,8 +70,8 @@ def load(args: argparse.Namespace) -> "gk.Model":
     profile = as_profile(args.profile)
     if (folder / CONFIG_NAME).is_file() and not (args.profile or args.ignore_handler):  # an export: tune it again
         config = read_config(folder)
-        profile = config["profile"]
-        if not holds_model(folder) and config["model"].get("name"):
+        profile = as_profile(folder)
+        if not holds_model(folder) and config["model"]["name"]:
             name = config["model"]["name"]
             revision = revision or config["model"].get("revision")
     device = args.device
@@ -85,11 +85,11 @@ def load_for_run(run: "Run", args: argparse.Namespace) -> "gk.Model":
     """The model that `--model` names, loaded as the run's was."""
     description = run.description
     options: dict[str, Any]
-    if "server" in description:
-        served = None if description["server"] == "handler" else run.identity.name
-        options = {"model": served, "profile": run.resolver.profile, "form": description.get("form")}
-        return gk.connect(args.model, kind=description["server"], field=args.field, **options)
-    if "original" in description:
+    if description.server:
+        served = None if description.server == "handler" else run.identity.name
+        options = {"model": served, "profile": run.resolver.profile, "form": description.form}
+        return gk.connect(args.model, kind=description.server, field=args.field, **options)
+    if description.original:
         return gk.load_handler(args.model, form=form_of(args), field=args.field)
     options = {"dtype": run.identity.dtype, "device": args.device, "trust_remote_code": args.trust_remote_code}
     if args.model == run.identity.name:

@@ -40,6 +40,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("--profile", help="a built-in's name or a handler config")
     add("--template", help=r"wraps each input: 'Summarize: {input}'; \n is a line break")
     add("--system", help="a system prompt")
+    add("--shorten", choices=("end", "middle"), help="where an input loses text if it is too long (default: refuse it)")
     add("--input", metavar="COLUMN", help="the input column, if it has no usual name, or a path such as translation.en")
     add(
         "--reference",
@@ -89,12 +90,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("--same-model", action="store_true", help="resume even if the server's answer to its probe has changed")
     add("--concurrency", type=_positive, default=4, help="requests to the server at once (default: %(default)s)")
     add("--timeout", type=float, default=120.0, help="seconds to wait for a reply (default: %(default)s)")
-    add(
-        "--handler",
-        choices=("full", "plain"),
-        default="full",
-        help="plain is a short handler.py for this one profile (default: %(default)s)",
-    )
+    add("--handler", choices=("plain", "full"), default="plain", help="full holds every part, needed or not")
     add("--generation-config", action="store_true", help="also export generation_config.json")
     add("--checks", type=_positive, default=0, metavar="N", help="save N inputs and replies for `grugkit check`")
     add("--overwrite", action="store_true", help="replace files that grugkit did not write")
@@ -111,7 +107,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("--form", metavar="JSON", help="your handler's request, as in the sweep")
     add("--field", help="the field of your handler's reply, as in the sweep")
     add("--out", help="a folder for the table, figure, report and the export, endpoint/")
-    add("--handler", choices=("full", "plain"), default="full", help="of the export (default: %(default)s)")
+    add("--handler", choices=("plain", "full"), default="plain", help="full holds every part, needed or not")
     add("--overwrite", action="store_true", help="replace files that grugkit did not write")
 
     add = command(
@@ -126,7 +122,6 @@ def build_parser() -> argparse.ArgumentParser:
 
     add = command("runs", "List the finished sweeps in a store.").add_argument
     add("path", nargs="?", metavar="STORE", help="a store, or a sweep's --out folder (default: .grugkit/store.sqlite)")
-    add("--store", help="the same")
 
     add = command("compare", "Fail unless what NEW would export is shown to be no worse than OLD's.").add_argument
     add("old", metavar="OLD", help="a sweep's --out folder or a store, for its latest run; or a run's number or name")

@@ -14,7 +14,7 @@ import yaml
 from ..evidence import bounds
 from ..examples.files import read_text
 from ..examples.files.json_rows import unique_keys
-from ..serving.parameters import coerce
+from ..profiles.values import coerce
 from ..space import NAMED_AXES, Range
 from ..space.names import Named
 

@@ -1,5 +1,6 @@
 """Telling the user things, in a terminal or a notebook."""
 
+import difflib
 import importlib
 import sys
 import warnings
@@ -55,3 +56,18 @@ def import_extra(module: str, purpose: str, extra: str | None = None) -> ModuleT
         package = module.replace("_", "-")
         remedy = f"pip install {package}, or grugkit's [{extra or module}] extra"
         raise ImportError(f"{purpose} needs {package}: {remedy}") from None
+
+
+def suggestion(name: Any, known: Any) -> str:
+    """The end of an error message that offers the closest known name, if there is one."""
+    close = difflib.get_close_matches(str(name).lower(), list(known), n=1)
+    if not close:
+        return ""
+    return f"; did you mean {close[0]!r}?"
+
+
+def check_choice(what: str, given: Any, known: Sequence[str]) -> None:
+    if given not in known:
+        raise ValueError(
+            f"{what} must be one of {', '.join(map(repr, known))}, got {given!r}{suggestion(given, known)}"
+        )

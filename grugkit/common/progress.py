@@ -32,7 +32,6 @@ class Bar(tqdm):
     def skip(self, count: int) -> None:
         """Stored generations took no time, and must not shorten the time left."""
         self.initial = getattr(self, "initial", 0) + count
-        self.finished += count
         self.update(count)
         self.refresh()
 

@@ -5,11 +5,12 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
+from torch import Tensor
 
 from .attention import concatenate
 from .constraints import Constraints
 from .noise import Noise
-from .runner import ModelRunner
+from .runner import ModelRunner, TokenIds
 from .sampler import Sampler
 from .scheduler import Scheduler
 from .searches import Finished, Searches
@@ -46,7 +47,18 @@ class Batch:
         while self.scheduler.waiting or len(self.searches.sequences().jobs):
             level = self._extend_rows()
             self.runner.limits = self.scheduler.limits
-            sampler = self._forward(level)
+            previous_prompt = self.forest.trees[-1].prompt if self.forest.trees else ()
+            prompts = [tree.prompt for tree in self._admit(level)]
+            jobs, rows, _ = self.searches.sequences()
+            buffer = TransferBuffer()
+            restrictions = self.constraints.restrictions(self.forest, jobs, rows)
+            sampler = Sampler(self.scheduler.params, self.forest, jobs, rows, restrictions, self.noise, buffer)
+
+            logits = [self.runner.decode(level, buffer)]
+            if prompts:
+                logits += self._prefill(prompts, previous_prompt)
+            sampler.start(concatenate([part for part in logits if part is not None]))
+            del logits
             yield from self.pop_finished()  # the caller stores and scores them while the device works
             self._report_progress(prefill_left=0)
 
@@ -94,23 +106,11 @@ class Batch:
             return True
         return self.runner.slots_in_use(level.parents) <= limits.slots
 
-    def _forward(self, level: Level) -> Sampler:
-        """Decode the running rows, prefill any prompts that there is room for, and start sampling from both."""
-        previous_prompt = self.forest.trees[-1].prompt if self.forest.trees else ()
-        prompts = [tree.prompt for tree in self._admit(level)]
-        jobs, rows, _ = self.searches.sequences()
-        buffer = TransferBuffer()
-        restrictions = self.constraints.restrictions(self.forest, jobs, rows)
-        sampler = Sampler(self.scheduler.params, self.forest, jobs, rows, restrictions, self.noise, buffer)
-
-        logits = [self.runner.decode(level, buffer)]
-        if prompts:
-            prefill_end = self.runner.positions + sum(map(len, prompts))
-            for chunk_logits in self.runner.prefill(prompts, previous_prompt):
-                logits.append(chunk_logits)
-                self._report_progress(prefill_left=max(prefill_end - self.runner.positions, 0))
-        sampler.start(concatenate([part for part in logits if part is not None]))
-        return sampler
+    def _prefill(self, prompts: list[TokenIds], previous_prompt: TokenIds) -> Iterator[Tensor | None]:
+        prefill_end = self.runner.positions + sum(map(len, prompts))
+        for logits in self.runner.prefill(prompts, previous_prompt):
+            yield logits
+            self._report_progress(prefill_left=max(prefill_end - self.runner.positions, 0))
 
     def _admit(self, level: Level) -> list[Tree]:
         slots = self.runner.slots_in_use(level.parents) if self.scheduler.waiting else 0

@@ -4,25 +4,18 @@ import functools
 import itertools
 import json
 import weakref
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 
 from ..common.progress import ProgressCallback, no_progress
-from ..serving.constraints import Constraint
-from ..serving.jobs import (
-    Job,
-    answer_stop,
-    first_constraint,
-    first_new_position,
-    main_device,
-    run_generate,
-    stop_criteria,
-)
+from ..common.work import Work
+from ..serving import FullHandler
+from ..serving.core import Job, main_device
+from ..serving.parts.reasoning import answer_stop
+from ..serving.parts.stops import stop_criteria
 from . import fallback
 from .batch import Batch
 from .constraints import Constraints
@@ -37,30 +30,6 @@ from .tree import NO_TOKEN
 
 MAX_ROWS = {"cuda": 4096, "mps": 512, "cpu": 768}  # more would only take memory
 MIN_STEPS_TO_PACK = 16  # reordering the weights for oneDNN pays off after this many steps
-
-
-@dataclass
-class Work:
-    """How a sweep's generations came about."""
-
-    tree: int = 0
-    generate: int = 0
-    positions: int = 0  # tokens that the model computed on the tree
-    retries: int = 0  # batches that ran out of memory
-    reasons: Counter[str] = field(default_factory=Counter)  # why jobs left the tree
-    trials: set[str] = field(default_factory=set)  # the ways to run the model that failed their trial, and why
-
-    def add(self, other: "Work") -> None:
-        for name, value in vars(other).items():
-            if name != "trials":
-                setattr(self, name, getattr(self, name) + value)
-        self.trials |= other.trials
-
-    def to_dict(self) -> dict[str, Any]:
-        work = {**vars(self), "reasons": dict(self.reasons), "trials": sorted(self.trials)}
-        if not self.trials:
-            del work["trials"]
-        return work
 
 
 class Engine:
@@ -165,7 +134,8 @@ class Engine:
         memory = probed.memory()
         memory[runner.device] = less_working_memory(memory[runner.device], params, runner.device)
         scheduler = Scheduler(prompts, params, list(memory.values()), self.max_rows, runner.capabilities)
-        constraints = self._first_constraints(jobs)
+        first_constraints = map(FullHandler(self.model, self.tokenizer, {}, {}).first_constraint, jobs)
+        constraints = {index: constraint for index, constraint in enumerate(first_constraints) if constraint}
         positions_before = self.work.positions
 
         def report(positions_left: float) -> None:
@@ -193,13 +163,10 @@ class Engine:
             release_memory()
             yield from finished
 
-    def _first_constraints(self, jobs: Sequence[Job]) -> dict[int, Constraint]:
-        found = {}
-        for index, job in enumerate(jobs):
-            start = first_new_position(self.model, len(job.prompt.ids))
-            if constraint := first_constraint(job, self.tokenizer, start):
-                found[index] = constraint
-        return found
+
+def run_generate(model: Any, tokenizer: Any, job: Job) -> tuple[int, ...]:
+    """The new tokens of one call of `generate`, as the handler makes it. A job holds all that this takes."""
+    return tuple(FullHandler(model, tokenizer, {}, {}).generate(job)[0])
 
 
 def _stop_tests(jobs: Sequence[Job], tokenizer: Any) -> list[StopTest | None]:

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 import transformers
 
-from ..serving.checkpoint import as_ids
-from ..serving.jobs import Job
+from ..serving.core import Job
 from ..serving.parameters import OFF, PLUMBING
+from ..serving.texts import as_ids
 from .noise import noise_matches_multinomial
 from .runner import cache_keyword
 from .sampling_params import IMPLEMENTED

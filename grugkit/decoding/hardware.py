@@ -11,9 +11,8 @@ from typing import Any
 import psutil
 import torch
 
-from ..serving.checkpoint import Checkpoint, choose_device
-from ..serving.jobs import main_device
-from ..serving.precision import choose_dtype
+from ..serving.core import main_device
+from ..serving.parts.half_precision import choose_device, supports_bfloat16
 
 DTYPES = ("float32", "bfloat16", "float16")
 OUT_OF_MEMORY = re.compile("out of memory|allocate memory|not enough memory|_ALLOC_FAILED|invalid buffer size", re.I)
@@ -38,6 +37,14 @@ def device_name(device: Any) -> str:
     if wanted.type == "cuda":
         return str(wanted)
     return wanted.type
+
+
+def choose_dtype(device: str) -> torch.dtype:
+    if not device.startswith(("cuda", "mps")):
+        return torch.float32
+    if supports_bfloat16(device):
+        return torch.bfloat16
+    return torch.float16
 
 
 def dtype_for(dtype: Any, device: str) -> torch.dtype:
@@ -83,32 +90,6 @@ def _container_room() -> Iterator[int]:
 
 def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or bool(OUT_OF_MEMORY.search(str(error)))
-
-
-def check_room(checkpoint: Checkpoint, device: str, dtype: torch.dtype) -> None:
-    needed = checkpoint.size(dtype, device)
-    free = free_bytes(device)
-    if needed is None or needed <= free:
-        return
-    remedies = []
-    if dtype == torch.float32:
-        remedies.append(f"dtype='bfloat16' ({_in_gb(checkpoint.size(torch.bfloat16, device))})")
-    if not checkpoint.saved_quantization and checkpoint.profile.quantize != "4bit":
-        remedies.append(f"quantize='4bit' ({_in_gb(checkpoint.size(dtype, device, '4bit'))})")
-    remedy = "Close other models, or use a larger machine or a smaller model"
-    if remedies:
-        remedy += f", or pass {' or '.join(remedies)}"
-    precision = checkpoint.profile.quantize or dtype_name(dtype)
-    if checkpoint.saved_quantization:
-        precision = "the form in which this device loads them"
-    raise MemoryError(
-        f"{checkpoint.base.name} needs {_in_gb(needed)} for its weights in {precision}, and {device} has "
-        f"{_in_gb(free)} free, so its weights were not fetched. {remedy}."
-    )
-
-
-def _in_gb(size: int | None) -> str:
-    return f"{(size or 0) / 1e9:.1f} GB"
 
 
 def weights_bytes(model: Any) -> int:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import sdpa_kernel
 
-from ..serving.jobs import ATTENTION
+from ..serving.core import ATTENTION
 from . import hardware
 
 SMALLEST_FOR_ONEDNN = 1 << 16  # weights in a layer

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ..serving.jobs import main_device
+from ..serving.core import main_device
 from .kernels import Kernels
 from .scheduler import Capabilities, Limits
 from .transfer import TransferBuffer

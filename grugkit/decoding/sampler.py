@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..serving.precision import OVERFLOW
+from ..serving.parts.half_precision import OVERFLOW
 from .attention import concatenate
 from .constraints import NO_MASK, Restrictions
 from .hardware import for_device

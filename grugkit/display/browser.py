@@ -10,7 +10,7 @@ from IPython.display import display
 
 from ..common import markup
 from ..common.messages import count, with_remarks
-from ..evidence import pairs
+from ..evidence import side_by_side
 from ..evidence.run import BASELINE, Run
 from ..evidence.scores import MetricSpec
 from ..examples.cells import transcript
@@ -28,10 +28,10 @@ class Browser(widgets.VBox):
     def __init__(self, run: Run, first: int, second: int) -> None:
         self._run = run
         self._css_class = f"grugkit-{uuid.uuid4().hex[:12]}"
-        self._paired = functools.lru_cache(maxsize=8)(functools.partial(pairs.by_example, run))
+        self._paired = functools.lru_cache(maxsize=8)(functools.partial(side_by_side.by_example, run))
         settings = self._settings()
         splits = [(name, split) for split, name in SPLIT_NAMES.items() if run.examples_in(split)]
-        columns = [(str(name), name) for name in ("input", "id", *pairs.own_columns(run))]
+        columns = [(str(name), name) for name in ("input", "id", *side_by_side.own_columns(run))]
         wide = {"width": "46em"}
         narrow = {"width": "23em"}
         self.first = widgets.Dropdown(description="A", options=settings, value=first, layout=wide)
@@ -137,7 +137,7 @@ class Browser(widgets.VBox):
     def _card(self, row: pd.Series, lead: str) -> str:
         example = row["example"].columns
         lines = [("input", transcript(example["input"]))]
-        for name in pairs.own_columns(self._run):
+        for name in side_by_side.own_columns(self._run):
             if example[name] not in (None, example["input"]):  # not the column that the input came from
                 lines.append((name, example[name]))
         lines += [("reference", text) for text in example["references"]]

@@ -9,8 +9,8 @@ import pandas as pd
 from ..common import markup
 from ..common.files import replacing
 from ..evidence.effects import axis_of
-from ..evidence.pairs import side_by_side
 from ..evidence.run import BASELINE, Run
+from ..evidence.side_by_side import side_by_side
 from ..evidence.verdict import Verdict
 from . import plots, views
 
@@ -59,15 +59,15 @@ def _figure_kinds(run: Run) -> list[str]:
 def _facts(run: Run) -> pd.DataFrame:
     facts = {"model": run.model_label, "finished": run.finished and f"{run.finished} UTC"}
     for name in ("revision", "dtype", "quantize", "device"):
-        facts[name] = run.description["model"].get(name)
+        facts[name] = getattr(run.identity, name)
     for name in ("template", "system"):
         if name not in run.settings[BASELINE]:
-            facts[name] = run.description["profile"][name]
+            facts[name] = getattr(run.description.profile, name)
     for axis, named in run.names.items():
         if axis != "shots":  # those are the user's data
             facts |= {f"{axis} {name}": value for name, value in named.items()}
     facts["examples"] = f"{len(run.examples):,}, fingerprint {run.data_fingerprint}"
     facts |= {f"{metric.name}'s signature": metric.signature for metric in run.metrics if metric.signature}
-    facts |= run.options | run.versions
+    facts |= vars(run.options) | run.versions
     rows = [(name, str(value)) for name, value in facts.items() if value is not None]
     return pd.DataFrame(rows, columns=["", "value"])

@@ -36,7 +36,7 @@ def ranking(run: Run, most: int | None) -> pd.DataFrame:
     columns |= {name.replace("_", " "): table[name].map("{:.0%}".format) for name in SHARES if name in table}
     if (run.frame["finish_reason"] == "unknown").all():
         columns["cut off"] = "unknown"
-    if "weights_by_run" in run.description:
+    if run.weights:
         columns["weights"] = [f"{row.weights_gb:.3g} GB in {row.precision}" for row in table.itertuples()]
     if run.bounds:
         columns["meets the bounds"] = table["meets"].map({True: "yes", False: "no"})
@@ -54,13 +54,14 @@ def setting_label(run: Run, number: int) -> str:
 def notes(run: Run) -> list[str]:
     work = run.work
     if not work:  # several runs as one
-        return run.notes
-    if "server" in work:
-        made = f"{work['generate']:,} from {work['server']} (retries: {work['retries']:,})"
+        return []
+    if run.description.server:
+        made = f"{work['generate']:,} from {run.identity.device} (retries: {work['retries']:,})"
     else:
         made = f"{work['tree']:,} on the decode tree, {work['generate']:,} through plain generate"
     made = with_remarks(made, [f"{reason}: {number:,}" for reason, number in work["reasons"].items()])
-    return [*run.notes, *work.get("trials", ()), f"Generations: {made}, {work['reused']:,} reused from the store."]
+    generations = f"Generations: {made}, {work['reused']:,} reused from the store."
+    return [*run.notes, *run.metric_notes, *run.judge_notes, *work.get("trials", ()), generations]
 
 
 def origins(run: Run) -> str:
@@ -68,8 +69,8 @@ def origins(run: Run) -> str:
     for name, origin in run.origins.items():
         by_origin.setdefault(origin, []).append(f"{name}={run.labels.short(name, run.settings[BASELINE][name])}")
     sources = {
-        "profile": run.deployment().defaults_from,
-        "generation config": "the server's usual values" if "server" in run.description else "generation config",
+        "profile": "the handler" if run.description.original else "the profile",
+        "generation config": "the server's usual values" if run.description.server else "generation config",
         "locked": "the profile's locks",
         "baseline": "baseline=",
         "default": "grugkit",

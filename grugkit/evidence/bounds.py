@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from ..serving.parameters import NUMBERS, OFF, Setting, is_active
-from ..serving.profile import suggestion
+from ..common.messages import suggestion
+from ..serving.core import Setting
+from ..serving.parameters import NUMBERS, OFF, is_active
 
 TESTS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt, "==": operator.eq}
 SPELLINGS = {"≤": "<=", "≥": ">=", "=": "=="}

@@ -2,24 +2,25 @@
 
 import functools
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, TypeAlias
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
 
-from ..backends.deployment import deployment_of
+from ..backends.description import HANDLER, Description, Identity
 from ..backends.prompts import prompt_columns, template_fields
-from ..backends.protocol import Deployment, Identity
 from ..common.fingerprints import fingerprint
 from ..common.markup import TextFrame
 from ..common.messages import count
 from ..examples.few_shot import with_shots
 from ..examples.sameness import Example, not_shown
 from ..examples.splits import HOLDOUT, TUNING
+from ..formats import upgraded
 from ..metrics.corpus import statistics_column
-from ..serving.parameters import PARAMETERS, Setting
-from ..serving.profile import Profile, Resolver
+from ..profiles.resolver import Resolver
+from ..serving.core import Setting
+from ..serving.parameters import PARAMETERS
 from ..space import PROMPT_AXES, RUN, Labels, Names, in_order, own_value, resolve
 from . import bounds, stats
 from .scores import MetricSpec, combined, interval_of, score_of, spread_statistics
@@ -32,38 +33,62 @@ BASELINE = 0  # its number among the settings
 COUNTS = ("new_tokens", "prompt_tokens", "cost")  # the cost is the tokens decoded, in all beams and candidates
 SHARES = ("cut_off", "think_cut_off")  # the columns that hold a share of the outputs
 STORED_AS = {  # the fields that a record holds as they are, and their keys there
-    **{name: name for name in ("description", "settings", "options", "versions", "notes", "work", "names")},
+    **{name: name for name in ("settings", "versions", "notes", "metric_notes", "judge_notes", "work", "names")},
     **{name: name for name in ("searched", "remarks", "model_fingerprint", "tries_under_other_metrics")},
     "few_shot": "worked",
     "method_switched": "switched",
-    "server_results": "served",
 }
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    """Those of `sweep`."""
+
+    holdout: float
+    group: str | None
+    seed: int
+    samples: int
+    name: str | None
+    as_served: bool = False
+    require: Mapping[str, Any] | None = None
+    verdict: str = "holdout"
+    target: str = HANDLER
+
+
+class ServerResult(NamedTuple):
+    """A setting and the baseline, confirmed on a server."""
+
+    on: str
+    rows: list[Row]
 
 
 @dataclass
 class Run:
     """A setting's number is its index in `settings`. A unit is an example, or a group of them that counts as one."""
 
-    description: dict[str, Any]  # from the back end: "model", "profile", "token_ids", and what else it needs to export
+    description: Description
     resolver: Resolver
     metrics: list[MetricSpec]  # the first one ranks
     examples: list[Example]
     settings: list[Setting]
-    options: dict[str, Any]  # holdout, group, seed, samples, name, as_served, and any verdict, require and target
+    options: RunOptions
     versions: dict[str, str]
     rows: list[Row] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    metric_notes: list[str] = field(default_factory=list)  # those that hold only under these metrics
+    judge_notes: list[str] = field(default_factory=list)  # written anew for each verdict, as their counts grow
     work: dict[str, Any] = field(default_factory=dict)
     tried_before: dict[int, int] = field(default_factory=dict)  # for each setting that has a verdict
     replays: dict[int, list[bool]] = field(default_factory=dict)  # for those judged in 16-bit batches: which agreed
     names: Names = field(default_factory=dict)  # of prompts and schemas
     few_shot: list[dict[str, Any]] = field(default_factory=list)  # `shots=n` stands for the first n of these
     method_switched: bool = False  # whether these examples have given a verdict by the other method
-    server_results: dict[str, Any] = field(default_factory=dict)  # by setting: where it was confirmed, "on", and "rows"
+    server_results: dict[int, ServerResult] = field(default_factory=dict)  # by setting
     searched: list[str] = field(default_factory=list)  # the parameters that were given as ranges
     remarks: dict[str, str] = field(default_factory=dict)  # by setting: what else its verdict must say
     tries_under_other_metrics: int = 0  # by the runs whose generations this one scores again
-    model_fingerprint: str | None = None  # the back end's, which runs of the first two releases lack
+    model_fingerprint: str | None = None  # the back end's, if it was recorded
+    weights: dict[str, dict[str, Any]] = field(default_factory=dict)  # of merged runs: columns for each, by its name
     number: int | None = None  # in its store
     finished: str | None = None  # when it was stored, in UTC
 
@@ -73,6 +98,9 @@ class Run:
         resolver = self.resolver
         return {
             **{key: getattr(self, name) for name, key in STORED_AS.items()},
+            "description": self.description.to_record(),
+            "options": asdict(self.options),
+            "served": {number: result._asdict() for number, result in self.server_results.items()},
             "resolver": {"configured": resolver.configured, "seq2seq": resolver.seq2seq, "baseline": resolver.baseline},
             "scales": [metric.to_dict() for metric in self.metrics],
             "cases": [{"example": e.columns, "key": e.key, "unit": e.unit, "split": e.split} for e in self.examples],
@@ -83,23 +111,22 @@ class Run:
 
     @classmethod
     def from_record(cls, number: int, record: dict[str, Any]) -> "Run":
-        columns = record["rows"]
-        run = cls(
+        record = upgraded(record)
+        description = Description.from_record(record["description"])
+        return cls(
             **{name: record[key] for name, key in STORED_AS.items() if key in record},
-            resolver=Resolver(Profile.from_dict(record["description"]["profile"]), **record["resolver"]),
+            description=description,
+            options=RunOptions(**record["options"]),
+            resolver=Resolver(description.profile, **record["resolver"]),
             metrics=[MetricSpec(**metric) for metric in record["scales"]],
             examples=[Example(e["example"], e["key"], e["unit"], e["split"]) for e in record["cases"]],
-            rows=[dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)],
+            rows=record["rows"],
             tried_before=dict(record["tried_before"]),
             replays=dict(record.get("replays", ())),
+            server_results={int(key): ServerResult(**result) for key, result in record.get("served", {}).items()},
             number=number,
             finished=record.get("finished"),
         )
-        for rows in (run.rows, *(result["rows"] for result in run.server_results.values())):
-            for row in rows:  # the first two releases stored neither
-                row.setdefault("prompt_tokens", None)
-                row.setdefault("cost", row["new_tokens"] * run.settings[row["setting"]]["num_beams"])
-        return run
 
     # Growing
 
@@ -124,23 +151,19 @@ class Run:
 
     @property
     def identity(self) -> Identity:
-        return Identity(**self.description["model"])
-
-    @property
-    def stand_in(self) -> bool:
-        return self.description.get("stand_in", False)
+        return self.description.model
 
     @property
     def simultaneous(self) -> bool:
-        return self.options.get("verdict") == "simultaneous"
+        return self.options.verdict == "simultaneous"
 
     @property
     def verdict_split(self) -> str:
-        return HOLDOUT if self.options["holdout"] else TUNING
+        return HOLDOUT if self.options.holdout else TUNING
 
     @property
     def bounds(self) -> list[bounds.Bound]:
-        return bounds.parse(self.options.get("require"))
+        return bounds.parse(self.options.require)
 
     @property
     def model_label(self) -> str:
@@ -154,10 +177,9 @@ class Run:
         """What the user's variable is likely to be called, for advice."""
         return "comparison" if RUN in self.settings[BASELINE] else "results"
 
-    def deployment(self, target: str | None = None) -> Deployment:
-        target = target or self.options.get("target")
-        has_tools = any(example.columns.get("tools") for example in self.examples)
-        return deployment_of(self.description | {"has_tools": has_tools}, self.resolver.defaults, self.versions, target)
+    @property
+    def has_tools(self) -> bool:
+        return any(example.columns.get("tools") for example in self.examples)
 
     # Its examples
 
@@ -181,7 +203,7 @@ class Run:
 
     @property
     def unit_name(self) -> str:
-        if self.options["group"]:
+        if self.options.group:
             return "group"
         if len({example.unit for example in self.examples}) < len(self.examples):  # some are copies
             return "input"
@@ -265,8 +287,8 @@ class Run:
         """Every generation with its setting's parameters. Those from a server name it in the column `on`."""
         from_servers = {}  # two confirmations on one server share the baseline's rows
         for result in self.server_results.values():
-            for row in result["rows"]:
-                from_servers[result["on"], row["setting"], row["id"], row["seed"]] = {**row, "on": result["on"]}
+            for row in result.rows:
+                from_servers[result.on, row["setting"], row["id"], row["seed"]] = {**row, "on": result.on}
         rows = self.frame
         if from_servers:
             rows = replace(self, rows=[*self.rows, *from_servers.values()]).frame
@@ -275,10 +297,10 @@ class Run:
 
     def for_verdict(self, number: int) -> "Run":
         """The run whose rows judge this setting: this one, unless the setting was confirmed on a server."""
-        if str(number) not in self.server_results:
+        if number not in self.server_results:
             return self
         kept = [row for row in self.rows if row["split"] != self.verdict_split]
-        return replace(self, rows=kept + self.server_results[str(number)]["rows"])
+        return replace(self, rows=kept + self.server_results[number].rows)
 
     # Its scores
 
@@ -354,8 +376,8 @@ class Run:
             summary[f"{metric.name}_high"] = high
         summary |= {name: columns[name].mean() for name in ("new_tokens", *SHARES) if name in columns}
         summary |= {name: columns[name].mean() for name in ("cost", "prompt_tokens")}
-        if "weights_by_run" in self.description:
-            summary |= self.description["weights_by_run"][self.settings[number][RUN]]
+        if self.weights:
+            summary |= self.weights[self.settings[number][RUN]]
         return summary
 
     def _rank(self, summary: Mapping[str, Any]) -> tuple:

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from ..examples.cells import is_blank
-from ..serving.parameters import as_number
+from ..profiles.values import as_number
 
 MOST_VALUES = 12  # a column of numbers or dates with more values than this is cut into quarters
 YEARS = (1500, 2200)

@@ -8,7 +8,7 @@ from typing import Any
 from scipy.cluster.hierarchy import DisjointSet
 
 from ..common.fingerprints import fingerprint
-from ..serving.parameters import as_number
+from ..profiles.values import as_number
 from .cells import as_text, is_blank
 from .table import read_shot
 

@@ -1,1 +1,1 @@
-"""Writing a deployment, and checking it."""
+"""Writing a folder that serves a setting. `writing` leads, and each `for_` module writes the files of one target."""

@@ -12,14 +12,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..backends.deployment import sample_request
 from ..backends.forms import text_at
-from ..backends.own_handler.endpoint import Endpoint, handler_file
-from ..common.fingerprints import fingerprint
-from ..serving.checkpoint import choose_device
-from ..serving.jobs import seeded
-from ..serving.profile import CONFIG_NAME, read_config
-from ..space import RUN
+from ..backends.own_handler.endpoint import Endpoint, handler_file, seeded
+from ..formats import CONFIG_NAME, edited_values, read_config, served_digest
+from ..serving.facts import valid_request
+from ..serving.parts.half_precision import choose_device
 
 CHECKS_NAME = "handler_checks.json"
 
@@ -49,8 +46,9 @@ def check(folder: str | os.PathLike) -> list[Check]:
     fields = ()
     if file.with_name(CONFIG_NAME).exists():
         config = read_config(file.parent)
-        sample = sample_request(config)
-        fields = config.get("original", {}).get("fields", ())
+        original = config.get("original", {})
+        sample = original.get("sample_request") or json.loads(valid_request(config["profile"]))
+        fields = original.get("fields", ())
     results = []
     with tempfile.TemporaryDirectory() as elsewhere, contextlib.chdir(elsewhere), ThreadPoolExecutor(1) as worker:
         endpoint = Endpoint(file)
@@ -73,35 +71,17 @@ def _saved_pairs(file: Path) -> list[tuple[Any, Any]]:
         raise ValueError(f"{file} is damaged ({error}); export again with checks=") from None
 
 
-def served_digest(config: Mapping[str, Any]) -> str:
-    """Of the parts of a config, as JSON data, that decide what is served. The evidence holds it."""
-    return fingerprint([config.get(name) for name in ("profile", "plain", "original")])
-
-
 def was_edited(config: Mapping[str, Any]) -> bool:
-    """Also true of a config that no export wrote. One of the first two releases has no digest, only its setting."""
-    if "evidence" not in config:
-        return True
-    if "digest" in config["evidence"]:
-        return config["evidence"]["digest"] != served_digest(config)
-    return bool(_edited_values(config))
-
-
-def _edited_values(config: Mapping[str, Any]) -> list[str]:
-    profile = {**config["profile"], **config["profile"].get("defaults", {})}
-    edits = []
-    for name, measured in config["evidence"].get("setting", {}).items():
-        if name not in (RUN, "shots", "template") and profile.get(name, measured) != measured:
-            edits.append(f"{name} is {profile[name]!r}, and {measured!r} was measured")
-    return edits
+    """Also true of a config that no export wrote."""
+    return config.get("evidence", {}).get("digest") != served_digest(config)
 
 
 def why_evidence_is_stale(folder: str | os.PathLike) -> str | None:
     file = handler_file(folder).with_name(CONFIG_NAME)
-    config = json.loads(file.read_bytes()) if file.exists() else {}
+    config = read_config(file) if file.exists() else {}
     if "evidence" not in config or not was_edited(config):
         return None
-    edits = "; ".join(_edited_values(config)) or "its prompt or its profile is not the one that was measured"
+    edits = "; ".join(edited_values(config)) or "its prompt or its profile is not the one that was measured"
     return (
         f"{CONFIG_NAME} was edited after the export: {edits}. So its evidence is for another setting than the one that "
         "is served. Sweep this folder to measure it."

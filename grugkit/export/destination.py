@@ -6,14 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import safetensors
-import transformers
 
 from ..backends.tokens import tokenizer_fingerprint
 from ..common.fingerprints import file_digest
 from ..evidence.run import Run
-from ..serving.checkpoint import Checkpoint, as_ids, holds_model
-from ..serving.parameters import OFF, Setting, configured_parameters
-from ..serving.profile import Profile, Resolver
+from ..serving.checkpoint import Checkpoint, holds_model
 
 GENERATION_CONFIG = "generation_config.json"
 WEIGHTS = ("model*.safetensors*", "pytorch_model*.bin*", "adapter_model.*")
@@ -33,11 +30,11 @@ def model_files(names: Iterable[str], patterns: Iterable[str] = MODEL_FILES) -> 
 
 def why_another_model(run: Run, folder: Path) -> str | None:
     """How the model in `folder` differs from the run's. None if it does not, or if it has no weights to compare."""
-    if not holds_model(folder) or _has_lfs_pointers(folder):
+    if not holds_model(folder) or has_lfs_pointers(folder):
         return None
     identity = run.identity
-    if "original" in run.description:  # that handler loads whatever lies beside it
-        own = Path(run.description["original"]["folder"])
+    if run.description.original:  # that handler loads whatever lies beside it
+        own = Path(run.description.original.folder)
         if own == folder.resolve() or not (_weights_in(folder) and _weights_in(own)):
             return None
         return None if _same_tensors(_weights_in(folder), _weights_in(own)) else "its weights differ"
@@ -47,19 +44,16 @@ def why_another_model(run: Run, folder: Path) -> str | None:
         return f"it does not load: {error!s:.200}"
     if found.adapter != identity.adapter:
         return "one of the two has an adapter"
-    if tokenizer_differs(run, found):
+    if found.skeleton().config.model_type != identity.architecture:
+        return "it is another kind of model"
+    if run.description.tokenizer not in (None, tokenizer_fingerprint(found.tokenizer)):
         return "its tokenizer or its chat template differs"
     if found.weight_files() and identity.digest not in (None, found.digest()) and not _is_saved_copy(run, found):
         return "its weights differ"
     return None
 
 
-def tokenizer_differs(run: Run, checkpoint: Checkpoint) -> bool:
-    """False for a run of the first two releases, which recorded nothing of its tokenizer."""
-    return run.description.get("tokenizer") not in (None, tokenizer_fingerprint(checkpoint.tokenizer))
-
-
-def _has_lfs_pointers(folder: Path) -> bool:
+def has_lfs_pointers(folder: Path) -> bool:
     """A clone without Git LFS holds short texts in place of the weights."""
     return any(file.stat().st_size < 1024 and file.read_bytes().startswith(LFS_POINTER) for file in _weights_in(folder))
 
@@ -94,18 +88,3 @@ def _tensor_samples(files: list[Path]) -> set[Any]:
                 values = tensors.get_tensor(name).flatten()
                 samples.add(tuple(values[:: max(len(values) // 64, 1)].float().tolist()))
     return samples
-
-
-def why_other_defaults(run: Run, profile: Profile, setting: Setting, folder: Path) -> str | None:
-    """What the generation config in `folder` would make the full handler do that was not measured, or None."""
-    if not profile.use_generation_config or not (folder / GENERATION_CONFIG).is_file():
-        return None
-    config = transformers.GenerationConfig.from_pretrained(folder)
-    served = Resolver(profile, configured_parameters(config), run.resolver.seq2seq).setting({})
-    for name, value in served.items():
-        if value != setting.get(name, OFF.get(name)):
-            return f"it sets {name}={value}"
-    eos = as_ids(config.eos_token_id)
-    if profile.eos_token_id is None and eos and eos != as_ids(run.description["token_ids"]["eos_token_id"]):
-        return f"it sets eos_token_id={eos}"
-    return None

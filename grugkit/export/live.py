@@ -1,16 +1,16 @@
 """Requests through the live handler: real latency, and the request and reply pairs that an export can keep."""
 
-import copy
 import time
 from collections.abc import Mapping
 from typing import Any
 
 import pandas as pd
 
-from ..backends.protocol import ModelBackend, Task
+from ..backends.backend import Backend, Task
 from ..evidence.run import Run
 from ..examples.splits import TUNING
-from ..serving.parameters import Setting, overlay
+from ..serving.core import Setting
+from ..serving.parts.lengths import overlay
 
 
 def defaults_for(run: Run, setting: Setting) -> Setting:
@@ -18,42 +18,26 @@ def defaults_for(run: Run, setting: Setting) -> Setting:
     return run.with_shots(overlay(run.resolver.defaults, setting))
 
 
-def _requests(run: Run, backend: ModelBackend, defaults: Setting, most: int, seed: int | None) -> list[dict[str, Any]]:
-    return [backend.request(Task(example.columns, defaults, seed)) for example in run.examples_in(TUNING)[:most]]
-
-
-def latency(run: Run, backend: ModelBackend, settings: Mapping[str, Setting], requests: int) -> pd.DataFrame:
+def latency(run: Run, backend: Backend, settings: Mapping[str, Setting], requests: int) -> pd.DataFrame:
     if requests < 1:
         raise ValueError(f"requests must be at least 1, got {requests!r}")
-    handlers = {}
-    bodies = {}
-    for name, setting in settings.items():
-        defaults = defaults_for(run, setting)
-        handlers[name] = backend.serving(defaults)
-        bodies[name] = _requests(run, backend, defaults, requests, seed=0)
-
-    def time_each(index: int) -> dict[str, float]:
-        """The settings take turns, which spreads any drift of the machine over both."""
+    defaults = {name: defaults_for(run, setting) for name, setting in settings.items()}
+    handlers = {name: backend.serving(values) for name, values in defaults.items()}
+    examples = run.examples_in(TUNING)[:requests]
+    timings = []
+    for example in [examples[0], *examples]:  # the first warms up
         seconds = {}
-        for name, handler in handlers.items():
+        for name, handler in handlers.items():  # taking turns spreads any drift of the machine over both
             start = time.perf_counter()
-            handler(copy.deepcopy(bodies[name][index]))  # a reply is text, so the device has finished
+            handler(Task(example.columns, defaults[name], seed=0))  # a reply is text, so the device has finished
             seconds[name] = time.perf_counter() - start
-        return seconds
-
-    time_each(0)  # to warm up
-    frame = pd.DataFrame([time_each(index) for index in range(len(bodies["baseline"]))])
-    return pd.DataFrame(
-        {
-            "median_seconds": frame.median(),
-            "mean_seconds": frame.mean(),
-            "max_seconds": frame.max(),
-            "requests": len(frame),
-        }
-    )
+        timings.append(seconds)
+    table = pd.DataFrame(timings[1:]).agg(["median", "mean", "max"]).T
+    return table.add_suffix("_seconds").assign(requests=len(examples))
 
 
-def recorded_pairs(run: Run, backend: ModelBackend, defaults: Setting, most: int) -> list[dict[str, Any]]:
+def recorded_pairs(run: Run, backend: Backend, defaults: Setting, most: int) -> list[dict[str, Any]]:
     handler = backend.serving(defaults)
-    bodies = _requests(run, backend, defaults, most, seed=0 if defaults["do_sample"] else None)
-    return [{"request": body, "reply": handler(copy.deepcopy(body))} for body in bodies]
+    seed = 0 if defaults["do_sample"] else None
+    exchanges = [handler(Task(example.columns, defaults, seed)) for example in run.examples_in(TUNING)[:most]]
+    return [{"request": request, "reply": reply} for request, reply in exchanges]

@@ -5,22 +5,21 @@ An export owns a file only if it made that file for itself, and lists those in i
 """
 
 import itertools
-import json
 import shutil
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..backends.own_handler.deployment import ORIGINAL_NAME
-from ..backends.protocol import Identity
-from ..backends.remote.deployment import FILES
+from ..backends.description import Identity
+from ..backends.own_handler.settings import ORIGINAL_NAME
 from ..common.files import files_in
 from ..common.fingerprints import file_digest
 from ..evidence.run import Run
+from ..formats import CONFIG_NAME, read_config
 from ..serving.checkpoint import holds_model
-from ..serving.profile import CONFIG_NAME, read_config
+from . import pull_request
 from .checking import CHECKS_NAME, was_edited
 from .destination import GENERATION_CONFIG, WEIGHTS, model_files, why_another_model
-from .plain import pull_request
+from .for_server import FILES
 
 Digests = dict[str, str]  # by the file's name
 ABOUT_THE_DEFAULTS = {CHECKS_NAME, pull_request.NAME, *FILES}  # left over, these would be at odds with new ones
@@ -44,7 +43,7 @@ class Destination:
         self.overwrite = overwrite
         self.earlier = self._earlier_config()
         self.owned = self._owned_files()
-        self.saves_model = run.description["model"]["name"] is None
+        self.saves_model = run.identity.name is None
         self.drops_model = False  # that an earlier export saved here
         if not self.saves_model and not for_server:
             self._check_model()
@@ -71,7 +70,7 @@ class Destination:
         The copy is theirs, so this comes after `plan_changes`.
         """
         file = self.folder / CONFIG_NAME
-        if self.overwrite or not self.earlier or not was_edited(json.loads(file.read_bytes())):
+        if self.overwrite or not self.earlier or not was_edited(self.earlier):
             return None
         names = (f"handler_config.edited-{number}.json" for number in itertools.count(1))
         name = next(name for name in names if not (self.folder / name).exists())
@@ -84,7 +83,7 @@ class Destination:
         owned = {name: digest for name, digest in listed.items() if self._digest(name) == digest}
         if "original" in self.earlier and self.earlier["original"]["folder"] is None:
             owned.pop(ORIGINAL_NAME, None)  # it was the user's handler.py in this folder
-        if Path(self.run.description["model"]["name"] or "").resolve() == self.folder.resolve():
+        if Path(self.run.identity.name or "").resolve() == self.folder.resolve():
             for name in model_files(owned) - {GENERATION_CONFIG}:  # the user has since loaded them as a model
                 del owned[name]
         if self.for_server and "target" not in self.earlier and holds_model(self.folder):
@@ -100,8 +99,8 @@ class Destination:
 
     def _check_model(self) -> None:
         source = self.folder
-        if not holds_model(source) and "original" not in self.run.description:
-            source = Path(self.run.description["model"]["name"])  # a local model may have changed since the sweep
+        if not holds_model(source) and not self.run.description.original:
+            source = Path(str(self.run.identity.name))  # a local model may have changed since the sweep
         cause = why_another_model(self.run, source)
         if cause is None:
             return
@@ -117,8 +116,10 @@ class Destination:
             raise FileExistsError(f"{problem} An earlier export saved that model, and it would be deleted. {OVERWRITE}")
         self.drops_model = True
 
-    def plan_changes(self, staged: Path, replaceable: Digests) -> Changes:
-        """What moving the staged files in takes. A file of the user's may go only if it is `replaceable`."""
+    def plan_changes(self, staged: Path) -> Changes:
+        """What moving the staged files in takes. Of the user's files, only a handler that is being wrapped may go."""
+        original = self.run.description.original
+        replaceable = {"handler.py": original.digest} if original else {}
         new = {name: file_digest(staged / name) for name in files_in(staged)}
         users = {name: self._digest(name) for name in new if name not in self.owned and (self.folder / name).is_file()}
         in_the_way = sorted(name for name, digest in users.items() if digest not in (new[name], replaceable.get(name)))
@@ -150,21 +151,14 @@ class Destination:
             names |= model_files(self.owned)
         elif "target" in self.earlier:  # it was written for vLLM
             names.add(GENERATION_CONFIG)
-        if self.for_server and not self._handler_would_follow():
+        if self.for_server:
             names |= {"handler.py", "requirements.txt"}
         return names
-
-    def _handler_would_follow(self) -> bool:
-        """Whether the handler of an earlier export would serve this run, from the config of an export for a server."""
-        if self.earlier.keys() & {"plain", "original"} or "server" in self.run.description:
-            return False
-        return "handler.py" in self.owned and (self.saves_model or why_another_model(self.run, self.folder) is None)
 
     def _replaced_model(self, new: Digests) -> str | None:
         if "architecture" not in self.earlier.get("model", {}):
             return None
-        fields: dict[str, Any] = {"name": None, **self.earlier["model"]}  # a plain config leaves out what is None
-        before = Identity(**fields)
+        before = Identity(**self.earlier["model"])
         now = self.run.identity
         if before.name is None:
             weights = model_files(self.earlier.get("files", {}), WEIGHTS)

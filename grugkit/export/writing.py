@@ -1,32 +1,32 @@
 """Writing a folder that serves a setting."""
 
 import json
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
-from ..backends.deployment import check_handler
+from ..backends.backend import Backend
+from ..backends.description import HANDLER
 from ..backends.local.backend import LocalBackend
-from ..backends.local.deployment import ProfileDeployment, with_measured_attention
 from ..backends.prompts import prompted
-from ..backends.protocol import ModelBackend
-from ..backends.remote.deployment import ServerDeployment
-from ..backends.remote.servers import SERVERS
+from ..backends.remote.servers import SERVERS, check_target
 from ..common import files
-from ..common.messages import count, say, warn
-from ..evidence import comparing
+from ..common.messages import check_choice, count, say, warn
+from ..evidence import run_verdict
 from ..evidence.run import BASELINE, Run
+from ..formats import CONFIG_NAME, CONFIG_VERSION, served_digest
+from ..profiles.profile import Profile
 from ..serving.checkpoint import holds_model
-from ..serving.parameters import AROUND_GENERATE, LIBRARY, OFF, Setting
-from ..serving.profile import CONFIG_NAME, FORMAT_VERSION, Profile
-from ..serving.requests import valid_request
-from ..space import decoding_of, prompt_of
-from . import plain
-from .checking import CHECKS_NAME, served_digest
-from .destination import GENERATION_CONFIG, why_other_defaults
+from ..serving.core import Setting
+from ..serving.facts import valid_request
+from ..serving.parameters import AROUND_GENERATE, LIBRARY, OFF
+from ..space import decoding_of, key
+from . import for_own_handler, for_profile, for_server, pull_request
+from .checking import CHECKS_NAME
+from .destination import GENERATION_CONFIG
 from .live import defaults_for, recorded_pairs
 from .ownership import Destination
-from .plain import pull_request
 
 READ_BY_VLLM = {"do_sample", "eos_token_id", *(name for name, its in SERVERS["vllm"].names.items() if its.default)}
 
@@ -40,100 +40,121 @@ class Decision(NamedTuple):
 
     @classmethod
     def of(cls, run: Run, setting: Setting | None) -> "Decision":
-        return cls(run, setting or run.settings[comparing.supported(run)], setting is not None)
+        return cls(run, setting or run.settings[run_verdict.supported(run)], setting is not None)
+
+
+class ExportOptions(NamedTuple):
+    """Those of `Results.export`."""
+
+    handler: str
+    generation_config: bool
+    checks: int
+    overwrite: bool
+    target: str | None
 
 
 def export(
     run: Run,
-    get_backend: Callable[[str], ModelBackend],
+    get_backend: Callable[[str], Backend],
     folder: Path,
     setting: Setting,
     decision: Decision,
-    *,
-    handler: str,
-    generation_config: bool,
-    checks: int,
-    overwrite: bool,
-    target: str | None,
+    options: ExportOptions,
 ) -> Path:
     """Write one of the run's settings. `get_backend(purpose)` gives the model, or says that the purpose needs it."""
-    deployment = run.deployment(target)
-    check_handler(run.description, handler, target or run.options.get("target"))
-    for_server = isinstance(deployment, ServerDeployment)
-    if for_server and (checks or generation_config):
-        raise ValueError("checks and generation_config go with a handler.py, and this export is for a server")
-    if not deployment.knows(setting):
-        get_backend("exporting a setting that the sweep did not try").check_settings([setting], [])
-    in_memory = run.description["model"]["name"] is None  # nothing else holds these weights
-    if checks or in_memory:
+    check_choice("handler", options.handler, ("plain", "full"))
+    server = _server(run, options)
+    original = run.description.original
+    if original and key(setting) not in original.requests:
+        get_backend("exporting a setting that the sweep did not try").check_settings([setting], [], [])
+    in_memory = run.identity.name is None  # nothing else holds these weights
+    if options.checks or in_memory:
         backend = get_backend("saving checks, or a model that was in memory,")
 
     folder = folder.expanduser()
     defaults = defaults_for(run, setting)
-    profile = run.resolver.profile
-    if prompt_of(defaults):
-        profile = prompted(profile, defaults)
-    config = {
-        "format_version": FORMAT_VERSION,
-        "profile": {**with_measured_attention(profile, run.description).to_dict(), "defaults": decoding_of(defaults)},
-        "model": run.description["model"],
+    profile = _served_profile(run, defaults)
+    config: dict[str, Any] = {
+        "format_version": CONFIG_VERSION,
+        "profile": profile.to_dict(),
+        "model": run.identity.to_dict(),
         "evidence": _evidence(decision),
     }
-    destination = Destination(folder, run, for_server, overwrite)
+    destination = Destination(folder, run, bool(server), options.overwrite)
     with files.staging(folder) as staged:
+        model_folder = folder if destination.keeps_model else None
         if in_memory:
             cast(LocalBackend, backend).save(staged)
-        sections, replaceable = deployment.stage(run.with_shots(setting), staged, folder)
-        if handler == "plain":
-            config = plain.stage(run, setting, config, staged, folder if destination.keeps_model else None)
+            model_folder = staged
+        if server:
+            config |= for_server.stage(run, run.with_shots(setting), server, staged, folder)
+        elif original:
+            config |= for_own_handler.stage(original, setting, staged, folder)
+        else:
+            config |= for_profile.stage(run, setting, profile, staged, model_folder, options.handler == "full")
             (staged / pull_request.NAME).write_text(pull_request.tuning_text(decision.run, config), encoding="utf-8")
-        if generation_config:
+        if options.generation_config:
             _write_json(staged / GENERATION_CONFIG, _generation_config(run, decoding_of(setting)))
-        if checks:
-            _write_json(staged / CHECKS_NAME, recorded_pairs(run, backend, defaults, checks))
-        changes = destination.plan_changes(staged, replaceable)
-        if isinstance(deployment, ProfileDeployment) and handler == "full" and not generation_config:
-            _check_generation_config(run, config, setting, destination)
-        if GENERATION_CONFIG in changes.kept and for_server:
+        if options.checks:
+            _write_json(staged / CHECKS_NAME, recorded_pairs(run, backend, defaults, options.checks))
+        changes = destination.plan_changes(staged)
+        if GENERATION_CONFIG in changes.kept and server:
             say(f"{folder} keeps the {GENERATION_CONFIG} of an earlier export, which this server does not read.")
         elif GENERATION_CONFIG in changes.kept and "config.json" not in destination.earlier["files"]:
             warn(
                 f"{folder} keeps the {GENERATION_CONFIG} of an earlier export; pass generation_config=True to update it"
             )
         edited_copy = destination.keep_edited_config(staged)
-        config |= {**sections, "files": changes.owned}
+        config["files"] = changes.owned
         config["evidence"]["digest"] = served_digest(config)
         _write_json(staged / CONFIG_NAME, config)
         files.move_in(staged, folder, last=CONFIG_NAME, remove=changes.to_remove)
 
     _tell_why(decision, config["evidence"]["exported"], folder)
+    if changes.to_remove:
+        say(f"It removed {', '.join(sorted(changes.to_remove))}, which went with the earlier export.")
     if edited_copy:
         say(f"You had edited its {CONFIG_NAME}, so that is kept as {edited_copy}.")
     if changes.replaced_model:
         say(f"It replaced an export of another model, {changes.replaced_model}.")
-    _tell_of_the_prompt(profile, run.resolver.profile, generation_config)
-    confirmed = {row["setting"] for result in run.server_results.values() for row in result["rows"]}
-    if not for_server:
+    _tell_of_the_prompt(prompted(run.resolver.profile, defaults), run.resolver.profile, options.generation_config)
+    confirmed = {row["setting"] for result in run.server_results.values() for row in result.rows}
+    if not server:
         _tell_of_the_weights(run, folder)
-    elif "server" not in run.description and run.number_of(setting) not in confirmed:
+    elif not run.description.server and run.number_of(setting) not in confirmed:
         say("A server may write other text than was measured here; check with results.confirm(setting, on=...).")
     return folder
 
 
-def _check_generation_config(run: Run, config: dict[str, Any], setting: Setting, destination: Destination) -> None:
-    """The full handler also reads the generation config of the model in its folder."""
-    if not destination.keeps_model:
-        return
-    cause = why_other_defaults(run, Profile.from_dict(config["profile"]), decoding_of(setting), destination.folder)
-    if cause:
-        raise FileExistsError(
-            f"the {GENERATION_CONFIG} in {destination.folder} would change what is served: {cause}, which was not "
-            'measured. Nothing was written. Pass generation_config=True to replace it, or use handler="plain".'
-        )
+def _server(run: Run, options: ExportOptions) -> str | None:
+    """The kind of server that the export is for, or None if it gets a handler.py."""
+    if options.target:
+        check_target(run.description, options.target)
+    target = options.target or run.options.target
+    server = run.description.server if target == HANDLER else target
+    if server and (options.checks or options.generation_config):
+        raise ValueError("checks and generation_config go with a handler.py, and this export is for a server")
+    return server
+
+
+def _served_profile(run: Run, defaults: Setting) -> Profile:
+    """A parameter that is switched off is left out, unless the model's own value would come back in a later sweep."""
+    kept = {}
+    for name, value in decoding_of(defaults).items():
+        if name in LIBRARY or name in run.resolver.configured or value != OFF.get(name):
+            kept[name] = value
+    profile = prompted(run.resolver.profile, defaults).replace(defaults=kept)
+    # Gemma 2's soft cap applies only in eager attention, which is the default in some versions of transformers.
+    if run.identity.architecture == "gemma2" and run.description.attention == "eager":
+        return profile.replace(attention="eager")
+    return profile
 
 
 def _write_json(path: Path, data: Any) -> None:
-    path.write_text(json.dumps(data, indent=2, ensure_ascii=False, allow_nan=False) + "\n", encoding="utf-8")
+    """A list of plain values stands on one line. No text holds a line break here, since JSON escapes those."""
+    text = json.dumps(data, indent=2, ensure_ascii=False, allow_nan=False)
+    text = re.sub(r"\[\n(?: *[^\s\[{].*\n)+? *\]", lambda items: re.sub(r"\n *", " ", items[0]), text)
+    path.write_text(text + "\n", encoding="utf-8")
 
 
 def _evidence(decision: Decision) -> dict[str, Any]:
@@ -158,9 +179,9 @@ def _evidence(decision: Decision) -> dict[str, Any]:
         "metric": run.metrics[0].to_dict(),
         **_signatures(run),
         "tuning_scores": {role: scores.loc[index].to_dict() for role, index in roles.items() if index in scores.index},
-        "verdict": {"on": _without_shots(run.settings[judged]), **comparing.verdict_on(run, judged).to_dict()},
+        "verdict": {"on": _without_shots(run.settings[judged]), **run_verdict.verdict_on(run, judged).to_dict()},
         "data": {"fingerprint": run.data_fingerprint, "examples": len(run.examples)},
-        "sweep": {"settings": len(run.table), **run.options},
+        "sweep": {"settings": len(run.table), **vars(run.options)},
         "versions": run.versions,
     }
 
@@ -181,10 +202,10 @@ def _without_shots(setting: Setting) -> Setting:
 
 def _generation_config(run: Run, setting: Setting) -> dict[str, Any]:
     """Active parameters only, but for the temperature of 0 by which vLLM knows greedy decoding."""
-    values = {**run.description["token_ids"], **setting}
+    values = {**run.description.token_ids, **setting}
     if not setting["do_sample"]:
         values["temperature"] = 0.0
-    stop = run.description["profile"]["stop"]
+    stop = list(run.description.profile.stop)
     if stop:
         say(f"generation_config.json cannot carry the profile's stop strings, {stop}; send them with each request.")
     active = [name for name, value in setting.items() if value not in (None, OFF.get(name))]
@@ -203,7 +224,7 @@ def _generation_config(run: Run, setting: Setting) -> dict[str, Any]:
 
 def _tell_why(decision: Decision, exported: str, folder: Path) -> None:
     run = decision.run
-    verdict = comparing.verdict_on(run, run.best)
+    verdict = run_verdict.verdict_on(run, run.best)
     if decision.by_user:
         why = "as you chose"
     elif verdict.required:
@@ -212,7 +233,7 @@ def _tell_why(decision: Decision, exported: str, folder: Path) -> None:
         why = f"as the verdict is {verdict.outcome!r}"
     what = "setting" if exported == "other" else exported
     say(f"Exported the {what} ({run.labels(decision.setting)}) to {folder}, {why}.")
-    if run.stand_in:
+    if run.description.stand_in:
         say("It serves the stand-in, so do not deploy it.")
     elif verdict.outcome == "unclear" and not (decision.by_user or verdict.required):
         flag = " (--export best)" if run.variable_name == "results" else ""
@@ -226,16 +247,16 @@ def _tell_of_the_prompt(profile: Profile, before: Profile, generation_config: bo
             "folder can see, and which the model may repeat."
         )
     if set(profile.fields) != set(before.fields):
-        warn(f"The exported template needs other fields, so clients must now send {valid_request(profile)}")
-    if generation_config and profile.replace(defaults=before.defaults) != before:
+        warn(f"The exported template needs other fields, so clients must now send {valid_request(profile.to_dict())}")
+    if generation_config and profile != before:
         warn("generation_config.json cannot carry the tuned prompt; only the exported handler applies it.")
 
 
 def _tell_of_the_weights(run: Run, folder: Path) -> None:
-    identity = run.description["model"]
-    if identity["name"] is None or Path(identity["name"]) == folder.resolve():
+    identity = run.identity
+    if identity.name is None or Path(identity.name) == folder.resolve():
         return
     if holds_model(folder):
         say(f"{folder} holds a model, which the handler will serve; make sure that it is {run.model_label}.")
-    elif not identity["revision"]:
+    elif not identity.revision:
         say(f"It reads from the local folder {run.model_label}; to serve it elsewhere, put these files in that folder.")

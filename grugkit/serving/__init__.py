@@ -1,27 +1,67 @@
-"""The code of the full handler. A sweep measures through these modules, and an export joins them into one file.
+"""The handler: `core.py`, and the `parts/` that extend it. A sweep runs these modules, and an export copies them.
 
-So they import only the standard library, torch, transformers (4.51 or later) with its huggingface_hub and regex,
-and each other. llguidance is imported for a schema, and bitsandbytes to quantise.
+So they import only each other, the standard library, torch, and transformers (4.51 or later) with its huggingface_hub
+and regex. A schema also needs llguidance, an adapter peft, and quantising bitsandbytes.
 """
 
-# The order in the exported file. While a module is being loaded, it can use only the modules before it.
-MODULES = (
-    "endpoint",
-    "penalties",
-    "parameters",
-    "thinking",
-    "precision",
-    "profile",
-    "checkpoint",
-    "prompts",
-    "requests",
-    "replies",
-    "constraints",
-    "schemas",
-    "jobs",
-    "words",
-    "answers",
-    "numbers",
-    "candidates",
-    "server",
-)
+from typing import Any
+
+from .parts.adapter import Adapter
+from .parts.base_weights import BaseWeights
+from .parts.budget import Budget
+from .parts.candidates import Candidates
+from .parts.chat import Chat
+from .parts.clamps import Clamps
+from .parts.discovery import Discovery
+from .parts.half_precision import HalfPrecision
+from .parts.lengths import Lengths
+from .parts.leniency import Leniency
+from .parts.number_vote import NumberVote
+from .parts.penalties import Penalties
+from .parts.quantize import Quantize
+from .parts.rare_parameters import RareParameters
+from .parts.reasoning import Reasoning
+from .parts.reply_forms import ReplyForms
+from .parts.request_forms import RequestForms
+from .parts.schema import Schema
+from .parts.shortening import Shortening
+from .parts.shots import Shots
+from .parts.stops import Stops
+from .parts.stripping import Stripping
+from .parts.tools import Tools
+
+
+class FullHandler(
+    Discovery,
+    ReplyForms,
+    Leniency,
+    RequestForms,
+    Clamps,
+    RareParameters,
+    Lengths,
+    NumberVote,
+    Candidates,
+    Schema,
+    Budget,
+    Penalties,
+    Reasoning,
+    Stops,
+    Shortening,
+    Shots,
+    Tools,
+    Chat,
+    Stripping,
+    HalfPrecision,
+    Adapter,
+    Quantize,
+    BaseWeights,
+):
+    """The core with every part, around a model that is loaded already. A part's steps run before those below it."""
+
+    def __init__(self, model: Any, tokenizer: Any, profile: dict[str, Any], facts: dict[str, Any]) -> None:
+        super().__init__({"profile": profile, "facts": facts})
+        self.model = model
+        self.tokenizer = tokenizer
+
+
+ALL_PARTS: tuple[Any, ...] = FullHandler.__bases__[::-1]  # in the order of an export

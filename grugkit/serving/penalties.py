@@ -1,4 +1,4 @@
-"""The presence and frequency penalties, which transformers lacks."""
+"""A logits processor for the presence and frequency penalties."""
 
 from typing import Any
 

@@ -7,7 +7,8 @@ from typing import Any
 import pandas as pd
 
 from ..common.messages import count
-from ..serving.parameters import NUMBERS, OFF, Setting, is_active
+from ..serving.core import Setting
+from ..serving.parameters import OFF, WHOLE_NUMBERS, is_active
 from .names import NAMED_AXES, Names, name_of
 from .prompts import PROMPT_AXES
 
@@ -91,7 +92,7 @@ class Labels:
         if "json_schema" in self.names:  # having none may have a name too
             settings = [{**each, "json_schema": each.get("json_schema")} for each in settings]
         frame = pd.DataFrame([{name: self.cell(name, value) for name, value in each.items()} for each in settings])
-        whole = [name for name in frame if name in NUMBERS and NUMBERS[name].kind is int and frame[name].hasnans]
+        whole = [name for name in frame if name in WHOLE_NUMBERS and frame[name].hasnans]
         return frame.astype(dict.fromkeys(whole, "Int64"))
 
     def short(self, axis: str, value: Any) -> str:

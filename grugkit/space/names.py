@@ -4,7 +4,8 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ..serving.parameters import Setting, coerce
+from ..profiles.values import coerce
+from ..serving.core import Setting
 from .prompts import PROMPT_AXES, are_dicts, checked_value
 
 NAMED_AXES = (*PROMPT_AXES, "json_schema")

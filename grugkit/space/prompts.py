@@ -4,8 +4,9 @@ from collections.abc import Iterable, Mapping
 from numbers import Integral
 from typing import Any
 
-from ..serving.parameters import Setting, check_text, coerce
-from ..serving.profile import Profile
+from ..profiles.profile import Profile
+from ..profiles.values import coerce
+from ..serving.core import Setting
 
 PROMPT_AXES = ("template", "system", "shots", "chat_options")
 
@@ -29,8 +30,7 @@ def checked_value(name: str, value: Any) -> Any:
         return _checked_shots(value)
     if name == "chat_options":
         return Profile(chat_options={} if value is None else value).to_dict().get(name, {})
-    check_text(name, getattr(Profile(**{name: value}), name) or "")
-    return value
+    return getattr(Profile(**{name: value}), name)
 
 
 def _checked_shots(value: Any) -> int | list[dict[str, Any]]:

@@ -7,15 +7,21 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ..serving.parameters import PARAMETERS, Setting, coerce_change, is_active, spell_out
-from ..serving.profile import Profile, Resolver, suggestion
-from ..serving.requests import STOP_NAMES, clamp, is_locked
+from ..common.messages import suggestion
+from ..profiles.profile import Profile
+from ..profiles.resolver import Resolver
+from ..profiles.values import coerce_change, spell_out
+from ..serving.core import Setting
+from ..serving.facts import OWN_TOKENS
+from ..serving.parameters import PARAMETERS, is_active
+from ..serving.parts.clamps import clamp
 from .names import NAMED_AXES, as_axis, comparable
 from .prompts import PROMPT_AXES, checked_value, decoding_of, own_value, prompt_of
 
 MAX_SETTINGS = 10_000
 Grid = dict[str, Any]  # a list of values, or a Range, for each parameter
 Space = Mapping[str, Any] | Sequence[Mapping[str, Any]]
+STOP_NAMES = {"stop": "stop_strings", "stop_sequences": "stop_strings"}  # as clients send them
 INSTEAD = {"seed": "seed=", "num_return_sequences": "samples="}
 
 
@@ -57,7 +63,8 @@ def checked(values: Mapping[str, Any], resolver: Resolver) -> Setting:
             )
     profile.check_budget(changes)
     for name, value in with_implied(changes).items():
-        if is_locked(name, profile) and value != profile.locked.get(name):
+        is_locked = name in profile.locked or (name in OWN_TOKENS and getattr(profile, name) is not None)
+        if is_locked and value != profile.locked.get(name):
             unlock = "locked={}" if name in profile.locked else f"{name}=None"
             raise ValueError(
                 f"the profile locks {name}, and {dict(values)} would change it; "

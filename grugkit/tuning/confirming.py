@@ -3,26 +3,24 @@
 from datetime import UTC, datetime
 from typing import Any
 
-from ..backends.deployment import prompts_are_hidden
+from ..backends.backend import Backend, Options, Task
 from ..backends.prompts import prompted
-from ..backends.protocol import ModelBackend, Options, Task
-from ..backends.remote.deployment import for_a_server
 from ..common.fingerprints import fingerprint
 from ..common.messages import warn
-from ..evidence import comparing
-from ..evidence.run import BASELINE, Row, Run
+from ..evidence import run_verdict
+from ..evidence.run import BASELINE, Row, Run, ServerResult
 from ..examples.sameness import Example, matching
 from ..examples.splits import HOLDOUT, TUNING
-from ..profiles import LOADING_FIELDS
-from ..serving.parameters import Setting
+from ..formats import as_in_keys
+from ..profiles.profile import LOADING_FIELDS
+from ..serving.core import Setting
 from ..space import decoding_of, in_order
 from .evaluator import REPLAYS, Evaluator, Settings
-from .notes import about_the_judges
 from .planning import check_measurable
 from .store import Store
 
 
-def confirm(run: Run, evaluator: Evaluator, setting: Setting, server: ModelBackend | None = None) -> None:
+def confirm(run: Run, evaluator: Evaluator, setting: Setting, server: Backend | None = None) -> None:
     """Measure what the verdict on `setting` needs, and store the run. If measuring fails, the run is as it was.
 
     With `server`, both settings run there, under this run's prompts and metrics.
@@ -48,22 +46,22 @@ def confirm(run: Run, evaluator: Evaluator, setting: Setting, server: ModelBacke
         if run.simultaneous and is_new:  # the interval must allow for one more setting
             confirm(run, evaluator, setting)
 
-    run.model_fingerprint = evaluator.backend.fingerprint()
-    count_try(run, evaluator.store, measured_by.backend.fingerprint(), number, setting)
+    run.model_fingerprint = evaluator.backend.fingerprint
+    count_try(run, evaluator.store, measured_by.backend.fingerprint, number, setting)
     run.include(setting)
     if server is None:
         run.add(rows)
         run.replays |= replays
-        run.work = {**evaluator.backend.work(), "reused": len(evaluator.reused)}
+        run.work = {**evaluator.backend.work.to_dict(), "reused": len(evaluator.reused)}
         _recall_server(run, evaluator, number, examples)
     else:
-        run.server_results[str(number)] = {"on": measured_by.backend.identity.label, "rows": rows}
-    about_the_judges(run, evaluator.scorer.metrics)
+        run.server_results[number] = ServerResult(measured_by.backend.identity.label, rows)
+    run.judge_notes = [note for metric in evaluator.scorer.metrics for note in metric.notes()]
     save(run, evaluator.store)
 
 
 def save(run: Run, store: Store) -> None:
-    run.number = store.save_run(run.to_record(), run.options["name"], run.number)
+    run.number = store.save_run(run.to_record(), run.options.name, run.number)
     run.finished = f"{datetime.now(UTC):%Y-%m-%d %H:%M:%S}"
 
 
@@ -71,7 +69,8 @@ def _evaluate_missing(
     run: Run, evaluator: Evaluator, examples: list[Example], pair: Settings, setting: Setting
 ) -> tuple[list[Row], dict[int, list[bool]]]:
     """The rows that the run lacks for this verdict, and the replays of the settings that ran in 16-bit batches."""
-    evaluator.backend.check_settings([run.settings[BASELINE], setting], [])
+    if run.number_of(setting) is None:
+        evaluator.backend.check_settings([run.settings[BASELINE], setting], [], [])
     split = run.verdict_split
     missing = {number: each for number, each in pair.items() if run.rows_of(split, number).empty}
     rows: list[Row] = []
@@ -85,19 +84,19 @@ def _evaluate_missing(
     return rows, replays
 
 
-def _evaluator_on(server: ModelBackend, run: Run, evaluator: Evaluator, pair: Settings) -> Evaluator:
+def _evaluator_on(server: Backend, run: Run, evaluator: Evaluator, pair: Settings) -> Evaluator:
     if server.builds_prompts:
-        if prompts_are_hidden(run.description):
+        if run.description.hides_prompts:
             raise ValueError(
                 "this run's prompts come from its handler.py, so confirm it on a deployment of that handler"
             )
         loading = {name: getattr(server.profile, name) for name in LOADING_FIELDS}
-        server = server.with_profile(for_a_server(run.description).replace(**loading))
-    check_measurable(server, run.options.get("require"))
+        server = server.with_profile(run.description.profile_for_a_server.replace(**loading))
+    check_measurable(server, run.options.require)
     stated = [name for setting in pair.values() for name in setting]
     for caution in server.check_settings(list(pair.values()), [], stated):
         warn(caution)
-    backend = server.for_sweep(Options())
+    backend = server.for_sweep(Options(named=stated))
     return Evaluator(
         backend, evaluator.store, evaluator.scorer.metrics, evaluator.seed, evaluator.samples, evaluator.progress
     )
@@ -112,28 +111,28 @@ def _recall_server(run: Run, evaluator: Evaluator, number: int, examples: list[E
         earlier_number = _confirmed_as(earlier, run, number)
         if earlier_number is None:
             continue
-        result = earlier.server_results[str(earlier_number)]
-        ran = {row["id"] for row in result["rows"]}
+        result = earlier.server_results[earlier_number]
+        ran = {row["id"] for row in result.rows}
         pairs = matching(examples, [example for example in earlier.examples if example.id in ran])
-        is_in_memory = run.description["model"]["name"] is None  # its weights may have changed since
+        is_in_memory = run.identity.name is None  # its weights may have changed since
         if len(pairs) < len(examples) or is_in_memory:
-            outcome = comparing.verdict_on(earlier, earlier_number).outcome
+            outcome = run_verdict.verdict_on(earlier, earlier_number).outcome
             run.remarks[str(number)] = (
-                f"This sets aside the verdict {outcome!r} that run {stored} got for this setting on {result['on']}, "
+                f"This sets aside the verdict {outcome!r} that run {stored} got for this setting on {result.on}, "
                 "since the examples or the weights may differ. Confirm it there again."
             )
             return
         ids = {theirs.id: ours.id for ours, theirs in pairs}
         numbers = {BASELINE: BASELINE, earlier_number: number}
         rows = []
-        for row in result["rows"]:
+        for row in result.rows:
             if row["id"] in ids:
                 kept = {name: value for name, value in row.items() if name in run.rows[0]}
                 rows.append(
                     kept | {"id": ids[row["id"]], "setting": numbers[row["setting"]], "split": run.verdict_split}
                 )
         rows = evaluator.scorer(rows, {example.id: example.columns for example in examples})
-        run.server_results[str(number)] = {"on": result["on"], "rows": rows}
+        run.server_results[number] = ServerResult(result.on, rows)
         return
 
 
@@ -142,13 +141,12 @@ def _confirmed_as(earlier: Run, run: Run, number: int) -> int | None:
 
     def served(owner: Run, index: int) -> tuple:
         setting = owner.with_shots(owner.settings[index])
-        return owner.description["model"], prompted(owner.resolver.profile, setting), in_order(decoding_of(setting))
+        profile = as_in_keys(prompted(owner.resolver.profile, setting))
+        return owner.identity, profile, in_order(decoding_of(setting))
 
     if served(earlier, BASELINE) != served(run, BASELINE):
         return None
-    return next(
-        (int(index) for index in earlier.server_results if served(earlier, int(index)) == served(run, number)), None
-    )
+    return next((index for index in earlier.server_results if served(earlier, index) == served(run, number)), None)
 
 
 def count_try(run: Run, store: Store, model_fingerprint: str, number: int, setting: Setting) -> None:
@@ -169,17 +167,17 @@ def _count_earlier_tries(run: Run, store: Store, model_fingerprint: str, number:
         tried = [run.settings[BASELINE], setting]
         identifier = [in_order(run.with_shots(setting))]
 
-    # Other samples are another try. The default seed and count add nothing, as stores of the first release lack them.
-    draw = [run.options["seed"], run.options["samples"]]
+    # Other samples are another try. Stores know a try with the default seed and count without them.
+    draw = [run.options.seed, run.options.samples]
     if draw != [0, 1] and any(each["do_sample"] for each in tried):
         identifier += draw
-    candidate = fingerprint(model_fingerprint, run.description["profile"], *identifier)
+    candidate = fingerprint(model_fingerprint, as_in_keys(run.description.profile), *identifier)
 
     others = 0
     if run.simultaneous or number != BASELINE:
         metric = run.metrics[0]
         others = store.note_judged(keys, candidate, f"{metric.sign:+} {metric.name} {metric.signature}".strip())
     if len(run.table) > 1:  # a verdict for the baseline also uses up the choice of a method
-        method = run.options.get("verdict", "holdout")
+        method = run.options.verdict
         run.method_switched = bool(store.note_judged([f"method {key}" for key in keys], method))
     return max(others, run.method_switched)

@@ -5,19 +5,22 @@ from typing import Any
 
 import pandas as pd
 
-from ..backends.candidates import Outcome, candidate_tasks, outcome_of
+from ..backends.backend import Backend, Options, Task
+from ..backends.candidates import Outcome
 from ..backends.prompts import as_example
-from ..backends.protocol import ModelBackend, Options, Task
 from ..common.markup import TextFrame
 from ..common.messages import warn
-from ..serving.parameters import Setting, coerce
-from ..serving.profile import Profile
+from ..profiles.profile import Profile
+from ..profiles.values import coerce
+from ..serving.core import Setting
 from ..space import Labels, Space, grids
+from .evaluator import Evaluator
 from .planning import plan_sweep
 from .search import has_range
+from .store import Store
 
 
-def explore(backend: ModelBackend, given: Any, space: Space | None, seed: int) -> tuple[pd.DataFrame, list[str]]:
+def explore(backend: Backend, given: Any, space: Space | None, seed: int) -> tuple[pd.DataFrame, list[str]]:
     """A row per setting, and each one's label."""
     if space is not None and any(has_range(grid) for grid in grids(space)):
         raise ValueError("explore has no scores to search a gk.Range by; list its values")
@@ -29,7 +32,8 @@ def explore(backend: ModelBackend, given: Any, space: Space | None, seed: int) -
     _check_has_input(given, backend, settings)
     example = as_example(given)
     tasks = [Task(example, setting, seed if setting["do_sample"] else None) for setting in settings]
-    outcomes = _outcomes(backend.for_sweep(Options()), tasks)
+    evaluator = Evaluator(backend.for_sweep(Options(named=plan.named)), Store(None))
+    outcomes = list(evaluator.outcomes(tasks, "Exploring").values())
     served = [outcome.served for outcome in outcomes]
     labels = Labels(settings, plan.names)
     table = labels.table(settings).assign(
@@ -46,27 +50,11 @@ def explore(backend: ModelBackend, given: Any, space: Space | None, seed: int) -
     return TextFrame(table), [labels(setting) for setting in settings]
 
 
-def _outcomes(backend: ModelBackend, tasks: Sequence[Task]) -> list[Outcome]:
-    """Tasks with one key, such as the first candidates of several settings, share one generation."""
-    with backend.opened():
-        keys = [{each: backend.key(each) for each in candidate_tasks(task)} for task in tasks]
-        distinct = {key: task for candidates in keys for task, key in candidates.items()}
-        by_task = dict(backend.run(list(distinct.values())))
-    if len(by_task) < len(distinct):
-        raise MemoryError(
-            "out of memory even one generation at a time; shorten the input, or use fewer beams or tokens"
-        )
-    outcomes = []
-    for task, candidates in zip(tasks, keys, strict=True):
-        outcomes.append(outcome_of(task, [by_task[distinct[key]] for key in candidates.values()]))
-    return outcomes
-
-
 def _other_texts(outcome: Outcome) -> list[str]:
     return [each.text for number, each in enumerate(outcome.candidates) if number != outcome.selection.number]
 
 
-def _check_has_input(given: Any, backend: ModelBackend, settings: Sequence[Setting]) -> None:
+def _check_has_input(given: Any, backend: Backend, settings: Sequence[Setting]) -> None:
     """A dict must hold the input, unless no prompt reads it."""
     if not isinstance(given, Mapping) or given.keys() & {"input", "text", "messages"}:
         return

@@ -5,11 +5,11 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from ..backends.protocol import ModelBackend, Options, Task
+from ..backends.backend import Backend, Options, Task
 from ..common.messages import count
 from ..examples.cells import transcript
 from ..metrics.builtins import Columns
-from ..serving.profile import FIELD
+from ..serving.core import FIELD
 from ..space import resolve
 from .evaluator import MOST_TASKS, Evaluator
 from .store import Store
@@ -23,7 +23,7 @@ FROM_THE_SWEEP = ("output", "reference", "finish_reason", "new_tokens")
 
 
 class ModelJudge:
-    def __init__(self, backend: ModelBackend, question: str) -> None:
+    def __init__(self, backend: Backend, question: str) -> None:
         if not isinstance(question, str) or "output" not in FIELD.findall(question):
             raise ValueError(
                 'a judge\'s question must show it the {output}, as in \'Does "{output}" mean "{reference}"? Answer '
@@ -41,14 +41,13 @@ class ModelJudge:
             backend = backend.with_profile(backend.profile.replace(**bare))
         self.setting = resolve(changes, backend.resolver)
         self.backend = backend.for_sweep(Options())
-        self.backend.fingerprint()
         added = getattr(getattr(backend, "tokenizer", None), "added_tokens_decoder", {}).values()
         markers = [re.escape(token.content) for token in added if len(token.content.strip()) > 1]
         self.markers = re.compile("|".join([MARKER, *markers]))
         self._start(Store(None), progress=False)
 
     def _start(self, store: Store, progress: bool) -> None:
-        self.evaluator = Evaluator(self.backend, store, [], seed=0, samples=1, progress=progress)
+        self.evaluator = Evaluator(self.backend, store, progress=progress)
         self.replies: dict[str, str] = {}  # by question
         self.shortened = 0
         self.cautions: list[str] = []
@@ -94,8 +93,8 @@ class ModelJudge:
         self.shortened += sum(map(self.backend.shortens, tasks))
         if not self.replies:
             self.cautions = self.backend.recognise(self.evaluator.store, tasks)
-        for task, reply in zip(tasks, self.evaluator.texts(tasks, "Judging"), strict=True):
-            self.replies[task.example["input"]] = reply
+        for task, outcome in self.evaluator.outcomes(tasks, "Judging").items():
+            self.replies[task.example["input"]] = outcome.served.text
 
     def _task(self, question: str, example_id: object) -> Task:
         return Task({"id": example_id, "input": question}, self.setting, 0 if self.setting["do_sample"] else None)

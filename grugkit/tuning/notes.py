@@ -1,9 +1,7 @@
 """What a sweep tells the user on its way, and keeps as the run's notes."""
 
 import math
-import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
 from typing import Any
 
 from ..common.messages import count, say, warn
@@ -13,8 +11,8 @@ from ..examples.cells import is_record, transcript
 from ..examples.conversations import HISTORY_COLUMN, SYSTEM_COLUMNS, taken_apart
 from ..examples.files.rows import plain_name
 from ..examples.splits import TUNING, dependence
-from ..metrics import Metric, answer_column
-from ..serving.parameters import BEAMS_ONLY
+from ..metrics import answer_column
+from ..serving.parameters import NEEDS
 from .planning import SweepPlan
 
 LONG_REFERENCE = 80  # characters that a model is unlikely to match by skill
@@ -44,7 +42,7 @@ def about_the_plan(run: Run, plan: SweepPlan, shortened: list[Any]) -> None:
     else:
         say(f"{settings} on {count(tuning, 'tuning example')}; {len(run.examples) - tuning:,} held out.")
     units = len({example.unit for example in run.examples_in(run.verdict_split)})
-    if units < FEWEST_UNITS and (run.options["holdout"] or run.simultaneous):
+    if units < FEWEST_UNITS and (run.options.holdout or run.simultaneous):
         remedy = (
             "Add examples." if run.simultaneous else 'Add examples, or pass verdict="simultaneous" to use them all.'
         )
@@ -58,12 +56,12 @@ def about_the_plan(run: Run, plan: SweepPlan, shortened: list[Any]) -> None:
         _caution(run, caution)
     for name in plan.widest.inactive:
         needs = "sampling (do_sample=True, or a temperature)"
-        if name in BEAMS_ONLY:
+        if NEEDS.get(name) == "beams":
             needs = "num_beams above 1"
         elif name == "select":
             needs += " and candidates above 1"
         _caution(run, f"{name} is inactive in every setting, so it has no effect: it needs {needs}.")
-    if run.origins.get("max_new_tokens") == "transformers" and "server" not in run.description:
+    if run.origins.get("max_new_tokens") == "transformers" and not run.description.server:
         _caution(
             run,
             "The baseline's max_new_tokens=20 is only transformers' fallback. If your handler serves another length, "
@@ -89,24 +87,24 @@ def about_the_plan(run: Run, plan: SweepPlan, shortened: list[Any]) -> None:
         _caution(run, f"{len(shortened):,} of {inputs} had to be shortened to fit the prompt ({ids}).")
 
 
-def about_the_examples(run: Run, prompt_columns: list[str], misfits: list[str], given: int) -> None:
+def about_the_examples(run: Run, prompt_columns: list[str], given: int) -> None:
     if given > len(run.examples):
         _tell(
             run,
             f"{count(given - len(run.examples), 'example')} of {given:,} will not be scored: the worked examples, with "
             "any copies or others of their groups.",
         )
-    for caution in dependence(run.examples, run.options["group"], prompt_columns) + misfits:
+    for caution in dependence(run.examples, run.options.group, prompt_columns):
         _caution(run, caution)
     rows = [example.columns for example in run.examples]
     with_system = [row for row in rows if isinstance(row["input"], list) and row["input"][0]["role"] == "system"]
     if with_system and "system" in run.varied:
         conversations = count(len(with_system), "conversation")
         _caution(run, f"The system axis has no effect on {conversations} with a system turn of their own.")
-    if any(metric.name == "distinct" for metric in run.metrics) and run.options["samples"] == 1:
+    if any(metric.name == "distinct" for metric in run.metrics) and run.options.samples == 1:
         _caution(run, "distinct compares an example's samples, and each has only one; pass samples=4 or so.")
     for name in rows[0]:
-        if plain_name(name) not in BACKGROUND or name in (*prompt_columns, run.options["group"]):
+        if plain_name(name) not in BACKGROUND or name in (*prompt_columns, run.options.group):
             continue
         if any(_is_unseen(row, name) for row in rows):
             _tell(run, f"The model never sees the column {name!r}. If it should, name {{{name}}} in the template.")
@@ -117,6 +115,12 @@ def _is_unseen(row: dict[str, Any], name: str) -> bool:
         return False
     added, _ = taken_apart(row)
     return name not in added
+
+
+def about_the_references(run: Run, misfits: list[str]) -> None:
+    run.metric_notes += misfits
+    for caution in misfits:
+        warn(caution)
 
 
 def about_the_outputs(run: Run) -> None:
@@ -140,31 +144,18 @@ def about_the_answers(run: Run) -> None:
         remedy = 'Ask in the prompt for a last line such as "The answer is ...".'
         if sum(row["finish_reason"] == "length" for row in unread) > len(unread) / 2:
             remedy = "Most of them were cut off, so raise max_new_tokens."
-        report = _caution if len(unread) > total / 2 else _tell
-        report(
-            run,
+        run.metric_notes.append(
             f"{metric.name} found no answer in {len(unread):,} of {count(total, 'output')}, which score 0, such as "
             f"{unread[0]['output']!r:.80}. {remedy} The column {column} of results.outputs shows what it read.",
         )
-
-
-def about_the_judges(run: Run, metrics: Sequence[Metric]) -> None:
-    """Their counts grow with each setting that is confirmed, so these notes replace the earlier ones."""
-    for metric in metrics:
-        if metric.judge:
-            run.notes = [note for note in run.notes if not note.startswith(f"{metric.name}: ")] + metric.notes()
-
-
-def without_those_on_metrics(run: Run) -> list[str]:
-    names = "|".join(re.escape(metric.name) for metric in run.metrics)
-    on_a_metric = re.compile(rf"^({names})(:| found no| compares)|(which|so) ({names}) scores|^Scored again")
-    return [note for note in run.notes if not on_a_metric.search(note)]
+        report = warn if len(unread) > total / 2 else say
+        report(run.metric_notes[-1])
 
 
 def _why_empty(run: Run, row: Row) -> str:
     stops = [*run.resolver.profile.stop, *(run.settings[row["setting"]].get("stop_strings") or ())]
     reason = row["finish_reason"]
-    may_be_a_stop = reason == "stop" or (reason != "length" and "server" in run.description)  # not every server tells
+    may_be_a_stop = reason == "stop" or (reason != "length" and run.description.server)  # not every server tells
     if row.get("think_cut_off") and reason != "stop":
         return "The reasoning never closed, so there is no answer; raise max_new_tokens, or set a thinking_budget."
     if stops and may_be_a_stop:

@@ -8,18 +8,20 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from .. import __version__, space
-from ..backends.deployment import check_target
-from ..backends.protocol import ENGINES, Backend, Options
+from ..backends.backend import ENGINES, Backend, Options
 from ..backends.remote import servers
+from ..common.messages import check_choice
 from ..evidence import bounds
-from ..evidence.run import BASELINE, SHARES, Run
+from ..evidence.run import BASELINE, SHARES, Run, RunOptions
 from ..evidence.scores import MetricSpec
 from ..examples import few_shot
 from ..examples.sameness import Example
 from ..examples.splits import split
 from ..metrics import Metric, as_metrics
-from ..serving.parameters import AROUND_GENERATE, NUMBERS, PARAMETERS, Setting
-from ..serving.profile import Profile, Resolver, suggestion
+from ..profiles.profile import Profile
+from ..profiles.resolver import Resolver
+from ..serving.core import Setting
+from ..serving.parameters import AROUND_GENERATE, NUMBERS, PARAMETERS
 from .search import Search, corners, has_range
 
 COLUMNS = {"id", "split", "setting", "seed", "output", "finish_reason", "new_tokens", "cost", "examples", "baseline"}
@@ -33,11 +35,11 @@ class SweepPlan(NamedTuple):
     search: Search | None
     cautions: list[str]  # the back end's
     names: space.Names
+    named: set[str]  # the parameters that the space or the baseline sets
 
 
 def check_options(options: Options, seed: Any, **counts: Any) -> None:
-    if options.engine not in ENGINES:
-        raise ValueError(f"engine must be one of {', '.join(map(repr, ENGINES))}, got {options.engine!r}")
+    check_choice("engine", options.engine, ENGINES)
     counts |= {name: getattr(options, name) for name in ("workers", "gpus_per_worker", "max_rows")}
     for name, value in counts.items():
         if value is None and name in ("trials", "workers", "max_rows"):
@@ -60,9 +62,9 @@ def plan_sweep(
     """Spell out the space, and refuse settings that the model or the target cannot run."""
     resolver = space.with_baseline(backend.resolver, baseline or {})
     if target != servers.HANDLER:
-        check_target(backend.describe(), target)
+        servers.check_target(backend.describe(), target)
     if given is None:
-        given = servers.servable(target, backend.default_space(resolver))
+        given = default_space(backend, resolver, target)
     grids = space.grids(given, max_settings)
     resolver = space.with_baseline(backend.resolver, baseline or {}, grids)
 
@@ -86,30 +88,12 @@ def plan_sweep(
     axes = [name for grid in grids for name in grid]
     cautions += backend.check_settings(widest.settings, axes, resolver.baseline)
     names = space.names_in(grids, listed.settings[BASELINE])
-    return SweepPlan(resolver, listed, widest, search, list(dict.fromkeys(cautions)), names)
-
-
-def run_options(require: Any, verdict: str, target: str, **always: Any) -> dict[str, Any]:
-    """The options that a run keeps. The three named ones are left out at their default."""
-    options = dict(always)
-    group = options["group"]
-    if isinstance(group, list | tuple):
-        if len(group) != 1:
-            raise ValueError(f"group names one column, got {group!r}; to group by several, join them into a new one")
-        options["group"] = group[0]
-    if require:
-        options["require"] = require
-    if verdict == "simultaneous":
-        options["holdout"] = 0
-        options["verdict"] = verdict
-    if target != servers.HANDLER:
-        options["target"] = target
-    return options
+    named = {*axes, *resolver.baseline, *space.varying(widest.settings)}
+    return SweepPlan(resolver, listed, widest, search, list(dict.fromkeys(cautions)), names, named)
 
 
 def check_method(verdict: str, race: bool, trials: int | None) -> None:
-    if verdict not in METHODS:
-        raise ValueError(f"verdict must be 'holdout' or 'simultaneous', got {verdict!r}{suggestion(verdict, METHODS)}")
+    check_choice("verdict", verdict, METHODS)
     if verdict == "simultaneous" and (race or trials):
         raise ValueError(
             "verdict='simultaneous' needs a fixed list of settings that all run on every example, so it cannot go "
@@ -117,13 +101,37 @@ def check_method(verdict: str, race: bool, trials: int | None) -> None:
         )
 
 
+def one_column(group: Any) -> str | None:
+    if not isinstance(group, list | tuple):
+        return group
+    if len(group) != 1:
+        raise ValueError(f"group names one column, got {group!r}; to group by several, join them into a new one")
+    return group[0]
+
+
+def default_space(backend: Backend, resolver: Resolver, target: str) -> list[space.Grid]:
+    """The usual grids, less the parameters that the model or the target does not take."""
+    grids = space.default_space(resolver)
+    tunable = servers.SERVERS[target].names if target in servers.SERVERS else backend.tunable
+    if tunable is None:
+        return grids
+    grids = [grid for grid in grids if grid["do_sample"] == [False] or "temperature" in tunable]
+    grids = [{name: values for name, values in grid.items() if name in (*tunable, "do_sample")} for grid in grids]
+    if len(space.plan(grids, resolver).settings) < 2:
+        raise ValueError(
+            "this model ignores the usual parameters, so there is nothing to sweep. If it is a handler that makes no "
+            "call of generate, make it pass `parameters` on."
+        )
+    return grids
+
+
 def checked_metrics(
-    metric: Any, settings: Sequence[Setting], profile: Profile, options: Mapping[str, Any], race: bool = False
+    metric: Any, settings: Sequence[Setting], profile: Profile, options: RunOptions, race: bool = False
 ) -> list[Metric]:
     """The metrics, if they suit the run's options, no column has one's name, and each bound names a numeric column."""
     metrics = as_metrics(metric)
-    require = options.get("require")
-    if metrics[0].corpus and (race or "verdict" in options):
+    require = options.require
+    if metrics[0].corpus and (race or options.verdict == "simultaneous"):
         method = "race=True" if race else "verdict='simultaneous'"
         raise ValueError(
             f"{method} needs a score for each example, and {metrics[0].name} has one only for many together; leave it "
@@ -131,8 +139,8 @@ def checked_metrics(
         )
     for each in metrics:
         if any(setting["do_sample"] for setting in settings):
-            each.check_samples(options["samples"])
-    taken = {*COLUMNS, *SHARES, *(PARAMETERS - set(AROUND_GENERATE))}  # a released program's metric may have those
+            each.check_samples(options.samples)
+    taken = {*COLUMNS, *SHARES, *(PARAMETERS - set(AROUND_GENERATE))}  # those are columns only where set
     taken.update(name for setting in settings for name in setting)
     if require:
         taken.add("meets")
@@ -172,13 +180,13 @@ def check_measurable(backend: Backend, require: Mapping[str, Any] | None) -> Non
 
 
 def divide(
-    table: pd.DataFrame, plan: SweepPlan, prompt_columns: list[str], options: Mapping[str, Any]
+    table: pd.DataFrame, plan: SweepPlan, prompt_columns: list[str], options: RunOptions
 ) -> tuple[list[dict[str, Any]], list[Example]]:
     """The few-shot examples that `shots=n` draws, and the examples to score, each in its split.
 
     No example that a prompt of the sweep shows is scored.
     """
-    examples = split(table, options["holdout"], options["group"], prompt_columns)
+    examples = split(table, options.holdout, options.group, prompt_columns)
     given: dict[str, Any] = {}
     to_draw = 0
     for setting in plan.widest.settings:
@@ -188,7 +196,7 @@ def divide(
         else:
             given |= {repr(shot): shot for shot in shots}
     examples = few_shot.without(examples, given.values(), prompt_columns)
-    return few_shot.draw(examples, to_draw, options["seed"])
+    return few_shot.draw(examples, to_draw, options.seed)
 
 
 def new_run(
@@ -197,7 +205,7 @@ def new_run(
     metrics: Sequence[Metric],
     shots: list[dict[str, Any]],
     examples: list[Example],
-    options: dict[str, Any],
+    options: RunOptions,
 ) -> Run:
     return Run(
         description=backend.describe(),

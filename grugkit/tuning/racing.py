@@ -1,12 +1,18 @@
 """Racing: evaluate in rounds, and go on with as few settings as are likely to hold one that is about the best."""
 
+from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 import numpy as np
 import pandas as pd
 
-from ..serving.parameters import Setting
+from ..common.fingerprints import unit_interval
+from ..common.messages import count
+from ..evidence.run import BASELINE, Run
+from ..examples.splits import TUNING
+from ..serving.core import Setting
 from ..space import prompt_of
+from .evaluator import Evaluator
 
 FIRST_ROUND = 16  # units
 GROWTH = 1.5  # of the units seen, in each further round
@@ -15,6 +21,37 @@ NOISE_FACTOR = 2.0  # times the noise that was seen, since early leads are mostl
 OWN_NOISE = 0.5  # standard deviations, drawn for each setting alone, so that two which tied so far may yet differ
 PROMPT_COST = 4  # the beams that cost as much as one more prompt
 TOLERANCE = 0.1  # the expected loss that a round accepts, in standard errors of a full sweep's score
+
+
+def race_settings(run: Run, evaluator: Evaluator, numbers: Sequence[int], label: str) -> None:
+    """Add these settings' rows to the run. The baseline, or the best setting so far, runs to the end beside them."""
+    shuffled = sorted(run.examples_in(TUNING), key=lambda e: unit_interval("race", run.options.seed, e.key))
+    by_unit = defaultdict(list)
+    for example in shuffled:
+        by_unit[example.unit].append(example)
+    keep = run.best if run.rows else BASELINE
+
+    def measure(units: Sequence[str], alive: list[int]) -> pd.DataFrame:
+        examples = [example for unit in units for example in by_unit[unit]]
+        done = {row["setting"] for row in run.rows if row["id"] == examples[0].id}
+        missing = {number: run.settings[number] for number in alive if number not in done}
+        if missing:
+            heading = f"{label}, {count(len(missing), 'setting')} in the race"
+            run.add(evaluator.evaluate(run, examples, missing, heading))
+        rows = run.frame[run.frame["id"].isin([example.id for example in examples])]
+        return run.score_matrix(run.metrics[0], rows)
+
+    def barred() -> list[int]:
+        if not run.bounds:
+            return []
+        return run.table.loc[~run.table["meets"], "setting"].tolist()
+
+    settings = {number: run.settings[number] for number in (keep, *numbers)}
+    while True:  # a leader may break a bound late, and then those that were dropped for it get their turn
+        rows_before = len(run.rows)
+        race(list(by_unit), settings, keep, measure, barred)
+        if not run.bounds or len(run.rows) == rows_before:
+            return
 
 
 def race(

@@ -7,7 +7,8 @@ from typing import Any
 
 import pandas as pd
 
-from ..backends.protocol import Backend, ModelBackend, Options
+from ..backends.backend import Backend, Options
+from ..backends.description import Description
 from ..common.fingerprints import fingerprint
 from ..common.messages import count, warn
 from ..evidence.run import BASELINE, Row, Run
@@ -27,20 +28,17 @@ def rescore(
 ) -> tuple[Run, Evaluator | None]:
     """The new run, which is stored. With a back end, its winner is confirmed, and it gets an evaluator."""
     metrics = [each.for_run(store, progress) for each in _checked_metrics(old, metric)]
-    run = _scored_again(old, Scorer(metrics, store, old.options["samples"]))
-    cautions = misfits(pd.DataFrame([example.columns for example in run.examples]), metrics)
-    for caution in cautions:
-        warn(caution)
-    run.notes += [*cautions, _on_its_origin(old)]
+    run = _scored_again(old, Scorer(metrics, store, old.options.samples))
+    notes.about_the_references(run, misfits(pd.DataFrame([example.columns for example in run.examples]), metrics))
     notes.about_the_answers(run)
     if backend is None:
-        notes.about_the_judges(run, metrics)
+        run.judge_notes = [note for each in metrics for note in each.notes()]
         if not run.awaits_confirming(run.best):
             count_stored_try(run, store, run.best)
         confirming.save(run, store)
         return run, None
 
-    evaluator = Evaluator(backend, store, metrics, run.options["seed"], run.options["samples"], progress)
+    evaluator = Evaluator(backend, store, metrics, run.options.seed, run.options.samples, progress)
     with backend.opened():
         for caution in evaluator.recognise(run.examples, [run.with_shots(run.settings[BASELINE])]):
             warn(caution)
@@ -50,15 +48,15 @@ def rescore(
 
 def count_stored_try(run: Run, store: Store, number: int) -> None:
     """For a setting that has all its generations, in a run without its model."""
-    model = run.model_fingerprint or fingerprint(run.description["model"])
+    model = run.model_fingerprint or fingerprint(run.identity.to_dict())
     confirming.count_try(run, store, model, number, run.settings[number])
 
 
-def backend_for(run: Run, backend: ModelBackend) -> Backend:
+def backend_for(run: Run, backend: Backend) -> Backend:
     """The user's model under the run's profile, if it is the one that the run swept."""
     if backend.builds_prompts:
         backend = backend.with_profile(run.resolver.profile)
-    backend = backend.for_sweep(Options())
+    backend = backend.for_sweep(Options(named=run.description.named))
     then, now = _identity(run.description), _identity(backend.describe())
     for name, value in then.items():
         if value is not None and value != now[name]:
@@ -66,20 +64,17 @@ def backend_for(run: Run, backend: ModelBackend) -> Backend:
                 f"this run swept {run.model_label}, and {backend.identity.label} differs from it in its {name}: "
                 f"{now[name]!s:.40} against {value!s:.40}. Pass that model, or none."
             )
-    stated = [*run.resolver.baseline, *run.description.get("named", ())]
-    backend.check_settings([run.settings[BASELINE]], [], stated)
     return backend
 
 
-def _identity(description: dict[str, Any]) -> dict[str, Any]:
-    model = description["model"]
-    identity = {name: model.get(name) for name in SAME_MODEL}
-    identity["quantize"] = model.get("quantize", "none")
-    if not model.get("digest"):
-        identity["name"] = model["name"]
-    return identity | {
-        "tokenizer": description.get("tokenizer"),
-        "handler": description.get("original", {}).get("digest"),
+def _identity(description: Description) -> dict[str, Any]:
+    model = description.model
+    return {
+        **{name: getattr(model, name) for name in SAME_MODEL},
+        "quantize": model.quantize or "none",
+        "name": None if model.digest else model.name,
+        "tokenizer": description.tokenizer,
+        "handler": description.original and description.original.digest,
     }
 
 
@@ -111,12 +106,12 @@ def _scored_again(old: Run, scorer: Scorer) -> Run:
         old,
         metrics=metrics,
         rows=again(old.rows),
-        server_results={key: {**each, "rows": again(each["rows"])} for key, each in old.server_results.items()},
-        notes=notes.without_those_on_metrics(old),
+        server_results={key: each._replace(rows=again(each.rows)) for key, each in old.server_results.items()},
+        metric_notes=[_on_its_origin(old)],
         tried_before={},
         tries_under_other_metrics=tries,
         number=None,
-        **{name: copy.copy(getattr(old, name)) for name in ("settings", "replays", "remarks")},
+        **{name: copy.copy(getattr(old, name)) for name in ("settings", "replays", "remarks", "notes")},
     )
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..backends.protocol import Task
+from ..backends.backend import Task
 from ..common.fingerprints import fingerprint
 from ..evidence.run import Row
 from ..metrics import BATCH, Metric
@@ -117,23 +117,37 @@ class ScoreBuffer:
         self._batch_size = max(map(_batch_size, scorer.metrics))
         self._incomplete: dict[Any, dict[Task, Row]] = defaultdict(dict)  # by example
         self._complete: dict[Task, Row] = {}
+        self._scored: dict[Task, Row] = {}
+        self._failure: ValueError | None = None
         self._distinct_texts = 0  # among the complete ones
         self._totals: dict[int, Any] = dict.fromkeys(numbers, 0.0)  # of the first metric or its statistics, by setting
         self._scored_examples = 0
 
-    def add(self, task: Task, row: Row) -> None:
+    def add(self, task: Task, row: Row) -> bool:
+        """Whether that made it score a batch."""
         rows = self._incomplete[row["id"]]
         rows[task] = row
         if len(rows) == self._rows_per_example:
             self._complete |= self._incomplete.pop(row["id"])
             self._distinct_texts += len({each["output"] for each in rows.values()})
+        if self._distinct_texts < self._batch_size or self._failure:
+            return False
+        try:
+            self._score_complete()
+        except ValueError as error:
+            self._failure = error
+        return True
 
-    @property
-    def is_full(self) -> bool:
-        return self._distinct_texts >= self._batch_size
+    def finish(self) -> dict[Task, Row]:
+        """The scored rows of the complete examples since the last call. A metric's failure is raised only here."""
+        if self._failure:
+            raise self._failure
+        self._score_complete()
+        scored = self._scored
+        self._scored = {}
+        return scored
 
-    def flush(self) -> dict[Task, Row]:
-        """Score the rows of the complete examples, and return them."""
+    def _score_complete(self) -> None:
         examples = {row["id"]: task.example for task, row in self._complete.items()}
         rows = self._scorer(list(self._complete.values()), examples)
         metric = self._scorer.metrics[0]
@@ -142,11 +156,10 @@ class ScoreBuffer:
                 self._totals[row["setting"]] += np.array(row[statistics_column(metric.name)])
             else:
                 self._totals[row["setting"]] += row[metric.name] / self._samples[row["setting"]]
-        scored = dict(zip(self._complete, rows, strict=True))
+        self._scored |= dict(zip(self._complete, rows, strict=True))
         self._scored_examples += len(examples)
         self._complete = {}
         self._distinct_texts = 0
-        return scored
 
     def leader(self) -> str:
         """For the progress bar."""

@@ -1,14 +1,21 @@
 """Searching ranges with Optuna, in batches of trials that share one decode tree."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from ..common.messages import import_extra
-from ..serving.parameters import NUMBERS, Setting
-from ..serving.profile import Resolver
-from ..serving.requests import clamp
+from ..evidence.gains import TuningGains
+from ..evidence.run import BASELINE, Run
+from ..examples.splits import TUNING
+from ..profiles.resolver import Resolver
+from ..serving.core import Setting
+from ..serving.parameters import NUMBERS, WHOLE_NUMBERS
+from ..serving.parts.clamps import clamp
 from ..space import Grid, Range, resolve
+from .evaluator import Evaluator
+from .racing import race_settings
 
+OUT_OF_BOUNDS = 1e9  # a search goes by rank, so this puts a setting that breaks a bound below all that do not
 BATCH = 12  # trials
 DIGITS = 3  # a default of 0.7134 would claim more than a sweep can know
 
@@ -42,8 +49,8 @@ class Search:
         self.seed = seed
         self.names = [name for grid in grids for name, axis in grid.items() if isinstance(axis, Range)]
 
-    def run(self, evaluate: Callable[[list[Setting]], list[float]]) -> None:
-        """`evaluate` scores a batch of settings, higher being better. The same seed and scores give the same ones."""
+    def run(self, run: Run, evaluator: Evaluator, race: bool) -> None:
+        """Add the settings that it proposes to the run, with their rows. The seed and the scores decide which."""
         verbosity = self.optuna.logging.get_verbosity()
         self.optuna.logging.set_verbosity(self.optuna.logging.WARNING)
         try:
@@ -53,7 +60,7 @@ class Search:
             study = self.optuna.create_study(direction="maximize", sampler=sampler)
             for start in range(0, self.trials, BATCH):
                 trials = [study.ask() for _ in range(min(BATCH, self.trials - start))]
-                scores = evaluate([self._suggest(trial) for trial in trials])
+                scores = _gains(run, evaluator, [self._suggest(trial) for trial in trials], race)
                 for trial, score in zip(trials, scores, strict=True):
                     study.tell(trial, score)
         finally:
@@ -67,9 +74,27 @@ class Search:
             if not isinstance(axis, Range):
                 index = trial.suggest_categorical(label, range(len(axis)))
                 point[name] = list(axis)[index]
-            elif NUMBERS[name].kind is int:
+            elif name in WHOLE_NUMBERS:
                 point[name] = trial.suggest_int(label, int(axis.low), int(axis.high), log=axis.log)
             else:
                 value = trial.suggest_float(label, axis.low, axis.high, log=axis.log)
                 point[name] = clamp(float(f"{value:.{DIGITS}g}"), axis.low, axis.high)
         return resolve(point, self.resolver)
+
+
+def _gains(run: Run, evaluator: Evaluator, proposed: list[Setting], race: bool) -> list[float]:
+    """Each setting's paired gain over the baseline, which is fair also to those that a race dropped."""
+    known = len(run.settings)
+    numbers = [run.include(setting) for setting in proposed]
+    new = {number: run.settings[number] for number in range(known, len(run.settings))}
+    if new and race:
+        race_settings(run, evaluator, list(new), "Searching")
+    elif new:
+        run.add(evaluator.evaluate(run, run.examples_in(TUNING), new, "Searching"))
+    gain = TuningGains(run, run.metrics[0])
+    gains = [gain(number, over=BASELINE) for number in numbers]
+    if not run.bounds:
+        return gains
+    table = run.table.set_index("setting")
+    penalties = OUT_OF_BOUNDS * (~table["meets"] + run.shortfall())
+    return [gain - penalties[number] for number, gain in zip(numbers, gains, strict=True)]

@@ -163,7 +163,7 @@ class Store:
     def note_judged(self, examples: list[str], candidate: str, metric: str | None = None) -> int:
         """Record that these examples judged a candidate by a metric, and return how many other tries they have judged.
 
-        The first two releases stored a try without its metric. Such a try matches any metric.
+        A try that was stored without its metric matches any.
         """
         this_try = candidate if metric is None else f"{candidate} {metric}"
         with self._writing():
@@ -187,7 +187,7 @@ class Store:
 
     def runs_with_servers(self) -> list[int]:
         """The numbers of the runs that confirmed a setting on a server, the latest first."""
-        query = """SELECT number FROM runs WHERE instr(record, '"served":{"') ORDER BY number DESC"""
+        query = 'SELECT number FROM runs WHERE instr(record, \'"served":{"\') ORDER BY number DESC'
         with self._explained():
             return [row[0] for row in self._db.execute(query)]
 

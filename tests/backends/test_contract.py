@@ -3,19 +3,16 @@
 import contextlib
 import json
 import shutil
-from dataclasses import replace
 
-import httpx2
 import pytest
 import tiny
 from handlers import HANDLERS, HEAD
+from handling import handler_of
 from mock_server import serving
 
 import grugkit as gk
-from grugkit.backends.deployment import deployment_of
-from grugkit.backends.forms import leaves
-from grugkit.backends.own_handler.endpoint import Endpoint
-from grugkit.backends.protocol import Backend, Options, Task
+from grugkit.backends.backend import Options, Task
+from grugkit.backends.description import Description
 from grugkit.space import resolve
 
 KINDS = {
@@ -41,48 +38,44 @@ def backend(request, llama, tmp_path_factory):
         model = gk.load(llama, profile, device="meta" if request.param == "ray" else "cpu")
     with contextlib.ExitStack() as stack:
         if request.param in ("vllm", "handler"):
-            model = gk.connect(stack.enter_context(serving(model.server)).url, kind=request.param, profile=profile)
+            model = gk.connect(stack.enter_context(serving(handler_of(model))).url, kind=request.param, profile=profile)
         backend = model.backend.for_sweep(KINDS[request.param])
         stack.enter_context(backend.opened())
         yield backend
 
 
 def kind_of(backend):
-    return backend.describe().get("server")
+    return backend.describe().server
 
 
 def tasks_for(backend, inputs=("Hi", "Why is it so?")):
     points = [POINTS[0], {"repetition_penalty": 1.6}, *POINTS[2:]] if kind_of(backend) == "vllm" else POINTS
     settings = [resolve(point, backend.resolver) for point in points]
-    assert backend.check_settings(settings, []) == []
+    assert backend.check_settings(settings, [], []) == []
     examples = [{"id": text, "input": text, "references": []} for text in inputs]
     return [Task(example, s, 7 if s["do_sample"] else None) for example in examples for s in settings]
 
 
-def test_it_has_all_that_the_protocol_declares(backend):
-    declared = {name for name in (*vars(Backend), *Backend.__annotations__) if not name.startswith("_")}
-    assert len(declared) > 15 and declared <= set(dir(backend))
-
-
 def test_each_task_comes_back_once_with_what_generate_writes(backend):
-    tasks, before, oracle, words = tasks_for(backend), backend.work(), tiny.model(), tiny.tokenizer()
+    tasks, before, oracle, words = tasks_for(backend), backend.work.to_dict(), tiny.model(), tiny.tokenizer()
     shares = []
     done = list(backend.run(tasks, shares.append))
     assert shares and all(0 < share <= 1 for share in shares)
     assert sorted(tasks.index(task) for task, _ in done) == list(range(len(tasks)))
-    for task, generation in done:
+    for task, record in done:
+        generation = backend.read(task, json.loads(json.dumps(record)))
         ids = words(f"<|user|>{task.example['input']}<|end|><|assistant|>")["input_ids"]
         tokens = tiny.generate(oracle, ids, task.seed, **task.setting)
         reason = "eos" if tokens[-1] in (tiny.EOS, tiny.END) else "length"
         text = words.decode(tokens, skip_special_tokens=True).strip()
         ending = ("unknown", len(text.split())) if kind_of(backend) == "handler" else (reason, len(tokens))
         assert generation[:3] == (text, *ending)
-    assert sum(backend.work()[way] - before[way] for way in ("tree", "generate")) == len(tasks)
+    assert sum(backend.work.to_dict()[way] - before[way] for way in ("tree", "generate")) == len(tasks)
 
 
 def test_generations_come_as_they_finish_and_a_run_can_be_dropped(backend):
     def made():
-        return backend.work()["tree"] + backend.work()["generate"]
+        return backend.work.tree + backend.work.generate
 
     tasks, before = tasks_for(backend, [f"question {n}" for n in range(6)]), made()
     running = backend.run(tasks)
@@ -90,11 +83,6 @@ def test_generations_come_as_they_finish_and_a_run_can_be_dropped(backend):
     assert 0 < made() - before < len(tasks)
     running.close()
     assert dict(backend.run([task]))[task] == first
-
-
-def test_a_stored_record_gives_the_generation_back(backend):
-    for task, generation in backend.run(tasks_for(backend)):
-        assert backend.restore(task, json.loads(json.dumps(generation.record)))[:3] == generation[:3]
 
 
 def test_keys_tell_apart_all_that_changes_the_text_and_nothing_else(backend):
@@ -105,19 +93,7 @@ def test_keys_tell_apart_all_that_changes_the_text_and_nothing_else(backend):
     assert [backend.key(task) for task in renamed] == keys
 
 
-def test_its_description_is_enough_to_export_what_it_measured(backend, tmp_path):
-    task = tasks_for(backend)[1]
-    ((_, generation),) = backend.run([task])
-    description = json.loads(json.dumps(backend.describe()))
-    deployment = deployment_of(description, {}, {"transformers": "5"})
-    sections, _ = deployment.stage(task.setting, tmp_path, tmp_path)
-    if kind_of(backend):
-        request = json.loads((tmp_path / "request.json").read_text().replace("{input}", "Hi"))
-        reply = httpx2.post(backend.identity.device + request["path"], json=request["body"], trust_env=False).json()
-        assert generation.text == [text for _, text in leaves(reply) if text != "assistant"][0].strip()
-        return
-    profile = {**description["profile"], "defaults": task.setting}
-    config = {"format_version": 1, "profile": profile, "model": description["model"], **sections}
-    (tmp_path / "handler_config.json").write_text(json.dumps(config))
-    reply = Endpoint(tmp_path / "handler.py")(backend.request(replace(task, seed=None)))
-    assert deployment.knows(task.setting) and reply == [{"generated_text": generation.text}]
+def test_its_description_survives_the_store(backend):
+    record = json.loads(json.dumps(backend.describe().to_record()))
+    assert json.loads(json.dumps(Description.from_record(record).to_record())) == record
+    assert Description.from_record(record).model == backend.identity

@@ -8,8 +8,9 @@ import torch
 import transformers
 
 import grugkit as gk
-from grugkit import handler
+from grugkit.backends.local.loading import read_weights
 from grugkit.decoding import hardware
+from grugkit.serving.checkpoint import Checkpoint
 
 
 @pytest.mark.parametrize(
@@ -104,5 +105,5 @@ def test_a_model_that_fits_one_card_is_not_spread(llama, shares, expected, monke
         return tiny.model(), {"missing_keys": []}
 
     monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", from_pretrained)
-    handler.Checkpoint(str(llama), gk.Profile()).load("cuda", torch.float32)
+    read_weights(Checkpoint(str(llama), {}), "cuda", torch.float32)
     assert asked["device_map"] == expected

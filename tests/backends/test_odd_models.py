@@ -11,7 +11,6 @@ from handlers import HANDLERS
 from test_own_handler import load, write
 
 import grugkit as gk
-from grugkit.backends.tokens import undated
 from grugkit.decoding.probe import Pool
 
 LENGTH = gk.Profile(defaults={"max_new_tokens": 4})
@@ -186,14 +185,6 @@ def test_a_handler_for_transformers_4_gets_the_true_cause(line, remedy):
     with pytest.raises(ValueError, match=f"needs transformers 4.*{remedy}") as raised:
         gk.load_handler(write("old", source))
     assert "form=" not in str(raised.value)
-
-
-def test_a_template_gets_a_fixed_date_only_for_a_key():
-    words = tiny.tokenizer(chat="{{ strftime_now('%Y') }}")
-    turns = [{"role": "user", "content": "Hi"}]
-    with undated():
-        assert words.apply_chat_template(turns, tokenize=False) == "2000"
-    assert int(words.apply_chat_template(turns, tokenize=False)) >= 2026
 
 
 def test_the_tree_runs_without_transformers_private_word_on_caches(model, monkeypatch):

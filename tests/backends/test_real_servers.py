@@ -7,12 +7,13 @@ from pathlib import Path
 
 import pytest
 import tiny
+from handling import handler_of
 from mock_server import serving
 from test_remote import PROFILE, asked, connect, sweep
 
 import grugkit as gk
-from grugkit.backends.protocol import Task
-from grugkit.backends.remote import bodies, client, probing
+from grugkit.backends.backend import Task
+from grugkit.backends.remote import client, probing, replies
 from grugkit.cli import main
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(calls it|leaves a stop|keeps its own values)")
@@ -145,7 +146,7 @@ def test_a_stop_string_is_told_from_the_end_token(server, llama, examples, kind)
 @pytest.mark.parametrize(("stop_type", "ours"), [("word", "stop"), ("eos", "eos")])
 def test_a_newer_llama_cpp_says_how_a_reply_ended(stop_type, ours):
     reply = {"choices": [{"text": "a", "finish_reason": "stop"}], "__verbose": {"stop_type": stop_type}}
-    assert bodies.from_server(reply, asked_how_it_ended=True)["finish_reason"] == ours
+    assert replies.from_server(reply, asked_how_it_ended=True)["finish_reason"] == ours
 
 
 def test_earlier_tool_calls_are_sent_as_the_protocol_has_them(server):
@@ -162,7 +163,7 @@ def test_earlier_tool_calls_are_sent_as_the_protocol_has_them(server):
 
 
 def test_cut_offs_cannot_be_required_of_a_remote_handler(server, model, examples):
-    server.handler = model.server
+    server.handler = handler_of(model)
     remote = gk.connect(server.url, kind="handler")
     with pytest.raises(ValueError, match="'cut_off', which cannot be measured"):
         sweep(remote, examples, [], require={"cut_off": "<= 0.1"})

@@ -8,10 +8,11 @@ from pathlib import Path
 
 import pytest
 import tiny
+from handling import handler_of
 from mock_server import serving
 
 import grugkit as gk
-from grugkit.backends.remote import bodies, client
+from grugkit.backends.remote import client, replies
 from grugkit.cli import main
 
 TOKEN = "hf_a_secret_that_must_stay_one"
@@ -207,7 +208,7 @@ def test_mistakes_in_connecting(server):
 
 def test_an_endpoint_keeps_its_own_defaults_for_what_is_not_named(server, model, examples):
     served = model.with_profile(PROFILE.replace(defaults={"num_beams": 2, "max_new_tokens": 5}))
-    server.handler = served.server
+    server.handler = handler_of(served)
     remote = gk.connect(server.url, kind="handler")
     with pytest.warns(UserWarning, match="keeps its own values"):
         results = sweep(remote, examples, {"repetition_penalty": [1.7]})
@@ -248,11 +249,12 @@ def test_the_command_confirms_on_a_server(server, llama, examples, capsys):
 
 def test_tool_calls_and_reasoning_in_a_reply():
     call = {"function": {"name": "add", "arguments": '{"n": 1}'}}
-    record = bodies.from_server({"choices": [{"message": {"content": None, "tool_calls": [call]}}]})
+    record = replies.from_server({"choices": [{"message": {"content": None, "tool_calls": [call]}}]})
     assert json.loads(record["output"]) == {"name": "add", "arguments": {"n": 1}}
     for message, answer in [
         ({"content": "<think>a</think> b"}, ("b", False)),
         ({"content": "b", "reasoning_content": "a"}, ("b", False)),
         ({"content": None, "reasoning": "a"}, ("", True)),
     ]:
-        assert bodies.answer_in(bodies.from_server({"choices": [{"message": message}]}), gk.PROFILES["grug"]) == answer
+        read = replies.generation(replies.from_server({"choices": [{"message": message}]}), gk.PROFILES["grug"], False)
+        assert (read.text, read.think_cut_off) == answer

@@ -3,10 +3,12 @@
 from unittest import mock
 
 import tiny
+from handling import handler
 
 from grugkit.decoding import engine as engine_module
 from grugkit.decoding.engine import Engine
-from grugkit.handler import Profile, Server, spell_out
+from grugkit.profiles.profile import Profile
+from grugkit.profiles.values import spell_out
 
 TEXTS = ["a", "the cat sat on the mat, the cat sat", "Why is the sky blue? " * 3, "the cat sat on the hat"]
 
@@ -36,7 +38,7 @@ def random_changes(rng):
 
 def make_jobs(server, texts, changes):
     settings = [server.resolver.setting(spell_out(change)) for change in changes]
-    cases = [(server.prompter(text, 2000), setting, seed) for seed, text in enumerate(texts) for setting in settings]
+    cases = [(server.render(server.read_input(text), room=2000), setting, seed) for seed, text in enumerate(texts) for setting in settings]
     return cases, [server.job(*case) for case in cases]
 
 
@@ -62,4 +64,4 @@ def check(server, texts, changes, **options):
 
 
 def tiny_server(kind="llama", seed=0, **changes):
-    return Server(tiny.model(kind, seed, **changes), tiny.tokenizer(chat=None), Profile())
+    return handler(tiny.model(kind, seed, **changes), tiny.tokenizer(chat=None), Profile())

@@ -7,10 +7,11 @@ import jsonschema
 import pytest
 import tiny
 import torch
+from handling import handler
 from oracle import TEXTS, make_jobs, run
 
-from grugkit.handler import Profile, Server
-from grugkit.serving.jobs import run_generate
+from grugkit.decoding.engine import run_generate
+from grugkit.profiles.profile import Profile
 
 KINDS = ["llama", "qwen3_5", "bart"]
 WAYS = [{}, {"repetition_penalty": 1.4}, {"temperature": 1.2, "top_k": 20}]
@@ -50,7 +51,7 @@ SCHEMAS = {
 
 
 def server_for(kind, **profile):
-    return Server(tiny.model(kind), tiny.tokenizer(chat=None), Profile(thinking_message=MESSAGE, **profile))
+    return handler(tiny.model(kind), tiny.tokenizer(chat=None), Profile(thinking_message=MESSAGE, **profile))
 
 
 def encoded(server, text):
@@ -59,7 +60,7 @@ def encoded(server, text):
 
 def text_start(server, prompt):
     """BART writes its start token and a forced one before the text."""
-    return 2 if server.seq2seq else len(prompt.ids)
+    return 2 if server.resolver.seq2seq else len(prompt.ids)
 
 
 def without(setting, *names):
@@ -68,7 +69,7 @@ def without(setting, *names):
 
 def closing_after(budget, server, start, opened):
     """Both tags are one token."""
-    (opening,), (closing,) = (encoded(server, tag) for tag in server.profile.think_tags)
+    (opening,), (closing,) = (encoded(server, tag) for tag in server.profile["think_tags"])
     ending = [*encoded(server, MESSAGE), closing]
 
     def process(ids, scores):
@@ -114,7 +115,7 @@ def test_a_budget_equals_generate(kind, opened):
 )
 def test_the_ending_follows_a_whole_character_and_only_reasoning_that_is_still_open(script, budget, start):
     profile = Profile(template="{input}<t>", think_tags=["<t>", "</t>"], thinking_message=MESSAGE)
-    server = Server(*tiny.scripted(tiny.model(), tiny.tokenizer(chat=None), script), profile)
+    server = handler(*tiny.scripted(tiny.model(), tiny.tokenizer(chat=None), script), profile)
     assert server.complete("Hi", {"thinking_budget": budget})["text"].startswith(start)
 
 

@@ -6,12 +6,13 @@ import pytest
 import tiny
 import torch
 import transformers
+from handling import handler, handler_of
 from oracle import TEXTS, check, make_jobs, random_changes, run, tiny_server
 
 import grugkit as gk
 from grugkit.decoding.pool import Pool
 from grugkit.decoding.probe import try_runners
-from grugkit.handler import Profile, Server
+from grugkit.profiles.profile import Profile
 
 
 @pytest.mark.parametrize("seed", [1, 2])
@@ -92,7 +93,7 @@ def test_a_repositorys_own_generate_is_called(tmp_path):
         "def generate(model, input_ids, **_):\n    return input_ids.repeat(1, 2)\n"
     )
     model = gk.load(folder, gk.Profile(chat=False), device="cpu", trust_remote_code=True)
-    outputs, work = run(model.server, make_jobs(model.server, ["echo"], [{}])[1], "auto")
+    outputs, work = run(handler_of(model), make_jobs(handler_of(model), ["echo"], [{}])[1], "auto")
     assert model.tokenizer.decode(outputs[0]) == "<bos>echo" and work.tree == 0
 
 
@@ -114,7 +115,7 @@ def test_stale_offsets_of_an_earlier_batch_do_not_leak():
 def test_padding_is_not_penalised_when_it_equals_eos(kind):
     server = tiny_server(kind, pad_token_id=tiny.EOS)
     server.tokenizer.pad_token = "<eos>"
-    server = Server(server.model, server.tokenizer, Profile())
+    server = handler(server.model, server.tokenizer, Profile())
     changes = [{"repetition_penalty": 5.0, "max_new_tokens": 60}, {"no_repeat_ngram_size": 1, "max_new_tokens": 60}]
     outputs = check(server, [*"abcdefgh", "long " * 20], changes)
     assert any(output[-1] == tiny.EOS for output in outputs[:-2])
@@ -173,7 +174,7 @@ def test_the_rest_goes_to_generate_and_says_why(kind, config, change, reason):
 def test_the_models_own_config_can_rule_out_the_tree():
     model = tiny.model()
     model.generation_config.sequence_bias = [[[40], 5.0]]
-    server = Server(model, tiny.tokenizer(chat=None), Profile())
+    server = handler(model, tiny.tokenizer(chat=None), Profile())
     cases, jobs = make_jobs(server, TEXTS[:1], [{}])
     outputs, work = run(server, jobs, "auto")
     assert outputs == [tiny.generate(model, cases[0][0].ids, max_new_tokens=20)]
@@ -202,5 +203,5 @@ def test_real_models_equal_generate(name):
     rng = random.Random(name)
     texts = ["What is the capital of France? Answer in one word.", "Summarize: The shop is shut on Monday for repairs."]
     with gk.load(name, device="cpu") as model:
-        check(model.server, texts, [random_changes(rng) for _ in range(10)])
+        check(handler_of(model), texts, [random_changes(rng) for _ in range(10)])
         assert "t5" in name or try_runners(model.model).result.runner is Pool

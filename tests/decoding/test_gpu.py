@@ -4,6 +4,7 @@ import pytest
 import tiny
 import torch
 import transformers
+from handling import handler_of
 from oracle import TEXTS, check, make_jobs, random_changes, run, tiny_server
 
 import grugkit as gk
@@ -22,7 +23,7 @@ def test_the_tree_equals_generate_on_cuda(kind, tmp_path, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # or convolutions would not be in float32
     rng, model = random.Random(kind), gk.load(tiny.save(tmp_path / "m", kind), dtype="float32")
     assert model.model.device.type == "cuda"
-    check(model.server, TEXTS, [random_changes(rng) for _ in range(10)], max_rows=40)
+    check(handler_of(model), TEXTS, [random_changes(rng) for _ in range(10)], max_rows=40)
     assert kind not in DECODERS or try_runners(model.model).result.runner is Pool
 
 
@@ -105,4 +106,4 @@ def test_a_sharded_model_equals_generate(llama, rest):
     places = {**first, **dict.fromkeys(tiny.SECOND_CARD["llama"], 0)}
     model = gk.load((transformers.AutoModelForCausalLM.from_pretrained(llama, device_map=places), tiny.tokenizer()))
     rng = random.Random(0)
-    check(model.server, TEXTS, [random_changes(rng) for _ in range(8)])
+    check(handler_of(model), TEXTS, [random_changes(rng) for _ in range(8)])

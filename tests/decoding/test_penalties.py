@@ -5,10 +5,11 @@ import random
 import pytest
 import tiny
 import torch
+from handling import handler_of
 from oracle import TEXTS, make_jobs, random_changes, run, tiny_server
 
 import grugkit as gk
-from grugkit.serving.jobs import run_generate
+from grugkit.decoding.engine import run_generate
 from grugkit.serving.penalties import penalised
 
 
@@ -34,7 +35,7 @@ def test_a_model_with_fixed_scores_writes_what_was_worked_out(engine, setting, t
     built.lm_head.register_forward_hook(lambda _, __, logits: scores.expand_as(logits).clone())
     model = gk.load((built, words), gk.Profile(defaults={"max_new_tokens": 6, **setting}))
     results = gk.sweep(model, [{"input": "aaa"}], [], metric=tiny.letters, holdout=0, engine=engine, store=None)
-    assert results.outputs["output"][0] == text == model.server({"inputs": "aaa"})[0]["generated_text"]
+    assert results.outputs["output"][0] == text == handler_of(model)({"inputs": "aaa"})[0]["generated_text"]
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen3_5", "bart"])

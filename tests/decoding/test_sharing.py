@@ -6,13 +6,14 @@ import random
 import pytest
 import tiny
 import torch
+from handling import handler
 from oracle import check, make_jobs, random_changes, run, tiny_server
 
 from grugkit.decoding import hardware, probe, sampler
 from grugkit.decoding.probe import try_runners
 from grugkit.decoding.states import state_entries
 from grugkit.decoding.tree import Forest
-from grugkit.handler import Profile, Server
+from grugkit.profiles.profile import Profile
 
 SYSTEM = "".join(random.Random(0).choices("abcdefgh ", k=600))
 
@@ -81,7 +82,7 @@ def test_a_long_translation_does_not_run_alone():
 
 @pytest.mark.parametrize("top_k", [0, 50])
 def test_sampling_from_a_large_vocabulary_keeps_to_its_memory(top_k, monkeypatch):
-    server = Server(tiny.model(vocab_size=1 << 16), tiny.tokenizer(chat=None), Profile())
+    server = handler(tiny.model(vocab_size=1 << 16), tiny.tokenizer(chat=None), Profile())
     change = {"temperature": 1.0, "top_k": top_k, "top_p": 0.9, "max_new_tokens": 3}
     _, jobs = make_jobs(server, [str(number) for number in range(48)], [change])
     try_runners(server.model)

@@ -120,7 +120,7 @@ def made_up(model, monkeypatch):
     def run(backend, tasks, *_):
         for task in tasks:
             score = 50 + sum(effect[task.setting.get(name)] for name, effect in effects.items())
-            yield task, backend.restore(task, [20] * score)
+            yield task, [20] * score
 
     monkeypatch.setattr(LocalBackend, "run", run)
     metric = gk.Metric(lambda _, row: row["new_tokens"], name="m")

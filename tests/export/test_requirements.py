@@ -11,7 +11,7 @@ import transformers
 from conftest import serve_elsewhere
 
 import grugkit as gk
-from grugkit.backends.local.deployment import known_to_pinned
+from grugkit.export.requirements import known_to_pinned
 
 PINNED = ["transformers>=4.51.3", "accelerate"]
 NEWER = [f"transformers>={transformers.__version__}", "accelerate", "torch>=2.6"]

@@ -9,9 +9,9 @@ import pytest
 import sacrebleu
 
 import grugkit as gk
+from grugkit.backends.backend import Generation
 from grugkit.backends.local.backend import LocalBackend
 from grugkit.backends.own_handler.endpoint import Endpoint
-from grugkit.backends.protocol import Generation
 from grugkit.evidence.scores import MetricSpec, spread_statistics
 from grugkit.evidence.verdict import Parties, judge
 
@@ -46,10 +46,10 @@ def translator(model, monkeypatch):
             text = garbled(
                 task.example["references"][0], random.Random(f"{task.example['id']} {level} {task.seed}"), level / 25
             )
-            yield task, backend.restore(task, text)
+            yield task, text
 
     monkeypatch.setattr(LocalBackend, "run", run)
-    monkeypatch.setattr(LocalBackend, "restore", lambda _, task, text: Generation(text, "eos", len(text), text))
+    monkeypatch.setattr(LocalBackend, "read", lambda _, task, text: Generation(text, "eos", len(text), text))
     return model
 
 

@@ -11,9 +11,9 @@ import threading
 
 import pytest
 import tiny
+from grugkit.backends.local.joining import handler_source
 
 import grugkit as gk
-from grugkit.backends.local.joining import handler_source
 
 # Prints, for each repository, whether it is found to hold an adapter, or the error.
 FIND = """

@@ -8,9 +8,10 @@ from pathlib import Path
 import pytest
 import tiny
 from conftest import ROOT
+from grugkit.handler import Server, parse_request
 
 import grugkit as gk
-from grugkit.handler import Profile, Server, parse_request
+from grugkit.profiles.profile import Profile
 
 USER = [{"role": "user", "content": "Hi"}]
 

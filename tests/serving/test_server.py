@@ -6,12 +6,13 @@ import pytest
 import tiny
 import torch
 import transformers
+from grugkit.handler import Prompter, Server, parse_request
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 
 import grugkit as gk
 from grugkit import handler
-from grugkit.handler import Profile, Prompter, Server, parse_request
+from grugkit.profiles.profile import Profile
 
 USER = [{"role": "user", "content": "Hi"}]
 

@@ -6,7 +6,7 @@ import pytest
 
 import grugkit as gk
 from grugkit import space as settings
-from grugkit.handler import Resolver
+from grugkit.profiles.resolver import Resolver
 
 GREEDY = {
     "do_sample": False,

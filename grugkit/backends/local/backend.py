@@ -1,17 +1,16 @@
 """A model that grugkit's own handler serves, under a profile.
 
-`LocalBackend.run` turns each task into a job, as the handler would, and gives the jobs to a `decoding.engine.Engine`.
+`LocalBackend.run` has the handler turn each task into a job, and gives the jobs to a `decoding.engine.Engine`.
 """
 
 import contextlib
 import copy
-import json
-import os
 import uuid
 import weakref
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import transformers
 
@@ -21,54 +20,57 @@ from ...common.messages import warn
 from ...common.progress import ProgressCallback, no_progress
 from ...decoding import hardware
 from ...decoding.engine import Engine
-from ...profiles import LOADING_FIELDS, as_profile
-from ...serving.checkpoint import as_ids
-from ...serving.jobs import Job, main_device
-from ...serving.parameters import OFF, Setting, coerce, spell_out
-from ...serving.profile import Profile, Resolver
-from ...serving.prompts import Prompt
-from ...serving.server import Server
+from ...profiles.profile import LOADING_FIELDS, Profile
+from ...profiles.values import coerce, spell_out
+from ...serving import FullHandler
+from ...serving.checkpoint import check_fit
+from ...serving.core import Job, Prompt, Setting, main_device
+from ...serving.facts import model_facts
+from ...serving.parameters import OFF
+from ...serving.texts import as_ids
+from ..backend import Backend, Generation, Options, Task
+from ..description import Description
 from ..prompts import given_for, prompt_columns, prompted
-from ..protocol import Generation, Memory, Options, Task
 from ..tokens import (
+    UNDATED,
     end_of_turn,
     finish_reason,
     on_other_random_numbers,
-    own_token_ids,
     reason_to_run_alone,
     stored_apart,
     tokenizer_fingerprint,
-    undated,
 )
-from .deployment import quantiser_of
+from .handlers import handler_for, resolver_for
 from .loading import Loaded, without_loading_noise
 from .ray import Cluster
+from .sizes import quantiser_of
+
+if TYPE_CHECKING:
+    from ...tuning.store import Store
 
 
-class LocalBackend:
-    builds_prompts = True
-    knows_finish_reasons = True
+class LocalBackend(Backend):
     _runner: Engine | Cluster  # `for_sweep` sets it
 
-    def __init__(self, loaded: Loaded, profile: Profile) -> None:
+    def __init__(self, loaded: Loaded, profile: Profile, engine: str = "auto") -> None:
         self._loaded = loaded
-        self._profile_key = json.dumps(profile.to_dict())  # hashing a profile is too slow to do for each task
+        self._engine = engine
+        check_fit(profile.replace(loader=None).to_dict(), self.model.config, self.tokenizer)
         self.profile = profile
         self.identity = loaded.identity
-        self.resolver = self.server.resolver
+        self.resolver = resolver_for(self.model, profile)
         self.prompt_columns = prompt_columns(profile)
-        self._engine = "auto"
-        self._fingerprint = ""
+        self.fingerprint = self._fingerprint()
+        self._chat_template = str(profile.chat_template or self.tokenizer.chat_template)
+        self._handlers: dict[str, FullHandler] = {}  # for each prompt that a setting has named
         self._jobs: weakref.WeakKeyDictionary[Task, Job] = weakref.WeakKeyDictionary()
         self._last_input: Any = None
-        self._last_prompts: dict[float, Prompt] = {}  # of that input, by their budget of tokens
-        self._by_prompt: dict[str, LocalBackend] = {}  # for each prompt that a setting has named
-        self._undated: LocalBackend | None = None  # makes the jobs for the store keys, if the prompt holds the date
+        self._last_prompts: dict[Any, Prompt] = {}  # of that input, by the handler and the number of new tokens
 
     @property
     def model(self) -> Any:
         """The transformers model."""
-        if self._loaded.model is None:
+        if self.is_closed:
             raise RuntimeError(f"{self._loaded.identity.label} is closed; load it again")
         return self._loaded.model
 
@@ -76,34 +78,65 @@ class LocalBackend:
     def tokenizer(self) -> Any:
         return self._loaded.tokenizer
 
-    @property
-    def server(self) -> Server:
-        servers = self._loaded.servers
-        if self._profile_key not in servers:
-            servers[self._profile_key] = Server(self.model, self.tokenizer, self.profile)
-        return servers[self._profile_key]
-
-    @property
-    def _chat_template(self) -> str:
-        return str(self.profile.chat_template or self.tokenizer.chat_template)
-
     def _require_weights(self) -> None:
         if main_device(self.model).type == "meta":
             raise ValueError("device='meta' loads no weights, so this model can only sweep with workers= or cluster=")
 
+    def _fingerprint(self) -> str:
+        return fingerprint(
+            self._loaded.stamp or uuid.uuid4().hex,
+            self.model.generation_config.decoder_start_token_id,
+            self.identity.dtype,
+            self.identity.device,
+            self.identity.architecture,
+            self.profile.attention,
+            transformers.__version__,
+            *filter(None, [self.identity.quantize]),
+        )
+
+    # From a task to a job
+
+    def _handler(self, setting: Setting, **chat_options: Any) -> FullHandler:
+        """The handler with the setting's prompt. It holds the model weakly, so that closing frees the weights."""
+        model = self.model
+        key = repr((space.prompt_of(setting), chat_options))
+        if key not in self._handlers:
+            handler = handler_for(weakref.proxy(model), self.tokenizer, prompted(self.profile, setting))
+            handler.profile["chat_options"] = handler.profile.get("chat_options", {}) | chat_options
+            self._handlers[key] = handler
+        return self._handlers[key]
+
+    def _given(self, task: Task) -> Any:
+        """The `inputs` of a request for this task."""
+        if task.example.get("tools") and "tools" not in self._chat_template:
+            warn("the chat template leaves tools out, so the model never sees them; set `chat_template` in the profile")
+        handler = self._handler(task.setting)
+        return given_for(task.example, handler.profile, handler.facts["chats"])
+
+    def _job(self, task: Task) -> Job:
+        if task not in self._jobs:
+            self._jobs[task] = self._new_job(task, self._handler(task.setting))
+        return self._jobs[task]
+
+    def _new_job(self, task: Task, handler: FullHandler) -> Job:
+        given = self._given(task)
+        if self._last_input != given:  # an input comes once for each setting, in a row
+            self._last_input = copy.deepcopy(given)
+            self._last_prompts = {}
+        key = (handler, task.setting.get("max_new_tokens"))
+        if key not in self._last_prompts:
+            self._last_prompts[key] = handler.prompt(given, task.setting)
+        return handler.job(self._last_prompts[key], space.decoding_of(task.setting), task.seed)
+
     # For a sweep
 
-    def default_space(self, resolver: Resolver) -> list[space.Grid]:
-        return space.default_space(resolver)
-
-    def check_settings(
-        self, settings: Sequence[Setting], axes: Sequence[str], stated: Collection[str] = ()
-    ) -> list[str]:
-        """The handler honours whatever the profile has not locked. A chat template may not."""
+    def check_settings(self, settings: Sequence[Setting], axes: Sequence[str], stated: Collection[str]) -> list[str]:
+        """The handler honours whatever the profile has not locked. A tokenizer or a chat template may not."""
         options: set[str] = set()
         for setting in settings:
-            self.server.check_constraints(setting)
-            options.update(self._with_prompt_of(setting | {"shots": 0}).profile.chat_options)
+            handler = self._handler(setting | {"shots": 0})
+            handler.constraint(handler.job(Prompt("", ()), space.decoding_of(setting)))
+            options.update(handler.profile["chat_options"])
         cautions = [
             f"No chat template reads {name!r} here, so that entry of chat_options has no effect."
             for name in sorted(options)
@@ -112,10 +145,11 @@ class LocalBackend:
         return cautions + self._on_the_end_of_turn(settings[0])
 
     def _on_the_end_of_turn(self, baseline: Setting) -> list[str]:
-        if self.profile.chat is False or not self.server.prompter.can_chat:
+        facts = self._handler({}).facts
+        if self.profile.chat is False or not facts["chats"]:
             return []
         token = end_of_turn(self.tokenizer, self.profile.chat_template)
-        eos = as_ids(baseline.get("eos_token_id") or self.server.token_ids["eos_token_id"])
+        eos = as_ids(baseline.get("eos_token_id") or facts["keywords"]["eos_token_id"])
         if token is None or token in eos:
             return []
         marker = self.tokenizer.decode([token])
@@ -127,22 +161,14 @@ class LocalBackend:
         ]
 
     def for_sweep(self, options: Options) -> "LocalBackend":
-        backend = LocalBackend(self._loaded, self.profile)
-        backend._engine = options.engine
-        if "strftime_now" in self._chat_template:
-            backend._undated = LocalBackend(self._loaded, self.profile)
+        backend = LocalBackend(self._loaded, self.profile, options.engine)
         if options.workers or options.cluster:
             backend._runner = Cluster(self._loaded, self.profile, options)
         else:
             self._require_weights()
             backend._runner = Engine(self.model, self.tokenizer, options.engine, options.max_rows)
+        backend.work = backend._runner.work
         return backend
-
-    def shortens(self, task: Task) -> bool:
-        return self._job(task).prompt.shortened
-
-    def batches(self, task: Task) -> bool:
-        return not self._runner.fallback_reason(self._job(task))
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
@@ -152,163 +178,101 @@ class LocalBackend:
         with self._runner.opened() as (identity, stamp):
             if self.identity.device == "meta":  # only the workers know the weights
                 self.identity = identity
-                self._loaded = Loaded(self.model, self.tokenizer, identity, stamp)
+                self._loaded = replace(self._loaded, identity=identity, stamp=stamp)
+                self.fingerprint = self._fingerprint()
             yield
 
-    def run(
-        self, tasks: Sequence[Task], on_progress: ProgressCallback = no_progress
-    ) -> Iterator[tuple[Task, Generation]]:
+    def shortens(self, task: Task) -> bool:
+        return self._job(task).prompt.shortened
+
+    def batches(self, task: Task) -> bool:
+        return not self._runner.fallback_reason(self._job(task))
+
+    def run(self, tasks: Sequence[Task], on_progress: ProgressCallback = no_progress) -> Iterator[tuple[Task, Any]]:
+        """A record is the new tokens, so that a profile which reads them another way needs no new generation."""
         jobs = [self._job(task) for task in tasks]
         alone = [reason_to_run_alone(task, self.identity) for task in tasks]
         for index, tokens in self._runner.run(jobs, alone, on_progress):
-            yield tasks[index], self.restore(tasks[index], tokens)
+            yield tasks[index], tokens
 
-    def fingerprint(self) -> str:
-        if not self._fingerprint:
-            self._fingerprint = fingerprint(
-                self._loaded.stamp or uuid.uuid4().hex,
-                self.model.generation_config.decoder_start_token_id,
-                self.identity.dtype,
-                self.identity.device,
-                self.identity.architecture,
-                self.profile.attention,
-                transformers.__version__,
-                *filter(None, [self.identity.quantize]),
-            )
-        return self._fingerprint
+    def read(self, task: Task, record: Any) -> Generation:
+        job = self._job(task)
+        values = self._handler({}).read(job, record)
+        reason = finish_reason(job, record, self.tokenizer)
+        reasoning = (values.get("think_cut_off"), values["think"])
+        return Generation(values["answer"], reason, len(record), *reasoning, len(job.prompt.ids))
 
     def key(self, task: Task) -> str:
-        return self._key(task, self._job_for_key(task))
-
-    def earlier_key(self, task: Task) -> str | None:
-        """Under beams there is none, since a stop string may have ended any of the beams."""
-        if not (self.profile.stop and self.profile.think_tags) or task.setting["num_beams"] > 1:
-            return None
-        job = self._job_for_key(task)
-        stops = [*self.profile.stop, *(task.setting.get("stop_strings") or ())]
-        return self._key(task, job._replace(keywords=job.keywords | {"stop_strings": stops, "answer_stop": None}))
-
-    def recognise(self, store: Memory, tasks: Sequence[Task]) -> list[str]:
-        return on_other_random_numbers(store, self, tasks, main_device(self.model))
-
-    def _job_for_key(self, task: Task) -> Job:
-        if not self._undated:
-            return self._job(task)
-        with undated():
-            return self._undated._job(task)
-
-    def _key(self, task: Task, job: Job) -> str:
+        job = self._job(task)
+        if "strftime_now" in self._chat_template:
+            job = self._new_job(task, self._handler(task.setting, **UNDATED))
         keywords = {name: value for name, value in job.keywords.items() if value is not None and value != OFF.get(name)}
         apart = stored_apart(task, self.identity, self._engine)
-        return fingerprint(self.fingerprint(), (job.prompt.ids, keywords, job.seed), apart)
+        return fingerprint(self.fingerprint, (job.prompt.ids, keywords, job.seed), apart)
 
-    def restore(self, task: Task, record: Any) -> Generation:
-        """The record is the new tokens, so that a profile which reads them another way needs no new generation."""
-        job = self._job(task)
-        values = self.server.read(job, record)
-        think_cut_off = values["think_cut_off"] if self.profile.think_tags else None
-        reason = finish_reason(job, record, self.tokenizer)
-        return Generation(
-            values["answer"], reason, len(record), record, think_cut_off, values["think"], len(job.prompt.ids)
+    def recognise(self, store: "Store", tasks: Sequence[Task]) -> list[str]:
+        return on_other_random_numbers(store, self, tasks, main_device(self.model))
+
+    def describe(self) -> Description:
+        facts = model_facts(self.model, self.tokenizer, self.profile.to_dict())
+        return Description(
+            self.identity,
+            self.profile,
+            facts["keywords"],
+            facts=facts | {"loading": self._loaded.loading},
+            tokenizer=tokenizer_fingerprint(self.tokenizer),
+            chats=facts["chats"],
+            quantiser="bitsandbytes" if self.identity.quantize else quantiser_of(self.model.config),
+            attention=getattr(self.model.config, "_attn_implementation", None),
+            weights_bytes=None if main_device(self.model).type == "meta" else hardware.weights_bytes(self.model),
+            stand_in=self._loaded.stands_in,
         )
 
-    def work(self) -> dict[str, Any]:
-        return self._runner.work.to_dict()
-
-    def describe(self) -> dict[str, Any]:
-        return {
-            "model": self.identity.to_dict(),
-            "profile": self.profile.to_dict(),
-            "token_ids": own_token_ids(self.model) | self.server.token_ids,
-            "tokenizer": tokenizer_fingerprint(self.tokenizer),
-            "chats": self.server.prompter.can_chat,
-            "quantiser": "bitsandbytes" if self.identity.quantize else quantiser_of(self.model.config),
-            "attention": getattr(self.model.config, "_attn_implementation", None),
-            "weights_bytes": None if main_device(self.model).type == "meta" else hardware.weights_bytes(self.model),
-            "stand_in": self._loaded.stands_in,
-        }
-
-    # From a task to a job
-
-    def _job(self, task: Task) -> Job:
-        if task not in self._jobs:
-            backend = self._with_prompt_of(task.setting)
-            given = backend._request_input(task.example)
-            self._jobs[task] = backend._job_for(given, space.decoding_of(task.setting), task.seed)
-        return self._jobs[task]
-
-    def _with_prompt_of(self, setting: Setting) -> "LocalBackend":
-        prompt = space.prompt_of(setting)
-        if not prompt:
-            return self
-        key = repr(prompt)
-        if key not in self._by_prompt:
-            self._by_prompt[key] = LocalBackend(self._loaded, prompted(self.profile, prompt))
-        return self._by_prompt[key]
-
-    def _request_input(self, example: Mapping[str, Any]) -> Any:
-        given = given_for(example, self.profile, self.server.prompter.can_chat)
-        if example.get("tools") and "tools" not in self._chat_template:
-            warn("the chat template leaves tools out, so the model never sees them; set `chat_template` in the profile")
-        return given
-
-    def _job_for(self, given: Any, setting: Setting, seed: int | None) -> Job:
-        if self._last_input != given:  # an input comes once for each setting, in a row
-            self._last_input = copy.deepcopy(given)
-            self._last_prompts = {}
-        server = self.server
-        budget = server.prompt_budget(setting)
-        for prompt in self._last_prompts.values():
-            if not prompt.shortened and len(prompt.ids) <= budget:
-                return server.job(prompt, setting, seed)
-        if budget not in self._last_prompts:
-            self._last_prompts[budget] = server.prompter(given, budget)
-        return server.job(self._last_prompts[budget], setting, seed)
-
-    # For `Model` and an export
+    # For `Model`
 
     def generate(self, input: Any, seed: int | None, parameters: Mapping[str, Any]) -> str:
         given = {name: value for name, value in parameters.items() if value is not None or name == "system"}
         changes = space.checked(given, self.resolver)
-        if space.prompt_of(changes):
-            return self._with_prompt_of(changes).generate(input, seed, space.decoding_of(changes))
+        handler = self._handler(changes)
+        changes = space.decoding_of(changes)
         setting = self.resolver.setting(spell_out(changes, self.profile.temperature_samples))
         unused = [name for name, value in changes.items() if not space.has_effect(name, value, setting)]
         if unused:
             warn(f"{', '.join(unused)} had no effect: {space.describe(setting, ())} decoding does not use it")
         self._require_weights()
-        return self.server.complete(input, changes, coerce("seed", seed))["answer"]
+        job = handler.job(handler.prompt(input, setting), setting, coerce("seed", seed))
+        return handler.answer(job, setting)["answer"]
 
     def prompt(self, input: Any) -> str:
-        return self._job_for(input, self.resolver.setting({}), None).prompt.text
+        return self._handler({}).prompt(input, self.resolver.setting({})).text
 
-    def with_profile(self, profile: Profile | str | os.PathLike | None) -> "LocalBackend":
-        profile = as_profile(profile)
+    def with_profile(self, profile: Profile) -> "LocalBackend":
         loaded_with = {name: getattr(self.profile, name) for name in LOADING_FIELDS}
         ignored = [name for name, value in loaded_with.items() if getattr(profile, name) not in (None, value)]
         if ignored:
             warn(f"the profile's {', '.join(ignored)} can only take effect in gk.load; the loaded model's are kept")
-        return LocalBackend(self._loaded, profile.replace(**loaded_with))
+        return LocalBackend(self._loaded, profile.replace(**loaded_with), self._engine)
+
+    def serving(self, defaults: Setting) -> Callable[[Task], tuple[Any, Any]]:
+        self._require_weights()
+        profile = prompted(self.profile, defaults).replace(defaults=space.decoding_of(defaults))
+        handler = handler_for(self.model, self.tokenizer, profile)
+
+        def exchange(task: Task) -> tuple[Any, Any]:
+            request = {"inputs": self._given(task)}
+            if task.seed is not None:
+                request["parameters"] = {"seed": task.seed}
+            return request, handler(request)
+
+        return exchange
+
+    def close(self) -> None:
+        self._loaded.model = None
+        hardware.release_memory()
 
     @property
     def is_closed(self) -> bool:
         return self._loaded.model is None
-
-    def close(self) -> None:
-        self._loaded.model = None
-        self._loaded.servers.clear()
-        hardware.release_memory()
-
-    def request(self, task: Task) -> dict[str, Any]:
-        body = {"inputs": self._with_prompt_of(task.setting)._request_input(task.example)}
-        if task.seed is not None:
-            body["parameters"] = {"seed": task.seed}
-        return body
-
-    def serving(self, defaults: Setting) -> Server:
-        profile = self._with_prompt_of(defaults).profile.replace(defaults=space.decoding_of(defaults))
-        self._require_weights()
-        return Server(self.model, self.tokenizer, profile)
 
     def save(self, folder: Path) -> None:
         """Write out a model that has no name to be loaded by."""

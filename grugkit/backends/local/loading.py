@@ -1,11 +1,10 @@
 """From a name to a model on its device."""
 
 import contextlib
-import functools
 import logging
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +14,13 @@ import transformers
 from ...common.fingerprints import fingerprint
 from ...common.messages import say, warn
 from ...decoding import hardware
-from ...serving.checkpoint import WEIGHT_FILES, Checkpoint, check_fit
-from ...serving.profile import Profile
-from ...serving.server import Server
-from ..protocol import Identity
+from ...profiles.profile import Profile
+from ...serving.checkpoint import WEIGHT_FILES, Checkpoint
+from ...serving.parts.adapter import with_adapter
+from ...serving.parts.quantize import import_bitsandbytes, quantization_config
+from ..description import Identity
 from ..tokens import identity_of
+from . import sizes
 
 TOKENIZER_FILES = ("tokenizer*", "vocab*", "merges.txt", "*.model")
 
@@ -32,7 +33,7 @@ class Loaded:
     tokenizer: Any
     identity: Identity
     stamp: str | None  # changes whenever the files do; None if nothing vouches for the weights
-    servers: dict[str, Server] = field(default_factory=dict)
+    loading: dict[str, Any] | None = None  # the facts by which a handler loads its files, if it has files
     stands_in: bool = False  # for a profile's real model, which does not fit here
 
 
@@ -45,14 +46,14 @@ def load(
                 "a model in memory is used as it is; move, cast or quantise it yourself, and leave out device, dtype, "
                 "quantize and revision"
             )
-        loaded = _adopt(model[0], model[1], profile)
+        loaded = _adopt(*model)
     elif isinstance(model, str | os.PathLike):
         if revision and Path(model).is_dir():
             raise ValueError(f"revision is for Hub models, and {model} is a folder")
         device = hardware.device_name(device)
         chosen = hardware.dtype_for(dtype, device)
         _refuse_gguf(os.path.expanduser(model))
-        checkpoint = Checkpoint(os.path.expanduser(model), profile, revision, None, trust_remote_code)
+        checkpoint = Checkpoint(os.path.expanduser(model), profile.to_dict(), revision, None, trust_remote_code)
         if device == "meta":
             return _without_weights(checkpoint, "auto" if dtype in (None, "auto") else hardware.dtype_name(chosen))
         loaded = read_checkpoint(checkpoint, device, chosen)
@@ -76,7 +77,7 @@ def _refuse_gguf(name: str) -> None:
         )
 
 
-def _adopt(model: Any, tokenizer: Any, profile: Profile) -> Loaded:
+def _adopt(model: Any, tokenizer: Any) -> Loaded:
     if not hasattr(model, "generate") or not hasattr(tokenizer, "decode"):
         raise TypeError("a pair must be (model, tokenizer), in that order, with a model that can generate")
     adapter = getattr(model, "active_peft_config", None)
@@ -85,7 +86,6 @@ def _adopt(model: Any, tokenizer: Any, profile: Profile) -> Loaded:
             f"the model has a {adapter.peft_type.value} adapter, whose virtual tokens an exported handler could not "
             "add. Load it with peft in a handler.py of your own, and use gk.load_handler."
         )
-    check_fit(profile, model.config, tokenizer)
     if model.training:
         say("The model was in training mode, where dropout makes outputs random; it is now in eval mode.")
     return Loaded(model.eval(), tokenizer, identity_of(model), stamp=None)
@@ -96,30 +96,46 @@ def _source(checkpoint: Checkpoint) -> dict[str, Any]:
     source = {"name": checkpoint.own.name, "revision": checkpoint.own.revision, "adapter": checkpoint.adapter}
     if checkpoint.base != checkpoint.own:
         source["weights_revision"] = checkpoint.base.revision
-    return source | checkpoint.trust | {"quantize": checkpoint.profile.quantize}
+    return source | checkpoint.trust | {"quantize": checkpoint.profile.get("quantize")}
 
 
 def _without_weights(checkpoint: Checkpoint, dtype: str) -> Loaded:
     model = checkpoint.skeleton()
-    base = checkpoint.base
-    read = functools.partial(transformers.GenerationConfig.from_pretrained, base.name, **base.options)
-    try:
-        model.generation_config = read()
-    except OSError:  # as a real load does: older models keep their defaults in config.json
-        model.generation_config = read(config_file_name="config.json", _from_model_config=True)
     identity = replace(identity_of(model, **_source(checkpoint)), dtype=dtype)
-    return Loaded(model, checkpoint.tokenizer, identity, stamp=None)
+    return Loaded(model, checkpoint.tokenizer, identity, None, checkpoint.loading())
+
+
+def read_weights(checkpoint: Checkpoint, device: str, dtype: torch.dtype) -> Any:
+    base = checkpoint.base
+    options = {"dtype": dtype, "attn_implementation": checkpoint.profile.get("attention"), **checkpoint.trust}
+    if checkpoint.profile.get("quantize"):
+        options["quantization_config"] = quantization_config(checkpoint.profile["quantize"], dtype)
+    elif checkpoint.is_quantised:
+        import_bitsandbytes()
+    if device != "cpu" or checkpoint.is_quantised:  # which would go to a GPU by itself
+        options["device_map"] = sizes.device_map(checkpoint, device, dtype)
+    model, report = checkpoint.loader.from_pretrained(base.name, output_loading_info=True, **options, **base.options)
+    missing = sorted(report["missing_keys"])
+    if missing:
+        raise ValueError(
+            f"{base.name} lacks {len(missing)} of the weights of {type(model).__name__}, such as {missing[0]}, which "
+            "would stay random; name the class that saved it as the profile's `loader`"
+        )
+    if checkpoint.adapter:
+        model = with_adapter(model, checkpoint.own.name, checkpoint.is_quantised, **checkpoint.own.options)
+    return model.eval()
 
 
 def read_checkpoint(checkpoint: Checkpoint, device: str, dtype: torch.dtype) -> Loaded:
-    hardware.check_room(checkpoint, device, dtype)
+    sizes.check_room(checkpoint, device, dtype)
     with without_loading_noise():
-        model = checkpoint.load(device, dtype)
+        model = read_weights(checkpoint, device, dtype)
     if device == "cuda" and {"cpu", "disk"} & set(getattr(model, "hf_device_map", {}).values()):
         warn(f"part of {checkpoint.own.name} did not fit on the GPUs and was offloaded, which is many times slower")
     identity = identity_of(model, digest=checkpoint.digest(), **_source(checkpoint))
     stamps = [place.revision or folder_stamp(place.folder) for place in (checkpoint.own, checkpoint.base)]
-    return Loaded(model, checkpoint.tokenizer, identity, fingerprint(identity.digest, type(model).__name__, stamps))
+    stamp = fingerprint(identity.digest, type(model).__name__, stamps)
+    return Loaded(model, checkpoint.tokenizer, identity, stamp, checkpoint.loading())
 
 
 def folder_stamp(folder: Path) -> list[Any]:

@@ -8,15 +8,17 @@ import os
 from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
-from unittest import mock
 
 from ...common.messages import count, import_extra, say
+from ...common.patching import replaced
 from ...common.progress import ProgressCallback
+from ...common.work import Work
 from ...decoding import hardware
-from ...decoding.engine import Engine, Work
-from ...serving.jobs import Job
-from ...serving.profile import Profile
-from ..protocol import Identity, Options
+from ...decoding.engine import Engine
+from ...profiles.profile import Profile
+from ...serving.core import Job
+from ..backend import Options
+from ..description import Identity
 from ..tokens import NO_WORKERS
 from .loading import Loaded, read_checkpoint
 
@@ -28,11 +30,10 @@ LOCAL_ONLY = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER
 class Worker:
     """Runs in an actor."""
 
-    def __init__(self, identity: dict[str, Any], profile: dict[str, Any], engine: str, max_rows: int | None) -> None:
-        self.wanted = Identity(**identity)
-        self.profile = Profile.from_dict(profile)
-        self.engine_kind = engine
-        self.max_rows = max_rows
+    def __init__(self, identity: Identity, profile: Profile, options: Options) -> None:
+        self.wanted = identity
+        self.profile = profile
+        self.options = options
 
     def load(self) -> tuple[Identity, str | None]:
         wanted = self.wanted
@@ -40,7 +41,7 @@ class Worker:
         device = hardware.device_name(None if wanted.device == "meta" else wanted.device)
         loaded = read_checkpoint(checkpoint, device, hardware.dtype_for(wanted.dtype, device))
         self.model = loaded.model  # the engine holds it only weakly
-        self.engine = Engine(self.model, loaded.tokenizer, self.engine_kind, self.max_rows)
+        self.engine = Engine(self.model, loaded.tokenizer, self.options.engine, self.options.max_rows)
         return loaded.identity, loaded.stamp
 
     def run(self, jobs: Sequence[Job], alone: Sequence[str | None]) -> tuple[dict[int, tuple[int, ...]], Work]:
@@ -106,8 +107,7 @@ class Cluster:
             workers_per_node = math.ceil(workers / len(cores))
             share = {"num_cpus": max(int(min(cores) // workers_per_node), 1)}
         actor = self.ray.remote(Worker).options(**share, max_restarts=RESTARTS, max_task_retries=RESTARTS)
-        arguments = (self.identity.to_dict(), self.profile.to_dict(), options.engine, options.max_rows)
-        return [actor.remote(*arguments) for _ in range(workers)]
+        return [actor.remote(self.identity, self.profile, options) for _ in range(workers)]
 
     def _load_everywhere(self) -> tuple[Identity, str | None]:
         reports = self._get([actor.load.remote() for actor in self.actors])
@@ -177,9 +177,14 @@ def start_local_ray(cpus: int) -> Any:
     import ray
     from ray._private import node, ray_constants
 
-    with (
-        mock.patch.dict(os.environ, LOCAL_ONLY),
-        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
-        mock.patch.object(node.Node, "start_api_server"),
-    ):
-        return ray.init("local", num_cpus=cpus, include_dashboard=False, logging_level=logging.ERROR)
+    environment = dict(os.environ)
+    os.environ.update(LOCAL_ONLY)
+    try:
+        with (
+            replaced(ray_constants, "ENABLE_RAY_CLUSTER", False),
+            replaced(node.Node, "start_api_server", lambda *_, **__: None),
+        ):
+            return ray.init("local", num_cpus=cpus, include_dashboard=False, logging_level=logging.ERROR)
+    finally:
+        os.environ.clear()
+        os.environ.update(environment)

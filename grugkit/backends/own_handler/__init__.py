@@ -7,6 +7,6 @@ probing      learning the handler's forms, defaults and parameters
 auditing     reporting its faults, which `findings` looks for
 settings     making it use a setting
 runner       running its requests on the decode tree
+wrapper      the handler.py that an export puts in its place
 backend      all of that as a back end
-deployment   its export, behind `wrapper`
 """

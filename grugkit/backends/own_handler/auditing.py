@@ -9,8 +9,9 @@ import pandas as pd
 
 from ...common import markup
 from ...decoding import hardware
-from ...serving.parameters import Setting
-from ...serving.profile import Profile, Resolver
+from ...profiles.profile import Profile
+from ...profiles.resolver import Resolver
+from ...serving.core import Setting
 from .. import forms
 from .findings import Finding, find
 from .probing import ProbedHandler

@@ -1,37 +1,32 @@
 """A model that the user's own handler serves."""
 
-import contextlib
 import copy
-import os
 import uuid
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import jinja2
 import torch
 import transformers
 
 from ... import space
 from ...common.fingerprints import file_digest, fingerprint
-from ...common.messages import say
+from ...common.patching import replaced
 from ...common.progress import ProgressCallback, no_progress
 from ...decoding import hardware
 from ...examples.conversations import for_template
-from ...serving.jobs import Job, main_device
-from ...serving.parameters import AROUND_GENERATE, OFF, SAMPLING_ONLY, Setting
-from ...serving.profile import Profile, Resolver
+from ...profiles.profile import Profile
+from ...profiles.resolver import Resolver
+from ...serving.core import Job, Setting, main_device
+from ...serving.facts import own_token_ids
+from ...serving.parameters import AROUND_GENERATE, NEEDS, OFF
 from .. import forms
-from ..protocol import Generation, Identity, Memory, Options, Task
-from ..tokens import (
-    NO_WORKERS,
-    identity_of,
-    on_other_random_numbers,
-    own_token_ids,
-    reason_to_run_alone,
-    stored_apart,
-    undated,
-)
-from . import deployment, wrapper
+from ..backend import Backend, Generation, Options, Task
+from ..description import Description, Identity, Original
+from ..tokens import NO_WORKERS, UNDATED, identity_of, on_other_random_numbers, reason_to_run_alone, stored_apart
+from . import wrapper
+from .endpoint import earlier_export
 from .interceptor import GenerateCall
 from .probing import ASKED, PROBES, ProbedHandler
 from .runner import HandlerRequest, RequestRunner
@@ -42,22 +37,16 @@ from .settings import (
     facts_of,
     overrides_for,
     request_parameters,
+    wrapper_section,
 )
+
+if TYPE_CHECKING:
+    from ...tuning.store import Store
 
 SOURCE_FILES = (".py", ".json", ".txt", ".jinja", ".yaml", ".yml", ".toml", ".model")
 
 
-def load_handler(folder: str | os.PathLike, form: Any, field: str | None) -> "HandlerBackend":
-    probed = ProbedHandler(folder, form, field)
-    backend = HandlerBackend(probed)
-    say(
-        f"Loaded the handler in {backend.identity.label}. It takes {probed.form}, and its text is "
-        f"{forms.spell(probed.field)}."
-    )
-    return backend
-
-
-class HandlerBackend:
+class HandlerBackend(Backend):
     builds_prompts = False
 
     def __init__(self, probed: ProbedHandler) -> None:
@@ -69,6 +58,8 @@ class HandlerBackend:
         self.resolver = Resolver(self.profile, {}, bool(probed.model and probed.model.config.is_encoder_decoder))
         self.prompt_columns = forms.columns_in([probed.form, probed.chat_form])
         self.knows_finish_reasons = not probed.is_opaque
+        if probed.is_opaque:  # there is no call of `generate` to override
+            self.tunable = probed.request_names
         self._probed = probed
         self._engine = "auto"
         self._runner = RequestRunner(probed, "generate", None)
@@ -76,7 +67,7 @@ class HandlerBackend:
         self._requests: dict[str, Setting] = {}  # for each setting, the parameters that its requests carry
         self._overridden: set[str] = set()  # the settings that no request can ask for
         self._original = self._describe_original(folder)
-        self._stamp = self._take_stamp(folder)
+        self.fingerprint = self._take_stamp(folder)
 
     @property
     def probed(self) -> ProbedHandler:
@@ -110,7 +101,7 @@ class HandlerBackend:
             raise ValueError(f"no prompt reached generate: {exchange.failure or 'the handler does not call it'}")
         return self.probed.text_of(exchange.calls[self.probed.main_call])
 
-    def with_profile(self, profile: Any) -> "HandlerBackend":
+    def with_profile(self, profile: Profile) -> "HandlerBackend":
         raise ValueError(
             "this model's prompts come from its handler.py; edit that file, or use gk.load(folder, profile)"
         )
@@ -122,20 +113,6 @@ class HandlerBackend:
     def close(self) -> None:
         vars(self._probed).clear()  # the copies that `for_sweep` made share it
         hardware.release_memory()
-
-    def default_space(self, resolver: Resolver) -> list[space.Grid]:
-        """Where there is no call of `generate` to override, only the parameters that the handler reads."""
-        grids = space.default_space(resolver)
-        honoured = self.probed.request_names
-        if self.probed.is_opaque:
-            grids = [{n: values for n, values in grid.items() if n == "do_sample" or n in honoured} for grid in grids]
-            grids = [grid for grid in grids if grid["do_sample"] == [False] or "temperature" in honoured]
-        if len(space.plan(grids, resolver).settings) < 2:
-            raise ValueError(
-                f"the handler ignores the usual parameters ({', '.join(self.probed.ignored)}) and makes no call of "
-                "generate, so there is nothing to sweep; make it pass `parameters` on"
-            )
-        return grids
 
     def _refuse_ignored(self, names: Any) -> None:
         names = list(names)
@@ -153,9 +130,7 @@ class HandlerBackend:
                 "It makes no call of generate to lay a value over; make it pass the parameter on, or leave it out."
             )
 
-    def check_settings(
-        self, settings: Sequence[Setting], axes: Sequence[str], stated: Collection[str] = ()
-    ) -> list[str]:
+    def check_settings(self, settings: Sequence[Setting], axes: Sequence[str], stated: Collection[str]) -> list[str]:
         probed = self.probed
         self._refuse_ignored(name for setting in settings for name in space.prompt_of(setting))
         for setting in settings:
@@ -223,10 +198,11 @@ class HandlerBackend:
         if probed.is_opaque:  # nothing shows what it depends on
             return uuid.uuid4().hex
         files: list[Path] = []
-        for each in {folder, Path(self._original["folder"])}:
+        for each in {folder, Path(self._original.folder)}:
             files += {*each.glob("*"), *each.glob("[!.]*/*.py")}
         files = sorted(file for file in files if file.suffix in SOURCE_FILES and file.is_file())
-        with undated():
+        render = jinja2.Template.render
+        with replaced(jinja2.Template, "render", lambda own, *args, **more: render(own, *args, **UNDATED | more)):
             calls = [(call.ids, call.values, _weights(call)) for call in probed.probe(probed.first.request).calls]
         return fingerprint(
             [(file.name, file_digest(file)) for file in files],
@@ -242,10 +218,8 @@ class HandlerBackend:
         backend = copy.copy(self)
         backend._engine = options.engine
         backend._runner = RequestRunner(self.probed, options.engine, options.max_rows)
+        backend.work = backend._runner.work
         return backend
-
-    def opened(self) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext()
 
     def _given(self, task: Task) -> dict[str, Any]:
         columns = for_template(task.example, self.prompt_columns, takes_turns=bool(self.probed.chat_form))
@@ -262,95 +236,72 @@ class HandlerBackend:
     def batches(self, task: Task) -> bool:
         return isinstance(self._runner.plan(self._request(task)), Job)
 
-    def fingerprint(self) -> str:
-        return self._stamp
-
     def key(self, task: Task) -> str:
         request = self._request(task)
         parts = [request.body, request.seed]
         if space.key(task.setting) in self._overridden:
             parts.append(request.overrides)
-        return fingerprint(self._stamp, parts, stored_apart(task, self.identity, self._engine))
+        return fingerprint(self.fingerprint, parts, stored_apart(task, self.identity, self._engine))
 
-    def run(
-        self, tasks: Sequence[Task], on_progress: ProgressCallback = no_progress
-    ) -> Iterator[tuple[Task, Generation]]:
+    def run(self, tasks: Sequence[Task], on_progress: ProgressCallback = no_progress) -> Iterator[tuple[Task, Any]]:
         alone = [reason_to_run_alone(task, self.identity) for task in tasks]
         for index, record in self._runner.run([self._request(task) for task in tasks], alone, on_progress):
-            yield tasks[index], self.restore(tasks[index], record)
+            yield tasks[index], record
 
-    def earlier_key(self, task: Task) -> str | None:
-        return None
-
-    def recognise(self, store: Memory, tasks: Sequence[Task]) -> list[str]:
+    def recognise(self, store: "Store", tasks: Sequence[Task]) -> list[str]:
         if self.probed.model is None:
             return []
         return on_other_random_numbers(store, self, tasks, main_device(self.probed.model))
 
-    def restore(self, task: Task, record: Any) -> Generation:
-        return Generation(
-            record["output"],
-            record["finish_reason"],
-            record["new_tokens"],
-            record,
-            prompt_tokens=record.get("prompt_tokens"),
-        )
+    def read(self, task: Task, record: Any) -> Generation:
+        ending = (record["finish_reason"], record["new_tokens"])
+        return Generation(record["output"], *ending, prompt_tokens=record.get("prompt_tokens"))
 
-    def work(self) -> dict[str, Any]:
-        return self._runner.work.to_dict()
-
-    def request(self, task: Task) -> dict[str, Any]:
-        return self.probed.body(self._given(task))
-
-    def serving(self, defaults: Setting) -> Callable[[dict[str, Any]], Any]:
+    def serving(self, defaults: Setting) -> Callable[[Task], tuple[Any, Any]]:
         setting = self.resolver.setting(defaults)
         self._parameters(setting)
-        section = deployment.section(self._original, setting)
+        section = wrapper_section(self._original, setting)
 
-        def serve(body: dict[str, Any]) -> Any:
+        def exchange(task: Task) -> tuple[Any, Any]:
+            body = self.probed.body(self._given(task))
             request, overrides = wrapper.prepare(body, section)
-            exchange = self.probed.send(request, GenerateCall.run, seed=0, overrides=overrides)
-            if exchange.error:
-                raise exchange.error
-            return exchange.reply
+            sent = self.probed.send(request, GenerateCall.run, seed=0, overrides=overrides)
+            if sent.error:
+                raise sent.error
+            return body, sent.reply
 
-        return serve
+        return exchange
 
-    def _describe_original(self, folder: Path) -> dict[str, Any]:
+    def _describe_original(self, folder: Path) -> Original:
         """If the handler is itself an export, the next export wraps the same original, not the wrapper."""
         probed = self.probed
-        earlier = deployment.earlier_export(folder) or {}
+        earlier = earlier_export(folder)
         source = folder / earlier.get("file", "handler.py")
         sampling = {"do_sample": True, "num_beams": 1}
-        sampling |= {name: value for name, value in self.resolver.defaults.items() if name in SAMPLING_ONLY and value}
+        sampling |= {n: value for n, value in self.resolver.defaults.items() if NEEDS.get(n) == "sampling" and value}
         for_sampling = {name: value for name, value in sampling.items() if name in probed.request_names}
         with_temperature = probed.effective_setting({"temperature": PROBES["temperature"].values[0]})
         temperature_samples = bool((with_temperature or self.resolver.defaults)["do_sample"])
         facts = dict(self._facts)
         if facts:
             facts |= {name: earlier[name] for name in ("names", "written") if name in earlier}
-        return {
-            "source": str(source),
-            "digest": file_digest(source),
-            "folder": earlier.get("folder") or str(folder),
-            "home": list(probed.parameter_path),
-            "temperature_samples": earlier.get("temperature_samples", temperature_samples),
-            "for_sampling": earlier.get("for_sampling") or for_sampling,
-            "sample_request": probed.body(),
-            "earlier_parameters": earlier.get("parameters", {}),
-            "requests": self._requests,
-            "fields": probed.fields,
-            "facts": facts,
-        }
+        return Original(
+            source=str(source),
+            digest=file_digest(source),
+            folder=earlier.get("folder") or str(folder),
+            home=list(probed.parameter_path),
+            temperature_samples=earlier.get("temperature_samples", temperature_samples),
+            for_sampling=earlier.get("for_sampling") or for_sampling,
+            sample_request=probed.body(),
+            earlier_parameters=earlier.get("parameters", {}),
+            requests=self._requests,
+            fields=probed.fields,
+            facts=facts,
+        )
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> Description:
         token_ids = {} if self.probed.model is None else own_token_ids(self.probed.model)
-        return {
-            "model": self.identity.to_dict(),
-            "profile": self.profile.to_dict(),
-            "token_ids": token_ids,
-            "original": self._original,
-        }
+        return Description(self.identity, self.profile, token_ids, original=self._original)
 
 
 def _refuse_our_own(values: Mapping[str, Any]) -> None:

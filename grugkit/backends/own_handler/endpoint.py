@@ -12,6 +12,9 @@ from typing import Any
 import torch
 import transformers
 
+from ...common.fingerprints import file_digest
+from ...formats import CONFIG_NAME, read_config
+
 # Errors by which transformers 5 refuses what 4 took, and the change that runs under both.
 REMOVED_IN_VERSION_5 = {
     r"task (summarization|translation|text2text-generation)": (
@@ -45,6 +48,23 @@ def handler_file(folder: str | os.PathLike) -> Path:
     return file
 
 
+def earlier_export(folder: Path) -> dict[str, Any]:
+    """The `original` section, if `folder` is an export whose wrapper is still in place."""
+    if not (folder / CONFIG_NAME).is_file():
+        return {}
+    config = read_config(folder)
+    if config.get("files", {}).get("handler.py") != file_digest(folder / "handler.py"):
+        return {}
+    return config.get("original", {})
+
+
+def has_own_handler(folder: Path) -> bool:
+    """Whether the folder's handler is, or wraps, one that grugkit did not write."""
+    return (folder / "handler.py").is_file() and (
+        not (folder / CONFIG_NAME).is_file() or "original" in read_config(folder)
+    )
+
+
 def known_cause(failure: str) -> str | None:
     """Why a handler that works on its endpoint fails like this here, and what to do. None if that is not known."""
     for pattern, change in REMOVED_IN_VERSION_5.items():
@@ -59,6 +79,16 @@ def known_cause(failure: str) -> str | None:
             "torch.cuda.is_available() first, or tune it where it runs, with gk.connect(url, kind='handler')."
         )
     return None
+
+
+@contextlib.contextmanager
+def seeded(seed: int | None, device: torch.device) -> Iterator[None]:
+    """Seed one request to a handler that may take no seed, and leave later ones as random as they were."""
+    gpus = [] if device.type == "cpu" else range(getattr(torch, device.type).device_count())
+    with torch.random.fork_rng(gpus, enabled=seed is not None, device_type=device.type):
+        if seed is not None:
+            torch.manual_seed(seed)
+        yield
 
 
 class Endpoint:

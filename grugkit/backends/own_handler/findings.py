@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
-from ...serving.checkpoint import as_ids
-from ...serving.parameters import SAME_LENGTH, Setting
+from ...serving.core import Setting
+from ...serving.parts.lengths import SAME_LENGTH
+from ...serving.texts import as_ids
 from .. import forms
 from .probing import ASKED, PROBES, WRITTEN, ProbedHandler, active
 

@@ -6,28 +6,20 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
-from unittest import mock
 
 import torch
 import transformers
 from torch.nn.attention import sdpa_kernel
 
-from ...serving.checkpoint import as_ids
-from ...serving.jobs import ATTENTION, Job, first_new_position, main_device
-from ...serving.parameters import (
-    AROUND_GENERATE,
-    LIBRARY,
-    OFF,
-    PARAMETERS,
-    PLUMBING,
-    SAME_LENGTH,
-    TOKEN_IDS,
-    Setting,
-    coerce,
-)
+from ...common.patching import replaced
+from ...profiles.values import coerce
+from ...serving.core import ATTENTION, Job, Prompt, Setting, main_device
+from ...serving.parameters import AROUND_GENERATE, LIBRARY, OFF, PARAMETERS, PLUMBING
+from ...serving.parts.half_precision import refusing_overflow
+from ...serving.parts.lengths import SAME_LENGTH
+from ...serving.parts.rare_parameters import TOKEN_IDS
 from ...serving.penalties import PENALTIES
-from ...serving.precision import refusing_overflow
-from ...serving.prompts import Prompt
+from ...serving.texts import as_ids
 from . import wrapper
 
 GENERATE = transformers.GenerationMixin.generate
@@ -120,7 +112,7 @@ class GenerateCall:
     def run(self, max_steps: int | None = None) -> Any:
         """Really generate."""
         keywords = dict(self.keywords)
-        start = first_new_position(self.model, len(self.ids))
+        start = 1 if self.model.config.is_encoder_decoder else len(self.ids)
         if max_steps:
             criteria = [*(keywords.get("stopping_criteria") or ()), _StopAt(start + max_steps)]
             keywords.update(stopping_criteria=transformers.StoppingCriteriaList(criteria), streamer=None)
@@ -203,7 +195,7 @@ vars(_generate)["takes_any_setting"] = True
 
 
 def installed() -> contextlib.AbstractContextManager[Any]:
-    return mock.patch.object(transformers.GenerationMixin, "generate", _generate)
+    return replaced(transformers.GenerationMixin, "generate", _generate)
 
 
 @contextlib.contextmanager

@@ -7,13 +7,13 @@ import os
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
 import transformers
 
-from ...serving.jobs import main_device, seeded
-from ...serving.parameters import AROUND_GENERATE, OFF, PARAMETERS, Setting, is_active
+from ...common.patching import replaced
+from ...serving.core import Setting, main_device
+from ...serving.parameters import AROUND_GENERATE, OFF, PARAMETERS, is_active
 from .. import forms
 from ..local.loading import without_loading_noise
 from . import endpoint, state
@@ -162,7 +162,7 @@ class ProbedHandler:
             return plain(pipeline, *args, **options)
 
         plain = getattr(transformers.Pipeline, method)
-        return mock.patch.object(transformers.Pipeline, method, noted)
+        return replaced(transformers.Pipeline, method, noted)
 
     def unstated(self) -> list[str]:
         """What the handler leaves to a pipeline's own defaults, which differ between transformers 4 and 5."""
@@ -187,7 +187,7 @@ class ProbedHandler:
         """One request, with `respond` in the place of `generate`."""
         device = main_device(self.model) if self.model is not None else torch.device("cpu")
         restoring = self.snapshot.restoring() if restore else contextlib.nullcontext()
-        with restoring, intercepted(respond, overrides) as calls, seeded(seed, device):
+        with restoring, intercepted(respond, overrides) as calls, endpoint.seeded(seed, device):
             try:
                 return Exchange(request, self.endpoint(copy.deepcopy(request)), calls, None)
             except Exception as error:

@@ -9,9 +9,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ...common.progress import ProgressCallback
-from ...decoding.engine import Engine, Work, unless_out_of_memory
+from ...common.work import Work
+from ...decoding.engine import Engine, unless_out_of_memory
 from ...decoding.hardware import is_out_of_memory
-from ...serving.jobs import Job
+from ...serving.core import Job
 from .. import forms
 from ..tokens import finish_reason
 from .interceptor import GenerateCall

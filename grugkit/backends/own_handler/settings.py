@@ -6,10 +6,14 @@ The values go into the request where the handler reads them. In any case they al
 from typing import Any
 
 from ... import space
-from ...serving.parameters import OFF, SAME_LENGTH, Setting
+from ...serving.core import Setting
+from ...serving.parameters import OFF
+from ...serving.parts.lengths import SAME_LENGTH
+from ..description import Original
 from .probing import ASKED, PROBES, ProbedHandler, active
 from .wrapper import Overrides
 
+ORIGINAL_NAME = "original_handler.py"
 SIMPLE_TYPES = (bool, int, float, str, type(None))
 
 
@@ -102,3 +106,15 @@ def check_overrides(probed: ProbedHandler, setting: Setting, facts: dict[str, An
     exchange = probed.probe(probed.body(), overrides=Overrides(overrides_for(setting, facts), {}))
     if exchange.failure:
         raise ValueError(f"the handler fails under {space.describe(setting, setting)}: {exchange.failure}")
+
+
+def wrapper_section(original: Original, setting: Setting) -> dict[str, Any]:
+    """The part of a handler config that the wrapper reads."""
+    kept = ("folder", "home", "temperature_samples", "for_sampling", "sample_request", "fields")
+    return {
+        "file": ORIGINAL_NAME,
+        "parameters": original.requests[space.key(setting)] or original.earlier_parameters,
+        "samples": setting["do_sample"],
+        **{name: getattr(original, name) for name in kept},
+        **overrides_for(setting, original.facts),
+    }

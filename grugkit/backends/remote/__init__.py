@@ -1,12 +1,11 @@
-"""A model behind HTTP, and exports for such servers.
+"""A model behind HTTP.
 
-servers     the one table of how they differ
-bodies      a prompt and a setting as a request, and a reply as text
+backend     what its two back ends have in common
+server      the back end for a server with OpenAI's routes
+endpoint    the back end for a handler behind a URL
+servers     the one table of how servers differ
+bodies      the request for a prompt and a setting, which a sweep sends and an export writes
+replies     a reply as a record, and a record as text
 client      sending, waiting and trying again
-dialect     what a server shows of itself only in its replies
-connection  one request to a server of some kind, and its reply as a record
-recognition which model a server holds
-backend     all of that as a back end
 probing     whether a server really applies a parameter
-deployment  the files that make a setting a server's default
 """

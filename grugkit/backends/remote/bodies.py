@@ -1,24 +1,25 @@
-"""A prompt and a setting as a server's request, and its reply as a generation."""
+"""The request for a task. A sweep sends it, and an export writes it."""
 
 import copy
 import json
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from ...serving.parameters import Setting
-from ...serving.profile import Profile
-from ...serving.prompts import Prompter, with_arguments_as_objects
-from ...serving.replies import before_stop
+from ...examples.conversations import for_template
+from ...profiles.profile import Profile
+from ...serving import FullHandler
+from ...serving.facts import LIMITS
+from ...serving.parameters import LIBRARY, OFF
+from ...serving.parts.candidates import without_candidates
+from ...serving.parts.tools import with_arguments_as_objects
+from ...space import decoding_of
 from .. import forms
+from ..backend import Task
+from ..prompts import given_for, prompted
 from .servers import SERVERS, translated
 
-Record = dict[str, Any]  # "output", "finish_reason" and "new_tokens", and any "reasoning" and "prompt_tokens"
-
-FINISH_REASONS = {"length": "length", "stop": "eos", "eos": "eos", "tool_calls": "eos"}  # theirs, and ours
-FINISH_REASONS |= {"model_length": "length", "content_filter": "content_filter"}
-
-
-class Unusable(Exception):
-    """A reply that holds no generation."""
+WAY_OF_DECODING = {"do_sample", "num_beams", "temperature"}  # each of them implies something for the others
+NO_EFFECT = {"temperature": 1, "top_p": 1, "presence_penalty": 0, "frequency_penalty": 0}
 
 
 class Post(NamedTuple):
@@ -26,9 +27,32 @@ class Post(NamedTuple):
     body: dict[str, Any]
 
 
-def for_server(kind: str, model: str, profile: Profile, given: Any, setting: Setting, seed: int | None) -> Post:
+def for_handler(profile: Profile, form: Any, task: Task, named: Collection[str]) -> Post:
+    """It keeps its own values for the parameters that nobody has named or changed, so those are not sent."""
+    setting = decoding_of(task.setting)
+    changed = {name for name, value in setting.items() if value != LIBRARY.get(name, OFF.get(name))}
+    names = {*named, *profile.defaults, *(changed - profile.locked.keys())}
+    if names & WAY_OF_DECODING:
+        names |= WAY_OF_DECODING
+    parameters = without_candidates({name: value for name, value in setting.items() if name in names})
+    if "candidates" in names:  # the handler may have several by default
+        parameters["candidates"] = 1
+    if task.seed is not None:
+        parameters["seed"] = task.seed
+    if form:
+        example = for_template(task.example, forms.columns_in(form), "messages" in forms.placeholders(form))
+        columns = {name: value for name, value in example.items() if name != "references"}
+        return Post("", forms.request_for(form, forms.values_of(columns), parameters))
+    body = {"inputs": given_for(task.example, profile.to_dict())}
+    if parameters:
+        body["parameters"] = parameters
+    return Post("", body)
+
+
+def for_server(kind: str, model: str, profile: Profile, task: Task) -> Post:
+    profile = prompted(profile, task.setting)
     server = SERVERS[kind]
-    values = {server.names[name].field: value for name, value in translated(kind, setting, profile).items()}
+    values = {server.names[name].field: value for name, value in translated(kind, task.setting, profile).items()}
     values |= server.fixed
     if "response_format" in values:
         schema = {"name": "answer", "strict": True, "schema": values["response_format"]}
@@ -36,16 +60,18 @@ def for_server(kind: str, model: str, profile: Profile, given: Any, setting: Set
     if "reasoning_budget_tokens" in values:
         values["reasoning_budget_message"] = profile.thinking_message
         values["thinking_budget_tokens"] = values["reasoning_budget_tokens"]  # its name in older builds
-    if seed is not None:
-        values["seed"] = seed
+    if task.seed is not None:
+        values["seed"] = task.seed
 
-    prompt, tools = Prompter(None, profile).unrendered(given)
+    handler = FullHandler(None, None, profile.to_dict(), {"chats": True, "limits": LIMITS})  # the server tokenises
+    input = handler.read_input(given_for(task.example, handler.profile))
+    prompt = handler.compose(input)
     is_chat = isinstance(prompt, list)
     if isinstance(prompt, list):
         prompt = with_arguments_as_objects(prompt) if kind == "ollama" else _with_openai_calls(prompt)
     body: dict[str, Any] = {"model": model, "messages" if is_chat else "prompt": prompt}
-    if tools:
-        body["tools"] = tools
+    if "tools" in input:
+        body["tools"] = input["tools"]
     if is_chat and profile.chat_options:
         body[str(server.chat_options)] = dict(profile.chat_options)
 
@@ -89,123 +115,12 @@ def asking_how_it_ended(post: Post) -> Post:
     return post._replace(body=post.body | fields)
 
 
-def from_server(reply: Any, asked_how_it_ended: bool = False) -> Record:
-    """A reply that finished without content is an empty answer: a refusal, or reasoning that used up the tokens."""
-    try:
-        choice = reply["choices"][0]
-        message = choice.get("message") or {"content": choice["text"]}
-        text, reasoning = _content(message)
-        calls = [json.dumps(_call(call["function"]), ensure_ascii=False) for call in message.get("tool_calls") or ()]
-        if calls or reasoning or choice.get("finish_reason"):
-            text = "\n".join(part for part in [text, *calls] if part)
-        usage = reply.get("usage") or {}
-        new_tokens = usage.get("completion_tokens")
-    except (LookupError, TypeError, AttributeError):
-        raise Unusable from None
-    if not isinstance(text, str) or reply.get("error") or choice.get("finish_reason") in ("error", "abort"):
-        raise Unusable
-    reason = FINISH_REASONS.get(choice.get("finish_reason"), "unknown")
-    if isinstance(choice.get("stop_reason"), str):  # vLLM names the stop string
-        reason = "stop"
-    if asked_how_it_ended and choice.get("finish_reason") == "stop" and not _wrote_end_token(reply, text, new_tokens):
-        reason = "stop"
-    record = _record(text, reason, new_tokens) | {"reasoning": reasoning}
-    if isinstance(usage.get("prompt_tokens"), int):
-        record["prompt_tokens"] = usage["prompt_tokens"]
-    return record
-
-
-def _content(message: dict[str, Any]) -> tuple[Any, str]:
-    """A message's text and its reasoning. Mistral sends both as a list of parts."""
-    text = message.get("content")
-    reasoning = str(message.get("reasoning_content") or message.get("reasoning") or "")
-    if isinstance(text, list):
-        for part in text:
-            if part.get("type") == "thinking":
-                reasoning += _content({"content": part["thinking"]})[0]
-        text = "".join(part["text"] for part in text if part.get("type", "text") == "text")
-    return text, reasoning
-
-
-def _wrote_end_token(reply: Any, text: str, new_tokens: Any) -> bool:
-    """Newer builds of llama.cpp say so. All list the tokens, with the end token as "" and a stop string's left out."""
-    if "__verbose" in reply:
-        return reply["__verbose"].get("stop_type") == "eos"
-    tokens = [entry["token"] for entry in (reply["choices"][0].get("logprobs") or {}).get("content") or ()]
-    return tokens[-1:] == [""] and (len(tokens) == new_tokens or "".join(tokens) == text)
-
-
-def _record(text: str, finish_reason: str, new_tokens: Any) -> Record:
-    """Where the server gives no count of tokens, the words are counted."""
-    if not isinstance(new_tokens, int):
-        new_tokens = len(text.split())
-    return {"output": text, "finish_reason": finish_reason, "new_tokens": new_tokens}
-
-
-def _call(function: dict[str, Any]) -> dict[str, Any]:
-    try:
-        return {"name": function["name"], "arguments": json.loads(function["arguments"])}
-    except (ValueError, TypeError):
-        return function
-
-
-def from_handler(reply: Any, profile: Profile, field: str | None) -> Record:
-    """The text is in `field`, or where the profile says, or under a usual name, or it is the whole reply."""
-    item = reply[0] if isinstance(reply, list) and reply else reply
-    if not isinstance(item, dict):
-        item = {}
-    if item.get("error"):
-        raise Unusable
-    keys = {value: key for key, value in profile.reply.items()}
-    if field:
-        routes = forms.routes_called(reply, field)
-    else:
-        names = [keys.get("answer"), keys.get("text"), *forms.USUAL_FIELDS]
-        routes = [route for name in names for route in forms.routes_called(reply, name)] + [(), (0,)]
-    text = forms.text_at(reply, routes)
-    if text is None:
-        raise Unusable
-    return _record(text, "unknown", item.get(keys.get("new_tokens")))
-
-
-def may_start_in_reasoning(post: Post, profile: Profile, setting: Setting) -> bool:
-    """Whether the prompt may end in the opening tag. A server's chat template cannot be seen, and most such do."""
-    if not profile.think_tags or not post.path:
-        return False
-    if setting.get("thinking_budget") == 0:  # the server closes the reasoning at once, and leaves it out
-        return False
-    opening = profile.think_tags[0].strip()
-    if "prompt" in post.body:
-        return post.body["prompt"].rstrip().endswith(opening)
-    is_switched_off = any("think" in name and value is False for name, value in profile.chat_options.items())
-    return not is_switched_off and opening in (profile.chat_template or opening)
-
-
-def reasoning_in(record: Record, profile: Profile, is_cut_off: bool | None) -> str:
-    if record.get("reasoning") or not profile.think_tags:
-        return record.get("reasoning", "").strip()
-    opening, closing = profile.think_tags
-    think, closed, _ = record["output"].partition(closing)
-    if not (closed or is_cut_off):
-        return ""
-    return think.replace(opening, "").strip()
-
-
-def answer_in(record: Record, profile: Profile, starts_in_reasoning: bool = False) -> tuple[str, bool | None]:
-    """What is scored, and whether reasoning was cut off."""
-    text = record["output"]
-    if profile.strip_output:
-        text = text.strip()
-    if not profile.think_tags:
-        return text, None
-    opening, closing = profile.think_tags
-    _, closed, answer = text.partition(closing)
-    if not closed:
-        answer = text
-        if record.get("reasoning"):  # the server has split it off
-            is_cut_off = not text
-        else:
-            is_cut_off = starts_in_reasoning and record["finish_reason"] == "length"
-        if is_cut_off or opening in text:
-            return "", True
-    return before_stop(answer.lstrip(), profile.stop).strip(), False
+def without(post: Post, refused: Collection[str]) -> Post:
+    """The same request, without the fields that the server has refused. A value that has an effect is never dropped."""
+    body = dict(post.body)
+    if "max_tokens" in refused:  # OpenAI's reasoning models; other servers would ignore the new name
+        body["max_completion_tokens"] = body.pop("max_tokens")
+    for name, value in NO_EFFECT.items():
+        if name in refused and body.get(name) == value:
+            del body[name]
+    return post._replace(body=body)

@@ -15,7 +15,7 @@ import httpx2
 import tenacity
 
 from ...common.messages import count, say, warn
-from .bodies import Unusable
+from .replies import Unusable
 
 FIRST_WAIT = 0.5  # seconds
 LONGEST_WAIT = 30.0
@@ -27,9 +27,10 @@ RETRIES_UNANSWERED = 2  # so that a wrong URL does not take a minute
 
 
 class ServerError(OSError, ValueError):
-    def __init__(self, message: str, status: int | None = None) -> None:
+    def __init__(self, message: str, status: int | None = None, reply: str = "") -> None:
         super().__init__(message)
         self.status = status
+        self.reply = reply  # the server's own text
 
 
 class Failure(NamedTuple):
@@ -38,6 +39,7 @@ class Failure(NamedTuple):
     description: str
     status: int | None = None
     retry_after: float = 0.0
+    reply: str = ""
 
     @property
     def is_permanent(self) -> bool:
@@ -45,8 +47,20 @@ class Failure(NamedTuple):
 
 
 class Client:
-    def __init__(self, url: str, token: str | None, variables: Sequence[str], timeout: float, retries: int) -> None:
+    def __init__(
+        self,
+        url: str,
+        token: str | None,
+        variables: Sequence[str],
+        timeout: float,
+        retries: int,
+        concurrency: int,
+        same_model: bool,
+    ) -> None:
         """Without `token`, it takes the first of the environment `variables` that is set."""
+        are_whole = isinstance(concurrency, int) and isinstance(retries, int)
+        if not (are_whole and concurrency > 0 and timeout > 0 and retries >= 0):
+            raise ValueError("concurrency and timeout must be above 0, and retries a whole number of 0 or more")
         parts = urlsplit(url if isinstance(url, str) else "")
         if parts.scheme not in ("http", "https") or not parts.hostname:
             raise ValueError("url must begin with http:// or https://, as in 'http://127.0.0.1:8000'")
@@ -54,6 +68,8 @@ class Client:
             raise ValueError("url is stored with the run, so it may hold no password and no query; use token=")
         self.url = url.rstrip("/")
         self.retries = retries
+        self.concurrency = concurrency
+        self.same_model = same_model
         self.retried = 0
         self._timeout = timeout
         self._variables = variables
@@ -96,7 +112,8 @@ class Client:
         def give_up(_: tenacity.RetryCallState) -> None:
             last = failures[-1]
             attempts = count(len(failures), "attempt")
-            raise ServerError(f"{url} {last.description}, after {attempts}. {self._remedy(last)}", last.status)
+            message = f"{url} {last.description}, after {attempts}. {self._remedy(last)}"
+            raise ServerError(message, last.status, last.reply)
 
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_result(lambda result: isinstance(result, Failure)),
@@ -121,7 +138,7 @@ class Client:
                 return read(json.loads(text))
             except (Unusable, json.JSONDecodeError):
                 description += ", which holds no generated text"
-        return Failure(description, response.status_code, _retry_after(response))
+        return Failure(description, response.status_code, _retry_after(response), self._without_token(text))
 
     def _exchange(self, url: str, body: Any) -> tuple[Any, str]:
         """The response and its text. httpx's own time-out starts again with every byte that arrives."""

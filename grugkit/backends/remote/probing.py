@@ -1,11 +1,9 @@
-"""Whether a server really applies a parameter. Most pass over a field that they do not know without a word."""
+"""What a few short requests show of a server: which model it holds, and whether it really applies a parameter."""
 
-import json
 from collections.abc import Callable, Sequence
 
-from ...serving.parameters import Setting
-from ...serving.profile import Profile
-from . import servers
+from ...serving.core import Setting
+from ...space import varying
 from .client import REFUSED, ServerError
 
 PROMPT = "Go on with this list, word for word: red blue red blue red blue red blue"
@@ -32,21 +30,21 @@ OPPOSITES = {name: ({name: -2.0}, {name: 2.0}) for name in ("presence_penalty", 
 COLLAPSES = {"top_k": 1, "top_p": 0.001, "min_p": 1.0}
 
 
-def doubtful(kind: str, settings: Sequence[Setting], profile: Profile) -> list[tuple[str, Setting]]:
-    """What only the server can say it takes, each with a setting to try: OpenAI's limits, and every schema."""
-    beyond = {}
-    if kind == "openai":
-        beyond = {servers.beyond_openai(servers.translated(kind, each, profile)): each for each in settings}
-    trials = [(reason, setting) for reason, setting in beyond.items() if reason]
-    with_schema = [setting for setting in settings if setting.get("json_schema") is not None]
-    by_schema = {json.dumps(setting["json_schema"]): setting for setting in with_schema}
-    trials += [(f"the json_schema {schema:.80}", setting) for schema, setting in by_schema.items()]
-    return trials
+def ignored(settings: Sequence[Setting], ask: Callable[[Setting], str]) -> list[str]:
+    """Most servers pass over a field that they do not know without a word.
 
+    A budget and a schema are probed even where they do not vary, since only some routes of some servers know them.
+    """
+    names = ["temperature" if name == "do_sample" else name for name in varying(settings)]
+    names += [name for name in ("thinking_budget", "json_schema") if any(s.get(name) is not None for s in settings)]
+    answers: dict[str, str] = {}
 
-def constraints_in(settings: Sequence[Setting]) -> list[str]:
-    """These are probed even where they do not vary, since only some routes of some servers know them."""
-    return [name for name in ("thinking_budget", "json_schema") if any(s.get(name) is not None for s in settings)]
+    def ask_once(values: Setting) -> str:
+        if repr(values) not in answers:
+            answers[repr(values)] = ask(values)
+        return answers[repr(values)]
+
+    return [name for name in dict.fromkeys(names) if ignores(name, ask_once)]
 
 
 def ignores(name: str, ask: Callable[[Setting], str]) -> bool:
@@ -65,3 +63,39 @@ def ignores(name: str, ask: Callable[[Setting], str]) -> bool:
         if error.status not in REFUSED:
             raise
     return False
+
+
+def steady_answer(ask: Callable[[Setting], str]) -> list[str]:
+    """The short greedy answer that two of three requests agree on, as a list of one text or of none."""
+    short = {**GREEDY, "max_new_tokens": 8}
+    answers = []
+    try:
+        for _ in range(3):
+            answer = ask(short)
+            if answer in answers:
+                return [answer]
+            answers.append(answer)
+    except ServerError as error:
+        if error.status not in REFUSED or "temperature" not in error.reply:
+            raise
+        ask(short | {"temperature": 1.0})  # OpenAI's reasoning models take no other
+    return []
+
+
+def on_a_change(now: list[str], before: list[str], same_model: bool) -> str:
+    difference = (
+        f"The server answers the prompt that identifies it with {_quoted(now)}, and the store's generations "
+        f"come from when it answered with {_quoted(before)}."
+    )
+    if same_model:
+        return f"{difference} They are reused, as same_model=True asks."
+    return (
+        f"{difference} Its weights may have changed, so this sweep cannot resume from them. If it is the same "
+        "model, connect with same_model=True (--same-model)."
+    )
+
+
+def _quoted(answer: list[str]) -> str:
+    if not answer:
+        return "a different text each time"
+    return repr(answer[0])

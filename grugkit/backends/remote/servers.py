@@ -3,13 +3,16 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ...serving.checkpoint import TOKEN_VARIABLES
-from ...serving.parameters import OFF, Setting
+from ...common.messages import check_choice
+from ...profiles.profile import Profile
+from ...serving.core import Setting
+from ...serving.parameters import OFF
+from ...serving.parts.base_weights import TOKEN_VARIABLES
+from ...serving.parts.candidates import without_candidates
 from ...serving.penalties import PENALTIES
-from ...serving.profile import Profile, suggestion
-from ...space import Grid, decoding_of
+from ...space import decoding_of
+from ..description import HANDLER, Description
 
-HANDLER = "handler"
 LARGEST_PENALTY = 2  # of presence and frequency, in OpenAI's API
 WHOLE_CONTEXT = 262_144  # tokens for llama.cpp's penalties to look back over; only its older builds take -1 for that
 
@@ -119,11 +122,15 @@ KINDS = (HANDLER, "vllm", "llama.cpp", "openai")  # Ollama's /v1 is "openai"
 TARGETS = (HANDLER, "vllm", "llama.cpp", "ollama")
 
 
-def check_choice(what: str, given: Any, known: Sequence[str]) -> None:
-    if given not in known:
+def check_target(description: Description, target: str) -> None:
+    check_choice("target", target, TARGETS)
+    if target != HANDLER and description.hides_prompts:
         raise ValueError(
-            f"{what} must be one of {', '.join(map(repr, known))}, got {given!r}{suggestion(given, known)}"
+            f"this model's prompts come from its handler.py, which {target} does not run; describe them as a "
+            "gk.Profile, and sweep with gk.load"
         )
+    if target == HANDLER and description.server not in (None, HANDLER):
+        raise ValueError("a run on a server knows no weights for a handler to load; sweep them with gk.load")
 
 
 def token_variables(kind: str) -> list[str]:
@@ -176,11 +183,6 @@ def check(kind: str, settings: Sequence[Setting], profile: Profile) -> list[str]
     return list(notes.values())
 
 
-def without_candidates(setting: Setting) -> Setting:
-    """A server is asked for each candidate by itself."""
-    return {name: value for name, value in setting.items() if name not in ("candidates", "select")}
-
-
 def refuse_candidates(kind: str, settings: Sequence[Setting]) -> None:
     """For a server that is to serve these settings."""
     title = SERVERS[kind].title if kind in SERVERS else "a handler behind a URL"
@@ -190,14 +192,6 @@ def refuse_candidates(kind: str, settings: Sequence[Setting]) -> None:
                 f"{title} does not choose among candidates, so it cannot serve candidates={setting['candidates']}; "
                 "leave it out, or sweep with gk.load and export a handler"
             )
-
-
-def servable(kind: str, grids: list[Grid]) -> list[Grid]:
-    """The default space, less what the server has nothing like."""
-    if kind == HANDLER:
-        return grids
-    kept = {"do_sample", *SERVERS[kind].names}
-    return [{name: values if name in kept else [OFF[name]] for name, values in grid.items()} for grid in grids]
 
 
 def translated(kind: str, setting: Setting, profile: Profile) -> Setting:

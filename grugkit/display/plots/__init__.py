@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from matplotlib import rc_context
 
+from ...common.messages import suggestion
 from ...evidence.run import Run
-from ...serving.profile import suggestion
 from . import gains, parameters, settings
 from .canvas import Plot, fonts
 

@@ -5,7 +5,7 @@ import textwrap
 import numpy as np
 
 from ...common.messages import count
-from ...evidence import comparing, pairs
+from ...evidence import run_verdict, side_by_side
 from ...evidence.run import BASELINE, Run
 from ...evidence.scores import MetricSpec, gain_of
 from ...evidence.verdict import interval_in_words
@@ -22,9 +22,9 @@ def verdict(run: Run, metric: MetricSpec, setting: int | None) -> Plot:
         raise ValueError(f"the verdict goes by {run.metrics[0].name}, so plot('verdict') takes no other metric")
     if not run.examples_in(side):
         return new_figure(run, "Unclear: there is nothing to draw. Add examples.", 8, 0.8, "no held-out example")
-    scores, baseline_scores = pairs.checked_pair(run, number, side).by_unit()
+    scores, baseline_scores = side_by_side.checked_pair(run, number, side).by_unit()
     gains = gain_of(metric, scores, baseline_scores).by_unit
-    found = comparing.verdict_on(run, number)
+    found = run_verdict.verdict_on(run, number)
     subject = f"{run.label(number)} against the baseline"
     if number == BASELINE:
         subject = "the baseline won" if run.best == BASELINE else "this is the baseline"
@@ -61,7 +61,7 @@ def slices(run: Run, metric: MetricSpec, by: str | None, setting: int | None, si
     if by is None:
         raise ValueError("plot('slices') needs x=, which is a column of the examples or 'input_length'")
     number = run.best if setting is None else setting
-    whole = pairs.slices(run, by, number, side, metric)
+    whole = side_by_side.slices(run, by, number, side, metric)
     table = whole.nlargest(MOST_SLICES, "examples").sort_index()
     side = whole["side"][0]
     source = count(whole["examples"].sum(), f"{SPLIT_NAMES[side]} example")

@@ -1,0 +1,131 @@
+"""The contract between a sweep and whatever writes text. Tasks go in, and generations come out as text."""
+
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+from ..common.progress import ProgressCallback, no_progress
+from ..common.work import Work
+from ..profiles.profile import Profile
+from ..profiles.resolver import Resolver
+from ..serving.core import Setting
+from .description import Description, Identity
+
+if TYPE_CHECKING:
+    from ..tuning.store import Store
+
+ENGINES = ("auto", "tree", "generate")
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    """One example under one setting and seed. A back end makes one generation of it, whatever its `candidates`."""
+
+    example: Mapping[str, Any]  # its columns
+    setting: Setting
+    seed: int | None = None
+    as_served: bool = False  # by itself, as a request runs, wherever a batch could change the text
+
+
+class Generation(NamedTuple):
+    text: str  # what is scored: the answer, without any reasoning
+    finish_reason: str  # "eos", "stop", "length", "content_filter" or "unknown"
+    new_tokens: int
+    think_cut_off: bool | None = None  # None where no reasoning is expected
+    think: str = ""
+    prompt_tokens: int | None = None  # None where that is not known
+
+
+class Options(NamedTuple):
+    """How one sweep wants its tasks run."""
+
+    engine: str = "auto"
+    max_rows: int | None = None
+    workers: int | None = None
+    cluster: str | None = None
+    gpus_per_worker: int = 1
+    named: Collection[str] = ()  # the parameters that it sets
+
+
+class Backend(ABC):
+    """A model with the code that serves it. `local`, `own_handler` and `remote` provide it."""
+
+    identity: Identity
+    profile: Profile
+    resolver: Resolver
+    prompt_columns: list[str]  # those of an example that reach its prompt beside `input`, if it has them
+    fingerprint: str  # a hash of all that decides a generation, apart from its task
+    work: Work  # how this sweep's generations came about
+    builds_prompts = True  # by its profile, so that another profile gives other prompts
+    knows_finish_reasons = True
+    tunable: Collection[str] | None = None  # the only parameters that it takes, if it does not take all
+
+    # For a sweep
+
+    @abstractmethod
+    def check_settings(self, settings: Sequence[Setting], axes: Sequence[str], stated: Collection[str]) -> list[str]:
+        """Refuse settings that would not be applied. Returns what else the user should know.
+
+        `axes` are the names in the space, and `stated` those in the user's baseline.
+        """
+
+    @abstractmethod
+    def for_sweep(self, options: Options) -> Self:
+        """The same model under these options, with a count of work of its own. It starts nothing."""
+
+    def opened(self) -> contextlib.AbstractContextManager[None]:
+        """Holds whatever runs the tasks, such as workers. Keys and the description are final once it is open."""
+        return contextlib.nullcontext()
+
+    @abstractmethod
+    def shortens(self, task: Task) -> bool:
+        """Whether the input loses text to fit the prompt. Refuses an example that gives no prompt."""
+
+    def batches(self, task: Task) -> bool:
+        """Whether the task would share a batch of ours. Refuses one that the sweep's options rule out."""
+        return False
+
+    @abstractmethod
+    def run(self, tasks: Sequence[Task], on_progress: ProgressCallback = no_progress) -> Iterator[tuple[Task, Any]]:
+        """Each task as it finishes, with a record of its generation as JSON data.
+
+        One that does not fit in memory is left out. `on_progress` hears how much is done, also while nothing finishes.
+        """
+
+    @abstractmethod
+    def read(self, task: Task, record: Any) -> Generation: ...
+
+    @abstractmethod
+    def key(self, task: Task) -> str:
+        """Its key in the store: equal for tasks with equal generations, in every release."""
+
+    @abstractmethod
+    def recognise(self, store: "Store", tasks: Sequence[Task]) -> list[str]:
+        """Settle which stored generations are this model's. Returns what the user should know of that."""
+
+    @abstractmethod
+    def describe(self) -> Description: ...
+
+    # For `Model`
+
+    @abstractmethod
+    def generate(self, input: Any, seed: int | None, parameters: Mapping[str, Any]) -> str: ...
+
+    @abstractmethod
+    def prompt(self, input: Any) -> str: ...
+
+    @abstractmethod
+    def with_profile(self, profile: Profile) -> Self: ...
+
+    @abstractmethod
+    def serving(self, defaults: Setting) -> Callable[[Task], tuple[Any, Any]]:
+        """A function that gives the request for a task to an export with these defaults, and its reply."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    @property
+    @abstractmethod
+    def is_closed(self) -> bool: ...

@@ -1,0 +1,122 @@
+"""What a run keeps of its model: enough to export a setting without it."""
+
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ..profiles.profile import Profile
+from ..serving.checkpoint import Checkpoint
+from ..serving.core import Setting
+
+HANDLER = "handler"  # as a kind of server, an Inference Endpoint; as a target, a handler.py
+
+
+@dataclass(frozen=True)
+class Identity:
+    """Which model this is and how it runs. An export records it, and its handler loads by it."""
+
+    name: str | None  # a Hub id or a folder; None for a model that was already in memory
+    dtype: str
+    device: str  # or a server's URL
+    architecture: str
+    revision: str | None = None
+    weights_revision: str | None = None
+    digest: str | None = None
+    adapter: bool = False
+    trust_remote_code: bool = False
+    quantize: str | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        """Store keys hold this, with `quantize` only where it is in use."""
+        return {name: value for name, value in asdict(self).items() if name != "quantize" or value}
+
+    @property
+    def precision(self) -> str:
+        if self.quantize:
+            return f"{self.quantize} and {self.dtype}"
+        return self.dtype
+
+    @property
+    def label(self) -> str:
+        if self.name == self.device:
+            return self.device
+        if "://" in self.device:
+            return f"{self.name} at {self.device}"
+        if self.name is None:
+            return f"{self.architecture} in memory"
+        if self.revision:  # a Hub id
+            return self.name
+        return Path(self.name).name
+
+    @property
+    def rounds_in_batches(self) -> bool:
+        """A batch rounds differently from a single request, which changes the text in 16 bits or fewer."""
+        return self.dtype != "float32" or bool(self.quantize)
+
+    def checkpoint(self, profile: Profile, name: str | None = None) -> Checkpoint:
+        """This model's files at its pinned revisions. With `name`, those that a handler would load from there."""
+        revisions = (self.revision, self.weights_revision)
+        return Checkpoint(str(name or self.name), profile.to_dict(), *revisions, self.trust_remote_code)
+
+
+@dataclass(frozen=True)
+class Original:
+    """A handler.py of the user's own. docs/formats.md explains the fields that its export's config repeats."""
+
+    source: str  # its file
+    digest: str
+    folder: str
+    home: list[str | int]
+    temperature_samples: bool
+    for_sampling: Setting
+    sample_request: Any
+    earlier_parameters: Setting  # of the export that it is, if it is one
+    requests: dict[str, Setting]  # for each setting that was checked, the parameters that its requests carry
+    fields: list[Any] = field(default_factory=list)
+    facts: dict[str, Any] = field(default_factory=dict)  # for `Overrides`
+
+
+@dataclass(frozen=True)
+class Description:
+    """None stands for what does not apply, or was not recorded."""
+
+    model: Identity
+    profile: Profile
+    token_ids: Setting = field(default_factory=dict)
+    # A model under a profile
+    facts: dict[str, Any] | None = None  # for its handler
+    tokenizer: str | None = None  # a fingerprint
+    chats: bool | None = None  # whether it has a chat template
+    quantiser: str | None = None
+    attention: str | None = None
+    weights_bytes: int | None = None
+    stand_in: bool = False
+    # A handler of the user's own
+    original: Original | None = None
+    # A server
+    server: str | None = None  # its kind
+    named: list[str] = field(default_factory=list)  # the parameters that every request to a handler sets
+    form: Any = None
+    refused: list[str] = field(default_factory=list)  # fields of a request that it does not take
+
+    def to_record(self) -> dict[str, Any]:
+        return asdict(self) | {"profile": self.profile.to_dict()}
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any]) -> "Description":
+        typed: dict[str, Any] = {"model": Identity(**record["model"]), "profile": Profile.from_dict(record["profile"])}
+        if record.get("original"):
+            typed["original"] = Original(**record["original"])
+        return cls(**record | typed)
+
+    @property
+    def hides_prompts(self) -> bool:
+        """Whether a handler that grugkit did not write builds them, here or behind a URL."""
+        return bool(self.original) or self.server == HANDLER
+
+    @property
+    def profile_for_a_server(self) -> Profile:
+        """A server cannot know that the tokenizer which was measured had no chat template."""
+        if self.chats is False:
+            return self.profile.replace(chat=False)
+        return self.profile

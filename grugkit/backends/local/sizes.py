@@ -1,0 +1,106 @@
+"""How much memory a model's weights take, known before they are fetched."""
+
+import importlib.util
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from ...decoding import hardware
+from ...serving.checkpoint import Checkpoint
+
+QUANTIZE_BITS = {"4bit": 4.5, "8bit": 8}  # for a weight, with its share of the scales
+ROOM_TO_WORK = 1.25  # times the weights
+
+
+def check_room(checkpoint: Checkpoint, device: str, dtype: torch.dtype) -> None:
+    needed = size_of(checkpoint, dtype, device)
+    free = hardware.free_bytes(device)
+    if needed is None or needed <= free:
+        return
+    remedies = []
+    if dtype == torch.float32:
+        remedies.append(f"dtype='bfloat16' ({_in_gb(size_of(checkpoint, torch.bfloat16, device))})")
+    if not checkpoint.saved_quantization and checkpoint.profile.get("quantize") != "4bit":
+        remedies.append(f"quantize='4bit' ({_in_gb(size_of(checkpoint, dtype, device, '4bit'))})")
+    remedy = "Close other models, or use a larger machine or a smaller model"
+    if remedies:
+        remedy += f", or pass {' or '.join(remedies)}"
+    precision = checkpoint.profile.get("quantize") or hardware.dtype_name(dtype)
+    if checkpoint.saved_quantization:
+        precision = "the form in which this device loads them"
+    raise MemoryError(
+        f"{checkpoint.base.name} needs {_in_gb(needed)} for its weights in {precision}, and {device} has "
+        f"{_in_gb(free)} free, so its weights were not fetched. {remedy}."
+    )
+
+
+def _in_gb(size: int | None) -> str:
+    return f"{(size or 0) / 1e9:.1f} GB"
+
+
+def device_map(checkpoint: Checkpoint, device: str, dtype: torch.dtype) -> Any:
+    """Prefer one GPU that holds the whole model: split over several, its layers only take turns."""
+    if device != "cuda":
+        return {"": device}
+    if torch.cuda.device_count() > 1:
+        for gpu in range(torch.cuda.device_count()):
+            free, _ = torch.cuda.mem_get_info(gpu)
+            size = size_of(checkpoint, dtype, f"cuda:{gpu}")
+            if size and free >= ROOM_TO_WORK * size:
+                return {"": gpu}
+    return "auto"
+
+
+def size_of(checkpoint: Checkpoint, dtype: torch.dtype, device: str = "cpu", quantize: str | None = None) -> int | None:
+    """The bytes that the weights take once they are loaded. None if that cannot be told beforehand."""
+    quantize = quantize or checkpoint.profile.get("quantize")
+    saved = checkpoint.saved_quantization
+    bits: float | None = 8 * dtype.itemsize
+    if quantize:
+        bits = QUANTIZE_BITS[quantize]
+    elif saved:
+        bits = _bits_as_loaded(saved, device, dtype)
+    if bits is None:
+        return None
+    # Embeddings are never quantised. bitsandbytes also leaves the experts of a mixture, which are one tensor.
+    quantises_experts = quantiser_of(checkpoint.config) not in (None, "bitsandbytes")
+    skeleton = checkpoint.skeleton()
+    embeddings = [module for module in skeleton.modules() if isinstance(module, torch.nn.Embedding)]
+    kept = {id(module.weight) for module in (*embeddings, skeleton.get_output_embeddings()) if module is not None}
+    total = sum(buffer.numel() for buffer in skeleton.buffers()) * dtype.itemsize
+    for weight in skeleton.parameters():
+        is_matrix = weight.ndim == 2 or (weight.ndim == 3 and quantises_experts)
+        if is_matrix and id(weight) not in kept:
+            total += weight.numel() * bits / 8
+        else:
+            total += weight.numel() * dtype.itemsize
+    return int(total)
+
+
+def _bits_as_loaded(saved: Mapping[str, Any], device: str, dtype: torch.dtype) -> float | None:
+    """For a weight of a checkpoint with this `quantization_config`. Some expand as they load. None if it is unknown."""
+    method = saved.get("quant_method", "bitsandbytes")  # its early files name no method
+    capability = (0, 0)
+    if device.startswith("cuda"):
+        capability = torch.cuda.get_device_capability(device)
+    if method == "bitsandbytes":
+        return QUANTIZE_BITS["4bit" if saved.get("load_in_4bit") else "8bit"]
+    if method == "fp8" and capability >= (8, 9):
+        return 8
+    if method == "mxfp4" and capability >= (7, 5) and all(map(importlib.util.find_spec, ("kernels", "triton"))):
+        return 4.25
+    if method in ("fp8", "mxfp4", "compressed-tensors"):
+        return 8 * dtype.itemsize
+    if saved.get("bits"):
+        return saved["bits"] + 0.25
+    return None
+
+
+def quantiser_of(config: Any) -> str | None:
+    found = getattr(config, "quantization_config", None)
+    if not found:
+        return None
+    values = found if isinstance(found, dict) else found.to_dict()
+    method = values.get("quant_method", "bitsandbytes")  # its early files name no method
+    return getattr(method, "value", method)

@@ -1,0 +1,55 @@
+"""Two settings' scores on the same examples. Every verdict, table and figure that compares two settings starts here."""
+
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from ..examples.sameness import Example
+from .run import BASELINE, Run
+from .scores import MetricSpec, combined
+
+
+class Paired(NamedTuple):
+    examples: list[Example]
+    candidate: pd.DataFrame  # a row for each example, by its id: each metric, new_tokens and cut_off, over its samples
+    baseline: pd.DataFrame
+    rows: pd.DataFrame  # the generations that these are the means of
+    server: str | None  # where they ran, if that was not where the sweep ran
+
+    def gains(self, metric: MetricSpec) -> pd.Series:
+        """For each example, by its own score also under a corpus metric. A positive gain is good."""
+        return metric.sign * (self.candidate[metric.name] - self.baseline[metric.name])
+
+    def only(self, ids: Collection[Any]) -> "Paired":
+        examples = [example for example in self.examples if example.id in ids]
+        kept = [example.id for example in examples]
+        rows = self.rows[self.rows["id"].isin(kept)]
+        return Paired(examples, self.candidate.loc[kept], self.baseline.loc[kept], rows, self.server)
+
+    def by_unit(self, positions: Sequence[int] | None = None) -> tuple[pd.DataFrame, pd.DataFrame]:
+        """The candidate's and the baseline's means for each unit, over all examples or those at these positions."""
+        positions = list(range(len(self.examples)) if positions is None else positions)
+        units = np.array([self.examples[position].unit for position in positions], dtype=object)
+        return combined(self.candidate.iloc[positions], units), combined(self.baseline.iloc[positions], units)
+
+
+def paired_scores(run: Run, candidate: int, baseline: int, split: str | None) -> Paired:
+    """On the examples of `split`, or of both splits, that both settings ran on and that neither shows in its prompt.
+
+    If a setting was confirmed against the run's baseline on a server, the server's rows count for that pair.
+    """
+    server = None
+    confirmed = candidate if baseline == BASELINE else baseline
+    if BASELINE in (candidate, baseline) and confirmed in run.server_results and split == run.verdict_split:
+        server = run.server_results[confirmed].on
+        run = run.for_verdict(confirmed)
+    rows = run.frame if split is None else run.rows_of(split)
+    rows = rows[rows["setting"].isin([candidate, baseline])]
+    means = run.example_means(rows)
+    numbers = means.index.get_level_values("setting")
+    ours = means[numbers == candidate].droplevel("setting")
+    theirs = means[numbers == baseline].droplevel("setting")
+    examples = run.scorable([run.settings[candidate], run.settings[baseline]])
+    return Paired(examples, ours, theirs, rows, server).only(set(ours.index) & set(theirs.index))

@@ -1,0 +1,220 @@
+"""A run's verdict: one of its settings against its baseline, with all that bears on it."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from ..common.messages import count
+from ..space import RUN
+from . import bounds
+from .paired_scores import paired_scores
+from .run import BASELINE, Run
+from .verdict import Design, Parties, Verdict, explain, find_facts
+
+STAND_IN = "This holds for the stand-in only; sweep the real model before you change its handler."
+CONFIRM = "To confirm it, call rescore with model= (--model), which generates only those."
+FEW_EXAMPLES = 'For the next sweep on so few examples, verdict="simultaneous" finds real gains more often.'
+
+
+def verdict_on(run: Run, number: int) -> Verdict:
+    """The verdict on the setting with this number. The facts come first, and the explanation is made from them."""
+    if run.awaits_confirming(number):
+        return _before_confirming(run, number)
+    paired = paired_scores(run, number, BASELINE, run.verdict_split)
+    design = _design(run, is_rerun=paired.server is not None)
+    candidate, baseline = paired.by_unit()
+    verdict = find_facts(candidate, baseline, run.metrics, design)
+    judged = run.for_verdict(number)
+    required = _is_required(run, number)
+    broken_bounds = ""
+    meets = None
+    if run.bounds and verdict.units:
+        broken_bounds = bounds.breaches(run.bounds, judged.summary_of(number, run.verdict_split))
+        meets = not broken_bounds
+
+    no_winner = None
+    if number == run.best and not required:
+        no_winner = _why_none_meets_the_bounds(run) or run.why_all_tie()
+    if no_winner:
+        verdict = replace(verdict, outcome="keep", needed=None)
+        sentences = [no_winner]
+    elif number == BASELINE:
+        outcome = "unconfirmed" if design.examples is None else "keep"
+        verdict = replace(verdict, outcome=outcome, needed=None, interval=(0.0, 0.0), no_worse=True, meets=meets)
+        sentences = [_on_the_baseline(run, verdict, design), _on_bounds(run, verdict, broken_bounds)]
+    else:
+        verdict = replace(verdict, tried_before=run.tried_before.get(number, 0), required=required, meets=meets)
+        sentences = [_on_a_candidate(run, number, verdict, design), _on_bounds(run, verdict, broken_bounds)]
+        sentences += _on_the_method(run, verdict)
+
+    sentences.append(_on_cut_off_outputs(judged, number))
+    if paired.server:
+        sentences.append(f"Both ran on {paired.server}.")
+    else:
+        sentences.append(on_batches(run, {number, BASELINE}))
+        sentences.append(run.remarks.get(str(number), ""))
+    if run.description.stand_in:
+        sentences.append(STAND_IN)
+    return verdict.explained(*sentences)
+
+
+def supported(run: Run) -> int:
+    """The number of the setting that the verdict says to serve."""
+    verdict = verdict_on(run, run.best)
+    if verdict.required or verdict.outcome in ("better", "unconfirmed"):
+        return run.best
+    return BASELINE
+
+
+def _before_confirming(run: Run, number: int) -> Verdict:
+    metric = run.metrics[0]
+    no_winner = _why_none_meets_the_bounds(run) or run.why_all_tie()
+    if no_winner:
+        return Verdict("keep", metric.name).explained(no_winner)
+    summary, baseline = run.summary_of(number), run.summary_of(BASELINE)
+    sentences = [
+        f"the winner ({run.label(number)}) scored {summary[metric.name]:.3f} {metric.label} against "
+        f"{baseline[metric.name]:.3f} for the baseline on the tuning examples, which chose it. It has not run on the "
+        "held-out examples.",
+        CONFIRM,
+        "Until then, export keeps the baseline.",
+    ]
+    if _is_required(run, number):
+        sentences.append(f"The baseline breaks {bounds.breaches(run.bounds, baseline)}.")
+    return Verdict("unclear", metric.name).explained(*sentences)
+
+
+def _design(run: Run, is_rerun: bool) -> Design:
+    if run.simultaneous:
+        return Design(examples="", critical_value=run.critical_value)
+    if run.options.holdout:
+        return Design(examples="held-out")
+    return Design(examples=None, is_rerun=is_rerun)
+
+
+def _is_required(run: Run, number: int) -> bool:
+    """The winner is exported without a proven gain if it meets the bounds and the baseline does not."""
+    if not run.bounds or number != run.best:
+        return False
+    return bool(run.summary_of(number)["meets"] and not run.summary_of(BASELINE)["meets"])
+
+
+def _why_none_meets_the_bounds(run: Run) -> str | None:
+    if not run.bounds or run.summary_of(run.best)["meets"]:
+        return None
+    nearest = run.summary_of(int(run.shortfall().idxmin()))
+    return (
+        f"no setting meets the bounds, so export keeps the baseline. The nearest ({run.label(nearest['setting'])}) "
+        f"breaks {bounds.breaches(run.bounds, nearest)}. Widen the space, or loosen the bounds."
+    )
+
+
+def _on_the_baseline(run: Run, verdict: Verdict, design: Design) -> str:
+    text = f"this is the baseline ({run.label(BASELINE)})"
+    if run.best == BASELINE and len(run.table) > 1:
+        text = f"the baseline ({run.label(BASELINE)}) won on the tuning examples"
+        if run.bounds:
+            text += " among the settings that meet the bounds"
+    if not verdict.units:
+        return f"{text}."
+    unit = f"{design.examples or ''} {run.unit_name}".strip()
+    return f"{text}. It scored {verdict.score:.3f} {run.metrics[0].label} on {count(verdict.units, unit)}."
+
+
+def _on_a_candidate(run: Run, number: int, verdict: Verdict, design: Design) -> str:
+    text = explain(verdict, run.metrics[0], _parties(run, number, verdict), design)
+    if not verdict.required:
+        return text
+    price = "at no measured cost"
+    if verdict.gain < 0:
+        price = f"at a cost of {-verdict.gain:.3f} {verdict.metric}"
+    broken = bounds.breaches(run.bounds, run.summary_of(BASELINE))
+    return f"the baseline breaks {broken}, so export writes the winner, {price}. {text[0].upper()}{text[1:]}"
+
+
+def _parties(run: Run, number: int, verdict: Verdict) -> Parties:
+    if number == run.best:
+        candidate = f"the winner ({run.label(number)})"
+        export = f"export(folder, setting={run.variable_name}.best)"
+        if_better = "Export it."
+    else:
+        candidate = f"the chosen setting ({run.label(number)})"
+        export = "export(folder, setting=...)"
+        if_better = f"Export it with {export}."
+    baseline = "the baseline"
+    if RUN in run.settings[BASELINE]:
+        baseline += f" of {run.settings[BASELINE][RUN]!r} ({label_without_run(run, BASELINE)})"
+    parties = Parties(candidate, baseline, run.unit_name, differences=differences(run, number, BASELINE))
+    if verdict.required or run.description.stand_in:
+        return parties._replace(if_keep="")
+    if_unclear = f"Export keeps the baseline; to ship this setting anyway, use {export}."
+    return parties._replace(if_better=if_better, if_unclear=if_unclear)
+
+
+def label_without_run(run: Run, number: int) -> str:
+    return run.labels({name: value for name, value in run.settings[number].items() if name != RUN})
+
+
+def differences(run: Run, candidate: int, baseline: int) -> str:
+    """Every changed value, where the way of decoding changes. A label such as "2 beams" leaves some of them implied."""
+    new = run.settings[candidate]
+    old = {**run.resolver.defaults, **run.settings[baseline]}
+    if new["do_sample"] == old["do_sample"] and (new["num_beams"] > 1 or old["num_beams"] == 1):
+        return ""
+    changed = [name for name, value in new.items() if name != RUN and value != old.get(name)]
+    return f"It sets {', '.join(f'{name}={run.labels.short(name, new[name])}' for name in changed)}."
+
+
+def _on_bounds(run: Run, verdict: Verdict, broken: str) -> str:
+    if verdict.meets is None:
+        return ""
+    subject = "On the held-out side it" if run.options.holdout else "It"
+    if broken:
+        return f"{subject} breaks {broken}."
+    return f"{subject} meets {' and '.join(map(str, run.bounds))}."
+
+
+def _on_the_method(run: Run, verdict: Verdict) -> list[str]:
+    sentences = []
+    if run.method_switched:
+        other = "held-out" if run.simultaneous else "simultaneous"
+        sentences.append(f"This is a second try: these examples have already given a {other} verdict.")
+    if verdict.tried_before:
+        rows = "rows" if run.simultaneous else "held-out rows"
+        sentences.append(
+            f"These {rows} have judged {count(verdict.tried_before, 'other candidate')} before, and each try raises "
+            "the odds of a lucky one."
+        )
+    if verdict.outcome == "unclear" and not (run.simultaneous or run.method_switched):
+        sentences.append(FEW_EXAMPLES)
+    return sentences
+
+
+def on_batches(run: Run, numbers: Iterable[int]) -> str:
+    """Empty unless one of these settings was judged on outputs from 16-bit batches."""
+    batched = [number for number in numbers if number in run.replays]
+    if not batched:
+        return ""
+    agreed = [same for number in batched for same in run.replays[number]]
+    examples = "held-out examples" if run.options.holdout else "examples"
+    rounding = "rounding" if run.identity.dtype == "float32" else "16-bit rounding"
+    return (
+        f"The {examples} ran in batches, whose {rounding} changes single outputs but favours no setting: "
+        f"{sum(agreed)} of {count(len(agreed), 'request')} replayed through the handler gave the same text. "
+        "as_served=True runs them all that way."
+    )
+
+
+def _on_cut_off_outputs(run: Run, number: int) -> str:
+    owners = {number: "the chosen setting's"}
+    if number == run.best:
+        owners[number] = "the top setting's"
+    owners[BASELINE] = "the baseline's"
+    parts = []
+    for setting, owner in owners.items():
+        reasons = run.frame.loc[run.frame["setting"] == setting, "finish_reason"]
+        share = (reasons == "length").mean()
+        if share > 0.5:
+            parts.append(f"{share:.0%} of {owner}")
+    if not parts:
+        return ""
+    return f"Many outputs were cut off at max_new_tokens: {' and '.join(parts)}."

@@ -1,0 +1,1 @@
+"""How one handler serves a model, and the complete settings that follow from it."""

@@ -1,0 +1,81 @@
+"""A parameter's value as a profile or a space gives it."""
+
+import contextlib
+import json
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from ..serving import core
+from ..serving.core import Setting
+from ..serving.parameters import DATA, OFF, TABLE, Parameter
+from ..serving.parts.candidates import checked_rule
+from ..serving.parts.rare_parameters import as_data
+
+
+def coerce(name: str, value: Any) -> Any:
+    """The value as a request's is read. None switches the parameter off."""
+    if hasattr(value, "tolist"):  # numpy
+        value = value.tolist()
+    if value is None and name not in ("max_new_tokens", "max_length"):
+        return OFF.get(name)
+    if name == "seed":
+        return core.parsed(name, value, "a whole number", 0, 2**64 - 1)
+    if name == "select":
+        return checked_rule(value)
+    if name == "json_schema":
+        value = _checked_schema(value)
+    elif name == "stop_strings":
+        if isinstance(value, str):
+            value = [value]
+        if not isinstance(value, list | tuple) or not all(isinstance(text, str) and text for text in value):
+            raise ValueError(f"stop_strings must be a list of non-empty strings, got {value!r:.80}")
+    row = TABLE.get(name, Parameter())
+    if row.kind == DATA:
+        return as_data(name, value)
+    return core.parsed(name, value, *row.rule)
+
+
+def coerce_change(name: str, value: Any) -> Any:
+    """As `coerce`, for a value that `spell_out` will read. That must see a None, which asks for no way of decoding."""
+    if value is None and name in ("temperature", "num_beams"):
+        return None
+    return coerce(name, value)
+
+
+def _checked_schema(value: Any) -> dict[str, Any]:
+    schema = value
+    if hasattr(value, "model_json_schema"):  # pydantic
+        schema = value.model_json_schema()
+    elif isinstance(value, str):
+        with contextlib.suppress(ValueError, RecursionError):
+            schema = json.loads(value)
+    if not isinstance(schema, Mapping):
+        raise ValueError(
+            'json_schema must be a dict such as {"type": "object", "properties": {...}}, or a class with '
+            f"model_json_schema(), got {value!r:.80}"
+        )
+    return dict(schema)
+
+
+def as_number(value: Any) -> float | None:
+    """None unless the value is a finite number, or a text that spells one. An int keeps all its digits."""
+    if isinstance(value, bool):
+        return None
+    try:
+        if isinstance(value, str) and value.isdecimal():
+            value = int(value)
+        elif not isinstance(value, int):
+            value = float(value)
+        if math.isfinite(value):
+            return value
+    except (TypeError, ValueError, OverflowError):
+        pass
+    return None
+
+
+def spell_out(changes: Mapping[str, Any], temperature_samples: bool = True) -> Setting:
+    """As for a request. A temperature or a number of beams that is None is switched off, and implies nothing."""
+    switched_off = {name: OFF[name] for name in ("temperature", "num_beams") if changes.get(name, 0) is None}
+    stated = {name: value for name, value in changes.items() if name not in switched_off}
+    return core.spell_out(stated, temperature_samples) | switched_off

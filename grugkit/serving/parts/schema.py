@@ -1,0 +1,155 @@
+"""Keeping an answer valid under a JSON schema. llguidance says which tokens do."""
+
+import dataclasses
+import functools
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..core import PARTS, Job, Prompt, Setting
+from ..texts import as_ids
+from .budget import Budget, Thinking
+from .constraints import Constraint, resized
+
+# With a choice of white space, a model could write it without end.
+SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+class Schema(Budget):
+    serves = {"json_schema"}
+
+    def load(self, folder: Path) -> None:
+        """A schema that cannot be applied is refused at the start, and not at each request."""
+        super().load(folder)
+        self.constraint(self.job(Prompt("", ()), self.setting({})))
+
+    def job(self, prompt: Prompt, setting: Setting, seed: int | None = None) -> Job:
+        if setting.get("json_schema") is not None:  # as text, it keeps its order in a store key
+            setting = setting | {"json_schema": json.dumps(setting["json_schema"])}
+        return super().job(prompt, setting, seed)
+
+    def constraint(self, job: Job) -> Constraint | None:
+        thinking = super().constraint(job)
+        if not job.keywords.get("json_schema"):
+            return thinking
+        answer = json_answer(self.tokenizer, job.keywords["json_schema"], tuple(as_ids(job.keywords["eos_token_id"])))
+        if isinstance(thinking, Thinking):
+            return JsonAfterReasoning(thinking, answer)
+        return answer
+
+
+@dataclasses.dataclass(frozen=True)
+class JsonAnswer:
+    """A constraint that allows the tokens which keep a text valid, and an end token once it is complete."""
+
+    schema: str
+    eos: tuple[int, ...]
+    matcher: Any = dataclasses.field(repr=False)
+    mask: torch.Tensor = dataclasses.field(repr=False)
+
+    @classmethod
+    def at(cls, schema: str, eos: tuple[int, ...], matcher: Any) -> "JsonAnswer":
+        mask = torch.frombuffer(bytearray(matcher.compute_logit_bias()), dtype=torch.uint8).bool()
+        if matcher.is_error():
+            cause = matcher.get_error().splitlines()[0]
+            raise ValueError(f"llguidance cannot follow this json_schema: {cause:.300}. Correct or simplify it.")
+        mask[list(eos)] = matcher.is_accepting()
+        return cls(schema, eos, matcher, mask)
+
+    def allowed(self) -> torch.Tensor:
+        return self.mask
+
+    def takes(self, token: int) -> bool:
+        return token < len(self.mask) and bool(self.mask[token])
+
+    def after(self, token: int) -> "JsonAnswer | None":
+        if token in self.eos or not self.takes(token):  # the latter is padding, or a beam that is ruled out
+            return None
+        matcher = self.matcher.deep_copy()
+        matcher.consume_token(token)
+        return JsonAnswer.at(self.schema, self.eos, matcher)
+
+
+@functools.lru_cache(maxsize=16)
+def json_answer(tokenizer: Any, schema: str, eos: tuple[int, ...]) -> JsonAnswer:
+    """The constraint at the start of an answer. `schema` is JSON text."""
+    vocabulary = llguidance_vocabulary(tokenizer, eos)
+    from llguidance import LLMatcher
+
+    grammar = LLMatcher.grammar_from_json_schema(schema, overrides=SPACING)  # type: ignore[arg-type]
+    return JsonAnswer.at(schema, eos, LLMatcher(vocabulary, grammar, log_level=0))
+
+
+@functools.lru_cache(maxsize=4)
+def llguidance_vocabulary(tokenizer: Any, eos: tuple[int, ...]) -> Any:
+    try:
+        import llguidance.hf
+    except ModuleNotFoundError:
+        raise ImportError("json_schema needs llguidance: pip install llguidance, or grugkit's [json] extra") from None
+    if not eos:
+        raise ValueError("json_schema needs a token that ends a reply; set eos_token_id in the profile")
+    try:
+        return llguidance.hf.from_tokenizer(tokenizer, eos_token=list(eos))
+    except ValueError as error:
+        raise ValueError(
+            f"json_schema needs a tokenizer that can write every byte, as T5's cannot, and llguidance refuses this one "
+            f"({error!s:.100}). Leave the schema out, or take another model."
+        ) from None
+
+
+@dataclasses.dataclass(frozen=True)
+class JsonAfterReasoning:
+    """A constraint under which a reply is JSON at once, or reasons freely between its tags first."""
+
+    reasoning: Thinking
+    answer: JsonAnswer
+
+    def allowed(self) -> int | torch.Tensor | None:
+        reasoning = self.reasoning
+        if reasoning.opened_at is None:
+            return self._towards_the_opening_tag()
+        forced = reasoning.allowed()
+        if forced is not None:
+            return forced
+        closing = reasoning.tags[1]
+        tail = reasoning.tail()
+        written = max(size for size in range(len(closing)) if tail.endswith(closing[:size]))
+        return not_past_the_tag(reasoning.tokenizer, closing, written)
+
+    def after(self, token: int) -> Constraint | None:
+        is_first = self.reasoning.opened_at is None and not self.reasoning.tokens
+        if is_first and self.answer.takes(token):
+            return self.answer.after(token)
+        reasoning = self.reasoning.after(token)
+        if reasoning is None:
+            return self.answer
+        return JsonAfterReasoning(reasoning, self.answer)
+
+    def _towards_the_opening_tag(self) -> int | torch.Tensor | None:
+        reasoning = self.reasoning
+        opening = reasoning.tokenizer.encode(reasoning.tags[0], add_special_tokens=False)
+        written = len(reasoning.tokens)
+        if written:
+            return opening[min(written, len(opening) - 1)]
+        mask = resized(self.answer.mask, len(reasoning.tokenizer)).clone()
+        mask[opening[0]] = True
+        return mask
+
+
+@functools.lru_cache(maxsize=64)
+def not_past_the_tag(tokenizer: Any, closing: str, written: int) -> torch.Tensor | None:
+    """Rules out a token such as ">The", which would finish the closing tag and begin the answer, if there are any."""
+    overshoots = [bool((closing[:written] + text).partition(closing)[2].strip()) for text in token_texts(tokenizer)]
+    if not any(overshoots):
+        return None
+    return ~torch.tensor(overshoots)
+
+
+@functools.lru_cache(maxsize=4)
+def token_texts(tokenizer: Any) -> list[str]:
+    return tokenizer.batch_decode([[token] for token in range(len(tokenizer))])
+
+
+PARTS.append(Schema)

@@ -1,0 +1,71 @@
+"""Shortening an input whose prompt does not fit. Shots go first, then the oldest turns, and then text."""
+
+import bisect
+from collections.abc import Callable
+from typing import Any
+
+from ..core import PARTS, Handler, Job, Prompt, Setting, log, require
+
+
+class Shortening(Handler):
+    serves = {"shorten"}
+
+    def render(self, input: dict[str, Any], room: int) -> Prompt:
+        render = super().render
+        prompt = render(input, room)
+        if len(prompt.ids) <= room or not self.profile.get("shorten"):
+            return prompt
+
+        def fits(input: dict[str, Any]) -> bool:
+            return len(render(input, room).ids) <= room
+
+        while input.get("shots") and not fits(input):
+            input = input | {"shots": input["shots"][:-1]}
+        if not fits(input):
+            input = without_old_turns(input, fits)
+            texts = [*input["fields"].values(), *(turn.get("content") or "" for turn in input.get("messages", ()))]
+            lengths = range(max(map(len, texts)) + 1)
+            chars = bisect.bisect_left(lengths, True, key=lambda chars: not fits(self.trimmed(input, chars))) - 1
+            problem = f"the prompt may have {room} tokens, which leaves no room for the input beside the template"
+            require(chars > 0, f"{problem}; lower max_new_tokens or shorten the template")
+            input = self.trimmed(input, chars)
+        return render(input, room)._replace(shortened=True)
+
+    def trimmed(self, input: dict[str, Any], chars: int) -> dict[str, Any]:
+        """The input with no text longer than `chars`. The template is never touched."""
+
+        def trim(text: str) -> str:
+            if len(text) <= chars or self.profile["shorten"] == "end":
+                return text[:chars]
+            return text[: chars // 2] + text[len(text) - (chars + 1) // 2 :]
+
+        input = input | {"fields": {name: trim(text) for name, text in input["fields"].items()}}
+        if "messages" in input:
+            input["messages"] = [dict(message) for message in input["messages"]]
+            for message in input["messages"]:
+                if message.get("content"):
+                    message["content"] = trim(message["content"])
+        return input
+
+    def answer(self, job: Job, setting: Setting) -> dict[str, Any]:
+        if job.prompt.shortened:
+            log.warning("The input was shortened to fit a prompt of %d tokens.", len(job.prompt.ids))
+        return super().answer(job, setting)
+
+
+def without_old_turns(input: dict[str, Any], fits: Callable[[dict[str, Any]], bool]) -> dict[str, Any]:
+    """Keep the system turns, and the rest from the earliest user turn that fits, or else from the last."""
+    messages = input.get("messages", [])
+    starts = [index for index, message in enumerate(messages) if message["role"] == "user"]
+    if len(starts) < 2:
+        return input
+    system = [message for message in messages[: starts[0]] if message["role"] == "system"]
+
+    def from_turn(start: int) -> dict[str, Any]:
+        return input | {"messages": system + messages[start:]}
+
+    first_that_fits = bisect.bisect_left(starts, True, key=lambda start: fits(from_turn(start)))
+    return from_turn(starts[min(first_that_fits, len(starts) - 1)])
+
+
+PARTS.append(Shortening)

@@ -1,0 +1,45 @@
+"""Few-shot examples, which stand between the system prompt and the input."""
+
+from typing import Any
+
+from ..core import PARTS, Handler
+
+
+class Shots(Handler):
+    serves = {"shots"}
+
+    def read_input(self, given: Any) -> dict[str, Any]:
+        input = super().read_input(given)
+        input["shots"] = []
+        for shot in self.profile.get("shots", []):
+            question = shot
+            if isinstance(shot.get("input"), list):
+                question = {**shot, "messages": shot["input"]}
+            input["shots"].append(super().read_input(question) | {"answer": shot["reference"]})
+        if "messages" not in input and any("messages" in shot for shot in input["shots"]):
+            input["messages"] = [{"role": "user", "content": input["fields"].get("input", "")}]
+        return input
+
+    def compose(self, input: dict[str, Any]) -> Any:
+        alone = super().compose(input)
+        before: list[Any] = []
+        for shot in input["shots"]:
+            if isinstance(alone, str):
+                before.append(self.shot_as_text(shot))
+                continue
+            turns = super().compose({"messages": [{"role": "user", "content": shot["fields"].get("input")}], **shot})
+            before += [turn for turn in turns if turn["role"] != "system"]
+            before.append({"role": "assistant", "content": shot["answer"]})
+        return super().compose(input | {"before": before})
+
+    def shot_as_text(self, shot: dict[str, Any]) -> str:
+        """An answer follows a cue such as "Summary:" after a space, and a bare input on a new line."""
+        text = self.fill(shot["fields"])
+        if text[-1:].isspace():
+            return text + shot["answer"]
+        if self.profile.get("template", "").endswith(":"):
+            return f"{text} {shot['answer']}"
+        return f"{text}\n{shot['answer']}"
+
+
+PARTS.append(Shots)

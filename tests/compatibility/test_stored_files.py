@@ -1,0 +1,146 @@
+"""The stores and configs of each release open, resume and serve."""
+
+import contextlib
+import json
+import re
+import shutil
+import sqlite3
+from pathlib import Path
+
+import pytest
+import release_3c735cb as released
+import release_575cf40 as second_release
+import release_823c377 as third_release
+import tiny
+from handling import exported, handler_of, served
+
+import grugkit as gk
+from grugkit.evidence.run_verdict import FEW_EXAMPLES
+from grugkit.export.checking import why_evidence_is_stale
+
+FIXTURES = Path(__file__).parent / "format_1"
+LATER_SENTENCES = re.compile(rf" A request decodes .*?\.(?= |$)| {re.escape(FEW_EXAMPLES)}")
+THIRD = json.loads((third_release.FIXTURES / "results.json").read_text())
+SECOND = json.loads((second_release.FIXTURES / "results.json").read_text())
+
+
+@pytest.fixture(scope="module")
+def full_handler(llama, tmp_path_factory):
+    return exported(gk.load(llama), tmp_path_factory.mktemp("full"), handler="full") / "handler.py"
+
+
+@pytest.mark.parametrize("which", released.SWEEPS)
+def test_a_released_store_opens_whole_and_its_sweep_resumes_without_generating(which, tmp_path):
+    store = shutil.copy(released.FIXTURES / "store.sqlite", "s.db")
+    expected = json.loads((released.FIXTURES / "results.json").read_text())[which]
+    opened = released.summary(gk.Results.open(store, which))
+    assert {**opened, "verdict": LATER_SENTENCES.sub("", opened["verdict"])} == expected
+    resumed = released.sweep(which, tmp_path, store)
+    assert (resumed.work["tree"], resumed.work["generate"]) == (0, 0) and resumed.work["reused"] > 30
+    assert {**released.summary(resumed), "verdict": ""} == {**expected, "verdict": ""}
+    assert resumed.verdict.tried_before == len(released.SWEEPS) - 1  # the store knows this candidate as its own
+
+
+def test_a_version_1_store_opens_whole():
+    results = gk.Results.open(shutil.copy(FIXTURES / "store.sqlite", "s.db"))
+    expected = json.loads((FIXTURES / "expected.json").read_text())
+    assert results.best == expected["best"] and results.outputs["output"].tolist() == expected["outputs"]
+    assert results.table["rougeL"].tolist() == pytest.approx(expected["rougeL"])
+    assert (results.verdict.outcome, results.verdict.gain) == (expected["outcome"], pytest.approx(expected["gain"]))
+    again = json.loads((results.export("out") / "handler_config.json").read_text())
+    then = json.loads((FIXTURES / "handler_config.json").read_text())
+    assert gk.Profile.from_dict(again["profile"]) == gk.Profile.from_dict(then["profile"])
+
+
+def test_a_version_1_config_loads_whole_and_serves(full_handler, tmp_path):
+    saved = json.loads((FIXTURES / "handler_config.json").read_text())["profile"]
+    folder = tiny.save(tmp_path / "m")
+    model = gk.load(folder, FIXTURES / "handler_config.json")
+    assert json.loads(json.dumps(vars(model.profile))).items() >= saved.items()
+    shutil.copy(FIXTURES / "handler_config.json", folder)
+    shutil.copy(full_handler, folder)
+    reply = served(folder)({"inputs": "Hi", "parameters": {"seed": 5}})
+    prompt = "<bos><|user|>Summarize: Hi<|end|><|assistant|>"
+    assert reply == [{"generated_text": tiny.text_of(folder, prompt, 5, do_sample=True, top_p=0.95, max_new_tokens=24)}]
+
+
+@pytest.mark.parametrize("which", second_release.SWEEPS)
+def test_the_second_releases_store_opens_whole_and_resumes_without_generating(which, tmp_path):
+    store = shutil.copy(second_release.FIXTURES / "store.sqlite", "s.db")
+    opened = second_release.summary(gk.Results.open(store, which))
+    opened["verdict"] = re.sub(r" (It sets|A request decodes) .*?\.(?= |$)", "", opened["verdict"])
+    assert opened == SECOND[which]
+    with contextlib.closing(sqlite3.connect(store)) as db:
+        counts = "SELECT (SELECT count(*) FROM generations), (SELECT count(*) FROM scores), count(*) FROM judged"
+        before = db.execute(counts).fetchone()
+        resumed = second_release.sweep(which, tmp_path, store)
+        assert db.execute(counts).fetchone() == before
+    assert (resumed.work["tree"], resumed.work["generate"]) == (0, 0) and resumed.work["reused"] > 30
+    assert {**second_release.summary(resumed), "verdict": ""} == {**SECOND[which], "verdict": ""}
+
+
+def test_the_second_releases_runs_are_listed_and_compared_as_they_were():
+    now = second_release.comparisons(shutil.copy(second_release.FIXTURES / "store.sqlite", "s.db"))
+    then = SECOND["comparisons"]
+    assert (now["runs"], now["table"]) == (then["runs"], then["table"])
+    for sentence in ("verdict", "against"):  # their wording may change
+        assert re.findall(r"[-+]?\d+\.\d{3}", now[sentence]) == re.findall(r"[-+]?\d+\.\d{3}", then[sentence]) != []
+
+
+@pytest.mark.parametrize("which", second_release.EXPORTED)
+def test_the_second_releases_exports_are_written_and_served_as_they_were(which, tmp_path):
+    saved = (second_release.FIXTURES / f"{which.replace(' ', '_')}_config.json").read_text()
+    saved = saved.replace("/models", str(tmp_path))
+    results = second_release.sweep(which, tmp_path, shutil.copy(second_release.FIXTURES / "store.sqlite", "s.db"))
+    folder = results.export(tmp_path / "out", setting=results.best, handler="full")
+    now, then = json.loads((folder / "handler_config.json").read_text()), json.loads(saved)
+    assert (now["model"], now.get("original")) == (then["model"], then.get("original"))
+    assert gk.Profile.from_dict(now["profile"]) == gk.Profile.from_dict(then["profile"] | {"shorten": None})
+    assert now["evidence"].keys() >= then["evidence"].keys()
+    assert now["evidence"]["verdict"].keys() >= then["evidence"]["verdict"].keys()
+    for config in (json.dumps(now), saved):
+        (folder / "handler_config.json").write_text(config)
+        assert list(map(served(folder), second_release.REQUESTS)) == SECOND["replies"][which]
+        assert why_evidence_is_stale(folder) is None
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("which", third_release.SWEEPS)
+def test_the_third_releases_store_opens_whole_resumes_and_exports(which, tmp_path):
+    store = shutil.copy(third_release.FIXTURES / "store.sqlite", "s.db")
+    with contextlib.closing(sqlite3.connect(store, isolation_level=None)) as db:
+        db.execute("UPDATE runs SET record = replace(record, '/models', ?)", [str(tmp_path)])
+    opened = gk.Results.open(store, which)
+    assert third_release.summary(opened) == THIRD[which]
+    assert not [note for note in opened.rescore(released.length).notes if "number_match" in note]
+
+    last = len(opened.table) - 1
+    out_of_reach = opened.export("before", setting=last)  # its model's folder is made below
+    resumed = third_release.sweep(which, tmp_path, store)
+    assert (resumed.work["tree"], resumed.work["generate"]) == (0, 0) and resumed.work["reused"] > 20
+    assert {**third_release.summary(resumed), "verdict": ""} == {**THIRD[which], "verdict": ""}
+    within_reach = opened.export("after", setting=last)
+    for folder in (out_of_reach, within_reach):
+        assert list(map(served(folder), third_release.REQUESTS)) == THIRD[f"{which} full"]
+    assert ["class Discovery" in (each / "handler.py").read_text() for each in (out_of_reach, within_reach)] == [1, 0]
+
+
+@pytest.mark.parametrize(("which", "handler"), third_release.EXPORTS)
+def test_the_third_releases_configs_load_and_serve(which, handler, full_handler, tmp_path):
+    model = shutil.copytree(released.FIXTURES / "model", tmp_path / "model")
+    saved = (third_release.FIXTURES / f"{which}_{handler}_config.json").read_text()
+    Path("out").mkdir()
+    Path("out/handler_config.json").write_text(saved.replace("/models", str(tmp_path)))
+    shutil.copy(full_handler, "out")
+    expected = THIRD[f"{which} {handler}"]
+    assert list(map(served("out"), third_release.REQUESTS)) == expected
+    loaded = gk.load(model, "out")
+    assert list(map(handler_of(loaded), third_release.REQUESTS)) == expected
+    assert loaded.profile.shorten == {"plain": None, "full": "end"}[handler]  # as each served a long input
+    assert why_evidence_is_stale("out") is None
+
+
+def test_the_second_releases_run_exports_for_its_target():
+    store = shutil.copy(second_release.FIXTURES / "store.sqlite", "s.db")
+    folder = gk.Results.open(store, "target").export("out", setting={"temperature": 0.8})
+    assert "--temp 0.8" in (folder / "serve.sh").read_text()

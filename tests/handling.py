@@ -1,0 +1,30 @@
+"""The handler with every part, in this process, and an export's."""
+
+from pathlib import Path
+
+import tiny
+
+import grugkit as gk
+from grugkit.backends.local.handlers import handler_for, resolver_for
+from grugkit.backends.own_handler.endpoint import Endpoint
+
+
+def handler(built, words, profile):
+    """The code that a sweep runs, with the `resolver` that completes a sweep's settings."""
+    made = handler_for(built, words, profile)
+    made.resolver = resolver_for(built, profile)
+    return made
+
+
+def handler_of(model):
+    return handler(model.model, model.tokenizer, model.profile)
+
+
+def served(folder):
+    return Endpoint(Path(folder).resolve() / "handler.py")
+
+
+def exported(model, folder="out", rows=({"input": "Hi"},), **options):
+    """The folder of an export of the model's own defaults."""
+    baseline = {"metric": tiny.letters, "holdout": 0, "store": None, "progress": False}
+    return gk.sweep(model, list(rows), [], **baseline).export(folder, **options).resolve()
