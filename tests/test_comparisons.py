@@ -120,7 +120,7 @@ def test_runs_lists_a_store(model, echo, capsys):
 
 def test_the_gate(model, echo, capsys):
     def gate(old, new, margin):
-        code = main(["compare", str(old.number), new._run.options["name"], "--margin", margin, "--store", "s.db"])
+        code = main(["compare", str(old.number), new._run.options.name, "--margin", margin, "--store", "s.db"])
         return code, " ".join(capsys.readouterr().out.split())
 
     old = sweep(model, [9])  # which would export 9 tokens

@@ -90,9 +90,12 @@ def test_an_adapter_is_merged_unless_the_weights_are_quantised(wide, quantize, e
     setting = {"max_new_tokens": 6, "min_new_tokens": 6}
     model = gk.load("adapter", gk.Profile(defaults=setting), device="cpu", quantize=quantize)
     assert hasattr(model.model.model.layers[0].self_attn.q_proj, "lora_A") == bool(quantize)
-    base = quantised(wide, quantize) if quantize else hf.AutoModelForCausalLM.from_pretrained(wide)
-    without = written(base, model, "question 0", **setting)
-    expected = written(peft.PeftModel.from_pretrained(base, "adapter").eval(), model, "question 0", **setting)
+
+    def base():  # a new one each time: peft misreads 4-bit weights that a first call has packed for the processor
+        return quantised(wide, quantize) if quantize else hf.AutoModelForCausalLM.from_pretrained(wide)
+
+    without = written(base(), model, "question 0", **setting)
+    expected = written(peft.PeftModel.from_pretrained(base(), "adapter").eval(), model, "question 0", **setting)
     on_tree = sweep(model, examples[:1], holdout=0)
     assert on_tree.outputs["output"].item() != without and on_tree.work["tree"] == 1
     results = on_tree
@@ -207,7 +210,7 @@ def test_a_model_that_fits_one_card_in_4_bits_is_not_spread(quantize, expected, 
     checkpoint = Checkpoint(outline(), {"quantize": quantize})
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda card: (15e9, 16e9))
-    assert checkpoint._device_map("cuda", torch.float16) == expected
+    assert sizes.device_map(checkpoint, "cuda", torch.float16) == expected
 
 
 def test_gguf_files_are_pointed_to_connect(tmp_path):

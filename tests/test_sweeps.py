@@ -116,7 +116,9 @@ def test_the_user_is_told_of_merges_fallbacks_and_shortening(model, examples, ca
     with pytest.warns(UserWarning) as caught:
         rows = [*examples[:4], {"id": "long", "input": "x" * 500, "reference": "y"}]
         results = sweep(
-            model.with_profile(gk.Profile(context=100)), rows, {"do_sample": [False], "temperature": [0.5, 0.9]}
+            model.with_profile(gk.Profile(context=100, shorten="end")),
+            rows,
+            {"do_sample": [False], "temperature": [0.5, 0.9]},
         )
     said = " ".join(str(warning.message) for warning in caught)
     assert (

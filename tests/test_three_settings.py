@@ -155,9 +155,9 @@ def test_the_order_of_a_schemas_properties_is_part_of_the_setting(model, example
 @pytest.mark.parametrize(
     ("space", "message"),
     [
-        ({"temperature": [1], "candidates": [0]}, "candidates must be a whole number of at least 1"),
+        ({"temperature": [1], "candidates": [0]}, "candidates must be a whole number from 1"),
         ({"temperature": [1], "candidates": [65]}, "over the limit of 64"),
-        ({"temperature": [1], "candidates": [2], "select": ["best"]}, "select must be one of 'consensus'"),
+        ({"temperature": [1], "candidates": [2], "select": ["best"]}, "select must be one of consensus"),
         ({"thinking_budget": [8]}, "thinking_budget needs the tags"),
         ({"json_schema": [3]}, "json_schema must be a dict"),
         ({"json_schema": [{"type": "text"}]}, "llguidance cannot follow this json_schema"),
@@ -188,14 +188,20 @@ def test_a_request_may_set_all_but_the_schema(handler, thinker, examples):
     rows = []
     model.register_forward_pre_hook(lambda _, __, inputs: rows.append(len(inputs["input_ids"])), with_kwargs=True)
 
-    parameters = {"candidates": 5, "select": "vote", "thinking_budget": 0, "json_schema": {"type": "integer"}}
+    parameters = {"candidates": 5, "select": "vote", "thinking_budget": 0}
     (reply,) = serve({"inputs": "Hi", "parameters": parameters})
     assert set(rows) == {5} and reply["think"] == "So:"
     jsonschema.validate(json.loads(reply["answer"]), FLAG)
     rows.clear()
     serve({"inputs": "Hi", "parameters": {"temperature": 0}})
     assert set(rows) == {1}
-    for bad in ({"candidates": 65}, {"select": "best"}, {"select": []}, {"thinking_budget": -1}):
+    for bad in (
+        {"candidates": 65},
+        {"select": "best"},
+        {"select": [1]},
+        {"thinking_budget": -1},
+        {"json_schema": FLAG},
+    ):
         with pytest.raises(ValueError):
             serve({"inputs": "Hi", "parameters": bad})
     with pytest.raises(ValueError, match="work"):

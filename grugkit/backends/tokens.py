@@ -19,8 +19,7 @@ from .description import Identity
 if TYPE_CHECKING:
     from ..tuning.store import Store
 
-# For a chat template that prints today's date, so that a store key outlasts the day.
-UNDATED = {"strftime_now": datetime(2000, 1, 1).strftime}
+FIXED_DAY = datetime(2000, 1, 1)  # what a chat template prints for today in a store key, which must outlast the day
 NO_WORKERS = "each worker loads the model itself, so workers= needs one from gk.load(a Hub id or a folder)"
 AS_SERVED = "held-out requests run one at a time, as they are served"
 

@@ -8,6 +8,7 @@ from .. import __version__
 from ..common.messages import count
 from ..evidence.run import Run
 from ..serving.facts import valid_request
+from ..serving.parameters import OFF
 
 CLIENTS = """
 A request's parameters override these defaults, and some clients send their own unasked. LangChain's would replace the
@@ -18,7 +19,7 @@ tuned setting, so switch them off:
 
 To hold a value whatever clients send, repeat it under `locked` in the `profile` of handler_config.json, as in
 `"locked": LOCKED`."""
-SENT_UNASKED = ("do_sample", "num_beams", "temperature", "top_p", "max_new_tokens")  # or implied by those that are
+SENT_UNASKED = ("do_sample", "temperature", "top_p", "typical_p", "max_new_tokens")
 NAME = "TUNING.md"
 WHY = {"verdict": "The verdict supports these defaults.", "user override": "These defaults were picked by hand."}
 
@@ -26,6 +27,7 @@ WHY = {"verdict": "The verdict supports these defaults.", "user override": "Thes
 def tuning_text(run: Run, config: dict[str, Any]) -> str:
     """`run` is the one that decided. The text holds none of its examples."""
     evidence = config["evidence"]
+    defaults = config["profile"]["defaults"]
     before = evidence["baseline"]
     after = evidence["setting"]
     lines = ["# Tuned generation defaults", "", "| parameter | before | after | |", "| --- | --- | --- | --- |"]
@@ -60,7 +62,7 @@ def tuning_text(run: Run, config: dict[str, Any]) -> str:
         "```json",
         valid_request(config["profile"]),
         "```",
-        CLIENTS.replace("LOCKED", json.dumps({name: after[name] for name in SENT_UNASKED if name in after})),
+        CLIENTS.replace("LOCKED", json.dumps({name: defaults.get(name, OFF[name]) for name in SENT_UNASKED})),
     ]
     return "\n".join(lines) + "\n"
 

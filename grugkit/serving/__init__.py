@@ -58,8 +58,12 @@ class FullHandler(
 ):
     """The core with every part, around a model that is loaded already. A part's steps run before those below it."""
 
+    def __new__(cls, *arguments: Any) -> "FullHandler":
+        return object.__new__(cls)
+
     def __init__(self, model: Any, tokenizer: Any, profile: dict[str, Any], facts: dict[str, Any]) -> None:
-        super().__init__({"profile": profile, "facts": facts})
+        self.profile = profile
+        self.facts = facts
         self.model = model
         self.tokenizer = tokenizer
 

@@ -15,22 +15,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 log = logging.getLogger("grugkit.handler")
 Setting = dict[str, Any]
 IS_VERSION_4 = transformers.__version__.startswith("4.")
-PARTS: list[Any] = []  # a part is a subclass of `Handler` that extends some of its steps, and adds itself here
+PARTS: list[Any] = []  # each part adds itself
 FIELD = re.compile(r"\{\{|\}\}|\{([^\W\d][\w -]*)\}")
 TRUTH = {"true": True, "1": True, "yes": True, "on": True, "false": False, "0": False, "no": False, "off": False}
 ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]  # cuDNN's replans each step
-
-
-class EndpointHandler:
-    def __init__(self, path: str = "") -> None:
-        folder = Path(path or Path(__file__).parent)
-        config = json.loads((folder / "handler_config.json").read_bytes())
-        require(config["format_version"] == 1, "handler_config.json is newer than handler.py; export both again")
-        self.handler = type("WithParts", (*reversed(PARTS), Handler), {})(config)
-        self.handler.load(folder)
-
-    def __call__(self, data: Any) -> Any:
-        return self.handler(data)
 
 
 class Prompt(NamedTuple):
@@ -45,11 +33,19 @@ class Job(NamedTuple):
     seed: int | None = None
 
 
-class Handler:
-    def __init__(self, config: dict[str, Any]) -> None:
+class EndpointHandler:
+    def __new__(cls, path: str = "") -> Any:
+        """Each part in this file is a subclass that extends some of the steps below. The handler has them all."""
+        return object.__new__(type("WithParts", (*reversed(PARTS), cls), {}))
+
+    def __init__(self, path: str = "") -> None:
+        folder = Path(path or Path(__file__).parent)
+        config = json.loads((folder / "handler_config.json").read_bytes())
+        require(config["format_version"] == 1, "handler_config.json is newer than handler.py; export both again")
         self.profile = config["profile"]  # it leaves out the fields that are at their default
         self.tuned = config.get("model", {})
         self.facts = config.get("facts", {})  # what the export worked out from the model and the profile
+        self.load(folder)
 
     def load(self, folder: Path) -> None:
         """Load the model in the folder, or else the one that was tuned."""
@@ -124,7 +120,7 @@ class Handler:
         if name != "stop":
             return parsed(name, value, *self.facts["rules"][name])
         stops = value if isinstance(value, list) else [value]
-        require(all(isinstance(stop, str) for stop in stops), f"stop must be a list of texts, got {value!r:.80}")
+        require(all(isinstance(stop, str) for stop in stops), f"stop and stop_strings take texts, got {value!r:.80}")
         self.check_limit("stop_chars", sum(map(len, stops)))
         return [stop for stop in stops if stop]
 
@@ -137,11 +133,12 @@ class Handler:
 
     def prompt(self, given: Any, setting: Setting) -> Prompt:
         context = self.facts["context"]
+        limit = self.facts["max_input_tokens"]
         new_tokens = setting.get("max_new_tokens", 1)
-        room = self.facts["max_input_tokens"] or (context - new_tokens if new_tokens < context else context // 2)
+        room = limit or (context - new_tokens if new_tokens < context else context // 2)
         prompt = self.render(self.read_input(given), room)
         require(prompt.ids, "the input is empty, and the prompt adds nothing to it")
-        problem = f"the prompt has {len(prompt.ids)} tokens, and {room} fit (the context is {context})"
+        problem = f"the prompt has {len(prompt.ids)} tokens, and {room} fit (the limit is {limit or context})"
         require(len(prompt.ids) <= room, f"{problem}; send less input, or set shorten='end' in the profile")
         return prompt
 

@@ -62,7 +62,7 @@ def mpt():
 @pytest.mark.filterwarnings("ignore:.*are empty")
 def test_an_input_is_shortened_to_whichever_limit_the_model_has(build, room):
     torch.manual_seed(0)
-    model = gk.load((build().eval(), tiny.tokenizer(chat=None)), LENGTH)
+    model = gk.load((build().eval(), tiny.tokenizer(chat=None)), LENGTH.replace(shorten="end"))
     with pytest.warns(UserWarning, match="had to be shortened"):
         output = sweep(model, rows=LONG).outputs["output"][0]
     ids = model.tokenizer(model.prompt(LONG[0]["input"]).removeprefix("<bos>"))["input_ids"]

@@ -15,6 +15,8 @@ import grugkit as gk
 from grugkit.backends.backend import Task
 from grugkit.backends.remote import client, probing, replies
 from grugkit.cli import main
+from grugkit.tuning.earlier_keys import under_earlier_keys
+from grugkit.tuning.store import Store
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(calls it|leaves a stop|keeps its own values)")
 THINKS = PROFILE.replace(think_tags=["<think>", "</think>"])
@@ -188,7 +190,7 @@ def test_a_remote_handler_takes_a_form(server, examples, form, body):
     results = sweep(gk.connect(server.url, kind="handler", form=form), examples[:1], {"max_new_tokens": [3]})
     assert body in asked(server) and set(results.outputs["output"]) == {"fine"}
     assert json.loads((results.export("out", setting=1) / "request.json").read_text())["body"].keys() == body.keys()
-    with pytest.raises(ValueError, match="needs kind='handler'"):
+    with pytest.raises(ValueError, match="need kind='handler'"):
         connect(server, form=form)
 
 
@@ -264,10 +266,13 @@ def test_half_a_character_is_an_error_that_names_the_example(server, examples, m
         ("openai", "4cb7803a671c0011562282713e3d40b1"),
     ],
 )
-def test_a_generation_has_the_key_that_the_second_release_gave_it(server, kind, key, monkeypatch):
+def test_a_generation_has_the_key_that_the_second_release_gave_it(server, kind, key):
     profile = gk.Profile(defaults={"temperature": 0, "max_new_tokens": 12}, stop=["C"])
     model = connect(server, kind, profile=profile)
-    monkeypatch.setattr(type(model.backend), "fingerprint", lambda _: "model")  # it holds the mock's port
+    model.backend.fingerprint = "model"  # it holds the mock's port
     task = Task({"input": "Hi"}, model.resolver.setting({}))
     assert model.backend.key(task) == key
-    assert model.with_profile(profile.replace(think_tags=THINKS.think_tags)).backend.earlier_key(task) == key
+    store, record = Store(None), {"output": "</think>4", "finish_reason": "eos", "new_tokens": 2}
+    store.add_generations({key: record})
+    reasoning = model.with_profile(profile.replace(think_tags=THINKS.think_tags)).backend
+    assert reasoning.key(task) != key and under_earlier_keys(reasoning, store, {task: "now"}) == {"now": record}

@@ -3,6 +3,7 @@
 import collections
 import itertools
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -258,3 +259,24 @@ def test_tool_calls_and_reasoning_in_a_reply():
     ]:
         read = replies.generation(replies.from_server({"choices": [{"message": message}]}), gk.PROFILES["grug"], False)
         assert (read.text, read.think_cut_off) == answer
+
+
+@pytest.mark.filterwarnings("ignore:.*keeps its own values")
+@pytest.mark.parametrize(
+    ("kind", "baseline", "space"),
+    [
+        ("handler", {"do_sample": True, "max_new_tokens": 30}, {"top_p": [0.5, 0.9]}),
+        ("handler", {}, {"num_beams": [2], "no_repeat_ngram_size": [2]}),
+        ("handler", {"max_new_tokens": 4}, {"temperature": [0.5], "top_k": [3]}),
+        ("vllm", {"do_sample": True, "max_new_tokens": 30}, {"top_p": [0.5, 0.9], "system": ["S"]}),
+    ],
+)
+def test_the_exported_request_is_the_one_that_was_measured(server, model, kind, baseline, space):
+    server.handler = handler_of(model)
+    results = sweep(connect(server, kind, profile=None), [{"input": "question"}], space, baseline=baseline)
+    measured = [re.sub(r'(, )?"seed": \d+', "", json.dumps(body)) for body in asked(server)]
+    exported = []
+    for number in results.table["setting"]:
+        request = (gk.Results.open().export("out", setting=number) / "request.json").read_text()
+        exported.append(json.dumps(json.loads(request.replace("{input}", "question"))["body"]))
+    assert sorted(exported) == sorted(measured)

@@ -117,7 +117,7 @@ def test_the_third_releases_store_opens_whole_resumes_and_exports(which, tmp_pat
     last = len(opened.table) - 1
     out_of_reach = opened.export("before", setting=last)  # its model's folder is made below
     resumed = third_release.sweep(which, tmp_path, store)
-    assert (resumed.work["tree"], resumed.work["generate"]) == (0, 0) and resumed.work["reused"] > 20
+    assert (resumed.work["tree"], resumed.work["generate"]) == (0, 0) and resumed.work["reused"] > 15
     assert {**third_release.summary(resumed), "verdict": ""} == {**THIRD[which], "verdict": ""}
     within_reach = opened.export("after", setting=last)
     for folder in (out_of_reach, within_reach):

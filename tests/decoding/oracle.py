@@ -38,7 +38,11 @@ def random_changes(rng):
 
 def make_jobs(server, texts, changes):
     settings = [server.resolver.setting(spell_out(change)) for change in changes]
-    cases = [(server.render(server.read_input(text), room=2000), setting, seed) for seed, text in enumerate(texts) for setting in settings]
+    cases = [
+        (server.render(server.read_input(text), room=2000), setting, seed)
+        for seed, text in enumerate(texts)
+        for setting in settings
+    ]
     return cases, [server.job(*case) for case in cases]
 
 

@@ -116,7 +116,7 @@ def test_a_budget_equals_generate(kind, opened):
 def test_the_ending_follows_a_whole_character_and_only_reasoning_that_is_still_open(script, budget, start):
     profile = Profile(template="{input}<t>", think_tags=["<t>", "</t>"], thinking_message=MESSAGE)
     server = handler(*tiny.scripted(tiny.model(), tiny.tokenizer(chat=None), script), profile)
-    assert server.complete("Hi", {"thinking_budget": budget})["text"].startswith(start)
+    assert server({"inputs": "Hi", "parameters": {"thinking_budget": budget}})[0]["generated_text"].startswith(start)
 
 
 def test_budgets_share_their_reasoning():

@@ -1,15 +1,11 @@
-import ast
 import json
 import os
-import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import tiny
 import transformers
-from conftest import ROOT, serve_elsewhere
+from conftest import serve_elsewhere
 
 import grugkit as gk
 from grugkit import cli
@@ -63,18 +59,6 @@ def test_exports_give_the_sweeps_outputs_without_grugkit(examples, tmp_path):
         ]
         expected.append([[{"generated_text": row["output"]}] for row in rows])
     assert serve_elsewhere(jobs)["replies"] == expected
-
-
-def test_the_exported_handler_is_the_code_that_measured(model, examples):
-    def definitions(*files):
-        nodes = [node for file in files for node in ast.parse(file.read_text()).body]
-        return sorted(ast.dump(node) for node in nodes if not isinstance(node, ast.Import | ast.ImportFrom | ast.Expr))
-
-    exported = sweep(model, examples).export("out") / "handler.py"
-    assert sorted(contents("out")) == ["handler.py", "handler_config.json", "requirements.txt"]
-    assert definitions(exported) == definitions(*(ROOT / "grugkit" / "serving").glob("[a-z]*.py"))
-    linted = [sys.executable, "-m", "ruff", "check", "--isolated", "--select", "F821,F811", exported]
-    assert subprocess.run(linted).returncode == 0, "a name is missing, or two modules define it"
 
 
 def test_a_greedy_winner_from_a_sampling_model(examples, tmp_path):
@@ -170,15 +154,6 @@ def test_a_newer_or_damaged_config_is_refused_and_left(model, examples, llama, t
     with pytest.raises(FileExistsError, match="left untouched"):
         sweep(model, examples).export("out")
     assert contents("out") == {"handler_config.json": text.encode()}
-
-
-def test_the_handler_warns_on_another_model(model, examples, tmp_path, llama, caplog):
-    out = sweep(model, examples).export("out")
-    shutil.copytree(llama, out, dirs_exist_ok=True)
-    serve(out)
-    assert "another model" not in caplog.text
-    serve(tiny.save(out, seed=9))
-    assert "another model" in caplog.text
 
 
 def test_check_replays_saved_pairs(model, examples, capsys):

@@ -87,7 +87,10 @@ def test_a_folder_that_holds_another_model_is_refused(examples, llama):
     for overwrite in (False, True):
         assert_refused(results, tiny.save(Path("weights"), seed=1), "its weights differ", overwrite=overwrite)
     assert_refused(results, tiny.save(Path("chat"), chat="{{ messages[0].content }}"), "chat template differs")
-    assert_refused(results, tiny.save(Path("bans"), generation={"suppress_tokens": [40]}), "sets suppress_tokens")
+    (tiny.save(Path("kind"), "gpt2") / "model.safetensors").unlink()
+    assert_refused(results, "kind", "another kind of model")
+    bans = tiny.save(Path("bans"), generation={"suppress_tokens": list(range(8, 60))})
+    assert_serves(results.export(bans), results, examples)  # the handler does not read that generation config
     sweep((tiny.model(seed=1), tiny.tokenizer()), examples).export("saved")
     assert_refused(results, "saved", "it would be deleted")
     assert_serves(results.export("saved", overwrite=True), results, examples)
@@ -112,8 +115,6 @@ def test_a_handler_that_was_wrapped_in_place_stays_the_users(examples, llama):
     )
     mine.export("mine")
     assert_refused(other, "mine", "original_handler.py")
-    with pytest.raises(ValueError, match="has its own handler.py"):
-        mine.export("mine", handler="plain")
 
 
 @pytest.mark.parametrize(
@@ -170,7 +171,7 @@ def test_after_any_exports_a_folder_serves_the_last_and_keeps_the_users_files(se
         options = rng.choice(
             [
                 {},
-                {"handler": "plain"},
+                {"handler": "full"},
                 {"generation_config": True},
                 {"checks": 1},
                 {"target": "vllm"},

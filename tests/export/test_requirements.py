@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import warnings
+from dataclasses import replace
 
 import pytest
 import tiny
@@ -55,7 +56,7 @@ def test_gemma_2_serves_what_was_measured_under_the_pinned_transformers(pinned_t
 def test_a_gemma_2_run_that_does_not_say_how_it_attended_is_warned_of(tmp_path):
     model = gk.load(tiny.save(tmp_path / "m", "gemma2"), device="cpu")
     results = gk.sweep(model, [{"input": "Hi"}], [], metric=tiny.letters, holdout=0)
-    del results._run.description["attention"]  # as in a store of the first two releases
+    results._run.description = replace(results._run.description, attention=None)  # as in an older store
     with pytest.warns(UserWarning, match="soft cap"):
         results.export("out")
 

@@ -49,7 +49,7 @@ def translator(model, monkeypatch):
             yield task, text
 
     monkeypatch.setattr(LocalBackend, "run", run)
-    monkeypatch.setattr(LocalBackend, "read", lambda _, task, text: Generation(text, "eos", len(text), text))
+    monkeypatch.setattr(LocalBackend, "read", lambda _, task, text: Generation(text, "eos", len(text)))
     return model
 
 

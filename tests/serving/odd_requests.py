@@ -59,7 +59,7 @@ for request in HUGE if huge else odd(int(sys.argv[2])):
         assert all(isinstance(reply["generated_text"], str) for reply in endpoint(request))
         counts["replies"] += 1
     except ValueError as error:
-        causes = ["over the limit"] if huge else [*request["parameters"], "input", "message", "tools"]
+        causes = ["over the limit", "from 0 to 1024"] if huge else [*request["parameters"], "input", "message", "tools"]
         assert any(cause in str(error) for cause in causes) and "allocate" not in str(error), (request, error)
         str(error).encode()
         counts["errors"] += 1

@@ -11,7 +11,7 @@ import threading
 
 import pytest
 import tiny
-from grugkit.backends.local.joining import handler_source
+from handling import exported, served
 
 import grugkit as gk
 
@@ -21,7 +21,7 @@ import json, sys, time, handler
 time.sleep = lambda seconds: None  # between retries
 def outcome(name):
     try:
-        return handler.find_weights(handler.find_place(name), handler.Profile())[1]
+        return handler.find_weights(handler.find_place(name), None)[1]
     except OSError as error:
         return str(error)
 print(json.dumps([outcome(name) for name in sys.argv[1:]]))
@@ -51,8 +51,8 @@ class Hub(http.server.BaseHTTPRequestHandler):
 
 
 @pytest.mark.parametrize("pinned", [False, pytest.param(True, marks=pytest.mark.hub)])
-def test_a_hub_that_does_not_answer_is_not_taken_for_a_missing_adapter(pinned, tmp_path, request):
-    (tmp_path / "handler.py").write_text(handler_source())
+def test_a_hub_that_does_not_answer_is_not_taken_for_a_missing_adapter(pinned, model, tmp_path, request):
+    exported(model, tmp_path, handler="full")
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
         threading.Thread(target=hub.serve_forever, daemon=True).start()
         environment = {
@@ -75,4 +75,6 @@ def test_a_chat_template_that_only_the_processor_has_is_used(llama, tmp_path):
     (folder / "chat_template.jinja").unlink()
     assert gk.load(folder).prompt("Hi") == "Hi"
     (folder / "chat_template.json").write_text(json.dumps({"chat_template": tiny.CHAT}))
-    assert gk.load(folder).prompt("Hi") == "<bos><|user|>Hi<|end|><|assistant|>"
+    model = gk.load(folder)
+    assert model.prompt("Hi") == "<bos><|user|>Hi<|end|><|assistant|>"
+    assert served(exported(model))({"inputs": "Hi"}) == [{"generated_text": model.generate("Hi")}]

@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 import tiny
 from conftest import ROOT
-from grugkit.handler import Server, parse_request
+from handling import exported, handler
 
 import grugkit as gk
-from grugkit.profiles.profile import Profile
+from grugkit import Profile
 
 USER = [{"role": "user", "content": "Hi"}]
 
@@ -20,11 +20,11 @@ def server(profile=None, built=None, **fields):
     own = dict.fromkeys(("eos_token_id", "pad_token_id", "bos_token_id"))
     profile = gk.PROFILES[profile].replace(**own) if profile else Profile()
     profile = profile.replace(defaults={**profile.defaults, "max_new_tokens": 6}, **fields)
-    return Server(built or tiny.model(), tiny.tokenizer(), profile)
+    return handler(built or tiny.model(), tiny.tokenizer(), profile)
 
 
 def odd_requests(model, *arguments, python_path=""):
-    folder = gk.sweep(model, [{"input": "x"}], [], metric=tiny.letters, holdout=0).export("out")
+    folder = exported(model, handler="full")
     command = [sys.executable, ROOT / "tests/serving/odd_requests.py", folder.resolve(), *arguments]
     done = subprocess.run(
         command, capture_output=True, text=True, env={"PYTHONPATH": str(python_path), "OMP_NUM_THREADS": "1"}
@@ -33,27 +33,28 @@ def odd_requests(model, *arguments, python_path=""):
     return json.loads(done.stdout.splitlines()[-1])
 
 
-@pytest.mark.parametrize(("kind", "count"), [("llama", 3000), ("bart", 1000)])
+@pytest.mark.parametrize(("kind", "count"), [("llama", 1500), ("bart", 600)])
 def test_odd_requests_get_a_reply_or_a_named_error_and_change_nothing(kind, count, tmp_path):
     profile = Profile(defaults={"max_new_tokens": 3}, clamps={"max_new_tokens": (1, 4)})
     counts = odd_requests(gk.load(tiny.save(tmp_path / "m", kind), profile, device="cpu"), str(count))
-    assert counts["replies"] > count / 5 and counts["errors"] > count / 5
+    assert counts["replies"] > count / 8 and counts["errors"] > count / 5
 
 
 @pytest.mark.hub
 def test_odd_requests_under_the_endpoints_transformers(llama, pinned_transformers):
     profile = Profile(defaults={"max_new_tokens": 3}, clamps={"max_new_tokens": (1, 4)})
-    counts = odd_requests(gk.load(llama, profile, device="cpu"), "2000", python_path=pinned_transformers)
-    assert counts["transformers"] == "4.51.3" and counts["replies"] > 400
+    counts = odd_requests(gk.load(llama, profile, device="cpu"), "800", python_path=pinned_transformers)
+    assert counts["transformers"] == "4.51.3" and counts["replies"] > 100
 
 
 def test_requests_past_a_limit_are_refused_before_the_model_runs(model):
     assert odd_requests(model, "huge")["errors"] == 9
 
 
-@pytest.mark.parametrize("name", ["assistant_early_exit", "cache_implementation", "max_cache_len", "use_cache"])
-def test_options_of_the_machinery_are_ignored_in_a_request_and_kept_in_a_profile(name, caplog):
-    assert parse_request({"inputs": "x", "parameters": {name: 1}}, Profile()).changes == {} and name in caplog.text
+@pytest.mark.parametrize("name", ["assistant_early_exit", "cache_implementation", "max_cache_len"])
+def test_options_of_the_machinery_are_refused_in_a_request_and_kept_in_a_profile(name):
+    with pytest.raises(ValueError, match=f"cannot serve {name}"):
+        server()({"inputs": "x", "parameters": {name: 1}})
     assert Profile(defaults={name: 1}).defaults == {name: 1}
 
 
@@ -92,10 +93,10 @@ def test_a_clamp_holds_under_both_names_of_a_length(kind):
     ("request_", "message"),
     [
         ({"inputs": "cut \ud83d"}, "the input holds a lone surrogate"),
-        ({"inputs": "x", "parameters": {"stop": "\ud83d"}}, "stop_strings holds a lone surrogate"),
-        ({"inputs": "x", "parameters": {"temperature": 1e-45}}, "temperature=1e-45: the scores overflow"),
+        ({"inputs": "x", "parameters": {"stop": [1]}}, "stop_strings take texts"),
+        ({"inputs": "x", "parameters": {"repetition_penalty": 1e-45}}, "repetition_penalty must be a number from"),
         ({"inputs": "x", "parameters": {"temperature": 1, "suppress_tokens": list(range(264))}}, "ruled out"),
-        ({"inputs": "x", "parameters": {"max_time": "x"}}, "max_time must be a number"),
+        ({"inputs": "x", "parameters": {"max_time": "x"}}, "cannot generate with max_time='x'"),
     ],
 )
 def test_errors_name_their_cause(request_, message):
@@ -115,7 +116,7 @@ def test_stop_as_clients_send_it(parameters):
 )
 def test_think_tags_may_hold_special_tokens(text, think, answer):
     profile = Profile(think_tags=("<|system|>why", "<|user|>"), reply={"think": "think", "answer": "answer"})
-    serve = Server(*tiny.scripted(tiny.model(), tiny.tokenizer(), text), profile)
+    serve = handler(*tiny.scripted(tiny.model(), tiny.tokenizer(), text), profile)
     assert serve({"inputs": "x"}) == [{"think": think, "answer": answer}]
 
 

@@ -53,7 +53,10 @@ def config(folder):
     ],
 )
 def test_worked_examples_are_turns_or_text_and_the_first_to_go(model, changes, given, prompt):
-    assert model.with_profile(model.profile.replace(**{"shots": SHOTS, **changes})).prompt(given) == prompt
+    assert (
+        model.with_profile(model.profile.replace(**{"shots": SHOTS, "shorten": "end", **changes})).prompt(given)
+        == prompt
+    )
 
 
 def test_each_prompt_gives_what_transformers_gives_and_is_shown_by_name(model, llama, examples):
@@ -124,7 +127,7 @@ def test_the_export_serves_the_winning_prompt_and_a_keep_the_baselines(model, ex
     lucky = sweep(model, examples, space, metric=only_in_tuning)
     assert lucky.best["shots"] == 2 and lucky.verdict.outcome == "keep" and lucky.verdict.worse
     kept = config(gk.Results.open("s.db").export("kept"))
-    assert kept["profile"]["template"] == "{input}" and not {"shots", "chat_options"} & kept["profile"].keys()
+    assert not {"template", "shots", "chat_options"} & kept["profile"].keys()
     assert "question" not in json.dumps(kept)
 
 

@@ -77,11 +77,11 @@ def test_numpy_values_and_none():
     ("space", "message"),
     [
         ({"temprature": [1]}, "did you mean 'temperature'"),
-        ({"top_p": [1.5]}, "top_p must be a number of at least 0 and at most 1, got 1.5"),
+        ({"top_p": [1.5]}, "top_p must be a number from 0 to 1, got 1.5"),
         ({"num_beams": [2.5]}, "whole number"),
         ({"num_beams": [True]}, "whole number"),
         ({"temperature": [float("nan")]}, "temperature"),
-        ({"repetition_penalty": [0]}, "above 0"),
+        ({"repetition_penalty": [0]}, "from 1e-06"),
         ({"do_sample": ["maybe"]}, "true or false"),
         ({"num_beams": []}, "no values"),
         ({"num_beams": [1000]}, "limit of 64"),

@@ -5,6 +5,7 @@
 
 import contextlib
 import copy
+import re
 import uuid
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -32,7 +33,7 @@ from ..backend import Backend, Generation, Options, Task
 from ..description import Description
 from ..prompts import given_for, prompt_columns, prompted
 from ..tokens import (
-    UNDATED,
+    FIXED_DAY,
     end_of_turn,
     finish_reason,
     on_other_random_numbers,
@@ -47,6 +48,8 @@ from .sizes import quantiser_of
 
 if TYPE_CHECKING:
     from ...tuning.store import Store
+
+TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")  # in a chat template
 
 
 class LocalBackend(Backend):
@@ -96,14 +99,13 @@ class LocalBackend(Backend):
 
     # From a task to a job
 
-    def _handler(self, setting: Setting, **chat_options: Any) -> FullHandler:
+    def _handler(self, setting: Setting, chat_template: str | None = None) -> FullHandler:
         """The handler with the setting's prompt. It holds the model weakly, so that closing frees the weights."""
         model = self.model
-        key = repr((space.prompt_of(setting), chat_options))
+        key = repr((space.prompt_of(setting), chat_template))
         if key not in self._handlers:
-            handler = handler_for(weakref.proxy(model), self.tokenizer, prompted(self.profile, setting))
-            handler.profile["chat_options"] = handler.profile.get("chat_options", {}) | chat_options
-            self._handlers[key] = handler
+            profile = prompted(self.profile, setting).replace(chat_template=chat_template or self.profile.chat_template)
+            self._handlers[key] = handler_for(weakref.proxy(model), self.tokenizer, profile)
         return self._handlers[key]
 
     def _given(self, task: Task) -> Any:
@@ -136,7 +138,7 @@ class LocalBackend(Backend):
         for setting in settings:
             handler = self._handler(setting | {"shots": 0})
             handler.constraint(handler.job(Prompt("", ()), space.decoding_of(setting)))
-            options.update(handler.profile["chat_options"])
+            options.update(handler.profile.get("chat_options", ()))
         cautions = [
             f"No chat template reads {name!r} here, so that entry of chat_options has no effect."
             for name in sorted(options)
@@ -205,7 +207,9 @@ class LocalBackend(Backend):
     def key(self, task: Task) -> str:
         job = self._job(task)
         if "strftime_now" in self._chat_template:
-            job = self._new_job(task, self._handler(task.setting, **UNDATED))
+            template = self.tokenizer.get_chat_template(self.profile.chat_template, task.example.get("tools"))
+            template = TODAY.sub(lambda call: repr(FIXED_DAY.strftime(call[2])), template)
+            job = self._new_job(task, self._handler(task.setting, template))
         keywords = {name: value for name, value in job.keywords.items() if value is not None and value != OFF.get(name)}
         apart = stored_apart(task, self.identity, self._engine)
         return fingerprint(self.fingerprint, (job.prompt.ids, keywords, job.seed), apart)

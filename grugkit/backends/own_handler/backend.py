@@ -24,7 +24,7 @@ from ...serving.parameters import AROUND_GENERATE, NEEDS, OFF
 from .. import forms
 from ..backend import Backend, Generation, Options, Task
 from ..description import Description, Identity, Original
-from ..tokens import NO_WORKERS, UNDATED, identity_of, on_other_random_numbers, reason_to_run_alone, stored_apart
+from ..tokens import FIXED_DAY, NO_WORKERS, identity_of, on_other_random_numbers, reason_to_run_alone, stored_apart
 from . import wrapper
 from .endpoint import earlier_export
 from .interceptor import GenerateCall
@@ -201,8 +201,9 @@ class HandlerBackend(Backend):
         for each in {folder, Path(self._original.folder)}:
             files += {*each.glob("*"), *each.glob("[!.]*/*.py")}
         files = sorted(file for file in files if file.suffix in SOURCE_FILES and file.is_file())
+        undated = {"strftime_now": FIXED_DAY.strftime}
         render = jinja2.Template.render
-        with replaced(jinja2.Template, "render", lambda own, *args, **more: render(own, *args, **UNDATED | more)):
+        with replaced(jinja2.Template, "render", lambda own, *args, **more: render(own, *args, **undated | more)):
             calls = [(call.ids, call.values, _weights(call)) for call in probed.probe(probed.first.request).calls]
         return fingerprint(
             [(file.name, file_digest(file)) for file in files],

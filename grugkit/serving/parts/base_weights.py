@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from ..core import PARTS, Handler
+from ..core import PARTS, EndpointHandler
 
 TOKEN_VARIABLES = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HUGGINGFACE_HUB_TOKEN")
 GATED = (
@@ -12,7 +12,7 @@ GATED = (
 )
 
 
-class BaseWeights(Handler):
+class BaseWeights(EndpointHandler):
     serves = {"weights that lie elsewhere"}
 
     def from_pretrained(self, what: str, source: str, **options: Any) -> Any:

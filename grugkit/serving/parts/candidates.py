@@ -4,14 +4,14 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
-from ..core import PARTS, Handler, Job, Prompt, Setting, require
+from ..core import PARTS, EndpointHandler, Job, Prompt, Setting, require
 from ..texts import as_ids
 from ..words import WORD, folded, normalised
 
 SELECTION_RULES = ("consensus", "vote", "vote_number")
 
 
-class Candidates(Handler):
+class Candidates(EndpointHandler):
     serves = {"candidates", "select"}
 
     def checked(self, name: str, value: Any) -> Any:

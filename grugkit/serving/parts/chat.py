@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from ..core import PARTS, Handler, Prompt, require
+from ..core import PARTS, EndpointHandler, Prompt, require
 
 
-class Chat(Handler):
+class Chat(EndpointHandler):
     serves = {"a chat template", "chat_template", "chat_options"}
 
     def read_input(self, given: Any) -> dict[str, Any]:

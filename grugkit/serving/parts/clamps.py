@@ -3,10 +3,10 @@
 import contextlib
 from typing import Any
 
-from ..core import PARTS, Handler
+from ..core import PARTS, EndpointHandler
 
 
-class Clamps(Handler):
+class Clamps(EndpointHandler):
     serves = {"clamps"}
 
     def checked(self, name: str, value: Any) -> Any:

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import torch
 import transformers
 
-from ..core import Handler, Job, Setting
+from ..core import EndpointHandler, Job, Setting
 
 
 class Constraint(Protocol):
@@ -19,7 +19,7 @@ class Constraint(Protocol):
         """The constraint after one more token, or None if the rest is free."""
 
 
-class Constraining(Handler):
+class Constraining(EndpointHandler):
     """What the parts with a constraint have in common."""
 
     def constraint(self, job: Job) -> Constraint | None:

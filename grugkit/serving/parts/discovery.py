@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from ..checkpoint import Checkpoint, holds_model
-from ..core import PARTS, Handler, require
+from ..core import PARTS, EndpointHandler, require
 from ..facts import model_facts, request_facts
 
 
-class Discovery(Handler):
+class Discovery(EndpointHandler):
     serves = {"a config without facts"}
 
     def load(self, folder: Path) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..core import PARTS, Handler, Job, log
+from ..core import PARTS, EndpointHandler, Job, log
 
 OVERFLOW = (
     "the model's scores are not finite numbers, as when it overflows in float16; load it with dtype='bfloat16', or "
@@ -15,7 +15,7 @@ OVERFLOW = (
 )
 
 
-class HalfPrecision(Handler):
+class HalfPrecision(EndpointHandler):
     serves = {"16 bits or fewer"}
 
     def load(self, folder: Path) -> None:

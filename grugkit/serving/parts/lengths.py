@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ..core import PARTS, Handler, Job, Prompt, Setting, require
+from ..core import PARTS, EndpointHandler, Job, Prompt, Setting, require
 
 SAME_LENGTH = {"max_new_tokens": "max_length", "min_new_tokens": "min_length"}  # in new tokens, and with the prompt
 
 
-class Lengths(Handler):
+class Lengths(EndpointHandler):
     serves = {"max_length", "min_length"}
 
     def setting(self, changes: Setting) -> Setting:

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from ..core import PARTS, TRUTH, Handler, Setting, log
+from ..core import PARTS, TRUTH, EndpointHandler, Setting, log
 
 
-class Leniency(Handler):
+class Leniency(EndpointHandler):
     serves = {"locked", "temperature_samples"}
 
     def sent(self, data: dict[str, Any]) -> Setting:

@@ -1,10 +1,10 @@
 """The presence and frequency penalties, which transformers lacks."""
 
-from ..core import PARTS, Handler, Job, Setting
+from ..core import PARTS, EndpointHandler, Job, Setting
 from ..penalties import PENALTIES, penalised
 
 
-class Penalties(Handler):
+class Penalties(EndpointHandler):
     serves = set(PENALTIES)
 
     def arguments(self, job: Job) -> Setting:

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 import transformers
 
-from ..core import PARTS, Handler
+from ..core import PARTS, EndpointHandler
 
 
-class Quantize(Handler):
+class Quantize(EndpointHandler):
     serves = {"quantised weights"}
 
     def from_pretrained(self, what: str, source: str, **options: Any) -> Any:

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 import transformers
 
-from ..core import PARTS, Handler, Job, Prompt, Setting, require
+from ..core import PARTS, EndpointHandler, Job, Prompt, Setting, require
 
 TOKEN_IDS = {"eos_token_id", "pad_token_id", "bos_token_id", "decoder_start_token_id"}
 TOKEN_RULES = ("bad_words_ids", "sequence_bias", "force_words_ids")
 
 
-class RareParameters(Handler):
+class RareParameters(EndpointHandler):
     serves = {"a rare parameter"}
 
     def checked(self, name: str, value: Any) -> Any:

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 import transformers
 
-from ..core import PARTS, Handler, Job, Prompt, Setting
+from ..core import PARTS, EndpointHandler, Job, Prompt, Setting
 from ..texts import before_stop, opens_reasoning
 
 
-class Reasoning(Handler):
+class Reasoning(EndpointHandler):
     serves = {"think_tags"}
 
     def job(self, prompt: Prompt, setting: Setting, seed: int | None = None) -> Job:

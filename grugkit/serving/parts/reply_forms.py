@@ -3,10 +3,10 @@
 import contextlib
 from typing import Any
 
-from ..core import PARTS, Handler, Job, Prompt, Setting
+from ..core import PARTS, EndpointHandler, Job, Prompt, Setting
 
 
-class ReplyForms(Handler):
+class ReplyForms(EndpointHandler):
     serves = {"reply", "reply_in_list", "batch_key"}
 
     def __call__(self, data: Any) -> Any:

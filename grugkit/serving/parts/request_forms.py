@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from ..core import PARTS, Handler, Setting, require
+from ..core import PARTS, EndpointHandler, Setting, require
 
 
-class RequestForms(Handler):
+class RequestForms(EndpointHandler):
     serves = {"accepts", "top_level", "input_alias", "aliases"}
 
     def inputs(self, data: dict[str, Any]) -> tuple[list[Any], bool]:

@@ -4,10 +4,10 @@ import bisect
 from collections.abc import Callable
 from typing import Any
 
-from ..core import PARTS, Handler, Job, Prompt, Setting, log, require
+from ..core import PARTS, EndpointHandler, Job, Prompt, Setting, log, require
 
 
-class Shortening(Handler):
+class Shortening(EndpointHandler):
     serves = {"shorten"}
 
     def render(self, input: dict[str, Any], room: int) -> Prompt:

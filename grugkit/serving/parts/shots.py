@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from ..core import PARTS, Handler
+from ..core import PARTS, EndpointHandler
 
 
-class Shots(Handler):
+class Shots(EndpointHandler):
     serves = {"shots"}
 
     def read_input(self, given: Any) -> dict[str, Any]:

@@ -5,11 +5,11 @@ from typing import Any
 
 import transformers
 
-from ..core import PARTS, Handler, Job, Prompt, Setting, log
+from ..core import PARTS, EndpointHandler, Job, Prompt, Setting, log
 from ..texts import before_stop
 
 
-class Stops(Handler):
+class Stops(EndpointHandler):
     serves = {"stop", "stop_strings"}
 
     def own_stops(self) -> list[str]:

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from ..core import PARTS, Handler, Job
+from ..core import PARTS, EndpointHandler, Job
 
 
-class Stripping(Handler):
+class Stripping(EndpointHandler):
     serves = {"strip_input", "strip_output"}
 
     def read_input(self, given: Any) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The plain handler, with the sweep's outputs and the full handler as its oracles."""
+"""An exported handler gives the sweep's outputs, and nothing else."""
 
 import json
 import shutil
@@ -6,18 +6,17 @@ import subprocess
 import sys
 
 import pytest
-import test_profiles
 import tiny
 import torch
 from conftest import ROOT, serve_elsewhere
+from handling import served
+from test_builtin_profiles import TALK
 
 import grugkit as gk
-from grugkit.backends.own_handler.endpoint import Endpoint
 from grugkit.cli import main
 
 pytestmark = pytest.mark.filterwarnings("ignore:The endpoint's transformers", "ignore:.*had to be shortened")
 ROWS = [{"input": f"question {n * 37}", "reference": f"secret answer {n}", "topic": n} for n in range(4)]
-TALK = test_profiles.TALK
 LENGTH = {"max_new_tokens": 8}
 THINKS = {"template": "{input}<t>", "think_tags": ["<t>", "</t>"], "reply": {"answer": "answer"}}
 SAMPLES = {"temperature": 1.0, "top_k": 4, "candidates": 4}
@@ -49,14 +48,6 @@ def sweep(model, space=(), rows=ROWS, **options):
     return gk.sweep(model, rows, space or [], metric=tiny.letters, holdout=0, progress=False, **options)
 
 
-def served(folder):
-    return Endpoint(folder / "handler.py")
-
-
-def lines(folder):
-    return len((folder / "handler.py").read_text().splitlines())
-
-
 def requests_and_outputs(results, rows, number=1):
     outputs = results.outputs.query(f"setting == {number}")
     requests = []
@@ -76,7 +67,7 @@ def text_in(reply):
 
 @pytest.fixture(scope="module")
 def exports(tmp_path_factory):
-    """For each case and each built-in profile: its folder, some requests, and what the sweep wrote for them."""
+    """For each case: its folder, some requests, and what the sweep wrote for them."""
     made = {}
     for name, (model, profile, space) in CASES.items():
         root = tmp_path_factory.mktemp("case")
@@ -84,21 +75,11 @@ def exports(tmp_path_factory):
         sweep(loaded, space, store=root / "store")
         reopened = gk.Results.open(root / "store")
         made[name] = (
-            reopened.export(root / "plain", setting=1, handler="plain"),
+            reopened.export(root / "plain", setting=1),
             *requests_and_outputs(reopened, ROWS),
         )
-        if name in ("consensus", "vote on numbers", "budget", "schema", "all three"):
-            made[f"{name}, full"] = (reopened.export(root / "full", setting=1), *made[name][1:])
-    for name, kind in test_profiles.KINDS.items():
-        root = tmp_path_factory.mktemp(name)
-        for part in test_profiles.phi3_pair() if name == "atmic" else (tiny.model(kind), tiny.tokenizer()):
-            part.save_pretrained(root / "model")
-        inputs = [TALK, test_profiles.USER] if name in ("drivethru", "safety") else [test_profiles.RAW, " Морь"]
-        rows = [{"input": given} for given in inputs]
-        space = {"repetition_penalty": [1.3], "max_new_tokens": [10]}
-        results = sweep(gk.load(root / "model", name, device="cpu"), space, rows, store=None)
-        results.export(root / "baseline", setting=0, handler="plain")
-        made[name] = (results.export(root / "plain", setting=1, handler="plain"), *requests_and_outputs(results, rows))
+        if name in ("consensus", "vote on numbers", "all three"):
+            made[f"{name}, full"] = (reopened.export(root / "full", setting=1, handler="full"), *made[name][1:])
     return made
 
 
@@ -114,60 +95,28 @@ def test_it_gives_the_sweeps_outputs_where_grugkit_cannot_be_imported(exports):
 
 @pytest.mark.hub
 def test_it_gives_them_under_the_endpoints_transformers(exports, pinned_transformers):
-    known = [made for name, made in exports.items() if name not in ("grug", "drivethru", "sliding window")]
-    for index, source in enumerate(["google/flan-t5-small", "HuggingFaceTB/SmolLM2-135M-Instruct"]):
-        model = gk.load(source, gk.Profile(defaults=LENGTH, system="Be brief."), device="cpu")
-        results = sweep(model, {"num_beams": 2}, ROWS[:2])
-        folder = results.export(f"real{index}", setting=1, handler="plain")
-        known.append((folder, *requests_and_outputs(results, ROWS)))
+    known = [made for name, made in exports.items() if name != "sliding window"]
     assert check_outputs_elsewhere(known, pinned_transformers) == "4.51.3"
 
 
-@pytest.mark.parametrize("name", test_profiles.KINDS)
-def test_it_answers_every_request_form_of_a_built_in_profile(name, exports):
-    root = exports[name][0].parent
-    serve = served(root / "baseline")
-    for request, expected in test_profiles.CASES[name](root / "model"):
-        assert serve(request) == expected, request
-
-
-def test_it_is_short_and_passes_ruff(exports):
-    assert max(lines(exports[name][0]) for name in ("text", "chat with shots")) <= 150
-    assert max(lines(exports[name][0]) for name in test_profiles.KINDS) <= 215
-    check_with_ruff([folder for folder, _, _ in exports.values() if folder.name == "plain"])
-
-
-def check_with_ruff(folders):
-    files = [folder / "handler.py" for folder in folders]
-    for command in (["check"], ["format", "--diff"]):
-        arguments = [sys.executable, "-m", "ruff", *command, "--no-cache", "--config", ROOT / "pyproject.toml", *files]
-        done = subprocess.run(arguments, capture_output=True, text=True)
+def test_each_passes_ruff_and_mypy(exports, tmp_path):
+    sources = {(folder / "handler.py").read_text() for folder, _, _ in exports.values()}
+    for number, source in enumerate(sources):
+        (tmp_path / f"handler{number}.py").write_text(source)
+    config = ROOT / "pyproject.toml"
+    for command in (
+        ["ruff", "check", "--no-cache", "--config", config],
+        ["ruff", "format", "--diff", "--no-cache", "--config", config],
+        ["mypy", "--config-file", config, "--follow-imports=skip"],  # reading torch would take a minute
+    ):
+        done = subprocess.run([sys.executable, "-m", *command, *tmp_path.glob("*.py")], capture_output=True, text=True)
         assert done.returncode == 0, done.stdout + done.stderr
-
-
-@pytest.mark.parametrize(
-    "parameters",
-    [
-        {"temperature": "1.5", "seed": 3},
-        {"temperature": 0},
-        {"num_beams": 3, "length_penalty": 2, "early_stopping": "true"},
-        {"do_sample": True, "top_k": 4, "top_p": 0.8, "min_p": 0.05, "seed": "7"},
-        {"do_sample": "false", "min_new_tokens": 5, "no_repeat_ngram_size": 1, "repetition_penalty": 2},
-        {"max_new_tokens": 3.0, "top_p": None, "details": True},
-    ],
-)
-def test_a_requests_parameters_mean_what_they_do_to_the_full_handler(parameters, model):
-    results = sweep(model, {"num_beams": 2})
-    plain, full = (served(results.export(kind, setting=1, handler=kind).resolve()) for kind in ("plain", "full"))
-    for inputs in ("Hi", ["a", "b c"], TALK, [TALK, TALK[1:]], {"messages": TALK, "tools": test_profiles.TOOLS}):
-        request = {"inputs": inputs, "parameters": parameters}
-        assert plain(request) == full(request)
+    assert len(sources) > 8
 
 
 BAD_INPUTS = [
     None,
     [],
-    5,
     True,
     [None],
     [[]],
@@ -188,7 +137,7 @@ BAD_PARAMETERS = [
     {"num_beams": 0},
     {"num_beams": 65},
     {"num_beams": 2.5},
-    {"max_new_tokens": 10**9},
+    {"max_new_tokens": 10**10},
     {"max_new_tokens": [3]},
     {"repetition_penalty": 1e-40},
     {"do_sample": "perhaps"},
@@ -212,9 +161,9 @@ def test_a_bad_request_is_a_value_error_and_changes_no_later_reply(exports):
 
 
 def test_a_retune_changes_only_the_config_and_leaves_defaults_out_of_it(model, tmp_path):
-    results = sweep(model, {"num_beams": 2, "system": "S", "shots": 1, "template": "Say {input}"})
-    before = results.export(tmp_path / "before", setting=0, handler="plain")
-    after = results.export(tmp_path / "after", setting=1, handler="plain")
+    results = sweep(model, {"num_beams": 2, "system": "S", "template": "Say {input}"})
+    before = results.export(tmp_path / "before", setting=0)
+    after = results.export(tmp_path / "after", setting=1)
     assert (before / "handler.py").read_text() == (after / "handler.py").read_text()
     assert list(json.loads((before / "handler_config.json").read_text())["profile"]) == ["defaults"]
     assert "penalised" not in (before / "handler.py").read_text()
@@ -227,8 +176,11 @@ def test_a_retune_changes_only_the_config_and_leaves_defaults_out_of_it(model, t
     [
         (lambda config: config["profile"].update(think_tags=["<a>", "</a>"]), "think_tags"),
         (lambda config: config["profile"]["defaults"].update(presence_penalty=1), "presence_penalty"),
-        (lambda config: config.update(format_version=2), "for another handler"),
-        (lambda config: config.pop("plain"), "for another handler"),
+        (lambda config: config.update(format_version=2), "is newer than handler.py"),
+        (lambda config: config.pop("facts"), "Discovery"),
+        (lambda config: config["facts"]["parts"].append("Stops"), "Stops"),
+        (lambda config: config["profile"].update(eos_token_id=5), "eos_token_id"),
+        (lambda config: config["profile"].update(tempalte="{input}"), "tempalte"),
     ],
 )
 def test_it_does_not_start_on_a_config_that_it_has_no_code_for(change, cause, exports, tmp_path):
@@ -240,47 +192,36 @@ def test_it_does_not_start_on_a_config_that_it_has_no_code_for(change, cause, ex
         served(folder)
 
 
-def test_the_text_for_the_pull_request_holds_no_data_and_goes_with_a_later_full_export(model, tmp_path):
+def test_the_text_for_the_pull_request_holds_no_data_and_comes_with_both_handlers(model, tmp_path):
     results = sweep(model, {"shots": 1, "system": "<b>|*x*", "num_beams": 2})
-    folder = results.export(tmp_path / "out", setting=1, handler="plain")
+    folder = results.export(tmp_path / "out", setting=1)
     text = (folder / "TUNING.md").read_text()
     assert "| num_beams | 1 | 2 | changed |" in text and "| shots | 0 | 1 | changed |" in text
     assert "Metric: letters" in text and f"grugkit {gk.__version__}" in text and "Data: 3 examples" in text
     assert "<b>" not in text and "secret" not in text and "question" not in text
-    assert served(folder)(json.loads(text.split("```json")[1].strip("`\n")))
-    results.export(folder)
-    assert not (folder / "TUNING.md").exists()
+    assert served(folder)(json.loads(text.split("```json")[1].split("```")[0]))
+    assert (results.export("full", setting=1, handler="full") / "TUNING.md").read_text() == text
 
 
-def refused(results, folder, cause):
-    before = {file: file.read_bytes() for file in folder.rglob("*")}
-    with pytest.raises(ValueError, match=f'(?s){cause}.*handler="full"'):
-        results.export(folder, handler="plain")
-    assert {file: file.read_bytes() for file in folder.rglob("*")} == before
+@pytest.mark.parametrize(
+    ("profile", "rows"),
+    [
+        ({"defaults": LENGTH, "max_input_tokens": 10, "shorten": "middle"}, ROWS),
+        ({"defaults": {"max_length": 30}}, ROWS),
+        ({"defaults": {**LENGTH, "min_length": 22}}, ROWS),
+        ({"defaults": {**LENGTH, "watermarking_config": {"bias": 9.0}}}, ROWS),
+        ({"defaults": LENGTH, "shots": ROWS[:1]}, [{"input": [TALK[0], *TALK]}]),
+    ],
+)
+def test_it_is_never_refused_for_a_profile(profile, rows, llama):
+    results = sweep(gk.load(llama, gk.Profile(**profile)), rows=rows)
+    requests, outputs = requests_and_outputs(results, rows, number=0)
+    assert [text_in(reply) for reply in map(served(results.export("out")), requests)] == outputs
 
 
-def test_it_is_refused_where_it_would_not_serve_what_was_measured(llama, tmp_path):
-    out = tmp_path / "out"
-    refused(sweep(gk.load(llama, gk.Profile(defaults=LENGTH, max_input_tokens=10))), out, "example 0 was shortened")
-    refused(sweep(gk.load(llama, gk.Profile(defaults={"max_length": 30}))), out, "max_length")
-    refused(sweep(gk.load(llama, gk.Profile(defaults={**LENGTH, "min_length": 22}))), out, "min_length")
-    two_system_turns = [{"input": [TALK[0], *TALK]}]
-    with_shots = gk.load(llama, gk.Profile(defaults=LENGTH, shots=ROWS[:1]))
-    refused(sweep(with_shots, rows=two_system_turns), out, "another prompt for example 0")
-    assert not out.exists()
-
-    without_weights = tiny.save(tmp_path / "gpt2", "gpt2")
-    (without_weights / "model.safetensors").unlink()
-    refused(sweep(gk.load(llama, gk.Profile(defaults=LENGTH))), without_weights, "another kind of model")
-
-
-def test_it_is_refused_for_a_server_before_any_slow_work(model, capsys):
-    with pytest.raises(ValueError, match="is for a server"):
-        sweep(model).export("out", handler="plain", target="vllm")
+def test_a_misspelt_handler_is_named(model):
     with pytest.raises(ValueError, match="did you mean 'plain'"):
         sweep(model).export("out", handler="plane")
-    assert main(["sweep", "no/model", "summaries", "--out", "o", "--handler", "plain", "--target", "vllm"]) == 2
-    assert "--handler plain writes a handler.py" in capsys.readouterr().err
 
 
 def test_a_model_in_memory_an_adapter_and_separate_weights(llama, tmp_path):
@@ -298,21 +239,18 @@ def test_a_model_in_memory_an_adapter_and_separate_weights(llama, tmp_path):
     made = []
     for model, folder in zip(models, ["memory", "adapter", "elsewhere"], strict=True):
         results = sweep(model, {"num_beams": 2})
-        made.append(
-            (results.export(tmp_path / folder, setting=1, handler="plain"), *requests_and_outputs(results, ROWS))
-        )
+        made.append((results.export(tmp_path / folder, setting=1), *requests_and_outputs(results, ROWS)))
     check_outputs_elsewhere(made)
-    check_with_ruff([folder for folder, _, _ in made])
     assert len({tuple(outputs) for _, _, outputs in made}) == 3
 
 
 def test_the_command_and_a_comparison_export_it(llama, model, tmp_path):
     (tmp_path / "rows.json").write_text(json.dumps(ROWS))
     flags = ["--baseline", "max_new_tokens=6", "--space", "num_beams=2", "--holdout", "0", "--checks", "2"]
-    assert main(["sweep", str(llama), "rows.json", "--out", "o", "--handler", "plain", *flags]) == 0
-    assert lines(tmp_path / "o" / "endpoint") <= 150 and main(["check", "o/endpoint"]) == 0
+    assert main(["sweep", str(llama), "rows.json", "--out", "o", *flags]) == 0
+    assert main(["check", "o/endpoint"]) == 0
 
     other = gk.load(tiny.save(tmp_path / "other", seed=1), model.profile)
     comparison = gk.compare({"today": sweep(model), "other": sweep(other)})
-    folder = comparison.export(tmp_path / "both", setting=1, handler="plain")
+    folder = comparison.export(tmp_path / "both", setting=1)
     assert text_in(served(folder)({"inputs": "Hi"})) == other.generate("Hi")

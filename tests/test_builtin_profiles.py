@@ -11,11 +11,10 @@ import tiny
 import torch
 import transformers as hf
 from conftest import ROOT, serve_elsewhere
-from grugkit.handler import Server
+from handling import handler, handler_of, served
 
 import grugkit as gk
-from grugkit import handler
-from grugkit.backends.own_handler import endpoint
+from grugkit.serving.parts.base_weights import TOKEN_VARIABLES
 
 USER = [{"role": "user", "content": "Hi"}]
 TALK = [
@@ -196,6 +195,7 @@ def exports(tmp_path_factory):
             else contextlib.nullcontext()
         ):
             results.export(root / "same", setting=results.baseline)
+            results.export(root / "full", setting=results.baseline, handler="full")
             results.export(root / "tuned", setting=1)
         made[name] = SimpleNamespace(
             root=root, model=model, results=results, inputs=inputs, cases=CASES[name](root / "model")
@@ -203,13 +203,10 @@ def exports(tmp_path_factory):
     return made
 
 
-def served(folder):
-    return endpoint.Endpoint(endpoint.handler_file(folder))
-
-
+@pytest.mark.parametrize("folder", ["same", "full"])
 @pytest.mark.parametrize("name", KINDS)
-def test_every_request_form(name, exports):
-    serve = served(exports[name].root / "same")
+def test_every_request_form(name, folder, exports):
+    serve = served(exports[name].root / folder)
     for request, expected in exports[name].cases:
         assert serve(request) == expected, request
     assert len({json.dumps(expected) for _, expected in exports[name].cases}) > 1
@@ -260,7 +257,7 @@ def test_exports_serve_the_same_under_the_endpoints_transformers(exports, pinned
 
 
 def scripted_server(name, text, chat=tiny.CHAT):
-    return Server(*tiny.scripted(tiny.model(), tiny.tokenizer(chat), text), gk.PROFILES[name])
+    return handler(*tiny.scripted(tiny.model(), tiny.tokenizer(chat), text), gk.PROFILES[name])
 
 
 @pytest.mark.parametrize(
@@ -292,19 +289,23 @@ def test_grug_scores_the_answer_and_counts_cut_off_reasoning():
 
 def test_clamps():
     for name, asked, allowed in [("grug", 99999, 8192), ("mongolian", "9000", 512), ("mongolian", -3, 1)]:
-        request = handler.parse_request({"inputs": "x", "parameters": {"max_new_tokens": asked}}, gk.PROFILES[name])
-        assert (request.changes["max_new_tokens"], request.new_tokens) == (allowed, int(asked))
+        request = {"inputs": "x", "parameters": {"max_new_tokens": asked}}
+        serve = scripted_server(name, "a")
+        assert serve.changes(request) == {"max_new_tokens": allowed}
+        assert name == "grug" or serve(request)["requested_new_tokens"] == int(asked)
 
 
 def test_drivethru_stops_at_the_end_of_the_turn():
-    values = scripted_server("drivethru", " One tea. <end_of_turn>and on and on").complete("x", {})
+    serve = scripted_server("drivethru", " One tea. <end_of_turn>and on and on")
+    setting = serve.setting({})
+    values = serve.answer(serve.job(serve.prompt("x", setting), setting), setting)
     assert (values["text"], values["new_tokens"]) == ("One tea.", len(" One tea. <end_of_turn>"))
 
 
 def test_atmic_keeps_the_assistant_marker_and_stays_in_the_context(exports):
-    server = exports["atmic"].model.server
+    server = handler_of(exports["atmic"].model)
     setting = server.resolver.setting({"max_new_tokens": 2000})
-    job = server.job(server.prompter(RAW.replace("Hi", "x" * 5000), server.prompt_budget(setting)), setting)
+    job = server.job(server.prompt(RAW.replace("Hi", "x" * 5000), setting), setting)
     assert job.prompt.text.startswith("<|system|>") and job.prompt.text.endswith("<|end|>\n<|assistant|>\n")
     assert (len(job.prompt.ids), job.keywords["max_new_tokens"]) == (3500, 596)
 
@@ -332,7 +333,7 @@ def test_mongolian_shortens_the_article_by_the_budget_of_each_setting(exports):
 
 def test_safety_shows_a_valid_request(exports):
     with pytest.raises(ValueError, match=r'\{"inputs": \{"messages": \['):
-        exports["safety"].model.server({"inputs": "Hi"})
+        handler_of(exports["safety"].model)({"inputs": "Hi"})
 
 
 @pytest.mark.parametrize("holds", ["a tokenizer", "an adapter", "weights"])
@@ -365,9 +366,9 @@ def test_safety_loads_what_its_folder_holds(holds, tmp_path):
     assert ("peft" in Path(moved, "requirements.txt").read_text()) == (holds == "an adapter")
 
 
-@pytest.mark.parametrize("variable", [None, *handler.TOKEN_VARIABLES])
+@pytest.mark.parametrize("variable", [None, *TOKEN_VARIABLES])
 def test_gated_weights_say_where_the_token_goes(variable, monkeypatch):
-    for name in handler.TOKEN_VARIABLES:
+    for name in TOKEN_VARIABLES:
         monkeypatch.delenv(name, raising=False)
     if variable:
         monkeypatch.setenv(variable, "hf_secret")
@@ -402,7 +403,9 @@ def test_a_sixth_handler_is_only_data(llama):
     code = (ROOT / "docs" / "profiles.md").read_text().split("```python\n")[1].split("```")[0]
     names = {}
     exec(code, names)
-    reply = gk.load(llama, names["profile"]).server({"inputs": {"question": "Why", "context": "So"}, "max_tokens": 5})
+    reply = handler_of(gk.load(llama, names["profile"]))(
+        {"inputs": {"question": "Why", "context": "So"}, "max_tokens": 5}
+    )
     ids = tiny.tokenizer()("Context: So\nQuestion: Why\nAnswer:")["input_ids"]
     tokens = tiny.generate(tiny.model(), ids, max_new_tokens=5, num_beams=2)
     text = tiny.tokenizer().decode(tokens, skip_special_tokens=True)

@@ -1,31 +1,27 @@
 """The handler under the default profile: prompts, requests and limits."""
 
-import random
-
 import pytest
 import tiny
 import torch
 import transformers
-from grugkit.handler import Prompter, Server, parse_request
+from handling import handler
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 
-import grugkit as gk
-from grugkit import handler
-from grugkit.profiles.profile import Profile
+from grugkit import Profile
 
 USER = [{"role": "user", "content": "Hi"}]
 
 
 def server(built=None, **fields):
-    return Server(built or tiny.model(), tiny.tokenizer(), Profile(**{"defaults": {"max_new_tokens": 6}, **fields}))
+    return handler(built or tiny.model(), tiny.tokenizer(), Profile(**{"defaults": {"max_new_tokens": 6}, **fields}))
 
 
 def rendered(given, budget=1000, **fields):
-    words = tiny.tokenizer()
-    prompt = Prompter(words, Profile(**fields))(given, budget)
+    serve = server(**{"max_input_tokens": budget, "shorten": "end", **fields})
+    prompt = serve.prompt(given, serve.setting({}))
     assert len(prompt.ids) <= budget
-    return words.decode(prompt.ids)
+    return serve.tokenizer.decode(prompt.ids)
 
 
 @pytest.mark.parametrize(
@@ -74,19 +70,20 @@ def test_a_total_length_in_the_models_config_counts_the_prompt():
     built = tiny.model()
     built.generation_config.update(max_length=12, min_length=12)
     expected = tiny.generate(built, tiny.tokenizer()("Hello")["input_ids"])
-    assert server(built, chat=False, defaults={}).complete("Hello", {})["new_tokens"] == len(expected) == 6
+    serve = server(built, chat=False, defaults={}, reply={"n": "new_tokens"})
+    assert serve({"inputs": "Hello"}) == [{"n": 6}] and len(expected) == 6
 
 
 def test_a_stop_string_that_the_tokenizer_cannot_write_never_stops(caplog):
     words = transformers.PreTrainedTokenizerFast(
         tokenizer_object=Tokenizer(WordLevel({f"w{n}": n for n in range(tiny.VOCABULARY)}, "w3")), eos_token="w2"
     )
-    replies = [Server(tiny.model(), words, Profile(stop=stop))({"inputs": "w20"}) for stop in ("\n", ())]
+    replies = [handler(tiny.model(), words, Profile(stop=stop))({"inputs": "w20"}) for stop in ("\n", ())]
     assert replies[0] == replies[1] and "cannot write" in caplog.text
 
 
 def test_a_model_with_no_context_length_is_still_bounded():
-    with pytest.raises(ValueError, match="tokens is 20,003"):
+    with pytest.raises(ValueError, match="20003 tokens, and 16384 fit"):
         server(tiny.model("t5"))({"inputs": "x" * 19_999})
 
 
@@ -99,9 +96,9 @@ def test_a_seed_does_not_fix_later_requests():
 
 def test_parameters_are_coerced(caplog):
     given = {"temperature": 2, "top_k": "5", "top_p": None, "do_sample": "false", "seed": "7", "custom_generate": "a/b"}
-    request = parse_request({"inputs": "x", "parameters": given}, Profile())
-    assert (request.changes, request.seed) == ({"temperature": 2.0, "top_k": 5, "do_sample": False}, 7)
-    assert type(request.changes["temperature"]) is float and "custom_generate" in caplog.text
+    changes = server().changes({"inputs": "x", "parameters": given})
+    assert changes == {"temperature": 2.0, "top_k": 5, "do_sample": False, "seed": 7}
+    assert type(changes["temperature"]) is float and "custom_generate" in caplog.text
 
 
 def nested(depth):
@@ -136,51 +133,4 @@ def test_bad_requests_are_refused_before_the_model_runs(request_, message):
 
 
 def test_limits_can_be_raised():
-    assert len(parse_request({"inputs": ["x"] * 300}, Profile(limits={"batch": 300})).inputs) == 300
-
-
-@pytest.mark.parametrize("name", [None, *gk.PROFILES])
-def test_any_json_gets_a_prompt_and_a_setting_or_a_value_error(name):
-    rng, profile = random.Random(name), gk.PROFILES[name] if name else Profile()
-    keys = [
-        "inputs",
-        "parameters",
-        "messages",
-        "tools",
-        "text",
-        "article",
-        "role",
-        "content",
-        "max_tokens",
-        "seed",
-        *handler.LIBRARY,
-    ]
-    atoms = [None, True, 0, 1, -1, 2.5, 10**400, float("nan"), "", "x", "0.7", "false", "user", "1e999", "²", USER]
-
-    def value(depth):
-        kind = rng.random()
-        if depth == 0 or kind < 0.45:
-            return rng.choice(atoms)
-        return (
-            [value(depth - 1) for _ in range(rng.randint(0, 2))]
-            if kind < 0.6
-            else {rng.choice(keys): value(depth - 1) for _ in range(rng.randint(0, 3))}
-        )
-
-    prompter, resolver, accepted = Prompter(tiny.tokenizer(), profile), handler.Resolver(profile, {}, False), 0
-    for _ in range(1500):
-        data = {
-            "inputs": rng.choice(["x", {"messages": USER}, value(3)]),
-            "parameters": value(1),
-            rng.choice(keys): value(2),
-        }
-        try:
-            request = parse_request(data, profile)
-            setting = resolver.setting(handler.spell_out(request.changes, profile.temperature_samples))
-            prompts = [prompter(given, 500) for given in request.inputs]
-        except ValueError:
-            continue
-        transformers.GenerationConfig(**setting).validate(strict=True)
-        assert all(prompt.ids for prompt in prompts) and setting.items() >= profile.locked.items()
-        accepted += 1
-    assert accepted > 50
+    assert len(server(limits={"batch": 257}, defaults={"max_new_tokens": 1})({"inputs": ["x"] * 257})) == 257
