@@ -12,14 +12,6 @@ from .model import Model, load
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE = "ibm-granite/granite-4.0-350m"
-CHATML_WITH_TOOLS = (  # a `chat_template` for trying tools on SmolLM2, whose own leaves them out
-    "<|im_start|>system\nYou are a helpful assistant."
-    "{% if tools %} Answer with one call as JSON, like "
-    '{"name": "tool_name", "arguments": {"key": "value"} }. The tools:\n'
-    "{{ tools | map(attribute='function') | list | tojson }}{% endif %}<|im_end|>\n"
-    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
-    "{{ '<|im_start|>assistant\\n' }}"
-)
 
 
 class StandIn(NamedTuple):

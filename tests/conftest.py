@@ -93,17 +93,23 @@ def serve_elsewhere(jobs, python_path=None):
     return found
 
 
-@pytest.fixture(scope="session")
-def pinned_transformers():
-    """transformers as the endpoint has it, in a folder to put first on the path."""
-    folder = ROOT / ".venv-endpoint"
-    packages = [f"transformers=={PINNED_TRANSFORMERS}", "tokenizers==0.21.*", "huggingface_hub<1"]
-    install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", folder, *packages]
+def installed_apart(name, *packages):
+    """A folder with these packages, to put first on the path."""
+    folder = ROOT / f".venv-{name}"
     folder.mkdir(exist_ok=True)
     with FileLock(folder / "installing.lock"):  # both workers may ask at once
-        if not (folder / "transformers").is_dir():
-            subprocess.run(install, check=True)
+        if not any(folder.glob("*.dist-info")):
+            install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile", "--target"]
+            subprocess.run([*install, folder, *packages], check=True)
     return folder
+
+
+@pytest.fixture(scope="session")
+def pinned_transformers():
+    """transformers as the inference toolkit has it."""
+    return installed_apart(
+        "endpoint", f"transformers=={PINNED_TRANSFORMERS}", "tokenizers==0.21.*", "huggingface_hub<1"
+    )
 
 
 @pytest.fixture

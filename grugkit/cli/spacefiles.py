@@ -1,6 +1,5 @@
 """Spaces and settings written as text: `name=a,b` on a command line, or JSON, YAML or TOML in a file."""
 
-import contextlib
 import os
 import re
 import tomllib
@@ -34,9 +33,9 @@ def parse_space(text: str) -> list[dict[str, Any]]:
         )
     try:
         if is_file:
-            return _grids(_document(read_text(text)), Path(text).parent)
+            return _grids(_document(Path(text)), Path(text).parent)
         if is_json:
-            return _grids(_document(text))
+            return _grids(_json(text))
         return _grids(_axes(text))
     except (ValueError, RecursionError) as error:
         where = Path(text).name if is_file else "the space"
@@ -89,7 +88,7 @@ def _read_schema(file: Path) -> Any:
     if not file.is_file():
         raise FileNotFoundError(f"json_schema takes the name of a schema's file, or none, and there is no file {file}")
     try:
-        return coerce("json_schema", _document(read_text(file)))
+        return coerce("json_schema", _document(file))
     except ValueError as error:
         raise ValueError(f"{file.name}: {error}") from None
 
@@ -148,7 +147,7 @@ def _axes(text: str) -> dict[str, Any]:
 
 def _values(name: str, text: str) -> Any:
     if text.startswith("[") or (text.startswith("{") and name in ("chat_options", "json_schema")):
-        return _document(text)
+        return _json(text)
     if name in ("template", "system"):
         if text.startswith(("'", '"')) or re.match(r"\{\s*[\"']?\w+[\"']?\s*:", text):
             values = json5.loads(f"[{text}]")
@@ -176,20 +175,21 @@ class _Yaml(yaml.SafeLoader):
         return super().compose_node(parent, index)
 
 
-_Yaml.add_implicit_resolver("tag:yaml.org,2002:null", re.compile("None$"), ["N"])  # as pasted from Python
-
-
-def _document(text: str) -> Any:
-    """The content decides the format. JSON5 covers JSON with comments, single quotes and trailing commas."""
-    first = next((line for line in text.splitlines() if line.strip() and not line.lstrip().startswith("#")), "")
-    is_toml = re.match(r"\s*(\[\[?[\w.]+\]\]?\s*(#.*)?$|[\w.-]+\s*=)", first)  # a [table], or a name and "="
-    if is_toml and not re.fullmatch(r"\[[\w.]+\]", text):
+def _document(file: Path) -> Any:
+    """JSON5 covers JSON with comments, single quotes and trailing commas."""
+    text = read_text(file)
+    if file.suffix.lower() == ".toml":
         return tomllib.loads(text)
-    with contextlib.suppress(ValueError):
-        return json5.loads(text, allow_duplicate_keys=False)
+    if file.suffix.lower() not in (".yaml", ".yml"):
+        return _json(text)
     try:
         return yaml.load(text.expandtabs(2), _Yaml)
     except yaml.YAMLError as error:
-        mark = getattr(error, "problem_mark", None)
-        line = mark.line + 1 if mark else 1
-        raise ValueError(f"line {line}: not valid JSON or YAML ({getattr(error, 'problem', error)})") from None
+        raise ValueError(f"it is not valid YAML: {error}") from None
+
+
+def _json(text: str) -> Any:
+    data, error, _ = json5.parse(text, allow_duplicate_keys=False)
+    if error:
+        raise ValueError(f"it is not valid JSON, and no .yaml or .toml file: {error.replace('<string>:', 'line ')}")
+    return data

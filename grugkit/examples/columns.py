@@ -31,7 +31,7 @@ class Roles(NamedTuple):
 
 
 class NoSuchColumn(ValueError):
-    """Its message has a {} where the list of the columns belongs."""
+    """Whoever catches it adds the columns that there are."""
 
 
 def is_our_table(columns: Sequence[str]) -> bool:
@@ -55,10 +55,9 @@ def roles(columns: list[str], input: str | None, reference: list[str]) -> Roles:
     else:
         source = _usual([name for name in columns if name not in (*references, addition)], INPUT_NAMES, "input")
     if source is None:
-        message = "no column has a usual name for the input; pass input= with one of: {}"
-        if not references and not _usual(columns, REFERENCE_NAMES, "reference"):
-            message += ". Name the column with the right answers too, with reference="
-        raise NoSuchColumn(message)
+        if references or _usual(columns, REFERENCE_NAMES, "reference"):
+            raise NoSuchColumn("no column has a usual name for the input; pass input=")
+        raise NoSuchColumn("no column has a usual name; pass reference= for the right answers, and input=")
     if plain_name(source) != "instruction":
         addition = None
 
@@ -75,7 +74,7 @@ def _named(name: str, columns: list[str], role: str) -> str:
         return name
     matches = [column for column in columns if plain_name(column) == plain_name(name)]
     if len(matches) != 1:
-        raise NoSuchColumn(f"{role}={name!r} names no single column; there are: {{}}")
+        raise NoSuchColumn(f"{role}={name!r} names no single column; pass {role}=")
     return matches[0]
 
 

@@ -80,7 +80,7 @@ def _interpreted(
     try:
         found = roles(columns, input, reference)
     except NoSuchColumn as error:
-        raise ValueError(str(error).replace("{}", logs.paths_in(rows))) from None
+        raise ValueError(f"{error} with one of: {logs.paths_in(rows)}") from None
     if is_our_table(columns) and not reference:
         return rows, found, False, []
 

@@ -31,7 +31,8 @@ def joined(files: list[Path], docstring: str) -> str:
         text = file.read_text(encoding="utf-8")
         body = "\n".join(text.split("\n")[statements[-1].end_lineno :]).strip()
         if docstring_of(file) != docstring:
-            body = f"# --- {file.stem}\n# {docstring_of(file).splitlines()[0]}\n\n{body}"
+            gap = "\n" * (3 if body.startswith(("class ", "def ", "@")) else 2)
+            body = f"# --- {file.stem}\n# {docstring_of(file).splitlines()[0]}{gap}{body}"
         sections.append(body)
 
     standard: list[str] = []

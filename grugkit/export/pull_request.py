@@ -14,8 +14,8 @@ CLIENTS = """
 A request's parameters override these defaults, and some clients send their own unasked. LangChain's would replace the
 tuned setting, so switch them off:
 
-    HuggingFaceEndpoint(endpoint_url=URL, temperature=None, top_p=None, typical_p=None,
-                        model_kwargs={"do_sample": None, "max_new_tokens": None})
+    llm = HuggingFaceEndpoint(endpoint_url=URL)
+    llm = llm.bind(do_sample=None, temperature=None, top_p=None, typical_p=None, max_new_tokens=None)
 
 To hold a value whatever clients send, repeat it under `locked` in the `profile` of handler_config.json, as in
 `"locked": LOCKED`."""

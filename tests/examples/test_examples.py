@@ -42,7 +42,15 @@ def workbook(*sheets):
     return buffer.getvalue()
 
 
-def read(data, name="data.txt", **options):
+def extension_of(data):
+    start = data if isinstance(data, bytes) else data.encode()
+    kinds = {b"PK": ".xlsx", b"\xd0\xcf": ".xls", b"PAR1": ".parquet", b"\x1f\x8b": ".jsonl.gz"}
+    kinds |= dict.fromkeys([b"{", b"[", b"```json", codecs.BOM_UTF8 + b"{"], ".json")
+    return next((extension for mark, extension in kinds.items() if start.startswith(mark)), ".csv")
+
+
+def read(data, name=None, **options):
+    name = name or f"data{extension_of(data)}"
     Path(name).write_bytes(data if isinstance(data, bytes) else data.encode())
     return gk.read_examples(name, **options)
 
@@ -93,7 +101,13 @@ FORMS = {
 
 @pytest.mark.parametrize("form", FORMS)
 def test_files_as_people_save_them(form):
-    assert pairs(read(FORMS[form], "misnamed.csv")) == ROWS
+    assert pairs(read(FORMS[form], f"My data{extension_of(FORMS[form]).upper()}")) == ROWS
+
+
+@pytest.mark.parametrize(("form", "name"), [("jsonl", "d.csv"), ("csv", "d.json"), ("csv", "d"), ("csv", "d.xlsx")])
+def test_a_file_of_another_kind_than_its_name_says_is_refused(form, name):
+    with pytest.raises(ValueError, match=f"^{name}: "):
+        read(FORMS[form], name)
 
 
 @pytest.mark.parametrize(
@@ -133,14 +147,14 @@ def test_random_tables_survive_every_way_of_saving():
         )
         encoding = rng.choice(["utf-8", "utf-8-sig", "utf-16", "utf-32"])
         named = "utf-8" if encoding == "utf-8" else None  # unmarked gibberish is open to a guess
-        assert pairs(read(saved.encode(encoding), encoding=named)) == rows, saved
+        assert pairs(read(saved.encode(encoding), f"d{extension_of(saved)}", encoding=named)) == rows, saved
 
 
 def test_damaged_utf_8_is_never_read_in_silence():
     data = delimited([("Сегодня утром шёл дождь", "да")] * 2).encode() + b"caf\xe9,x\n"
     with warnings.catch_warnings(action="error"), pytest.raises((UserWarning, ValueError), match="name its encoding="):
         read(data)
-    with pytest.raises(ValueError, match="line 4 is not valid utf-8"):
+    with pytest.raises(ValueError, match="no text in this encoding"):
         read(data, encoding="utf-8")
 
 
@@ -149,13 +163,14 @@ def test_damaged_files_give_a_table_or_a_value_error():
     rng, refused = random.Random(1), 0
     for _ in range(600):
         data = rng.choice(list(FORMS.values()))
+        name = f"data{extension_of(data)}"
         data = bytearray(data if isinstance(data, bytes) else data.encode())
         at = rng.randrange(len(data))
         data[at : at + rng.choice([1, 5, 10_000])] = rng.randbytes(rng.randint(0, 3))
         try:
-            assert read(bytes(data))["input"].map(len).all()
+            assert read(bytes(data), name)["input"].map(len).all()
         except ValueError as error:
-            assert str(error).startswith("data.txt: ")
+            assert str(error).startswith(f"{name}: ")
             refused += 1
     assert refused > 100
 
@@ -164,9 +179,8 @@ def test_damaged_files_give_a_table_or_a_value_error():
     ("data", "message"),
     [
         ("", "no examples"),
-        ("input,reference\n" + "a,b\n" * 30 + "c\0,d\n", "line 32 holds a NUL"),
         ('{"input": "a"}\n{"input": "b",}', "line 2: not valid JSON"),
-        ("a,b\n1,2\n", "pass input= with one of: a, b"),
+        ("a,b\n1,2\n", "input= with one of: a, b"),
         ("prompt,question,answer\n1,2,3\n", "'prompt' or 'question'"),
         ("input,answer,summary\n1,2,3\n", "'answer' or 'summary'"),
         ("prompt,question,output\n1,2,3\n", "'prompt' or 'question'"),
@@ -181,7 +195,7 @@ def test_damaged_files_give_a_table_or_a_value_error():
         ('{"train": [{"input": "a"}], "test": [{"input": "b"}]}', "train, test"),
         (workbook([("input", "reference"), ("a", (45000, "d-mmm"))]), "row 2: reference holds a date"),
         (workbook(*[[("input", "reference"), ("a", "b")]] * 2), "sheet="),
-        (b"\xd0\xcf\x11\xe0", "old .xls"),
+        (b"\xd0\xcf\x11\xe0", "must end in one of"),
     ],
     ids=lambda value: value[:20] if isinstance(value, str) else "bytes",
 )

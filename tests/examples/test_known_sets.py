@@ -54,26 +54,27 @@ SETS = {
         [["Oslo", "Bergen"]],
     ),
 }
+# By the name of the file that each writes.
 BY_DATASETS = {
-    "csv": lambda data: data.to_csv("saved"),
-    "jsonl": lambda data: data.to_json("saved"),
-    "json": lambda data: data.to_json("saved", lines=False),
-    "parquet": lambda data: data.to_parquet("saved"),
-    "folder": lambda data: data.save_to_disk("saved"),
-    "dict folder": lambda data: datasets.DatasetDict(test=data).save_to_disk("saved"),
+    "d.csv": datasets.Dataset.to_csv,
+    "lines.json": datasets.Dataset.to_json,
+    "d.json": lambda data, name: data.to_json(name, lines=False),
+    "d.parquet": datasets.Dataset.to_parquet,
+    "folder": datasets.Dataset.save_to_disk,
+    "dict folder": lambda data, name: datasets.DatasetDict(test=data).save_to_disk(name),
 }
 BY_PANDAS = {
-    "csv": lambda frame: frame.to_csv("saved"),
-    "tsv": lambda frame: frame.to_csv("saved", sep="\t", index=False),
-    "gzip": lambda frame: frame.to_csv("saved", index=False, compression="gzip"),
-    "jsonl": lambda frame: frame.to_json("saved", orient="records", lines=True),
+    "d.csv": pd.DataFrame.to_csv,
+    "d.tsv": lambda frame, name: frame.to_csv(name, sep="\t", index=False),
+    "d.csv.gz": lambda frame, name: frame.to_csv(name, index=False),
+    "d.jsonl": lambda frame, name: frame.to_json(name, orient="records", lines=True),
     **{
-        orient: lambda frame, orient=orient: frame.to_json("saved", orient=orient)
+        f"{orient}.json": lambda frame, name: frame.to_json(name, orient=Path(name).stem)
         for orient in ("records", "columns", "index", "split", "table")
     },
-    "parquet": lambda frame: frame.to_parquet("saved"),
-    "feather": lambda frame: frame.to_feather("saved"),
-    "xlsx": lambda frame: (frame.to_excel("saved.xlsx", index=False), Path("saved.xlsx").rename("saved")),
+    "d.parquet": pd.DataFrame.to_parquet,
+    "d.feather": pd.DataFrame.to_feather,
+    "d.xlsx": lambda frame, name: frame.to_excel(name, index=False),
 }
 
 
@@ -86,8 +87,8 @@ def read(source, **options):
 @pytest.mark.parametrize("name", SETS)
 def test_saved_by_datasets(name, form):
     rows, *expected = SETS[name]
-    BY_DATASETS[form](data := datasets.Dataset.from_list(rows))
-    assert read("saved") == read(data) == read(rows) == tuple(expected)
+    BY_DATASETS[form](data := datasets.Dataset.from_list(rows), form)
+    assert read(form) == read(data) == read(rows) == tuple(expected)
 
 
 @pytest.mark.parametrize("through_arrow", [False, True])
@@ -95,8 +96,9 @@ def test_saved_by_datasets(name, form):
 @pytest.mark.parametrize("name", SETS)
 def test_saved_by_pandas(name, form, through_arrow):
     rows, *expected = SETS[name]
-    BY_PANDAS[form](frame := datasets.Dataset.from_list(rows).to_pandas() if through_arrow else pd.DataFrame(rows))
-    assert read("saved") == read(frame) == tuple(expected)
+    frame = datasets.Dataset.from_list(rows).to_pandas() if through_arrow else pd.DataFrame(rows)
+    BY_PANDAS[form](frame, form)
+    assert read(form) == read(frame) == tuple(expected)
 
 
 @pytest.mark.parametrize("options", [{}, {"input": "instruction"}])
@@ -119,11 +121,11 @@ def test_squads_nested_file():
     assert (row["id"], row["input"], row["references"], row["context"]) == ("q", "Where?", ["Oslo"], "In Oslo.")
 
 
-@pytest.mark.parametrize("form", ["parquet", "folder"])
+@pytest.mark.parametrize("form", ["d.parquet", "folder"])
 def test_a_class_label_is_its_name(form):
     data = datasets.Dataset.from_dict({"text": ["a", "b"], "label": [1, 0]})
-    BY_DATASETS[form](data := data.cast_column("label", datasets.ClassLabel(names=["bad", "good"])))
-    assert read("saved") == read(data) == (["a", "b"], [["good"], ["bad"]])
+    BY_DATASETS[form](data := data.cast_column("label", datasets.ClassLabel(names=["bad", "good"])), form)
+    assert read(form) == read(data) == (["a", "b"], [["good"], ["bad"]])
 
 
 @pytest.mark.parametrize(("template", "noted"), [("{input}", True), ("{context} {input}", False)])

@@ -30,13 +30,13 @@ def turns(*pairs):
 
 def saved(rows, form):
     if form == "jsonl":
-        Path("d").write_text("\n".join(map(json.dumps, rows)))
+        Path("d.jsonl").write_text("\n".join(map(json.dumps, rows)))
     elif form == "csv":
         cells = [{k: json.dumps(v) if isinstance(v, dict | list) else v for k, v in row.items()} for row in rows]
-        pd.DataFrame(cells).to_csv("d", index=False)
+        pd.DataFrame(cells).to_csv("d.csv", index=False)
     else:
-        pd.DataFrame(rows).to_parquet("d")
-    return "d"
+        pd.DataFrame(rows).to_parquet("d.parquet")
+    return f"d.{form}"
 
 
 def sweep(model, examples, space=(), **profile):

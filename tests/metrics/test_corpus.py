@@ -190,3 +190,25 @@ def test_a_tuned_translator_serves_the_score_that_was_reported(public_data):
     held_out = results.examples.query("split == 'holdout'")
     replies = [reply["generated_text"] for reply in serve({"inputs": held_out["input"].tolist()})]
     assert by_sacrebleu(sacrebleu.BLEU(), held_out.assign(output=replies)) == pytest.approx(results.verdict.score)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("corpus_chrf", {"word_order": 2}),
+        ("corpus_chrf", {"word_order": 1, "lowercase": True, "whitespace": True, "beta": 1}),
+        ("corpus_chrf", {"eps_smoothing": True, "char_order": 9}),
+        ("corpus_bleu", {"smooth_method": "add-k", "lowercase": True}),
+        ("corpus_bleu", {"tokenize": "char", "max_ngram_order": 2}),
+    ],
+)
+def test_every_option_gives_sacrebleus_score(name, options):
+    rng = random.Random(0)
+    words = ["The", "the", "cat,", "(sat)", "on", "!", "mat.", "a"]
+    outputs, first, second = (
+        [" ".join(rng.choices(words, k=rng.randint(low, 5))) for _ in range(40)] for low in (0, 1, 1)
+    )
+    scores = gk.score(outputs, list(zip(first, second, strict=True)), gk.Metric(name, options=options))
+    assert scores[name][0] == pytest.approx(
+        ORACLES[name](**options).corpus_score(outputs, [first, second]).score, abs=1e-9
+    )

@@ -150,9 +150,7 @@ def test_the_manual_and_the_export_show_how_to_keep_the_tuned_setting_from_langc
     tuned = text(served(folder))
     assert text(served(folder), **LANGCHAIN) != tuned
     for page in (folder / "TUNING.md", ROOT / "docs" / "deploying.md"):
-        switched_off = re.findall(
-            r'(\w+)(?:=|": )None', page.read_text().split("HuggingFaceEndpoint(")[1].split(")")[0]
-        )
+        switched_off = re.findall(r"(\w+)=None", page.read_text().split("llm.bind(")[1].split(")")[0])
         assert text(served(folder), **LANGCHAIN | dict.fromkeys(switched_off)) == tuned
         assert '"locked": {' in page.read_text()
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from .rows import Label, SourceRow
 
-MODULES = {b"PAR1": "parquet", b"ARROW1": "feather"}  # by a file's first bytes
+MODULES = {".parquet": "parquet", ".pq": "parquet", ".feather": "feather", ".arrow": "feather"}
 
 
 def read(data: bytes, kind: str) -> list[SourceRow]:

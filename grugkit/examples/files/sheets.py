@@ -132,9 +132,7 @@ def read_xlsx(data: bytes, names: Collection[str], sheet: str | None) -> list[So
     try:
         book = openpyxl.load_workbook(io.BytesIO(data), data_only=True)
     except (zipfile.BadZipFile, KeyError, OSError, SyntaxError, zlib.error) as error:
-        raise ValueError(
-            f"it is a zip file, but no readable xlsx workbook ({error}); save it as .xlsx or CSV"
-        ) from None
+        raise ValueError(f"it is no readable workbook ({error}); save it without a password as .xlsx or CSV") from None
     if sheet is not None and sheet not in book.sheetnames:
         raise ValueError(f"it has no sheet {sheet!r}, only {', '.join(book.sheetnames)}")
     if sheet:
