@@ -3,7 +3,7 @@
     python benchmarks/gains.py --data FOLDER
 
 FOLDER holds scitldr.jsonl, e2e_restaurants.jsonl, svamp.jsonl and snips_ratings.jsonl. It takes about an hour on one
-core, and resumes from its store. docs/three-settings.md has the figures.
+core, and resumes from its store. docs/candidates.md has the figures.
 """
 
 import argparse

@@ -3,7 +3,11 @@
     python benchmarks/gpu.py            # on a GPU
     python benchmarks/gpu.py --small    # the same steps on tiny models, on any device
 
-docs/performance.md has the method and the figures.
+It runs the reference grid in bfloat16: Llama 8B and Gemma 4 E2B on 64 prompts of 120 to 360 tokens, and on 16 prompts
+Qwen3.5 27B if it fits, and Llama 8B in 4 bits if bitsandbytes is there. Random weights neither prefer a token nor stop,
+so their logits are sharpened, and outputs are made to end after 48 tokens on average. The loop is timed for each way of
+decoding and each length, and on further settings for 45 s; the rest count as the mean of their like. Both sides leave
+out cuDNN's attention.
 """
 
 import argparse

@@ -105,15 +105,7 @@ def test_in_jupyterlab_the_quickstart_takes_other_headers_and_any_cell_runs_agai
 
 
 @pytest.mark.hub
-def test_the_readmes_example():
-    names = {}
-    exec((ROOT / "README.md").read_text().split("```python\n")[1].split("```")[0], names)
-    assert names["results"].verdict.outcome == "better" and Path("my-endpoint/handler.py").is_file()
-    assert str(names["results"].verdict).split()[:9] == (ROOT / "README.md").read_text().split("```text")[1].split()[:9]
-
-
-@pytest.mark.hub
-def test_the_tutorial_prints_what_it_shows(capsys):
+def test_the_tutorial_and_the_readme_print_what_they_show(capsys):
     blocks = re.findall(r"```(python|text)\n(.*?)```", (ROOT / "docs" / "tutorial.md").read_text(), re.S)
     names = {}
     for kind, text in blocks:
@@ -122,6 +114,12 @@ def test_the_tutorial_prints_what_it_shows(capsys):
         else:
             assert capsys.readouterr().out.split() == text.split()
     assert main(["check", "endpoint"]) == 0
+
+    readme = (ROOT / "README.md").read_text()  # the same sweep, so it finds its generations in the store
+    names = {}
+    exec(readme.split("```python\n")[1].split("```")[0], names)
+    assert Path("my-endpoint/handler.py").is_file()
+    assert str(names["results"].verdict).split() == readme.split("```text")[1].split("```")[0].split()
 
 
 def test_the_top_of_the_package_stays_small():
@@ -137,7 +135,7 @@ def test_help_describes_every_argument(function):
 
 
 def test_links_in_the_docs_lead_somewhere():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+    for page in [ROOT / "README.md", ROOT / "CHANGELOG.md", *ROOT.glob("docs/*.md")]:
         for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / (path or page.name)
             assert target.exists(), f"{page.name} links to {path}"

@@ -131,14 +131,18 @@ class EndpointHandler:
         is_on = {"sampling": setting["do_sample"], "beams": setting["num_beams"] > 1, None: True}
         return {name: value for name, value in setting.items() if is_on[self.facts["needs"].get(name)]}
 
-    def prompt(self, given: Any, setting: Setting) -> Prompt:
+    def room(self, setting: Setting) -> int:
+        """The most tokens that a prompt may have."""
         context = self.facts["context"]
-        limit = self.facts["max_input_tokens"]
-        new_tokens = setting.get("max_new_tokens", 1)
-        room = limit or (context - new_tokens if new_tokens < context else context // 2)
+        left = context - setting.get("max_new_tokens", 1)
+        return self.facts["max_input_tokens"] or (left if left > 0 else context // 2)
+
+    def prompt(self, given: Any, setting: Setting) -> Prompt:
+        room = self.room(setting)
         prompt = self.render(self.read_input(given), room)
         require(prompt.ids, "the input is empty, and the prompt adds nothing to it")
-        problem = f"the prompt has {len(prompt.ids)} tokens, and {room} fit (the limit is {limit or context})"
+        limit = self.facts["max_input_tokens"] or self.facts["context"]
+        problem = f"the prompt has {len(prompt.ids)} tokens, and {room} fit (the limit is {limit})"
         require(len(prompt.ids) <= room, f"{problem}; send less input, or set shorten='end' in the profile")
         return prompt
 
@@ -233,7 +237,8 @@ def parsed(name: str, value: Any, kind: str, low: float = 0, high: float = 0) ->
     """A value in the type that `generate` wants. Clients also send "0.7" and "false"."""
     text = str(value).strip().lower()
     if kind == "true or false":
-        require(text in TRUTH or (name, text) == ("early_stopping", "never"), f"{name} must be {kind}, got {text:.80}")
+        is_never = name == "early_stopping" and text == "never"
+        require(text in TRUTH or is_never, f"{name} must be {kind}, got {value!r:.80}")
         return TRUTH.get(text, text)
     problem = f"{name} must be {kind} from {low} to {high}, got {value!r:.80}"
     require(re.fullmatch(r"[-+]?(\d+(\.\d*)?|\.\d+)(e[-+]?\d{1,3})?", text), problem)

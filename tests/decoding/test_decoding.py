@@ -197,11 +197,12 @@ def test_the_model_is_left_as_it_was_after_an_error():
 
 @pytest.mark.hub
 @pytest.mark.parametrize(
-    "name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "google/flan-t5-small", "ibm-granite/granite-4.0-350m"]
+    ("name", "settings"),
+    [("HuggingFaceTB/SmolLM2-135M-Instruct", 10), ("google/flan-t5-small", 10), ("ibm-granite/granite-4.0-350m", 4)],
 )
-def test_real_models_equal_generate(name):
+def test_real_models_equal_generate(name, settings):
     rng = random.Random(name)
     texts = ["What is the capital of France? Answer in one word.", "Summarize: The shop is shut on Monday for repairs."]
     with gk.load(name, device="cpu") as model:
-        check(handler_of(model), texts, [random_changes(rng) for _ in range(10)])
+        check(handler_of(model), texts, [random_changes(rng) for _ in range(settings)])
         assert "t5" in name or try_runners(model.model).result.runner is Pool

@@ -7,7 +7,7 @@ import sys
 import nbformat
 import pytest
 from jupyter import CHROMIUM, lab
-from test_display import NASTY, Page
+from test_tables_and_figures import NASTY, Page
 
 import grugkit as gk
 

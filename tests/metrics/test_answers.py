@@ -212,3 +212,16 @@ def test_outputs_without_an_answer_are_warned_of():
 def test_empty_outputs_are_warned_of_with_their_cause(text, profile, cause):
     with pytest.warns(UserWarning, match=f"2 of 2 outputs are empty.*{cause}"):
         sweep_of(text, **profile)
+
+
+@pytest.mark.parametrize(
+    ("text", "right"),
+    [
+        *((text, 1) for text in ["B", "b", "(B)", "B. Oslo", "**B**", "oslo", "A cat would say B", "\\boxed{B}"]),
+        *((text, 1) for text in ["A is tempting, but the answer is B.", "Answer: (B)", "I think it is B"]),
+        *((text, 0) for text in ["A", "A or B", "Bergen", "", "The answer is A, not B", "B-list stars"]),
+    ],
+)
+def test_choice_match(text, right):
+    table = gk.read_examples([{"input": "?", "choices": ["Bergen", "Oslo"], "reference": r} for r in ("B", "Oslo")])
+    assert gk.score([text] * 2, table, "choice_match")["choice_match"].tolist() == [right] * 2

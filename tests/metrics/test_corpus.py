@@ -212,3 +212,17 @@ def test_every_option_gives_sacrebleus_score(name, options):
     assert scores[name][0] == pytest.approx(
         ORACLES[name](**options).corpus_score(outputs, [first, second]).score, abs=1e-9
     )
+
+
+@pytest.mark.parametrize("name", ["sentence_bleu", "sentence_chrf"])
+def test_sentence_scores_are_sacrebleus(name, public_data):
+    table = gk.read_examples(public_data / "scitldr.jsonl")[:60]
+    texts = [*table["title"][:-2], "", "learning"]
+    expected = [getattr(sacrebleu, name)(*pair).score for pair in zip(texts, table["references"], strict=True)]
+    assert gk.score(texts, table, name)[name].tolist() == expected and len(set(expected)) > 50
+
+
+def test_sacrebleus_options_reach_it():
+    metric = gk.Metric("sentence_bleu", options={"tokenize": "zh"})
+    expected = sacrebleu.sentence_bleu("今天天气好", ["今天天气很好"], tokenize="zh").score
+    assert gk.score(["今天天气好"], ["今天天气很好"], metric).iloc[0, 0] == expected > 0

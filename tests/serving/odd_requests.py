@@ -42,7 +42,9 @@ HUGE = [
 def odd(count):
     rng = random.Random(0)
     for _ in range(count):
-        parameters = {name: rng.choice(VALUES) for name in rng.sample(NAMES, rng.randint(1, 4))}
+        names = sorted(endpoint.facts["rules"]) if rng.random() < 0.7 else NAMES  # any other is refused at once
+        values = VALUES if rng.random() < 0.7 else [0, 1, 2, 0.5]  # which more parameters take
+        parameters = {name: rng.choice(values) for name in rng.sample(names, rng.choice([1, 1, 1, 2, 2, 4]))}
         parameters |= rng.choice([{}, {}, {"do_sample": True}, {"num_beams": 2}])
         yield {"inputs": rng.choice(INPUTS if rng.random() < 0.85 else ODD_INPUTS), "parameters": parameters}
 

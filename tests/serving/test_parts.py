@@ -74,7 +74,7 @@ PARAMETERS = {
     "stop": [["a", "e"], "C", [], [1]],
     "presence_penalty": [0, 1],
     "candidates": [1, 2],
-    "select": ["vote", "vote_number"],
+    "select": ["vote", "vote_number", "best", [1]],
     "thinking_budget": [0],
     "suppress_tokens": [[30], []],
     "return_full_text": [True, False, "false"],

@@ -33,18 +33,18 @@ def odd_requests(model, *arguments, python_path=""):
     return json.loads(done.stdout.splitlines()[-1])
 
 
-@pytest.mark.parametrize(("kind", "count"), [("llama", 1500), ("bart", 600)])
+@pytest.mark.parametrize(("kind", "count"), [("llama", 3000), ("bart", 1000)])
 def test_odd_requests_get_a_reply_or_a_named_error_and_change_nothing(kind, count, tmp_path):
     profile = Profile(defaults={"max_new_tokens": 3}, clamps={"max_new_tokens": (1, 4)})
     counts = odd_requests(gk.load(tiny.save(tmp_path / "m", kind), profile, device="cpu"), str(count))
-    assert counts["replies"] > count / 8 and counts["errors"] > count / 5
+    assert counts["replies"] > count / 5 and counts["errors"] > count / 5
 
 
 @pytest.mark.hub
 def test_odd_requests_under_the_endpoints_transformers(llama, pinned_transformers):
     profile = Profile(defaults={"max_new_tokens": 3}, clamps={"max_new_tokens": (1, 4)})
-    counts = odd_requests(gk.load(llama, profile, device="cpu"), "800", python_path=pinned_transformers)
-    assert counts["transformers"] == "4.51.3" and counts["replies"] > 100
+    counts = odd_requests(gk.load(llama, profile, device="cpu"), "2000", python_path=pinned_transformers)
+    assert counts["transformers"] == "4.51.3" and counts["replies"] > 400
 
 
 def test_requests_past_a_limit_are_refused_before_the_model_runs(model):

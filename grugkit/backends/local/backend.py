@@ -68,7 +68,7 @@ class LocalBackend(Backend):
         self._handlers: dict[str, FullHandler] = {}  # for each prompt that a setting has named
         self._jobs: weakref.WeakKeyDictionary[Task, Job] = weakref.WeakKeyDictionary()
         self._last_input: Any = None
-        self._last_prompts: dict[Any, Prompt] = {}  # of that input, by the handler and the number of new tokens
+        self._last_prompts: dict[Any, Prompt] = {}  # of that input, by the handler and, if shortened, the room
 
     @property
     def model(self) -> Any:
@@ -125,10 +125,12 @@ class LocalBackend(Backend):
         if self._last_input != given:  # an input comes once for each setting, in a row
             self._last_input = copy.deepcopy(given)
             self._last_prompts = {}
-        key = (handler, task.setting.get("max_new_tokens"))
-        if key not in self._last_prompts:
-            self._last_prompts[key] = handler.prompt(given, task.setting)
-        return handler.job(self._last_prompts[key], space.decoding_of(task.setting), task.seed)
+        room = handler.room(task.setting)
+        prompt = self._last_prompts.get((handler, None))
+        if not prompt or len(prompt.ids) > room:
+            prompt = self._last_prompts.get((handler, room)) or handler.prompt(given, task.setting)
+            self._last_prompts[handler, room if prompt.shortened else None] = prompt
+        return handler.job(prompt, space.decoding_of(task.setting), task.seed)
 
     # For a sweep
 

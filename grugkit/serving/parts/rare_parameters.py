@@ -17,7 +17,7 @@ class RareParameters(EndpointHandler):
     serves = {"a rare parameter"}
 
     def checked(self, name: str, value: Any) -> Any:
-        if self.facts["rules"][name] != ["data"]:
+        if name not in self.facts["rare"] or self.facts["rules"][name] != ["data"]:
             return super().checked(name, value)
         value = as_data(name, value)
         if name in TOKEN_RULES:

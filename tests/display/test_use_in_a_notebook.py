@@ -7,7 +7,7 @@ import warnings
 import pandas as pd
 import pytest
 import tiny
-from test_display import Page
+from test_tables_and_figures import Page
 
 import grugkit as gk
 from grugkit.backends.local.backend import LocalBackend
@@ -175,7 +175,7 @@ def test_slips_of_the_hand_work_or_give_the_remedy(model, echo, monkeypatch):
 
 def test_a_file_with_its_own_headers_and_too_few_rows(model, echo, capsys):
     rows = [{"body": f"text {n}", "headline": "a"} for n in range(20)]
-    with pytest.raises(ValueError, match="input= with one of: body, headline.* with reference="):
+    with pytest.raises(ValueError, match="pass reference= .* input= with one of: body, headline"):
         gk.read_examples(rows)
     with pytest.raises(ValueError, match="other columns are: body, headline"):
         sweep(model, gk.read_examples(rows, input="body"), metric="rougeL")

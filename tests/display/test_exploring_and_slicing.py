@@ -1,17 +1,13 @@
 """Exploring one input, slices, and what the figures of effects and of the verdict draw."""
 
-import subprocess
-import sys
-
 import numpy as np
 import pandas as pd
 import pytest
 import tiny
 from scipy import stats
-from test_display import Page
+from test_tables_and_figures import Page
 
 import grugkit as gk
-from grugkit import standins
 from grugkit.backends.local.backend import LocalBackend
 from grugkit.display.diffs import marked
 from grugkit.display.exploration import Exploration
@@ -159,20 +155,3 @@ def test_figures_of_a_search_claim_no_pairs(model, examples):
     results = gk.sweep(model, examples[:4], space, metric=tiny.letters, trials=12, holdout=0, **QUIET)
     assert [len(axes.collections[0].get_offsets()) for axes in results.plot("effects").axes] == [12, 13]
     assert "other parameters vary too" in results.plot("heatmap").get_suptitle()
-
-
-def test_a_stand_ins_verdict_never_says_to_deploy(llama, examples, echo, monkeypatch, capsys):
-    monkeypatch.setitem(standins.STAND_INS, "grug", standins.StandIn(10**6, str(llama), 8, {"loader": None}))
-    model = standins.load_or_stand_in("grug")
-    for count, outcome in [(48, "better"), (12, "unclear")]:
-        gk.sweep(model, examples[:count], {"max_new_tokens": [9]}, metric=lambda _, row: row["new_tokens"])
-        verdict = gk.Results.open().verdict
-        assert verdict.outcome == outcome and "stand-in only" in str(verdict) and "xport" not in str(verdict)
-    gk.Results.open().export("out")
-    assert "It serves the stand-in, so do not deploy it." in capsys.readouterr().err
-
-
-def test_the_stand_ins_warning_is_text_in_terminal_ipython():
-    code = "from grugkit import standins; standins._announce('Small.')"
-    done = subprocess.run([sys.executable, "-m", "IPython", "--quick", "-c", code], capture_output=True, text=True)
-    assert "STAND-IN MODEL. Small." in done.stderr and "HTML" not in done.stdout

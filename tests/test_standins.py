@@ -1,0 +1,24 @@
+"""A stand-in says what it is."""
+
+import subprocess
+import sys
+
+import grugkit as gk
+from grugkit import standins
+
+
+def test_a_stand_ins_verdict_never_says_to_deploy(llama, examples, echo, monkeypatch, capsys):
+    monkeypatch.setitem(standins.STAND_INS, "grug", standins.StandIn(10**6, str(llama), 8, {"loader": None}))
+    model = standins.load_or_stand_in("grug")
+    for count, outcome in [(48, "better"), (12, "unclear")]:
+        gk.sweep(model, examples[:count], {"max_new_tokens": [9]}, metric=lambda _, row: row["new_tokens"])
+        verdict = gk.Results.open().verdict
+        assert verdict.outcome == outcome and "stand-in only" in str(verdict) and "xport" not in str(verdict)
+    gk.Results.open().export("out")
+    assert "It serves the stand-in, so do not deploy it." in capsys.readouterr().err
+
+
+def test_the_stand_ins_warning_is_text_in_terminal_ipython():
+    code = "from grugkit import standins; standins._announce('Small.')"
+    done = subprocess.run([sys.executable, "-m", "IPython", "--quick", "-c", code], capture_output=True, text=True)
+    assert "STAND-IN MODEL. Small." in done.stderr and "HTML" not in done.stdout
