@@ -39,6 +39,7 @@ class Results:
         self._run = run
         self._store = store
         self._evaluator = evaluator  # None if the run was reopened without its model
+        self._metrics: Any = evaluator and evaluator.scorer.metrics  # as `rescore` takes them, if they are known
         self._browsers: weakref.WeakSet[Browser] = weakref.WeakSet()
 
     @property
@@ -126,17 +127,22 @@ class Results:
         if self._evaluator is None and number is not None and not run.rows_of(run.verdict_split, number).empty:
             rescoring.count_stored_try(run, self._store, number)
             save(run, self._store)
+        elif self._evaluator is None and number == run.best:
+            raise RuntimeError(f"the winner has not run on the held-out examples. {run_verdict.CONFIRM}")
         else:
             confirm(run, self._live("confirming another setting"), setting)
 
-    def rescore(self, metric: Any, model: "Model | None" = None) -> "Results":
+    def rescore(self, metric: Any = None, model: "Model | None" = None) -> "Results":
         """New results from the same generations under other metrics, which are given as to `gk.sweep`.
 
             by_bleu = gk.Results.open().rescore("corpus_bleu")
 
         If another setting now wins, it has yet to run on the held-out examples. That takes the run's model: the one
-        that it was swept with if that is still open, or else `model`. Without one, the verdict is "unclear".
+        that it was swept with if that is still open, or else `model`. Without one, the verdict is "unclear" until
+        you call `rescore(model=model)`, where `metric=None` stands for the run's own metrics.
         """
+        if metric is None:
+            metric = self._metrics
         backend = None
         if model is not None:
             if not hasattr(model, "backend"):
@@ -146,7 +152,12 @@ class Results:
             backend = self._evaluator.backend
         progress = self._evaluator.progress if self._evaluator else True
         run, evaluator = rescoring.rescore(self._run, metric, self._store, backend, progress)
-        return Results(run, self._store, evaluator)
+        results = Results(run, self._store, evaluator)
+        results._metrics = metric
+        if run.number == self.number:  # it completes this run
+            self._run = run
+            self._evaluator = evaluator
+        return results
 
     def against(self, other: "Results", margin: float = 0.0) -> Verdict:
         """This run's best setting against the other's, paired on the examples that both held out.
@@ -171,31 +182,39 @@ class Results:
         return live.latency(self._run, self._backend("measuring latency"), settings, requests)
 
     def compare(
-        self, setting: SettingLike | None = None, n: int | None = None, *, columns: str | Sequence[str] = ()
+        self,
+        setting: SettingLike | None = None,
+        n: int | None = None,
+        *,
+        columns: str | Sequence[str] = (),
+        metric: str | None = None,
     ) -> pd.DataFrame:
         """Tuning outputs of the baseline and the winner (or `setting`) side by side, biggest gains and losses first.
 
-        `n` limits the rows, of which half are gains and half losses. `columns` adds columns of your examples.
+        `n` limits the rows, of which half are gains and half losses. `columns` adds columns of your examples. The
+        scores are the first metric's, unless you name another.
         """
         name = "winner" if setting is None else "chosen"
         if isinstance(columns, str):
             columns = [columns]
-        return side_by_side.side_by_side(self._run, self._number(setting), name, n, columns)
+        return side_by_side.side_by_side(self._run, self._number(setting), self._run.metric(metric), name, n, columns)
 
-    def browse(self, setting: SettingLike | None = None) -> "Browser":
+    def browse(self, setting: SettingLike | None = None, *, metric: str | None = None) -> "Browser":
         """A notebook widget for reading two settings' outputs: at first the baseline's and the winner's."""
         from .display.browser import Browser
 
         number = self._number(setting)
         if setting is None and number == BASELINE and len(self._run.table) > 1:
             number = int(self._run.table["setting"].iloc[1])  # the runner-up
-        browser = Browser(self._run, BASELINE, number)
+        browser = Browser(self._run, BASELINE, number, self._run.metric(metric))
         self._browsers.add(browser)
         return browser
 
-    def slices(self, by: str, *, setting: SettingLike | None = None, side: str | None = None) -> pd.DataFrame:
+    def slices(
+        self, by: str, *, setting: SettingLike | None = None, side: str | None = None, metric: str | None = None
+    ) -> pd.DataFrame:
         """The winner's gain for each value of a column, or by "input_length". Held-out, unless `side="tuning"`."""
-        return side_by_side.slices(self._run, by, self._number(setting), side, self._run.metrics[0])
+        return side_by_side.slices(self._run, by, self._number(setting), side, self._run.metric(metric))
 
     def plot(
         self,

@@ -15,6 +15,7 @@ from .examples.reading import read_examples
 from .examples.splits import TUNING
 from .examples.table import NOTES
 from .metrics import misfits
+from .metrics.choices import with_letters
 from .model import Model
 from .results import Results
 from .space import MAX_SETTINGS, Space
@@ -112,6 +113,7 @@ def sweep(
     metrics = [each.for_run(opened_store, progress) for each in metrics]
     evaluator = Evaluator(backend, opened_store, metrics, seed, samples, progress)
     settings = [with_shots(setting, shots) for setting in plan.widest.settings]
+    settings = [with_letters(each, planning.first_index(metrics), model.profile.shots) for each in settings]
     shortened = evaluator.validate(examples, settings)
 
     with backend.opened():

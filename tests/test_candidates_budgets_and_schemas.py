@@ -262,3 +262,34 @@ def test_a_real_model_writes_valid_ratings(public_data):
     assert len(finished) > 4
     for text in finished:
         jsonschema.validate(json.loads(text), RATING)
+
+
+@pytest.mark.parametrize(
+    ("rule", "answers", "number"),
+    [
+        ("vote", ["", "spam", "ham"], 1),
+        ("vote", [" ", "\n", "spam"], 2),
+        ("vote", ["...", ".", "ham", None], 2),
+        ("vote_number", ["", "many", None], 1),
+        ("vote_number", ["", "", "0"], 2),
+        ("consensus", [None, "", "?!"], 2),
+    ],
+)
+def test_a_blank_has_no_vote(rule, answers, number):
+    assert SELECTORS[rule](answers).number == number
+
+
+@pytest.mark.parametrize(
+    ("space", "message"),
+    [
+        ({"candidates": [4], "num_beams": [1, 2]}, "candidates is inactive.*needs sampling"),
+        ({"candidates": [4]}, "candidates is inactive"),
+        ({"top_p": [0.5]}, "top_p is inactive"),
+        ({"length_penalty": [2]}, "needs num_beams above 1"),
+        ({"select": ["vote"], "temperature": [1]}, "candidates above 1"),
+        ({"min_new_tokens": [30]}, "never end early"),
+    ],
+)
+def test_explore_says_which_values_it_cannot_try(model, space, message):
+    with pytest.warns(UserWarning, match=message):
+        model.explore("Hi", space)

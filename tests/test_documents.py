@@ -102,6 +102,8 @@ def test_in_jupyterlab_the_quickstart_takes_other_headers_and_any_cell_runs_agai
             expect(prompts.nth(index)).to_have_text(f"[{count}]:")
         assert "Traceback" not in page.locator(".jp-Notebook").inner_text()
         expect(page.locator(".jp-Notebook")).to_contain_text("too few for a verdict")
+    assert "Results.open" in cells[-1].source
+    exec(cells[-1].source, {})  # as after a restart
 
 
 @pytest.mark.hub

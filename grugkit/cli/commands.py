@@ -90,7 +90,9 @@ def sweep(args: argparse.Namespace) -> int:
 def rescore(args: argparse.Namespace) -> int:
     from .metrics import parse_metrics
 
-    metrics = parse_metrics(args.metric)
+    if not (args.metric or args.model):
+        raise ValueError("rescore needs --metric, to rank by another, or --model, to judge the run's winner")
+    metrics = parse_metrics(args.metric) if args.metric else None
     old = _open(args.run, args.store)
     if args.out:
         _claim(Path(args.out), args.overwrite)

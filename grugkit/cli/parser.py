@@ -99,7 +99,7 @@ def build_parser() -> argparse.ArgumentParser:
         "rescore", "Rank a finished sweep's generations by other metrics, with no need of its model."
     ).add_argument
     add("run", metavar="RUN", help="a sweep's --out folder or a store, for its latest run; or a run's number or name")
-    add("--metric", action="append", required=True, help=METRIC_HELP)
+    add("--metric", action="append", help=f"{METRIC_HELP}; by default the run's own")
     add("--store", help="in which to look up a number or a name (default: .grugkit/store.sqlite)")
     add("--model", help="the run's model, folder or URL, to confirm a new winner on the held-out examples")
     add("--device", help="cpu, cuda, cuda:N or mps (default: the best present)")

@@ -8,7 +8,7 @@ from tqdm import tqdm
 from .messages import stream
 
 ProgressCallback = Callable[[float], None]  # is called from time to time with the share of some work that is done
-LAYOUT = "{desc}: {percentage:3.0f}%|{bar:10}| {done:,}/{total:,} in {elapsed}, {remaining} left{postfix}"
+LAYOUT = "{desc}: {percentage:3.0f}%|{bar:10}| {finished:,}/{total:,} finished in {elapsed}, {remaining} left{postfix}"
 
 
 def no_progress(share: float) -> None:
@@ -16,7 +16,7 @@ def no_progress(share: float) -> None:
 
 
 class Bar(tqdm):
-    """Its position counts work in generations, so two that are half done count as one."""
+    """Its share counts work, so two generations that are half done count as one. Its number is of finished ones."""
 
     finished = 0
 
@@ -26,8 +26,7 @@ class Bar(tqdm):
 
     @property
     def format_dict(self) -> dict[str, Any]:
-        done = max(int(self.n + 1e-6), self.finished)
-        return {**super().format_dict, "n": max(self.n, done), "done": done}
+        return {**super().format_dict, "n": max(self.n, self.finished), "finished": self.finished}
 
     def skip(self, count: int) -> None:
         """Stored generations took no time, and must not shorten the time left."""

@@ -24,11 +24,14 @@ from .kernels import Kernels
 from .probe import WAYS, ProbeResult, Trial, try_runners
 from .sampler import less_working_memory
 from .sampling_params import SamplingParams, StopTest
-from .scheduler import Scheduler
+from .scheduler import AtRisk, Scheduler
 from .searches import Finished
 from .tree import NO_TOKEN
 
 MAX_ROWS = {"cuda": 4096, "mps": 512, "cpu": 768}  # more would only take memory
+SECONDS_AT_RISK = 30  # of unfinished work, on a slow device of its kind
+FLOPS = {"cuda": 100e12, "mps": 3e12, "cpu": 50e9}  # a CPU's for each thread
+EFFICIENT_ROWS = {"cuda": 512, "mps": 64, "cpu": 48}
 MIN_STEPS_TO_PACK = 16  # reordering the weights for oneDNN pays off after this many steps
 
 
@@ -123,6 +126,14 @@ class Engine:
         except (ValueError, TypeError, IndexError, AttributeError, KeyError) as error:
             raise ValueError(f"generate refuses {rare}: {error}") from error
 
+    def _at_risk(self) -> AtRisk:
+        """From the model's size and not from a clock, so that a sweep has the same batches each time."""
+        flops = for_device(FLOPS, self._device)
+        if self._device.type == "cpu":
+            flops *= torch.get_num_threads()
+        positions = SECONDS_AT_RISK * flops / (2 * self.model.num_parameters())
+        return AtRisk(positions, for_device(EFFICIENT_ROWS, self._device))
+
     def _run_trees(self, jobs: Sequence[Job], probed: ProbeResult, on_progress: ProgressCallback) -> Iterator[Finished]:
         """Run a `Batch`, and a smaller one each time that memory runs out."""
         stop_tests = _stop_tests(jobs, self.tokenizer)
@@ -133,7 +144,8 @@ class Engine:
         runner = probed.runner(self.model, probed.layout, kernels, prompts)
         memory = probed.memory()
         memory[runner.device] = less_working_memory(memory[runner.device], params, runner.device)
-        scheduler = Scheduler(prompts, params, list(memory.values()), self.max_rows, runner.capabilities)
+        devices = list(memory.values())
+        scheduler = Scheduler(prompts, params, devices, self.max_rows, runner.capabilities, self._at_risk())
         first_constraints = map(FullHandler(self.model, self.tokenizer, {}, {}).first_constraint, jobs)
         constraints = {index: constraint for index, constraint in enumerate(first_constraints) if constraint}
         positions_before = self.work.positions

@@ -29,6 +29,13 @@ class Limits(NamedTuple):
     slots: int
 
 
+class AtRisk(NamedTuple):
+    """Unfinished work is lost at an interrupt, so the batch is no wider than this needs."""
+
+    positions: float  # that the running prompts and their outputs may come to
+    rows: int  # a batch may always have so many, since a narrower one would waste the device
+
+
 class Capabilities(NamedTuple):
     """What a model runner can do."""
 
@@ -45,6 +52,7 @@ class Scheduler:
         devices: Sequence[Memory],
         max_rows: int,
         capabilities: Capabilities,
+        at_risk: AtRisk,
     ) -> None:
         """`prompts` has an entry for each job."""
         self.params = params
@@ -60,6 +68,9 @@ class Scheduler:
             self._rows_per_slot = np.ones_like(params.num_beams)
         self.waiting = deque(Tree(prompt, np.array(jobs_by_prompt[prompt])) for prompt in order)
         self._paused = False  # after a preemption, until a job finishes
+
+        positions = sum(len(tree.prompt) for tree in self.waiting) + params.num_beams @ params.max_new_tokens
+        self._wide_enough = max(at_risk.rows, at_risk.positions / positions * params.num_beams.sum())
 
         # A smaller limit is pushed each time that memory runs out, and popped when enough jobs have finished.
         self._limits = [self._full_limits(devices, max_rows)]
@@ -113,6 +124,8 @@ class Scheduler:
         while self.waiting and self._can_batch([*forest.trees, *admitted], self.waiting[0]):
             tree = self.waiting[0]
             needs = self._forecast_tree(tree)
+            if used[0] and used[0] * self._likely_share(tree) > self._wide_enough:
+                break
             fitting = int((used + needs <= limits).all(axis=1).sum())
             # A tree that is too wide even alone is admitted in parts, each of at least half the batch.
             too_wide = (needs[-1] > limits).any()
@@ -161,6 +174,12 @@ class Scheduler:
         if not self._warm_sequence_steps:
             return 1
         return min(ROW_MARGIN * self._warm_row_steps / self._warm_sequence_steps, 1)
+
+    def _likely_share(self, tree: Tree) -> float:
+        """Of the forecast rows. Until sharing has been seen they allow for none, which is seldom so in a wide tree."""
+        if self._warm_sequence_steps:
+            return 1 / ROW_MARGIN
+        return max(float(self.params.num_beams[tree.jobs].sum()) ** -0.25, 0.35)
 
     def _can_batch(self, admitted: list[Tree], tree: Tree) -> bool:
         """Where rows share no slots they are padded, so their prompts must have similar lengths."""

@@ -2,6 +2,7 @@
 
 import functools
 import uuid
+from collections import Counter
 from typing import Any
 
 import ipywidgets as widgets
@@ -10,10 +11,10 @@ from IPython.display import display
 
 from ..common import markup
 from ..common.messages import count, with_remarks
-from ..evidence import side_by_side
+from ..evidence import side_by_side, slicing
 from ..evidence.run import BASELINE, Run
 from ..evidence.scores import MetricSpec
-from ..examples.cells import transcript
+from ..examples.cells import is_blank, transcript
 from ..examples.splits import SPLIT_NAMES, TUNING
 from .diffs import marked
 
@@ -25,7 +26,7 @@ MOST_SUGGESTED = 50
 class Browser(widgets.VBox):
     """Only the example on show is rendered, so its speed does not depend on how many there are."""
 
-    def __init__(self, run: Run, first: int, second: int) -> None:
+    def __init__(self, run: Run, first: int, second: int, metric: MetricSpec) -> None:
         self._run = run
         self._css_class = f"grugkit-{uuid.uuid4().hex[:12]}"
         self._paired = functools.lru_cache(maxsize=8)(functools.partial(side_by_side.by_example, run))
@@ -38,6 +39,8 @@ class Browser(widgets.VBox):
         self.second = widgets.Dropdown(description="B", options=settings, value=second, layout=wide)
         self.order = widgets.Dropdown(description="Order", options=list(ORDERS), layout=narrow)
         self.ending = widgets.Dropdown(description="Ending", options=ENDINGS, layout=narrow)
+        metrics = [(each.for_one_example.name, each.name) for each in run.metrics]
+        self.metric = widgets.Dropdown(description="Metric", options=metrics, value=metric.name, layout=narrow)
         self.side = widgets.Dropdown(description="Side", options=splits, layout=narrow)
         self.column = widgets.Dropdown(description="Column", options=columns, layout=narrow)
         self.wanted = widgets.Combobox(description="Holds", placeholder="any text", layout=narrow)
@@ -48,7 +51,7 @@ class Browser(widgets.VBox):
         rows = [
             [self.first],
             [self.second],
-            [self.order, self.ending],
+            [self.order, self.metric, self.ending] if len(metrics) > 1 else [self.order, self.ending],
             [self.column, self.wanted],
             [self.side, self.place, self.previous, self.next],
         ]
@@ -56,7 +59,7 @@ class Browser(widgets.VBox):
         hide_static = widgets.HTML(f"<style>.{self._css_class} {{display: none}}</style>", layout={"display": "none"})
         super().__init__([*boxes, self.view, hide_static])
 
-        for control in (self.first, self.second, self.order, self.ending, self.side, self.wanted):
+        for control in (self.first, self.second, self.order, self.metric, self.ending, self.side, self.wanted):
             control.observe(self._select, "value")
         self.column.observe(self._choose_column, "value")
         self.place.observe(self._show, "value")
@@ -88,28 +91,23 @@ class Browser(widgets.VBox):
             roles.append("baseline")
         return with_remarks(self._run.label(number), roles)
 
-    def _texts(self, examples: Any) -> pd.Series:
-        text = transcript if self.column.value == "input" else str
-        return pd.Series([text(example.columns[self.column.value]) for example in examples], dtype=object)
+    def _texts(self, examples: Any) -> list[str]:
+        text = transcript if self.column.value == "input" else slicing.as_text
+        return [text(example.columns[self.column.value]) for example in examples]
 
     def _choose_column(self, _: Any) -> None:
-        values = self._texts(self._run.examples).value_counts()
-        self.wanted.options = list(values.index) if len(values) <= MOST_SUGGESTED else []
+        values = [text for text, _ in Counter(self._texts(self._run.examples)).most_common()]
+        self.wanted.options = values if len(values) <= MOST_SUGGESTED else []
         self._select()
 
     def _select(self, _: Any = None) -> None:
         if None in (self.first.value, self.second.value):  # their options are being replaced
             return
-        rows = self._paired(self.first.value, self.second.value, self.side.value)
+        rows = self._paired(self.first.value, self.second.value, self.side.value, self.metric.value)
         self._ran = len(rows)
-        wanted = self.wanted.value.casefold()
-        if wanted:
-            texts = self._texts(rows["example"]).map(str.casefold)
-            values = self._texts(self._run.examples).map(str.casefold)
-            if (values == wanted).any():  # a whole value stands for itself, and any other text is searched for
-                rows = rows.loc[[wanted == text for text in texts]]
-            else:
-                rows = rows.loc[[wanted in text for text in texts]]
+        if self.wanted.value:
+            texts = self._texts(rows["example"])
+            rows = rows.loc[slicing.holding(self.wanted.value, texts, self._texts(self._run.examples))]
         if self.ending.value != "any":
             cut = (rows["cut_off_0"] > 0) | (rows["cut_off_1"] > 0)
             rows = rows[cut == (self.ending.value == "either cut off")]
@@ -138,7 +136,7 @@ class Browser(widgets.VBox):
         example = row["example"].columns
         lines = [("input", transcript(example["input"]))]
         for name in side_by_side.own_columns(self._run):
-            if example[name] not in (None, example["input"]):  # not the column that the input came from
+            if not is_blank(example[name]) and example[name] != example["input"]:  # the input may come from it
                 lines.append((name, example[name]))
         lines += [("reference", text) for text in example["references"]]
         outputs = [markup.mark_line_breaks(row[f"output_{index}"], markup.LONG_RUN) for index in (0, 1)]
@@ -152,7 +150,8 @@ class Browser(widgets.VBox):
             f'style="white-space:pre-wrap;overflow-wrap:anywhere;max-height:20em;overflow-y:auto">{markup.escape(text)}</div>'
             for name, text in lines
         )
-        heading = markup.paragraph(f"Id {example['id']}. {_comparison(row, self._run.metrics[0])}", lead)
+        metric = self._run.metric(self.metric.value).for_one_example
+        heading = markup.paragraph(f"Id {example['id']}. {_comparison(row, metric)}", lead)
         style = "display:grid;grid-template-columns:10em 1fr;gap:0.5em 1em;max-width:60em;margin-bottom:1em"
         return (
             f'<div class="{markup.NO_MATH}" style="line-height:1.5">{heading}<div style="{style}">{cells}</div></div>'
@@ -160,7 +159,7 @@ class Browser(widgets.VBox):
 
     def _repr_html_(self) -> str:
         """For where no kernel runs: the largest gain and the largest loss."""
-        rows = self._paired(self.first.value, self.second.value, TUNING)
+        rows = self._paired(self.first.value, self.second.value, TUNING, self.metric.value)
         leads = {}  # by the row's index, so that one example is shown only once
         if len(rows):
             leads[rows["gain"].idxmax()] = "B's best."
@@ -199,6 +198,7 @@ def _caption(row: pd.Series, index: int) -> str:
     if f"answer_{index}" in row:
         answer = row[f"answer_{index}"]
         lines.insert(1, "no answer found" if pd.isna(answer) else f"read as {answer}")
+    lines += [f"{name} {score:.3f}" for name, score in row[f"others_{index}"].items()]
     if samples > 1:
         lines.append(f"means of {samples} samples; a typical one is shown")
     return "\n".join(lines)

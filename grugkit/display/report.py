@@ -36,12 +36,20 @@ def write(run: Run, verdict: Verdict, path: Path, examples: int) -> Path:
         image = base64.b64encode(plots.draw(run, kind).png()).decode()
         parts.append(f'<img alt="{kind} figure" src="data:image/png;base64,{image}">')
     if examples and run.best != BASELINE:
-        parts.append("<h2>The biggest gains and losses on the tuning examples</h2>")
-        parts.append(markup.table(side_by_side(run, run.best, most=examples)))
+        metric = html.escape(run.metrics[0].for_one_example.label)
+        parts.append(f"<h2>The biggest gains and losses in {metric} on the tuning examples</h2>")
+        parts.append(markup.table(_outputs(run, examples)))
     parts += ["<h2>How it was run</h2>", markup.table(_facts(run)), "</html>"]
     with replacing(path) as draft:
         draft.write_text("\n".join(parts), encoding="utf-8", errors="replace")
     return path
+
+
+def _outputs(run: Run, most: int) -> pd.DataFrame:
+    table = side_by_side(run, run.best, run.metrics[0], most=most)
+    for name in ("baseline", "winner"):
+        table.loc[table.pop(f"{name}_cut_off"), name] += " [cut off]"
+    return table
 
 
 def _figure_kinds(run: Run) -> list[str]:

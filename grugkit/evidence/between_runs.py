@@ -34,6 +34,9 @@ def against(run: Run, other: Run, rescore: Rescore | None, margin: float) -> Ver
     """One run's best setting against the other's, on the examples that both held out."""
     name = run.options.name or "this run"
     other_name = other.options.name or "the other run"
+    if name == other_name:
+        name = "this run"
+        other_name = "the other run"
     entries = [Entry(name, name, run, [run.best]), Entry(other_name, other_name, other, [other.best])]
     pair = merge(entries, rescore, same_split=False)
     if run.options.holdout and other.options.holdout:
@@ -53,7 +56,8 @@ def against(run: Run, other: Run, rescore: Rescore | None, margin: float) -> Ver
     if margin:
         advice = f"ship {name}" if verdict.no_worse else f"stay with {other_name}"
         explanation = f"{advice}. {explanation[0].upper()}{explanation[1:]}"
-    return verdict.explained(explanation, run_verdict.on_batches(pair, [0, 1]), *_on_servers(entries))
+    left_out = _on_what_is_left_out(entries, same_split=bool(design.examples))
+    return verdict.explained(explanation, left_out, run_verdict.on_batches(pair, [0, 1]), *_on_servers(entries))
 
 
 def gate(old: Run, new: Run, margin: float) -> Verdict:
@@ -73,7 +77,7 @@ def gate(old: Run, new: Run, margin: float) -> Verdict:
         design = Design("held-out" if unbiased else None, margin=margin)
     parties = Parties(new_title, old_title, pair.unit_name, if_keep="Stay with the old run.")
     verdict = _judge_pair(pair, 1, 0, unbiased or shared, parties, design)
-    sentences = [verdict.explanation, *_on_servers(entries)]
+    sentences = [verdict.explanation, _on_what_is_left_out(entries, same_split=False), *_on_servers(entries)]
     if verdict.no_worse:
         return verdict.explained(*sentences)
 
@@ -102,7 +106,8 @@ def compare(runs: Mapping[str, Run], rescore: Rescore | None) -> tuple[Run, list
         if entries[0].run.examples_in(split) and not merged.examples_in(split):
             raise ValueError("the runs " + NOTHING_SHARED.format(split_name))
     origins = [(entry.name, number) for entry in entries for number in entry.numbers]
-    remarks = {name: " ".join(_on_servers(entries, compared={name, entries[0].name})) for name in runs}
+    left_out = _on_what_is_left_out(entries, same_split=True)
+    remarks = {name: " ".join([left_out, *_on_servers(entries, {name, entries[0].name})]).strip() for name in runs}
     merged.remarks = {str(number): remarks[name] for number, (name, _) in enumerate(origins)}
     return merged, origins
 
@@ -193,6 +198,27 @@ def _partners(entry: Entry, entries: Sequence[Entry], same_split: bool, check_re
     if same_split:
         pairs = [(ours, theirs) for ours, theirs in pairs if ours.split == theirs.split]
     return {ours.id: theirs for ours, theirs in pairs if theirs.id in scorable}
+
+
+def _on_what_is_left_out(entries: Sequence[Entry], same_split: bool) -> str:
+    def shared(same_split: bool) -> int:
+        ids = [set(_partners(entry, entries, same_split, check_references=False)) for entry in entries]
+        return len(set.intersection(*ids))
+
+    most = max(len(entry.run.examples) for entry in entries)
+    in_all = shared(same_split=False)
+    kept = shared(same_split)
+    reasons = []
+    if in_all < most:
+        reasons.append(f"{most - in_all:,} that a run lacks or shows as shots")
+    if kept < in_all:
+        reasons.append(
+            f"{in_all - kept:,} that one run tuned on and another held out, which would count if all were swept with "
+            "the same holdout= and group="
+        )
+    if not reasons:
+        return ""
+    return f"This leaves out {most - kept:,} of {count(most, 'example')}: {', and '.join(reasons)}."
 
 
 def _on_servers(entries: Sequence[Entry], compared: Collection[str] | None = None) -> list[str]:

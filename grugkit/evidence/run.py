@@ -17,6 +17,7 @@ from ..examples.few_shot import with_shots
 from ..examples.sameness import Example, not_shown
 from ..examples.splits import HOLDOUT, TUNING
 from ..formats import upgraded
+from ..metrics.choices import with_letters
 from ..metrics.corpus import statistics_column
 from ..profiles.resolver import Resolver
 from ..serving.core import Setting
@@ -35,6 +36,7 @@ SHARES = ("cut_off", "think_cut_off")  # the columns that hold a share of the ou
 STORED_AS = {  # the fields that a record holds as they are, and their keys there
     **{name: name for name in ("settings", "versions", "notes", "metric_notes", "judge_notes", "work", "names")},
     **{name: name for name in ("searched", "remarks", "model_fingerprint", "tries_under_other_metrics")},
+    **{name: name for name in ("first_index", "metric_switched")},
     "few_shot": "worked",
     "method_switched": "switched",
 }
@@ -82,7 +84,9 @@ class Run:
     replays: dict[int, list[bool]] = field(default_factory=dict)  # for those judged in 16-bit batches: which agreed
     names: Names = field(default_factory=dict)  # of prompts and schemas
     few_shot: list[dict[str, Any]] = field(default_factory=list)  # `shots=n` stands for the first n of these
+    first_index: int | None = None  # if references are indices into options, which shots then show as letters
     method_switched: bool = False  # whether these examples have given a verdict by the other method
+    metric_switched: bool = False  # whether they have judged one of its candidates by another metric
     server_results: dict[int, ServerResult] = field(default_factory=dict)  # by setting
     searched: list[str] = field(default_factory=list)  # the parameters that were given as ranges
     remarks: dict[str, str] = field(default_factory=dict)  # by setting: what else its verdict must say
@@ -236,7 +240,7 @@ class Run:
         return resolve(given, self.resolver)
 
     def with_shots(self, setting: Setting) -> Setting:
-        return with_shots(setting, self.few_shot)
+        return with_letters(with_shots(setting, self.few_shot), self.first_index, self.resolver.profile.shots)
 
     @property
     def origins(self) -> dict[str, str]:
@@ -303,6 +307,14 @@ class Run:
         return replace(self, rows=kept + self.server_results[number].rows)
 
     # Its scores
+
+    def metric(self, name: str | None) -> MetricSpec:
+        """The one with this name, or the first."""
+        for metric in self.metrics:
+            if name in (None, metric.name):
+                return metric
+        names = ", ".join(metric.name for metric in self.metrics)
+        raise ValueError(f"this sweep has no metric {name!r}, only {names}; results.rescore scores it by others")
 
     def example_means(self, rows: pd.DataFrame) -> pd.DataFrame:
         """The means over each example's samples, indexed by setting and id."""

@@ -1,9 +1,11 @@
 """A run's verdict: one of its settings against its baseline, with all that bears on it."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import replace
 
 from ..common.messages import count
+from ..examples.splits import SPLIT_NAMES
 from ..space import RUN
 from . import bounds
 from .paired_scores import paired_scores
@@ -11,7 +13,7 @@ from .run import BASELINE, Run
 from .verdict import Design, Parties, Verdict, explain, find_facts
 
 STAND_IN = "This holds for the stand-in only; sweep the real model before you change its handler."
-CONFIRM = "To confirm it, call rescore with model= (--model), which generates only those."
+CONFIRM = "To judge it, call results.rescore(model=model) or grugkit rescore --model, which generates only those."
 FEW_EXAMPLES = 'For the next sweep on so few examples, verdict="simultaneous" finds real gains more often.'
 
 
@@ -69,7 +71,7 @@ def _before_confirming(run: Run, number: int) -> Verdict:
     metric = run.metrics[0]
     no_winner = _why_none_meets_the_bounds(run) or run.why_all_tie()
     if no_winner:
-        return Verdict("keep", metric.name).explained(no_winner)
+        return Verdict("keep", metric.name, gain=math.nan).explained(no_winner)
     summary, baseline = run.summary_of(number), run.summary_of(BASELINE)
     sentences = [
         f"the winner ({run.label(number)}) scored {summary[metric.name]:.3f} {metric.label} against "
@@ -80,7 +82,7 @@ def _before_confirming(run: Run, number: int) -> Verdict:
     ]
     if _is_required(run, number):
         sentences.append(f"The baseline breaks {bounds.breaches(run.bounds, baseline)}.")
-    return Verdict("unclear", metric.name).explained(*sentences)
+    return Verdict("unclear", metric.name, gain=math.nan).explained(*sentences)
 
 
 def _design(run: Run, is_rerun: bool) -> Design:
@@ -184,6 +186,8 @@ def _on_the_method(run: Run, verdict: Verdict) -> list[str]:
             f"These {rows} have judged {count(verdict.tried_before, 'other candidate')} before, and each try raises "
             "the odds of a lucky one."
         )
+    elif run.metric_switched:
+        sentences.append("These rows have judged it by another metric before, and each try raises the odds of luck.")
     if verdict.outcome == "unclear" and not (run.simultaneous or run.method_switched):
         sentences.append(FEW_EXAMPLES)
     return sentences
@@ -209,12 +213,16 @@ def _on_cut_off_outputs(run: Run, number: int) -> str:
     if number == run.best:
         owners[number] = "the top setting's"
     owners[BASELINE] = "the baseline's"
-    parts = []
-    for setting, owner in owners.items():
-        reasons = run.frame.loc[run.frame["setting"] == setting, "finish_reason"]
-        share = (reasons == "length").mean()
-        if share > 0.5:
-            parts.append(f"{share:.0%} of {owner}")
-    if not parts:
+    sides = []
+    for split, side in SPLIT_NAMES.items():
+        parts = []
+        for setting, owner in owners.items():
+            rows = run.rows_of(split, setting)
+            share = 0 if rows.empty else run.unit_means(rows)["cut_off"].mean()  # as the table has it
+            if share > 0.5:
+                parts.append(f"{share:.0%} of {owner}")
+        if parts:
+            sides.append(f"on the {side} examples, {' and '.join(parts)}")
+    if not sides:
         return ""
-    return f"Many outputs were cut off at max_new_tokens: {' and '.join(parts)}."
+    return f"Many outputs were cut off at max_new_tokens: {'; '.join(sides)}."

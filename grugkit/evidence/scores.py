@@ -3,6 +3,7 @@
 A table of scores has a row for each unit and a column for each metric. A corpus metric also has one for each statistic.
 """
 
+import math
 import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -55,6 +56,19 @@ class MetricSpec(NamedTuple):
         if self.is_a_share:
             return 1.0
         return float(abs(scores).max()) or 1.0
+
+    @property
+    def widest_gain(self) -> float:
+        if self.is_a_share:
+            return 1.0
+        return 100.0 if self.kind == "sacrebleu" else math.inf
+
+    @property
+    def for_one_example(self) -> "MetricSpec":
+        """As a view of single outputs must name it. Those have no corpus score."""
+        if not self.corpus:
+            return self
+        return self._replace(name=self.corpus["name"].replace("corpus", "sentence"))
 
     @property
     def label(self) -> str:

@@ -43,28 +43,30 @@ def _check_columns(names: Sequence[str], known: Sequence[str]) -> None:
             raise ValueError(f"the examples have no column {name!r}{hint}")
 
 
-def by_example(run: Run, first: int, second: int, split: str) -> pd.DataFrame:
+def by_example(run: Run, first: int, second: int, split: str, metric: str) -> pd.DataFrame:
     """A row for each example: the `example`, the second setting's `gain`, and columns for each, ending in _0 and _1.
 
     These are the means over its `samples` of the `score`, `new_tokens` and `cut_off`, and one typical `output`.
     Where a metric reads an answer out of the text, `answer` is the one that it read in that output. `think` is its
-    reasoning, under a profile that has think_tags.
+    reasoning, under a profile that has think_tags, and `others` holds the scores by the other metrics.
     """
-    return _as_table(paired_scores(run, second, first, split), first, second, run.metrics)
+    return _as_table(paired_scores(run, second, first, split), first, second, run.metric(metric), run.metrics)
 
 
-def _as_table(paired: Paired, first: int, second: int, metrics: Sequence[MetricSpec]) -> pd.DataFrame:
-    metric = metrics[0]
-    answers = [answer_column(each.name) for each in metrics if answer_column(each.name) in paired.rows]
+def _as_table(paired: Paired, first: int, second: int, metric: MetricSpec, metrics: list[MetricSpec]) -> pd.DataFrame:
+    others = {each.name: each.for_one_example.name for each in metrics if each != metric}
+    answers = [answer_column(each.name) for each in (metric, *metrics) if answer_column(each.name) in paired.rows]
     frame = pd.DataFrame({"example": paired.examples, "gain": paired.gains(metric)})
     for index, (number, means) in enumerate([(first, paired.baseline), (second, paired.candidate)]):
         rows = paired.rows[paired.rows["setting"] == number]
         frame[f"score_{index}"] = means[metric.name]
+        frame[f"others_{index}"] = pd.Series(means[list(others)].rename(columns=others).to_dict("index"), dtype=object)
         frame[f"new_tokens_{index}"] = means["new_tokens"]
         frame[f"cut_off_{index}"] = means["cut_off"]
         frame[f"samples_{index}"] = rows["id"].value_counts()
         typical = _typical_rows(rows, metric.name)
         frame[f"output_{index}"] = typical["output"]
+        frame[f"output_cut_off_{index}"] = typical["finish_reason"] == "length"
         if "think_cut_off" in typical and "think" in typical:
             frame[f"think_{index}"] = typical["think"]
         if answers:
@@ -80,12 +82,17 @@ def _typical_rows(rows: pd.DataFrame, metric: str) -> pd.DataFrame:
 
 
 def side_by_side(
-    run: Run, number: int, name: str = "winner", most: int | None = None, columns: Sequence[str] = ()
+    run: Run,
+    number: int,
+    metric: MetricSpec,
+    name: str = "winner",
+    most: int | None = None,
+    columns: Sequence[str] = (),
 ) -> pd.DataFrame:
     """Largest difference first. Of `most` rows, gains and losses each get half, so that both are seen."""
     paired = checked_pair(run, number, TUNING)
     _check_columns(columns, own_columns(run))
-    pairs = _as_table(paired, BASELINE, number, run.metrics)
+    pairs = _as_table(paired, BASELINE, number, metric, run.metrics)
     pairs = pairs.sort_values("gain", key=lambda gain: -gain.abs(), kind="stable", ignore_index=True)
     if most is not None and most > 0:
         gains = pairs.index[pairs["gain"] > 0][: most // 2]
@@ -104,6 +111,8 @@ def side_by_side(
             "baseline_score": pairs["score_0"],
             f"{name}_score": pairs["score_1"],
             "gain": pairs["gain"],
+            "baseline_cut_off": pairs["output_cut_off_0"],
+            f"{name}_cut_off": pairs["output_cut_off_1"],
         }
     )
     for position, column in enumerate(columns, 1):
@@ -129,7 +138,9 @@ def slices(run: Run, by: str, number: int, split: str | None, metric: MetricSpec
             interval = gain_interval(metric, candidate, baseline)
         row = {"value": value, "side": split, "examples": len(members), "units": len(candidate)}
         row |= {"baseline_score": found.baseline_score, "score": found.score}
-        rows.append(row | {"gain": found.gain, "gain_low": interval[0], "gain_high": interval[1]})
+        low = max(interval[0], -metric.widest_gain)
+        high = min(interval[1], metric.widest_gain)
+        rows.append(row | {"gain": found.gain, "gain_low": low, "gain_high": high})
     if by in rows[0] and by != "value":
         by = f"own_{by}"
     table = TextFrame(rows)

@@ -11,6 +11,7 @@ from ..examples.cells import is_blank
 from ..profiles.values import as_number
 
 MOST_VALUES = 12  # a column of numbers or dates with more values than this is cut into quarters
+BLANK = "(blank)"
 YEARS = (1500, 2200)
 DATE = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d.*)?")
 
@@ -34,6 +35,29 @@ def slices_of(cells: list[Any]) -> pd.Series:
             return quarters(times)
     is_one_type = len(set(map(type, filled))) == 1 and np.isscalar(filled[0])
     return pd.Series([cell if cell is None or is_one_type else str(cell) for cell in cells])
+
+
+def as_text(cell: Any) -> str:
+    """A cell as a reader would type it: 1.0 is 1, and a blank has a name."""
+    if is_blank(cell):
+        return BLANK
+    if _is_number(cell) and float(cell).is_integer() and abs(float(cell)) < 2**53:
+        return str(int(float(cell)))
+    return str(cell)
+
+
+def holding(wanted: str, texts: list[str], column: list[str]) -> list[bool]:
+    """Which of these texts of a column to show. A whole value stands for itself, and other text is searched for."""
+    wanted = wanted.casefold()
+    if wanted.strip():
+        wanted = as_text(wanted.strip()) if _is_number(wanted) else wanted
+    values = {text.casefold() for text in column}
+    if wanted in values or all(map(_is_number, values - {BLANK})):
+        return [text.casefold() == wanted for text in texts]
+    pattern = re.escape(wanted)
+    if _is_number(wanted):
+        pattern = rf"(?<!\d)(?<!\d[.,]){pattern}(?![.,]?\d)"
+    return [text != BLANK and bool(re.search(pattern, text.casefold())) for text in texts]
 
 
 def _is_number(cell: Any) -> bool:

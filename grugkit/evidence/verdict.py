@@ -27,7 +27,7 @@ class Verdict:
     - "keep": there is no gain;
     - "unconfirmed": nothing was held out, so the gain was not tested.
 
-    A positive `gain` is good, also for a metric on which lower is better.
+    A positive `gain` is good, also for a metric on which lower is better. It is NaN if nothing was compared.
     """
 
     outcome: str
@@ -133,7 +133,7 @@ def find_facts(
     """A verdict that has no explanation yet."""
     metric = metrics[0]
     if candidate.empty:
-        return Verdict("unclear", metric.name, needed=FEWEST_UNITS)
+        return Verdict("unclear", metric.name, gain=math.nan, needed=FEWEST_UNITS)
     baseline = baseline.loc[candidate.index]
     score, baseline_score, gain, gains = gain_of(metric, candidate, baseline)
     if abs(gain) <= ROUNDING:

@@ -67,7 +67,11 @@ def not_shown(
     """The examples that may be scored under these shots: all but the shots and the rest of their units."""
     shown = defaultdict(set)  # by the columns that a shot has
     for shot in shots:
-        for form in (shot, read_shot(shot)):
+        row = read_shot(shot)
+        forms = [row]
+        if "input" not in row or row["input"] in [shot.get(name) for name in ("input", *prompt_columns)]:
+            forms.append(shot)  # without its input, it would match every example that has the same options
+        for form in forms:
             names = tuple(name for name in ("input", *prompt_columns) if name in form and name in examples[0].columns)
             if names:
                 shown[names].add(_values(form, names))

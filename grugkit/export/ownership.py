@@ -15,6 +15,7 @@ from ..common.files import files_in
 from ..common.fingerprints import file_digest
 from ..evidence.run import Run
 from ..formats import CONFIG_NAME, read_config
+from ..profiles.profile import Profile
 from ..serving.checkpoint import holds_model
 from . import pull_request
 from .checking import CHECKS_NAME, was_edited
@@ -76,6 +77,14 @@ class Destination:
         name = next(name for name in names if not (self.folder / name).exists())
         shutil.copyfile(file, staged / name)
         return name
+
+    def keep_checks(self, staged: Path, config: dict[str, Any]) -> None:
+        """Stage the earlier export's checks again, if this one serves the same."""
+        if CHECKS_NAME not in self.owned or self.for_server or self.saves_model:
+            return
+        has_same_profile = Profile.from_dict(self.earlier["profile"]) == Profile.from_dict(config["profile"])
+        if has_same_profile and all(self.earlier.get(key) == config.get(key) for key in ("model", "original")):
+            shutil.copyfile(self.folder / CHECKS_NAME, staged / CHECKS_NAME)
 
     def _owned_files(self) -> Digests:
         """The files of the earlier export that are unchanged, and that are still only an export's."""

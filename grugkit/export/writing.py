@@ -92,11 +92,14 @@ def export(
             config |= for_own_handler.stage(original, setting, staged, folder)
         else:
             config |= for_profile.stage(run, setting, profile, staged, model_folder, options.handler == "full")
-            (staged / pull_request.NAME).write_text(pull_request.tuning_text(decision.run, config), encoding="utf-8")
+            text = pull_request.tuning_text(decision.run, run.identity, config)
+            (staged / pull_request.NAME).write_text(text, encoding="utf-8")
         if options.generation_config:
             _write_json(staged / GENERATION_CONFIG, _generation_config(run, decoding_of(setting)))
         if options.checks:
             _write_json(staged / CHECKS_NAME, recorded_pairs(run, backend, defaults, options.checks))
+        else:
+            destination.keep_checks(staged, json.loads(json.dumps(config)))
         changes = destination.plan_changes(staged)
         if GENERATION_CONFIG in changes.kept and server:
             say(f"{folder} keeps the {GENERATION_CONFIG} of an earlier export, which this server does not read.")
@@ -117,7 +120,9 @@ def export(
         say(f"You had edited its {CONFIG_NAME}, so that is kept as {edited_copy}.")
     if changes.replaced_model:
         say(f"It replaced an export of another model, {changes.replaced_model}.")
-    _tell_of_the_prompt(prompted(run.resolver.profile, defaults), run.resolver.profile, options.generation_config)
+    _tell_of_the_prompt(
+        prompted(run.resolver.profile, defaults), decision.run.resolver.profile, options.generation_config
+    )
     confirmed = {row["setting"] for result in run.server_results.values() for row in result.rows}
     if not server:
         _tell_of_the_weights(run, folder)

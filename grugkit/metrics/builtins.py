@@ -37,6 +37,7 @@ class Definition(NamedTuple):
     for_column: Callable[..., "Definition"] | None = None  # if how it reads a reference depends on all the examples
     corpus: "corpus.Corpus | None" = None
     judge: Judge | None = None
+    first_index: int | None = None  # from which the references count the options, if they are indices
 
 
 def _each(compare: Callable[[str, str], float], **traits: Any) -> Definition:
@@ -51,9 +52,12 @@ def _sacrebleu(name: str, prediction: str, example: Mapping[str, Any], **options
     return [text.from_sacrebleu(name, prediction, example["references"], **options)]
 
 
-def _choice_match(examples: Sequence[Mapping[str, Any]] | None = None) -> Definition:
-    metric = choices.ChoiceMatch(examples)
-    return Definition(metric.scores, answer=metric.answer, for_column=_choice_match)
+def _choice_match(options: Mapping[str, Any], examples: Sequence[Columns] | None = None) -> Definition:
+    if options not in ({}, {"first_index": 0}, {"first_index": 1}):
+        raise ValueError(f"choice_match has one option, first_index, which is 0 or 1; got {options}")
+    metric = choices.ChoiceMatch(examples, options.get("first_index"))
+    for_column = functools.partial(_choice_match, options)
+    return Definition(metric.scores, answer=metric.answer, for_column=for_column, first_index=metric.first)
 
 
 def _one_field(key: str, examples: Sequence[Columns] = ()) -> Definition:
@@ -89,7 +93,6 @@ WITHOUT_OPTIONS = {
     "exact_match_strict": _each(text.exact_match_strict),
     "f1": _each(text.f1, is_graded=True),
     "number_match": _each(numbers.number_match, answer=lambda prediction, _: numbers.answer_as_text(prediction)),
-    "choice_match": _choice_match(),
     "json_match": _each(structured.json_match, compares_text=False),
     "json_fields": _each(structured.json_fields, compares_text=False, is_graded=True),
     "tool_call_match": _each(calls.tool_call_match, compares_text=False),
@@ -97,7 +100,7 @@ WITHOUT_OPTIONS = {
     "valid_json": _alone(structured.valid_json),
     "distinct": Definition(_distinct, needs_references=False, is_graded=True),
 }
-BUILT_IN = (*WITHOUT_OPTIONS, "math_match", "sentence_bleu", "sentence_chrf", *corpus.CLASSES)
+BUILT_IN = (*WITHOUT_OPTIONS, "choice_match", "math_match", "sentence_bleu", "sentence_chrf", *corpus.CLASSES)
 
 
 def built_in(name: str, key: str | None, options: Mapping[str, Any]) -> Definition:
@@ -106,6 +109,8 @@ def built_in(name: str, key: str | None, options: Mapping[str, Any]) -> Definiti
         return Definition(scorer.sentence_scores, is_graded=True, kind="sacrebleu", corpus=scorer)
     if name in ("sentence_bleu", "sentence_chrf"):
         return Definition(functools.partial(_sacrebleu, name, **options), is_graded=True, kind="sacrebleu")
+    if name == "choice_match":
+        return _choice_match(options)
     if name == "math_match":
         return _math_match()
     if name == "json_fields" and key:

@@ -16,6 +16,11 @@ ToolCall = list[Any]  # name and arguments; one that cannot be read holds UNREAD
 BROKEN: ToolCall = [UNREAD, UNREAD]
 START = re.compile(
     r"<function=(?P<tagged>[^>\n]+)>"  # Llama 3.1, and Qwen3.5 with a tag for each argument
+    r'|<(?:｜DSML｜)?invoke name="(?P<invoke>[^"\n]+)">'  # DeepSeek V3.2 and MiniMax
+    r"|function(?:<｜tool▁sep｜>)?(?P<fenced>[\w.-]+)\n```json\s*"  # DeepSeek V3 and R1
+    r"|(?<![\w.-])(?P<deepseek>(?!function<)[\w.-]+)<｜tool▁sep｜>\s*"
+    r"|functions\.(?P<kimi>[\w.-]+):\d+\s*(?:<\|tool_call_argument_begin\|>)?\s*"
+    r"|(?:<tool_call>|(?<![\w.-])(?=[\w.-]+\s*<arg_key>))(?P<glm>[\w.-]+)\s*(?=<arg_key>|</tool_call>)"
     r"|call:(?P<gemma>[\w.-]+)(?=\{)"
     r"|to=functions\.(?P<harmony>[\w.-]+)[^{]{0,80}"
     r"|\[TOOL_CALLS\](?P<mistral>[\w.-]+)(?:\[CALL_ID\]\w+)?(?:\[ARGS\])?\s*"
@@ -24,9 +29,15 @@ START = re.compile(
     rf"|(?P<json>{OPENING.pattern})",
     re.S,
 )
-MARKER = re.compile(r"<\|?tool_call>|\[TOOL_CALLS\]|<\|python_tag\|>|<start_function_call>")
-NAMED = re.compile(r"""\{\s*["']?(?:name|function|tool_calls|arguments|parameters)["']?\s*:""")
+MARKER = re.compile(
+    r"<\|?tool_call>|\[TOOL_CALLS\]|<\|python_tag\|>|<start_function_call>|<｜tool▁call▁begin｜>|<\|tool_call_begin\|>"
+)
+ANY_MARKER = re.compile(r"<[^<>\s]*(?:(?:tool|function)[_▁]?(?:call|use)|invoke|arg_key|START_ACTION)", re.I)
+NAMED = re.compile(r"""\{\s*["']?(?:name|tool_name|tool_call_id|function|tool_calls|arguments|parameters)["']?\s*:""")
 XML_ARGUMENT = re.compile(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", re.S)
+INVOKE_END = re.compile(r"</(?:｜DSML｜)?invoke>")
+INVOKE_ARGUMENT = re.compile(r'<(?:｜DSML｜)?parameter name="([^"]+)"[^>]*>(.*?)</(?:｜DSML｜)?parameter>', re.S)
+GLM_ARGUMENT = re.compile(r"\s*<arg_key>(.*?)</arg_key>\s*<arg_value>(.*?)</arg_value>\s*", re.S)
 GEMMA_KEY = re.compile(r'\s*(?:<\|"\|>|")?([\w.$-]+)(?:<\|"\|>|")?\s*:')
 GEMMA_TEXT = re.compile(r'\s*(<\|"\|>|<escape>)(.*?)\1\s*', re.S)
 GEMMA_BARE = {"}": re.compile(r".*?(?=, ?[^\W\d][\w.$-]*:|\})", re.S), "]": re.compile(r"[^,\]]*")}
@@ -62,7 +73,8 @@ def tool_calls(text: str) -> list[ToolCall]:
         position = max(end, start.start() + 1)
     has_marker_without_call = len(MARKER.findall(text)) > len(calls)
     is_broken_json = not calls and NAMED.search(text) and parse(text) is UNREAD
-    if has_marker_without_call or is_broken_json:
+    is_unknown_form = not calls and ANY_MARKER.search(text)
+    if has_marker_without_call or is_broken_json or is_unknown_form:
         calls.append(BROKEN)
     return calls
 
@@ -83,6 +95,14 @@ def _read(text: str, start: re.Match[str]) -> tuple[list[ToolCall], int]:
         if XML_ARGUMENT.sub("", body).strip():  # it holds JSON, not tags
             return [[name, parse(body)]], end
         return [[name, {key.strip(): Untyped(value) for key, value in XML_ARGUMENT.findall(body)}]], end
+    if form == "invoke":
+        closing = INVOKE_END.search(text, at)
+        if not closing:
+            raise ValueError("an open tag")
+        pairs = INVOKE_ARGUMENT.findall(text, at, closing.start())
+        return [[name, {key: Untyped(value) for key, value in pairs}]], closing.end()
+    if form == "glm":
+        return _glm(name, text, at)
     try:
         value, end = json.JSONDecoder().raw_decode(text, start.start() if form == "json" else at)
     except json.JSONDecodeError as error:
@@ -95,7 +115,19 @@ def _read(text: str, start: re.Match[str]) -> tuple[list[ToolCall], int]:
     return [[name, value]], end
 
 
+def _glm(name: str, text: str, at: int) -> tuple[list[ToolCall], int]:
+    arguments = {}
+    while argument := GLM_ARGUMENT.match(text, at):
+        arguments[argument[1].strip()] = Untyped(argument[2])
+        at = argument.end()
+    if text.startswith("<arg_", at):
+        raise ValueError("an open tag")
+    return [[name, arguments]], at
+
+
 def _calls_in(value: Any) -> Iterator[ToolCall]:
+    if isinstance(value, dict) and "tool_name" in value:  # Command's
+        value = {"name": value["tool_name"], "arguments": value.get("parameters", {})}
     if isinstance(value, list):
         for item in value:
             yield from _calls_in(item)

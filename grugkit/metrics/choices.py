@@ -9,7 +9,8 @@ import regex
 
 from ..examples.cells import literal, plain
 from ..examples.files.rows import plain_name
-from ..serving.answers import final_answer, without_lead_in
+from ..examples.table import read_shot
+from ..serving.answers import final_answer, is_denied, without_lead_in
 from ..serving.words import UNSPACED
 from .text import exact_match
 
@@ -21,7 +22,8 @@ IN_A_WORD = rf"[[\p{{L}}\p{{N}}\p{{M}}'’-]--[{UNSPACED}\p{{Hangul}}]]"  # in "
 WORD_END = rf"(?:(?!{IN_A_WORD}|[.,]\d)|(?=['’](?!\p{{L}})))"
 NOT_A_WORD = r"(?!(?:A|I) (?!(?:is|or|and|because|since|as)\b)[a-z])"  # as in "A cat" and "I think"
 ARTICLE = r"(?:(?:the|an?) (?!(?:or|and)\b))"
-CAPITAL = rf"{NOT_A_WORD}[A-Z]{WORD_END}"
+NO_FORMULA = r"(?! ?(?:[=^≈+]|_[\d{]|\\(?:times|cdot|approx|propto|[lg]eq?)\b))"  # as in "A = πr²"
+CAPITAL = rf"{NOT_A_WORD}[A-Z]{WORD_END}{NO_FORMULA}"
 SMALL = r"[a-z](?=[*_`$]*(?:[.:)\]}](?!\w)|[ \t]*(?:\n|\Z)))"
 LABEL = regex.compile(rf"{CAPITAL}|{SMALL}|\d{{1,2}}{WORD_END}", regex.V1)
 ALONE = regex.compile(rf"(?<!{IN_A_WORD}){CAPITAL}", regex.V1)
@@ -40,14 +42,18 @@ class OptionReader:
         self.positions = {letter: position for position, letter in enumerate(LETTERS)}
         self.positions |= {label.upper(): position for position, label in enumerate(own_labels)}
 
-    def accept_indices(self) -> None:
-        """A number that is no option's text then counts from 0."""
+    def accept_indices(self, first: int) -> None:
+        """A number that is no option's text then counts from `first`."""
         for position in range(len(self.texts)):
-            if str(position) not in self.texts:
-                self.positions.setdefault(str(position), position)
+            if str(first + position) not in self.texts:
+                self.positions.setdefault(str(first + position), position)
+
+    def label(self, position: int) -> str:
+        return self.labels[position] if position < len(self.labels) else LETTERS[position]
 
     def boxed(self, text: str) -> list[int]:
-        return self.at_start(text)
+        """A box may also hold a result on the way, such as x."""
+        return [position for position in self.at_start(text) if position < (len(self.texts) or USUAL_LETTERS)]
 
     def at_start(self, text: str) -> list[int]:
         position, end = self._option_at_start(text)
@@ -67,7 +73,7 @@ class OptionReader:
                 return [position]
         return []
 
-    def fallback(self, text: str) -> list[int]:
+    def fallback(self, text: str) -> Sequence[int | None]:
         """The option that the text is or opens with, or else all those whose letters it names."""
         if text.strip().upper() in self.positions:
             return [self.positions[text.strip().upper()]]
@@ -80,7 +86,8 @@ class OptionReader:
         if position is not None and SET_OFF.match(text, end) and not self._goes_through_the_options(text):
             return self.at_start(text)
         letters = LETTERS[: len(self.texts) or USUAL_LETTERS]
-        return [self.positions[letter] for letter in ALONE.findall(text) if letter in letters]
+        named = [letter for letter in ALONE.finditer(text) if letter[0] in letters]
+        return [None if is_denied(letter) else self.positions[letter[0]] for letter in named]
 
     def _option_at_start(self, text: str) -> tuple[int | None, int]:
         """Its position, and where it ends in the text. Of a label and an option's text, the longer one counts."""
@@ -131,58 +138,84 @@ def options_of(example: Columns) -> tuple[list[str], list[str]]:
     return [str(label) for label in labels], [unicodedata.normalize("NFKC", str(text)) for text in texts]
 
 
-def references_are_indices(examples: Sequence[Columns]) -> bool:
-    """Decided for the whole column, since on one row "1" can be both an index and an option's text."""
-    as_index = []
-    as_named = []
-    for example in examples:
-        reader = OptionReader(example)
-        for reference in example["references"]:
-            index = _index(reference, reader)
-            if index is None or reference.strip() in reader.labels:
-                return False
-            as_index.append(index)
-            as_named.append(reader.picked(reference))
-    if None in as_named or as_named == as_index:
-        return bool(as_index)
-    raise ValueError(
-        "choice_match cannot tell whether the references are indices from 0 or the options' own texts, since each of "
-        "them could be either; give the references as letters"
-    )
+def first_index(examples: Sequence[Columns]) -> int | None:
+    """Whether references count the options from 0 or from 1. None if they are no indices.
+
+    That is decided for the whole column, since on one row "1" can be either, or an option's text.
+    """
+    cells = [(text, OptionReader(example)) for example in examples for text in example["references"]]
+    if not cells or any(text.strip() in reader.labels for text, reader in cells):
+        return None
+    readings: dict[int | None, list[int | None]] = {
+        first: [_position(text, reader, first) for text, reader in cells] for first in (0, 1)
+    }
+    readings = {first: positions for first, positions in readings.items() if None not in positions}
+    if not readings:
+        return None
+    as_texts = [reader.picked(text) for text, reader in cells]
+    if None not in as_texts and as_texts not in readings.values():
+        readings[None] = as_texts
+    if len(readings) > 1:
+        names = {0: "indices from 0", 1: "indices from 1", None: "the options' own texts"}
+        raise ValueError(
+            f"choice_match cannot tell whether the references are {' or '.join(names[first] for first in readings)}, "
+            "since all of them fit each reading. Give them as letters, or say where they count from: "
+            "gk.Metric('choice_match', options={'first_index': 0}), or 1."
+        )
+    return next(iter(readings))
 
 
-def _index(reference: str, reader: OptionReader) -> int | None:
+def _position(reference: str, reader: OptionReader, first: int) -> int | None:
     digits = reference.strip().removesuffix(".0")
-    if digits.isdecimal() and int(digits) < len(reader.texts):
-        return int(digits)
+    if digits.isdecimal() and 0 <= int(digits) - first < len(reader.texts):
+        return int(digits) - first
     return None
+
+
+def with_letters(setting: Mapping[str, Any], first: int | None, own_shots: Sequence[Columns]) -> dict[str, Any]:
+    """The setting, with each shot answering by a letter in place of an index. A profile's own shots stay as served."""
+    if first is None or not setting.get("shots"):
+        return dict(setting)
+    shots = []
+    for shot in setting["shots"]:
+        row = read_shot(shot)
+        reader = OptionReader(row)
+        references = row.get("references") or [row.get("reference")]
+        position = _position(str(references[0]), reader, first)
+        if position is None or shot in own_shots:
+            shots.append(shot)
+        else:
+            row.pop("reference", None)
+            shots.append(row | {"references": [reader.label(position)]})
+    return {**setting, "shots": shots}
 
 
 class ChoiceMatch:
     """`choice_match` for one column of references. Without the column, each example is taken as all there is."""
 
-    def __init__(self, examples: Sequence[Columns] | None = None) -> None:
-        self.by_index = None if examples is None else references_are_indices(examples)
+    def __init__(self, examples: Sequence[Columns] | None, first: int | None) -> None:
+        self.is_settled = examples is not None or first is not None
+        self.first = first
+        if examples is not None and first is None:
+            self.first = first_index(examples)
 
-    def _reader(self, example: Columns) -> tuple[OptionReader, bool]:
-        by_index = self.by_index
-        if by_index is None:
-            by_index = references_are_indices([example])
+    def _reader(self, example: Columns) -> tuple[OptionReader, int | None]:
+        first = self.first if self.is_settled else first_index([example])
         reader = OptionReader(example)
-        if by_index:
-            reader.accept_indices()
-        return reader, by_index
+        if first is not None:
+            reader.accept_indices(first)
+        return reader, first
 
     def scores(self, prediction: str, example: Columns) -> list[float]:
-        reader, by_index = self._reader(example)
+        reader, first = self._reader(example)
         picked = reader.picked(prediction)
         scores = []
         for reference in example["references"]:
-            wanted = _index(reference, reader) if by_index else reader.picked(reference)
+            wanted = reader.picked(reference) if first is None else _position(reference, reader, first)
             if wanted is None:
                 raise ValueError(
                     "choice_match needs a letter as the reference, or an option's label or text from a `choices` "
-                    f"column, or on every row an index into that column, counted from 0; got {reference!r:.80}"
+                    f"column, or on every row an index into it, all from 0 or all from 1; got {reference!r:.80}"
                 )
             scores.append(float(picked == wanted))
         return scores
@@ -190,8 +223,4 @@ class ChoiceMatch:
     def answer(self, prediction: str, example: Columns) -> str | None:
         reader, _ = self._reader(example)
         position = reader.picked(prediction)
-        if position is None:
-            return None
-        if position < len(reader.labels):
-            return reader.labels[position]
-        return LETTERS[position]
+        return None if position is None else reader.label(position)

@@ -24,7 +24,7 @@ class Metric:
         name: Its column in the tables.
         lower_is_better: For a metric such as an error rate.
         key: Which number to take, if an `evaluate` metric returns several. For json_fields, which field.
-        options: Keywords for the `compute` of an `evaluate` metric, or for sacrebleu.
+        options: Keywords for the `compute` of an `evaluate` metric, for sacrebleu, or for choice_match.
         batched: The function takes a list of outputs and a list of their examples, and returns a list of scores.
         version: With one, a sweep stores the scores and reuses them. Change it whenever the metric changes.
         pass_at: For a metric that gives 0 or 1, score the chance that one of this many samples is right.
@@ -49,8 +49,8 @@ class Metric:
         self.compares_text = definition.compares_text
         if key and self.kind != "evaluate" and own_name != "json_fields":
             raise ValueError(f"key is for evaluate metrics and json_fields, and {own_name} is not one")
-        if options and self.kind not in ("evaluate", "sacrebleu"):
-            raise ValueError(f"options are for evaluate metrics and sacrebleu's, and {own_name} is not one")
+        if options and self.kind not in ("evaluate", "sacrebleu") and own_name != "choice_match":
+            raise ValueError(f"options are for evaluate metrics, sacrebleu's and choice_match, not for {own_name}")
         if batched and self.kind != "function":
             raise ValueError(f"batched=True is for a function of two lists, and {own_name} is not one")
         self.name: str = name or key or own_name
@@ -81,6 +81,10 @@ class Metric:
     @property
     def judge(self) -> Judge | None:
         return self._definition.judge
+
+    @property
+    def first_index(self) -> int | None:
+        return self._definition.first_index
 
     def __call__(self, prediction: str, example: Columns) -> float:
         """The score against the example's best reference."""

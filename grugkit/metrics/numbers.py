@@ -1,15 +1,18 @@
 """Comparing the numbers that two texts give as their answers."""
 
 from decimal import Decimal
+from fractions import Fraction
 
 from ..serving.numbers import number_in
 
 
 def answer_as_text(text: str) -> str | None:
-    """The answer as a decimal, or as a fraction if no decimal is exact."""
     value = number_in(text)
-    if value is None:
-        return None
+    return None if value is None else as_text(value)
+
+
+def as_text(value: Fraction | int) -> str:
+    """As a decimal, or as a fraction if no decimal is exact."""
     decimal = Decimal(value.numerator) / value.denominator
     if decimal == value:
         return f"{decimal:f}"

@@ -1,7 +1,5 @@
 """A parameter's value as a profile or a space gives it."""
 
-import contextlib
-import json
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -11,6 +9,7 @@ from ..serving.core import Setting
 from ..serving.parameters import DATA, OFF, TABLE, Parameter
 from ..serving.parts.candidates import checked_rule
 from ..serving.parts.rare_parameters import as_data
+from .schemas import as_schema
 
 
 def coerce(name: str, value: Any) -> Any:
@@ -24,7 +23,7 @@ def coerce(name: str, value: Any) -> Any:
     if name == "select":
         return checked_rule(value)
     if name == "json_schema":
-        value = _checked_schema(value)
+        value = as_schema(value)
     elif name == "stop_strings":
         if isinstance(value, str):
             value = [value]
@@ -41,21 +40,6 @@ def coerce_change(name: str, value: Any) -> Any:
     if value is None and name in ("temperature", "num_beams"):
         return None
     return coerce(name, value)
-
-
-def _checked_schema(value: Any) -> dict[str, Any]:
-    schema = value
-    if hasattr(value, "model_json_schema"):  # pydantic
-        schema = value.model_json_schema()
-    elif isinstance(value, str):
-        with contextlib.suppress(ValueError, RecursionError):
-            schema = json.loads(value)
-    if not isinstance(schema, Mapping):
-        raise ValueError(
-            'json_schema must be a dict such as {"type": "object", "properties": {...}}, or a class with '
-            f"model_json_schema(), got {value!r:.80}"
-        )
-    return dict(schema)
 
 
 def as_number(value: Any) -> float | None:

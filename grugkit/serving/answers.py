@@ -1,11 +1,12 @@
 """Where a text gives its answer. `number_match` and `choice_match` share this order and these phrases.
 
-1. The last `\\boxed{}`.
+1. The last `\\boxed{}` that holds this kind of answer.
 2. The first `####` that an answer follows. A model may go on to make up further questions and answer those.
 3. The last statement, such as "the answer is C" or "C is correct".
 4. Whatever the metric falls back on.
 """
 
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import regex
@@ -54,6 +55,18 @@ ANSWER_IS = rf"{_any(WORDS_FOR_ANSWER)}(?: (?:{CORRECT}))?[ \t]*{_any(LINKS)}"
 BEFORE_ANSWER = regex.compile(rf"(?<!{_any(DISCLAIMERS)})(?:{ANSWER_IS}|{_any(WHOLE_PHRASES)})", regex.I)
 AFTER_ANSWER = regex.compile(_any(PHRASES_AFTER), regex.I)
 DOUBTED = regex.compile(r"\b(?:if|whether|neither|nor|not)\b[^.,;\n]*\Z", regex.I)
+# A value that is only mentioned is no answer where these stand beside it.
+DENIED_BEFORE = regex.compile(
+    r"(?r)(?:(?:\b(?:not|cannot|never|neither|nor|except|anything but|rules? out|eliminate|nicht|pas|no es|não é|не)"
+    r"|n['’]t)(?: (?:be|choose|pick|select|think|it|is|it's|the|answer|option|choice|equal|to))*|不是|不[选選]|排除)"
+    r"[\s*_`$(\"']*\Z",
+    regex.I,
+)
+DENIED_AFTER = regex.compile(
+    r"[\s*_`$)\"']*(?:(?:is|was|would be) (?:not|wrong|incorrect|false|ruled out)\b|(?:is|was|ca)n['’]t|cannot"
+    r"|ist (?:nicht|falsch)|不对|不正确|是?错|では(?:ない|ありません))",
+    regex.I,
+)
 # What may stand between a phrase and the answer.
 LEAD_IN = regex.compile(
     r"(?:[\s:：、,*_`\"'“‘「【（(\[{$]|\\(?:text\w*|math\w+)|\\[(\[]|[-–—](?=\s)|≈"
@@ -73,7 +86,7 @@ class Reader(Protocol):
 
     def at_end(self, text: str) -> list[Any]: ...
 
-    def fallback(self, text: str) -> list[Any]: ...
+    def fallback(self, text: str) -> Sequence[Any]: ...
 
 
 def final_answer(text: str, reader: Reader) -> Any:
@@ -88,10 +101,19 @@ def without_lead_in(text: str) -> str:
     return LEAD_IN.sub("", text, count=1)
 
 
-def _candidates(text: str, reader: Reader) -> list[Any]:
+def is_denied(value: regex.Match) -> bool:
+    """As the B is in "It cannot be B" and in "B is wrong"."""
+    before = value.string[max(value.start() - REACH, 0) : value.start()]
+    return bool(DENIED_BEFORE.search(before) or DENIED_AFTER.match(value.string, value.end()))
+
+
+def _candidates(text: str, reader: Reader) -> Sequence[Any]:
     boxes = [box[1:-1] for box in BOX.findall(text) if box[1:-1].strip()]
-    if boxes:
-        return reader.boxed(boxes[-1])
+    for box in reversed(boxes):
+        answers = reader.boxed(box)
+        if answers:
+            return answers
+    text = BOX.sub("", text)
 
     for marker in HASHES.finditer(text):
         answers = reader.at_start(text[marker.end() : marker.end() + REACH])

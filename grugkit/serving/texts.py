@@ -10,6 +10,20 @@ def before_stop(text: str, stops: Sequence[str]) -> str:
     return text
 
 
+def special_tokens_for(texts: Sequence[str], tokenizer: Any) -> list[str]:
+    """All of them, longest first, if one of these texts holds one. Then decoding must keep them, to find that text."""
+    special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+    if not any(token in text for token in special for text in texts):
+        return []
+    return sorted(special, key=len, reverse=True)
+
+
+def without(tokens: Sequence[str], text: str) -> str:
+    for token in tokens:
+        text = text.replace(token, "")
+    return text
+
+
 def opens_reasoning(prompt: str, tags: Sequence[str]) -> bool:
     return prompt.rstrip().endswith(tags[0].rstrip())
 

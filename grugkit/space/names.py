@@ -43,7 +43,9 @@ def as_axis(name: str, values: Any) -> Any:
 def _schema_axis(values: Any) -> Any:
     if not isinstance(values, Mapping):
         return values
-    are_schemas = all(isinstance(value, Mapping | type | None) for value in values.values())
+    are_schemas = all(
+        isinstance(value, Mapping | type | None) or hasattr(value, "json_schema") for value in values.values()
+    )
     if are_schemas and not values.keys() <= KEYWORDS_OF_OBJECTS:
         return Named(values)
     return [values]

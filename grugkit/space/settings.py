@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from ..common.messages import suggestion
 from ..profiles.profile import Profile
 from ..profiles.resolver import Resolver
+from ..profiles.schemas import check_binds
 from ..profiles.values import coerce_change, spell_out
 from ..serving.core import Setting
 from ..serving.facts import OWN_TOKENS
@@ -62,6 +63,7 @@ def checked(values: Mapping[str, Any], resolver: Resolver) -> Setting:
                 f"{name}={value} is outside the profile's clamps, {profile.clamps[name]}; widen them or keep within"
             )
     profile.check_budget(changes)
+    check_binds(changes.get("json_schema"))
     for name, value in with_implied(changes).items():
         is_locked = name in profile.locked or (name in OWN_TOKENS and getattr(profile, name) is not None)
         if is_locked and value != profile.locked.get(name):
@@ -108,6 +110,7 @@ def _complete(point: Setting, resolver: Resolver) -> Setting:
         if axis in prompt or value != own_value(axis, resolver.profile):
             prompt[axis] = value
     decoding = resolver.setting(with_implied(decoding_of(point)))
+    check_binds(decoding.get("json_schema"))  # which may be the profile's
     return prompt_of(prompt) | decoding_of(decoding)
 
 

@@ -176,7 +176,9 @@ def _count_earlier_tries(run: Run, store: Store, model_fingerprint: str, number:
     others = 0
     if run.simultaneous or number != BASELINE:
         metric = run.metrics[0]
-        others = store.note_judged(keys, candidate, f"{metric.sign:+} {metric.name} {metric.signature}".strip())
+        earlier = store.note_judged(keys, candidate, f"{metric.sign:+} {metric.name} {metric.signature}".strip())
+        run.metric_switched = candidate in earlier
+        others = len(set(earlier) - {candidate})
     if len(run.table) > 1:  # a verdict for the baseline also uses up the choice of a method
         method = run.options.verdict
         run.method_switched = bool(store.note_judged([f"method {key}" for key in keys], method))

@@ -14,7 +14,14 @@ from ..space import resolve
 from .evaluator import MOST_TASKS, Evaluator
 from .store import Store
 
-REPLY = re.compile(r"\W*(?:answer\W*)?(yes|no)\b(?!\W*(?:or|and)?\W*(?:yes|no)\W*$)", re.I)
+BOTH = re.compile(
+    r"\b(?:yes\W+(?:(?:or|and)\W+)?no|no\W+(?:or|and)\W+yes)\b(?!,? \w+ )", re.I
+)  # it repeats the question
+# The word must stand by itself, which it does not in "no errors" or in "yes at first sight".
+WORD = r"\b(yes|no)(?=[*_\"'`]*(?: ?[^\w\s-]|\s*(?:\n|\Z)| -| (?:it|this|that|the|they|there|i|because|since|as)\b))"
+ANY_WORD = re.compile(WORD, re.I)
+STATED = re.compile(rf"\b(?:(?:answer|verdict|conclusion|judge?ment)(?: is)?|so|therefore|hence|thus)\W+{WORD}", re.I)
+SECOND_THOUGHTS = re.compile(r"\b(?:but|however|wait|although|unless)\b[^.!]*\Z", re.I)  # and cut off
 MOST_UNREAD = 0.1  # of the replies
 GREEDY = {"temperature": 0, "num_beams": 1, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0, "max_new_tokens": 8}
 # The usual markers of turns. A server's tokenizer cannot be asked for its own.
@@ -125,7 +132,12 @@ class ModelJudge:
 
 
 def _read(reply: str) -> str | None:
-    match = REPLY.match(reply)
-    if not match:
+    """The last verdict that it states, or else the only one that it gives."""
+    reply = BOTH.sub("", reply)
+    stated = STATED.findall(reply)
+    if stated:
+        return stated[-1].lower()
+    words = {word.lower() for word in ANY_WORD.findall(reply)}
+    if len(words) != 1 or SECOND_THOUGHTS.search(reply):
         return None
-    return match[1].lower()
+    return words.pop()

@@ -1,6 +1,5 @@
 """What a sweep tells the user on its way, and keeps as the run's notes."""
 
-import math
 from collections import Counter, defaultdict
 from typing import Any
 
@@ -12,7 +11,6 @@ from ..examples.conversations import HISTORY_COLUMN, SYSTEM_COLUMNS, taken_apart
 from ..examples.files.rows import plain_name
 from ..examples.splits import TUNING, dependence
 from ..metrics import answer_column
-from ..serving.parameters import NEEDS
 from .planning import SweepPlan
 
 LONG_REFERENCE = 80  # characters that a model is unlikely to match by skill
@@ -54,30 +52,11 @@ def about_the_plan(run: Run, plan: SweepPlan, shortened: list[Any]) -> None:
 
     for caution in plan.cautions:
         _caution(run, caution)
-    for name in plan.widest.inactive:
-        needs = "sampling (do_sample=True, or a temperature)"
-        if NEEDS.get(name) == "beams":
-            needs = "num_beams above 1"
-        elif name == "select":
-            needs += " and candidates above 1"
-        _caution(run, f"{name} is inactive in every setting, so it has no effect: it needs {needs}.")
     if run.origins.get("max_new_tokens") == "transformers" and not run.description.server:
         _caution(
             run,
             "The baseline's max_new_tokens=20 is only transformers' fallback. If your handler serves another length, "
             "put it in the profile's defaults or in baseline=.",
-        )
-    endless = [s for s in plan.widest.settings if s.get("min_new_tokens", 0) > s.get("max_new_tokens", math.inf)]
-    if endless:
-        _caution(
-            run, f"min_new_tokens is above max_new_tokens in {count(len(endless), 'setting')}, which never end early."
-        )
-    idle = [s for s in plan.widest.settings if (s.get("thinking_budget") or 0) >= s.get("max_new_tokens", math.inf)]
-    if idle:
-        _caution(
-            run,
-            f"thinking_budget is at least max_new_tokens in {count(len(idle), 'setting')}, which leaves no room to "
-            "answer; all tokens count towards max_new_tokens.",
         )
     if shortened:
         ids = ", ".join(map(repr, shortened[:5]))

@@ -10,7 +10,7 @@ import pandas as pd
 from .. import __version__, space
 from ..backends.backend import ENGINES, Backend, Options
 from ..backends.remote import servers
-from ..common.messages import check_choice
+from ..common.messages import check_choice, count
 from ..evidence import bounds
 from ..evidence.run import BASELINE, SHARES, Run, RunOptions
 from ..evidence.scores import MetricSpec
@@ -21,7 +21,7 @@ from ..metrics import Metric, as_metrics
 from ..profiles.profile import Profile
 from ..profiles.resolver import Resolver
 from ..serving.core import Setting
-from ..serving.parameters import AROUND_GENERATE, NUMBERS, PARAMETERS
+from ..serving.parameters import AROUND_GENERATE, NEEDS, NUMBERS, PARAMETERS
 from .search import Search, corners, has_range
 
 COLUMNS = {"id", "split", "setting", "seed", "output", "finish_reason", "new_tokens", "cost", "examples", "baseline"}
@@ -33,7 +33,7 @@ class SweepPlan(NamedTuple):
     listed: space.Plan  # the grids without a range
     widest: space.Plan  # all grids, with each range as its two ends
     search: Search | None
-    cautions: list[str]  # the back end's
+    cautions: list[str]
     names: space.Names
     named: set[str]  # the parameters that the space or the baseline sets
 
@@ -87,9 +87,34 @@ def plan_sweep(
         cautions.append(f"This is an encoder-decoder, which {target} is unlikely to load.")
     axes = [name for grid in grids for name in grid]
     cautions += backend.check_settings(widest.settings, axes, resolver.baseline)
+    cautions += _on_values_without_effect(widest)
     names = space.names_in(grids, listed.settings[BASELINE])
     named = {*axes, *resolver.baseline, *space.varying(widest.settings)}
     return SweepPlan(resolver, listed, widest, search, list(dict.fromkeys(cautions)), names, named)
+
+
+def _on_values_without_effect(plan: space.Plan) -> list[str]:
+    cautions = []
+    for name in plan.inactive:
+        needs = "sampling (do_sample=True, or a temperature)"
+        if NEEDS.get(name) == "beams":
+            needs = "num_beams above 1"
+        elif name == "select":
+            needs += " and candidates above 1"
+        cautions.append(f"{name} is inactive in every setting, so it has no effect: it needs {needs}.")
+    limited = [setting for setting in plan.settings if "max_new_tokens" in setting]
+    endless = sum(setting.get("min_new_tokens", 0) > setting["max_new_tokens"] for setting in limited)
+    if endless:
+        cautions.append(
+            f"min_new_tokens is above max_new_tokens in {count(endless, 'setting')}, which never end early."
+        )
+    idle = sum((setting.get("thinking_budget") or 0) >= setting["max_new_tokens"] for setting in limited)
+    if idle:
+        cautions.append(
+            f"thinking_budget is at least max_new_tokens in {count(idle, 'setting')}, which leaves no room to answer; "
+            "all tokens count towards max_new_tokens."
+        )
+    return cautions
 
 
 def check_method(verdict: str, race: bool, trials: int | None) -> None:
@@ -169,6 +194,10 @@ def fitted_metrics(metrics: Sequence[Metric], shots: Sequence[Any], examples: Se
     return fitted
 
 
+def first_index(metrics: Sequence[Metric]) -> int | None:
+    return next((metric.first_index for metric in metrics if metric.first_index is not None), None)
+
+
 def check_measurable(backend: Backend, require: Mapping[str, Any] | None) -> None:
     if "prompt_tokens" in (require or {}) and not backend.knows_finish_reasons:
         raise ValueError("require names 'prompt_tokens', which this handler does not tell; leave that bound out")
@@ -217,5 +246,6 @@ def new_run(
         versions={"grugkit": __version__, "transformers": version("transformers"), "torch": version("torch")},
         names=plan.names,
         few_shot=shots,
+        first_index=first_index(metrics),
         searched=plan.search.names if plan.search else [],
     )

@@ -1,6 +1,7 @@
 """A new run from the generations of a finished one, under other metrics."""
 
 import copy
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,6 +15,7 @@ from ..common.messages import count, warn
 from ..evidence.run import BASELINE, Row, Run
 from ..evidence.scores import MetricSpec
 from ..metrics import Metric, answer_column, as_metrics, misfits
+from ..metrics.builtins import BUILT_IN
 from ..metrics.corpus import statistics_column
 from . import confirming, notes, planning
 from .evaluator import Evaluator
@@ -26,9 +28,19 @@ SAME_MODEL = ("architecture", "dtype", "digest", "adapter")
 def rescore(
     old: Run, metric: Any, store: Store, backend: Backend | None, progress: bool
 ) -> tuple[Run, Evaluator | None]:
-    """The new run, which is stored. With a back end, its winner is confirmed, and it gets an evaluator."""
-    metrics = [each.for_run(store, progress) for each in _checked_metrics(old, metric)]
+    """The new run, which is stored. With a back end, its winner is confirmed, and it gets an evaluator.
+
+    Under its own metrics, a run whose winner awaits confirming is completed, and keeps its number and its name.
+    """
+    metrics = _checked_metrics(old, _as_before(old) if metric is None else metric)
+    metrics = [each.for_run(store, progress) for each in metrics]
     run = _scored_again(old, Scorer(metrics, store, old.options.samples))
+    completes = run.metrics == old.metrics and old.awaits_confirming(old.best)
+    if completes:
+        run.metric_notes = old.metric_notes[:1]  # on its origin
+    else:
+        run.number = None
+        run.options = replace(old.options, name=_own_name(old, run.metrics[0], store))
     notes.about_the_references(run, misfits(pd.DataFrame([example.columns for example in run.examples]), metrics))
     notes.about_the_answers(run)
     if backend is None:
@@ -97,22 +109,46 @@ def _scored_again(old: Run, scorer: Scorer) -> Run:
             row.setdefault("prompt_tokens", None)  # an old metric may have had that name
         return scorer(bare, examples)
 
-    metrics = [MetricSpec.of(metric) for metric in scorer.metrics]
-    tries = old.tries_under_other_metrics
-    if not metrics[0].scores_as(old.metrics[0]):
-        judged = [before + 1 for number, before in old.tried_before.items() if number != BASELINE or old.simultaneous]
-        tries = max([tries, *judged])
-    return replace(
+    run = replace(
         old,
-        metrics=metrics,
+        metrics=[MetricSpec.of(metric) for metric in scorer.metrics],
         rows=again(old.rows),
         server_results={key: each._replace(rows=again(each.rows)) for key, each in old.server_results.items()},
         metric_notes=[_on_its_origin(old)],
         tried_before={},
-        tries_under_other_metrics=tries,
-        number=None,
         **{name: copy.copy(getattr(old, name)) for name in ("settings", "replays", "remarks", "notes")},
     )
+    if not run.metrics[0].scores_as(old.metrics[0]):
+        for number, before in old.tried_before.items():
+            is_another = number not in (BASELINE, run.best) and not old.simultaneous
+            run.tries_under_other_metrics = max(run.tries_under_other_metrics, before + is_another)
+    return run
+
+
+def _own_name(old: Run, metric: MetricSpec, store: Store) -> str | None:
+    if not old.options.name:
+        return None
+    taken = {name for _, name, _ in store.runs()}
+    name = f"{old.options.name} by {metric.name}"
+    names = itertools.chain([name], (f"{name} {number}" for number in itertools.count(2)))
+    return next(name for name in names if name not in taken)
+
+
+def _as_before(run: Run) -> list[Metric]:
+    """A run's own metrics, from what its store knows of them."""
+    metrics = []
+    for spec in run.metrics:
+        metric = None
+        if spec.name in BUILT_IN and (spec.kind == "built-in" or spec.corpus):
+            options = spec.corpus["options"] if spec.corpus else {}
+            if spec.name == "choice_match" and run.first_index is not None:
+                options = {"first_index": run.first_index}
+            metric = Metric(spec.name, options=options).for_column([example.columns for example in run.examples])
+        if metric is None or not MetricSpec.of(metric).scores_as(spec):
+            names = ", ".join(each.name for each in run.metrics)
+            raise ValueError(f"a store cannot keep how {spec.name} is scored, so pass the metrics again: {names}")
+        metrics.append(metric)
+    return metrics
 
 
 def _columns_of(metric: MetricSpec) -> list[str]:

@@ -160,8 +160,8 @@ class Store:
             self._db.execute("CREATE TABLE IF NOT EXISTS probes (server TEXT, answer TEXT, UNIQUE (server, answer))")
             self._db.execute("INSERT OR REPLACE INTO probes VALUES (?, ?)", (server, json.dumps(answer)))
 
-    def note_judged(self, examples: list[str], candidate: str, metric: str | None = None) -> int:
-        """Record that these examples judged a candidate by a metric, and return how many other tries they have judged.
+    def note_judged(self, examples: list[str], candidate: str, metric: str | None = None) -> list[str]:
+        """Record that these examples judged a candidate by a metric, and return the candidate of each other try.
 
         A try that was stored without its metric matches any.
         """
@@ -172,7 +172,7 @@ class Store:
             if candidate in earlier:
                 this_try = candidate
             self._db.executemany("INSERT OR IGNORE INTO judged VALUES (?, ?)", [(key, this_try) for key in examples])
-        return len(earlier - {this_try})
+        return [other.partition(" ")[0] for other in earlier - {this_try}]
 
     def save_run(self, record: Mapping[str, Any], name: str | None, number: int | None) -> int:
         with self._writing():

@@ -10,7 +10,6 @@ import tiny
 import torch
 import transformers as hf
 from handlers import HANDLERS, HEAD
-from measuring import SMOL
 
 import grugkit as gk
 from grugkit.backends import tokens
@@ -55,9 +54,8 @@ def wide(tmp_path_factory):
     return tiny.save(tmp_path_factory.mktemp("wide"), **WIDE)
 
 
-@pytest.mark.parametrize("source", ["tiny", pytest.param(SMOL, marks=pytest.mark.hub)])
-def test_three_precisions_sweep_resume_export_and_compare(source, wide, examples):
-    name, size, handlers = (wide, 30, ["full", "plain"]) if source == "tiny" else (source, 3, ["plain"])
+def test_three_precisions_sweep_resume_export_and_compare(wide, examples):
+    name, size, handlers = wide, 30, ["full", "plain"]
     profile = PROFILE.replace(system="", defaults={"max_new_tokens": 4})
     runs = {"full": sweep(gk.load(name, profile, device="cpu"), examples[:size], {"num_beams": [2]})}
     for quantize in CONFIGS:

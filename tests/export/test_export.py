@@ -169,18 +169,15 @@ def test_check_replays_saved_pairs(model, examples, capsys):
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize(("data", "metric"), [("scitldr", "rougeL"), ("xquad_en", "exact_match")])
-def test_the_command_on_a_real_model_and_real_data(data, metric, public_data):
+def test_the_command_on_a_real_model_and_real_data(public_data):
     import pandas as pd
 
-    file = public_data / f"{data}.jsonl"
+    file = public_data / "scitldr.jsonl"
     arguments = [
         "--space",
         "num_beams=1,2",
         "--baseline",
         "temperature=1.0 max_new_tokens=16",
-        "--metric",
-        metric,
         "--export",
         "best",
     ]

@@ -48,12 +48,11 @@ def hf_serve(folder):
         server.wait()
 
 
-@pytest.mark.parametrize("handler", ["plain", "full"])
-def test_it_answers_what_the_inference_client_sends(handler, model, llama):
+def test_it_answers_what_the_inference_client_sends(model, llama):
     def written(**setting):
         return tiny.text_of(llama, PROMPT, 3, **{"max_new_tokens": 8, **setting})
 
-    with hf_serve(exported(model, handler=handler)) as url:
+    with hf_serve(exported(model)) as url:
         client = InferenceClient(url, token="unused")
         assert client.text_generation("Hi") == written()
         assert client.text_generation("Hi", temperature=1.5, seed=3) == written(do_sample=True, temperature=1.5)

@@ -5,6 +5,7 @@ import json
 import pandas as pd
 import pytest
 import tiny
+from handling import served
 
 import grugkit as gk
 
@@ -64,6 +65,24 @@ def choose(predictions, references, choices):
         ("in 2020 100 came", "100"),
         ("about 3/4", "0.75"),
         ("about 1/3", "1/3"),
+        ("4.2 billion", "4200000000"),
+        ("The answer is $4.2 Million, in 3 parts.", "4200000"),
+        ("\\boxed{4.2 \\text{ million}}", "4200000"),
+        ("It costs $5k, or rather $1.5M.", "1500000"),
+        ("2 hundred thousand", "200000"),
+        ("4.2 Milliarden", "4200000000"),
+        ("答案是3万", "30000"),
+        ("答案是5千克", "5"),
+        ("It is 5 m", "5"),
+        ("3万5000", None),
+        ("2 million 500 thousand", None),
+        *(
+            (f"Die Antwort ist {text}.", None)
+            for text in ["0,125", "-0,125", "0{,}125", "00,125", "1.234,567", "0'125"]
+        ),
+        *((text, None) for text in ["The answer is not 42.", "It can't be 42", "42 is wrong.", "答案不是42"]),
+        ("It is not 40 but 42.", "42"),
+        ("The answer is 42, not 40.", "42"),
     ],
 )
 def test_the_number_that_is_read(text, read):
@@ -100,6 +119,18 @@ def test_the_number_that_is_read(text, read):
         ("The answer is A or C.", None),
         ("Answer: A, C", None),
         ("A, C", None),
+        ("We get \\boxed{v = \\sqrt{2gh}}.\nAnswer: C", "C"),
+        ("\\boxed{A = \\pi r^2}, so the answer is C.", "C"),
+        ("\\boxed{C}, since \\boxed{E = mc^2}", "C"),
+        ("\\boxed{x}\nAnswer: C", "C"),
+        ("\\boxed{B_1 \\times 2}, which is C", "C"),
+        ("The answer is $A = \\pi r^2$.", None),
+        *((text, None) for text in ["The answer is not B.", "The answer isn't **B**.", "It cannot be option (B)."]),
+        *(
+            (text, None)
+            for text in ["B is incorrect.", "I would not choose B", "答案不是B", "Die Antwort ist nicht B."]
+        ),
+        ("It is not B. The answer is C.", "C"),
     ],
 )
 def test_the_option_that_is_read(text, read):
@@ -124,14 +155,42 @@ def test_an_option_by_its_text(text, scores):
 
 
 def test_indices_are_decided_for_the_whole_column():
-    assert choose(["B"], [1], ANIMALS) == [1]
+    assert choose(["B", "A"], [1, 0], ANIMALS) == [1, 1]
+    assert choose(["A", "a frog", "4", "B"], ["1", "4", "4.0", "1"], ANIMALS) == [1, 1, 1, 0]  # 4 counts from 1
     assert choose(["A", "a horse", "2"], ["0", "1", "2"], json.dumps(ANIMALS)) == [1, 1, 1]
     assert choose(["A", "A", "B", "2"], [0, 1, 1, 1], DIGITS) == [1, 0, 1, 1]  # 0 is no option's text
     assert choose(["A", "D"], [1, 4], DIGITS) == [1, 1]  # 4 is no index
-    with pytest.raises(ValueError, match="indices from 0 or the options' own texts"):
+    with pytest.raises(ValueError, match="indices from 0 or indices from 1"):
         choose(["A", "A"], [1, 2], DIGITS)
-    with pytest.raises(ValueError, match="counted from 0"):
-        choose(["A", "A"], [1, 4], ANIMALS)
+    with pytest.raises(ValueError, match="all from 0 or all from 1"):
+        choose(["A", "A"], [0, 4], ANIMALS)
+
+
+@pytest.mark.parametrize("references", [[1, 2, 3], ["3", "1", "1"], [2.0, 2.0, 2.0]])
+def test_indices_that_could_count_from_0_or_from_1_ask_which(references):
+    rows = pd.DataFrame([{"input": "?", "reference": reference, "choices": ANIMALS} for reference in references])
+    with pytest.raises(ValueError, match="indices from 0 or indices from 1.*first_index"):
+        gk.score(["A"] * 3, rows, "choice_match")
+    for first in (0, 1):
+        letters = ["ABCD"[int(reference) - first] for reference in references]
+        metric = gk.Metric("choice_match", options={"first_index": first})
+        assert gk.score(letters, rows, metric)["choice_match"].tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("first", "choices", "listed"),
+    [(0, ANIMALS, False), (1, ANIMALS, False), (0, json.dumps(ANIMALS), False), (0, ANIMALS, True), (1, ANIMALS, True)],
+)
+def test_shots_answer_with_letters_where_the_references_are_indices(first, choices, listed, model):
+    rows = [{"question": f"q{n}", "choices": choices, "answer": first + n % 4} for n in range(12)]
+    model = model.with_profile(model.profile.replace(template="{input} {choices} Answer with a letter:", chat=False))
+    gk.sweep(model, rows, {"shots": [rows[:2] if listed else 2]}, metric="choice_match", holdout=0)
+    folder = gk.Results.open().export("out", setting=1)
+    shots = json.loads((folder / "handler_config.json").read_text())["profile"]["shots"]
+    assert len(shots) == 2 and all(shot["reference"] == "ABCD"[int(shot["input"][1:]) % 4] for shot in shots)
+    measured = gk.Results.open().outputs.query("setting == 1").iloc[0]
+    request = {"inputs": {"input": f"q{measured['id']}", "choices": choices}}
+    assert served(folder)(request) == [{"generated_text": measured["output"]}]
 
 
 @pytest.mark.parametrize(

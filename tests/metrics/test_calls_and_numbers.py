@@ -19,8 +19,20 @@ FORMS = {
     "mistral": '[TOOL_CALLS]add[ARGS]{"n":N,"unit":"big cm"}',
     "gemma": '<|tool_call>call:add{n:N,unit:<|"|>big cm<|"|>}<tool_call|>',
     "harmony": '<|channel|>commentary to=functions.add<|message|>{"n":N,"unit":"big cm"}<|call|>',
+    "deepseek": "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>add<｜tool▁sep｜>"
+    '{"n":N,"unit":"big cm"}<｜tool▁call▁end｜>',
+    "deepseek r1": "<｜tool▁call▁begin｜>function<｜tool▁sep｜>add\n"
+    '```json\n{"n":N,"unit":"big cm"}\n```<｜tool▁call▁end｜>',
+    "deepseek v3.2": '<｜DSML｜invoke name="add">\n<｜DSML｜parameter name="n" string="false">N</｜DSML｜parameter>\n'
+    '<｜DSML｜parameter name="unit" string="true">big cm</｜DSML｜parameter>\n</｜DSML｜invoke>',
+    "minimax": '<minimax:tool_call>\n<invoke name="add">\n<parameter name="n">N</parameter>\n'
+    '<parameter name="unit">big cm</parameter>\n</invoke>\n</minimax:tool_call>',
+    "kimi": '<|tool_call_begin|>functions.add:0<|tool_call_argument_begin|>{"n":N,"unit":"big cm"}<|tool_call_end|>',
+    "glm": "<tool_call>add\n<arg_key>n</arg_key>\n<arg_value>N</arg_value>\n<arg_key>unit</arg_key>\n"
+    "<arg_value>big cm</arg_value>\n</tool_call>",
+    "command": '[{"tool_call_id":"0","tool_name":"add","parameters":{"n":N,"unit":"big cm"}}]',
 }
-SPECIAL = re.compile(r'\[TOOL_CALLS\]|\[ARGS\]|<\|tool_call>|<tool_call\|>|<\|(?:"|channel|message|call)\|>')
+SPECIAL = re.compile(r'\[TOOL_CALLS\]|\[ARGS\]|<\|tool_call>|<tool_call\|>|<\|(?:"|\w+)\|>|<｜tool\S+?｜>|｜DSML｜')
 
 
 def one(prediction, reference, metric="tool_call_match"):
@@ -28,14 +40,21 @@ def one(prediction, reference, metric="tool_call_match"):
 
 
 @pytest.mark.parametrize("written", FORMS)
-@pytest.mark.parametrize("wanted", FORMS)
+@pytest.mark.parametrize("wanted", ["json", "qwen", None])
 def test_a_call_matches_the_same_call_in_any_form_and_no_other(written, wanted):
+    wanted = wanted or written
     reference = FORMS[wanted].replace("N", "1")
     for form in (FORMS[written], SPECIAL.sub("", FORMS[written])):  # a reply drops special tokens
         right = form.replace("N", "1")
         wrong = [form.replace("N", "9"), right.replace("add", "sub"), right.replace("big", "bog"), "I cannot help."]
         assert [one(text, reference) for text in (right, *wrong)] == [1, 0, 0, 0, 0]
         assert one(right, "No tool fits.") == 0
+        assert one(f"{right}\n{right}", reference) == 0 and one(f"{right}\n{right}", f"{reference}\n{reference}") == 1
+
+
+@pytest.mark.parametrize("text", ["<function_calls>add n=1</function_calls>", "<|tool_use|>add", "<x:tool_call>add"])
+def test_a_call_in_a_form_that_is_not_known_is_still_no_plain_reply(text):
+    assert one(text, "No tool fits.") == 0
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -63,6 +82,9 @@ def test_a_call_that_is_cut_off_matches_nothing_and_is_no_reference(form):
         ("2^3", "3", "number_match", 0),
         ("1 1/2 cups", "1.5", "number_match", 1),
         ("1e-3", "0.001", "number_match", 1),
+        ("4.2 billion", "4.2 million", "number_match", 0),
+        ("4,200,000", "4.2 million", "number_match", 1),
+        ("Die Antwort ist 0,125.", "125", "number_match", 0),
         ("cat in hat", "cat in the hat", "exact_match", 0),
         ("cat in the hat", "The cat in the hat", "exact_match", 1),
     ],

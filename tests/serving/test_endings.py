@@ -2,6 +2,7 @@
 
 import pytest
 import tiny
+from handling import handler
 
 import grugkit as gk
 from grugkit.backends.own_handler.endpoint import Endpoint
@@ -86,3 +87,20 @@ def test_an_end_of_turn_that_is_no_eos_is_warned_of_and_the_remedy_works(marker,
         sweep(model)
     for change in ({"eos_token_id": [2, token]}, {"chat": False}):
         assert "ends a turn" not in str(sweep(model.with_profile(model.profile.replace(**change))).notes)
+
+
+@pytest.mark.parametrize(
+    ("stop", "written", "fields"),
+    [
+        ("<|user|>user", "calm<|user|>user more", {}),
+        ("\n<|user|>", "calm\n<|user|>more", {}),
+        ("x<|user|>y", "calmx<|user|>y more", {}),
+        ("<|user|><|system|>a", "calm<|user|><|system|>a more", {}),
+        ("<|user|>user", "ca<|user|>lm<|user|>user more", {}),
+        ("<|user|>user", "[a<|user|>user]calm<|user|>user more", {"think_tags": ["[", "]"]}),
+    ],
+)
+def test_a_stop_string_that_mixes_special_tokens_and_text_is_cut_whole(stop, written, fields):
+    built, words = tiny.scripted(tiny.model(), tiny.tokenizer(), written)
+    profile = gk.Profile(stop=[stop], defaults={"max_new_tokens": 40}, reply={"a": "answer"}, **fields)
+    assert handler(built, words, profile)({"inputs": "Hi"}) == [{"a": "calm"}]

@@ -189,3 +189,19 @@ def test_prompt_axes_in_files_and_through_the_command(llama, examples):
     assert set(zip(table["template"], table["shots"], strict=True)) == {
         (t, n) for t in ("code", "plain") for n in (0, 1)
     }
+
+
+@pytest.mark.parametrize(
+    ("template", "answer", "shown"),
+    [
+        ("Q: {input}\nA:", " 7", "Q: a\nA: 7"),
+        ("Q: {input}\nA:", "7", "Q: a\nA: 7"),
+        ("Q: {input}\nA: ", " 7", "Q: a\nA: 7"),
+        ("Q: {input}\nA:", "\n7", "Q: a\nA:\n7"),
+        ("{input} is", " 7", "a is 7"),
+        ("{input}:\n", "  return 7", "a:\n  return 7"),
+    ],
+)
+def test_a_shots_answer_follows_after_one_gap(model, template, answer, shown):
+    profile = gk.Profile(template=template, chat=False, shots=[{"input": "a", "reference": answer}])
+    assert model.with_profile(profile).prompt("b").startswith(f"{shown}\n\n")

@@ -125,3 +125,31 @@ def test_a_local_judge_equals_generate_and_runs_once_after_the_batch_is_freed(mo
         reply = grader.tokenizer.decode(tiny.generate(grader.model, ids, max_new_tokens=8), skip_special_tokens=True)
         assert row.judge == (reply.lower() == "yes")
     assert results.outputs["judge"].nunique() == 2
+
+
+@pytest.mark.parametrize(
+    ("reply", "score"),
+    [
+        ("Yes at first sight, but the towns differ.\nFinal verdict: No", 0),
+        ("No errors found, so yes.", 1),
+        ("Yes or no? No.", 0),
+        ("Yes/No: **Yes**", 1),
+        ("No doubt: yes", 1),
+        ("Yes. No facts are missing.", 1),
+        ("No it does not", 0),
+        ("The answer is yes", 1),
+        ("yes", 1),
+        ("Yes at first sight, but the", None),
+        ("Yes, at first sight, but the", None),
+        ("Yes. Wait. No.", None),
+        ("No one could tell", None),
+    ],
+)
+def test_a_reply_is_read_by_its_verdict_and_not_by_its_first_word(reply, score, server):
+    server.odd_reply = lambda text: reply
+    judge = remote_judge(server, "Is {output} right?")
+    if score is None:
+        with pytest.raises(ValueError, match="neither yes nor no"):
+            gk.score(["a"], None, judge)
+    else:
+        assert gk.score(["a"], None, judge)["judge"].item() == score

@@ -1,12 +1,15 @@
 """What the user sees, and what is safe, while a sweep runs."""
 
+import math
 import sqlite3
 
 import pytest
+import tiny
+import torch
 
 import grugkit as gk
 from grugkit.common.progress import Bar
-from grugkit.decoding import batch, pool
+from grugkit.decoding import batch, engine, pool
 from grugkit.decoding.probe import try_runners
 from grugkit.tuning import store
 
@@ -66,3 +69,41 @@ def test_a_generation_is_stored_while_the_rest_of_its_example_runs(model, monkey
     )
     sweep(model, 1, [{"max_new_tokens": [2]}], baseline={"min_new_tokens": 8}, store="s.db")
     assert counts == [0, 0, 0, 1, 1, 1, 1, 1]
+
+
+def test_the_bar_counts_only_what_has_finished(model, frames):
+    sweep(model, 8, {"min_new_tokens": [8], "top_k": [5], "temperature": [1]}, baseline={"min_new_tokens": 8})
+    assert any(share > 0.5 and not finished for share, finished, _, _ in frames)
+    assert all(f" {finished}/16 finished" in text for _, finished, text, _ in frames)
+
+
+@pytest.mark.parametrize(
+    ("kind", "space"),
+    [("llama", {"num_beams": [2]}), ("llama", {"temperature": [1, 2]}), ("t5", {"num_beams": [2]}), ("gpt2", [])],
+)
+def test_unfinished_work_stays_within_what_an_interrupt_may_cost(kind, space, tmp_path, monkeypatch):
+    """A device that computes 1,200 positions in the time at risk is interrupted after 3,600."""
+    profile = gk.Profile(defaults={"max_new_tokens": 30, "min_new_tokens": 30})
+    model = gk.load(tiny.save(tmp_path / "m", kind), profile, device="cpu")
+    flops = 1200 * 2 * model.model.num_parameters() / engine.SECONDS_AT_RISK / torch.get_num_threads()
+    monkeypatch.setitem(engine.FLOPS, "cpu", flops)
+    monkeypatch.setitem(engine.EFFICIENT_ROWS, "cpu", 1)
+    try_runners(model.model)
+    positions = []
+    stop_at = [3600]
+
+    def count(module, arguments):
+        if isinstance(module, torch.nn.Embedding) and module.num_embeddings == model.model.config.vocab_size:
+            positions.append(arguments[0].numel())
+        if sum(positions) > stop_at[0]:
+            stop_at[0] = math.inf
+            raise KeyboardInterrupt
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(count):
+        with pytest.raises(KeyboardInterrupt):
+            sweep(model, 60, space)
+        resumed = sweep(model, 60, space)
+        interrupted = sum(positions)
+        positions.clear()
+        assert sweep(model, 60, space, store=None).outputs.equals(resumed.outputs)
+    assert resumed.work["reused"] and interrupted - sum(positions) < 1.5 * 1200

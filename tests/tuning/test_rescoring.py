@@ -39,7 +39,7 @@ def test_with_the_model_it_equals_a_fresh_sweep(model, llama, examples, options,
     fresh = sweep(model, examples, [short, "f1"], store=None, **options)
     assert again.best != old.best and again.table.equals(fresh.table)
     assert facts(again.verdict) == facts(fresh.verdict) and list(again.outputs) == list(fresh.outputs)
-    assert again.verdict.tried_before == 1 or not options.get("holdout", 1)
+    assert again.verdict.tried_before == ("verdict" not in options)
     assert gk.Results.open().table.equals(fresh.table) and again.number == 2
     assert old.table.equals(table) and gk.Results.open(run=1).table.equals(table)
 
@@ -49,7 +49,7 @@ def test_without_the_model_a_new_winner_waits_to_be_confirmed(model, llama, exam
     model.close()
     again = old.rescore(short)
     assert again.best["max_new_tokens"] == 2 and again.verdict.outcome == "unclear"
-    assert "rescore with model=" in str(again) and again.report("report.html").exists()
+    assert "rescore(model=model)" in again.verdict.sentence and again.report("report.html").exists()
     config = json.loads((again.export("out") / "handler_config.json").read_text())
     assert config["evidence"]["exported"] == "baseline"
     assert gk.runs()["outcome"].tolist() == [old.verdict.outcome, "unclear"]
@@ -58,7 +58,7 @@ def test_without_the_model_a_new_winner_waits_to_be_confirmed(model, llama, exam
     assert again.confirm(old.best).gain < 0  # the old winner has its generations
 
     confirmed = gk.Results.open().rescore(short, gk.load(llama, device="cpu"))
-    assert confirmed.verdict.outcome == "better" and confirmed.verdict.tried_before == 2
+    assert confirmed.verdict.outcome == "better" and confirmed.verdict.tried_before == 1
     assert confirmed.work["tree"] == (confirmed.examples["split"] == "holdout").sum()
 
 
@@ -67,7 +67,7 @@ def test_the_same_winner_needs_no_model_and_counts_as_another_try(model, example
     assert gk.Results.open(run=1).rescore(tiny.letters).verdict.tried_before == 0
     doubled = gk.Results.open(run=1).rescore(gk.Metric(lambda *pair: 2 * tiny.letters(*pair), name="doubled"))
     assert doubled.verdict.gain == pytest.approx(2 * gk.Results.open(run=1).verdict.gain)
-    assert doubled.verdict.tried_before == 1 and "Scored again" in doubled.notes[0]
+    assert "by another metric before" in doubled.verdict.sentence and "Scored again" in doubled.notes[0]
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -21,11 +21,7 @@ KINDS: dict[str, tuple[Callable[..., Plot], tuple[str, ...]]] = {
 
 
 def draw(run: Run, kind: str, metric: str | None = None, **options: str | int | None) -> Plot:
-    metrics = {each.name: each for each in run.metrics}
-    if metric is None:
-        metric = run.metrics[0].name
-    if metric not in metrics:
-        raise ValueError(f"this sweep has no metric {metric!r}, only {', '.join(metrics)}")
+    spec = run.metric(metric)
     if kind not in KINDS:
         raise ValueError(f"kind must be one of {', '.join(KINDS)}, got {kind!r}{suggestion(kind, KINDS)}")
     function, takes = KINDS[kind]
@@ -34,4 +30,4 @@ def draw(run: Run, kind: str, metric: str | None = None, **options: str | int | 
             kinds = " and ".join(repr(other) for other, (_, its) in KINDS.items() if name in its)
             raise ValueError(f"plot({kind!r}) takes no {name}=, which is for {kinds}")
     with rc_context({"font.family": fonts()}):
-        return function(run, metrics[metric], *[options.get(name) for name in takes])
+        return function(run, spec, *[options.get(name) for name in takes])

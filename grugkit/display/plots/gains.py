@@ -5,7 +5,7 @@ import textwrap
 import numpy as np
 
 from ...common.messages import count
-from ...evidence import run_verdict, side_by_side
+from ...evidence import run_verdict, side_by_side, slicing
 from ...evidence.run import BASELINE, Run
 from ...evidence.scores import MetricSpec, gain_of
 from ...evidence.verdict import interval_in_words
@@ -13,6 +13,7 @@ from ...examples.splits import SPLIT_NAMES
 from .canvas import BASE, FAINT, OTHER, WINNER, Plot, new_figure, text, tidy
 
 MOST_SLICES = 30
+FEWEST_IN_A_SLICE = 5  # units, for an interval to be drawn
 
 
 def verdict(run: Run, metric: MetricSpec, setting: int | None) -> Plot:
@@ -74,16 +75,21 @@ def slices(run: Run, metric: MetricSpec, by: str | None, setting: int | None, si
     axes = figure.subplots()
     places = range(len(table))
     ends = table[["gain_low", "gain_high"]].replace([np.inf, -np.inf], np.nan)
+    too_few = (table["units"] < FEWEST_IN_A_SLICE).to_numpy()
+    ends.loc[too_few] = np.nan
     colours = np.select([ends["gain_low"] > 0, ends["gain_high"] < 0], [WINNER, BASE], default=OTHER).tolist()
     axes.axvline(0, color=OTHER, linestyle=":", linewidth=1)
     axes.hlines(places, ends["gain_low"], ends["gain_high"], colors=colours, linewidth=1.5)
-    axes.scatter(table["gain"], places, c=colours, zorder=3)
+    faces = ["white" if is_small else colour for is_small, colour in zip(too_few, colours, strict=True)]
+    axes.scatter(table["gain"], places, c=faces, edgecolors=colours, zorder=3)
     labels = []
-    for value, examples in zip(table.iloc[:, 0], table["examples"], strict=True):
-        name = " ".join(str(value).split())
+    for value, examples, is_small in zip(table.iloc[:, 0], table["examples"], too_few, strict=True):
+        name = " ".join(slicing.as_text(value).split())
         if len(name) > 40:
             name = name[:40] + "…"
-        labels.append(f"{name} (n = {examples:,})")
+        labels.append(f"{name} (n = {examples:,}{', too few' if is_small else ''})")
+    left, right = axes.get_xlim()
+    axes.set_xlim(max(left, -1.02 * metric.widest_gain), min(right, 1.02 * metric.widest_gain))
     axes.set_yticks(places, map(text, labels), fontsize=9)
     axes.set(xlabel=text(f"gain in {metric.name}, with its 95% interval"), ylim=(len(table) - 0.4, -0.6))
     axes.set_ylabel(text("characters" if by == "input_length" else by))

@@ -79,19 +79,20 @@ def by_consensus(answers: Sequence[str | None]) -> Selection:
     def f1(ours: Counter[str], theirs: Counter[str]) -> float:
         return 2 * (ours & theirs).total() / max(ours.total() + theirs.total(), 1)
 
-    return best_supported([sum(f1(ours, theirs) for theirs in counts) for ours in counts])
+    return best_supported([sum(f1(ours, theirs) for theirs in counts) for ours in counts], answers)
 
 
 def by_vote(answers: Sequence[str | None], read: Callable[[str], Hashable] = normalised) -> Selection:
-    """The commonest answer, as `read` has it. One that reads as None has no vote."""
+    """The commonest answer, as `read` has it. One that is blank, or reads as None, has no vote."""
     ballots = [None if answer is None else read(answer) for answer in answers]
-    votes = Counter(ballot for ballot in ballots if ballot is not None)
-    return best_supported([votes[ballot] for ballot in ballots])
+    votes = Counter(ballot for ballot in ballots if ballot not in (None, ""))
+    return best_supported([votes[ballot] for ballot in ballots], answers)
 
 
-def best_supported(support: Sequence[float]) -> Selection:
-    """The first wins a tie, however its sum was rounded."""
-    number = max(range(len(support)), key=lambda number: round(support[number], 9))
+def best_supported(support: Sequence[float], answers: Sequence[str | None]) -> Selection:
+    """The first that has any text wins a tie, however its sum was rounded."""
+    has_text = [bool(answer and answer.strip()) for answer in answers]
+    number = max(range(len(support)), key=lambda number: (round(support[number], 9), has_text[number]))
     return Selection(number, support[number] / len(support))
 
 

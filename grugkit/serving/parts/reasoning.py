@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from ..core import PARTS, EndpointHandler, Job, Prompt, Setting
-from ..texts import before_stop, opens_reasoning
+from ..texts import before_stop, opens_reasoning, special_tokens_for, without
 
 
 class Reasoning(EndpointHandler):
@@ -30,11 +30,7 @@ class Reasoning(EndpointHandler):
 
     @functools.cached_property
     def special_tokens(self) -> list[str]:
-        """All of them, longest first, if a tag holds one. Then decoding must keep them, to keep the tag."""
-        special = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
-        if not any(token in tag for token in special for tag in self.profile["think_tags"]):
-            return []
-        return sorted(special, key=len, reverse=True)
+        return special_tokens_for([*self.profile["think_tags"], *self.profile.get("stop", [])], self.tokenizer)
 
     def tagged(self, job: Job, tokens: Any) -> tuple[str, str]:
         """The text with its tags up to a stop string in its answer, and what follows that."""
@@ -48,9 +44,7 @@ class Reasoning(EndpointHandler):
         if not self.profile.get("think_tags"):
             return text
         _, after_stop = self.tagged(job, tokens)
-        for token in self.special_tokens:
-            after_stop = after_stop.replace(token, "")
-        return text.removesuffix(after_stop)
+        return text.removesuffix(without(self.special_tokens, after_stop))
 
     def read(self, job: Job, tokens: Any) -> dict[str, Any]:
         values = super().read(job, tokens)

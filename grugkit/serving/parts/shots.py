@@ -33,9 +33,11 @@ class Shots(EndpointHandler):
         return super().compose(input | {"before": before})
 
     def shot_as_text(self, shot: dict[str, Any]) -> str:
-        """An answer follows a cue such as "Summary:" after a space, and a bare input on a new line."""
+        """An answer with no gap of its own gets a space after a cue such as "Summary:", and else a new line."""
         text = self.fill(shot["fields"])
-        if text[-1:].isspace():
+        if text.endswith(" "):
+            return text + shot["answer"].removeprefix(" ")
+        if text[-1:].isspace() or shot["answer"][:1].isspace():
             return text + shot["answer"]
         if self.profile.get("template", "").endswith(":"):
             return f"{text} {shot['answer']}"

@@ -6,7 +6,7 @@ from typing import Any
 import transformers
 
 from ..core import PARTS, EndpointHandler, Job, Prompt, Setting, log
-from ..texts import before_stop
+from ..texts import before_stop, special_tokens_for, without
 
 
 class Stops(EndpointHandler):
@@ -31,8 +31,16 @@ class Stops(EndpointHandler):
             arguments["stopping_criteria"].append(criteria)
         return arguments
 
+    @functools.cached_property
+    def special_tokens_in_stops(self) -> list[str]:
+        return special_tokens_for(self.own_stops(), self.tokenizer)
+
     def decode(self, job: Job, tokens: Any, skip_special_tokens: bool = True) -> str:
-        return before_stop(super().decode(job, tokens, skip_special_tokens), self.own_stops())
+        text = before_stop(super().decode(job, tokens, skip_special_tokens), self.own_stops())
+        if not (skip_special_tokens and self.special_tokens_in_stops):
+            return text
+        with_special_tokens = before_stop(super().decode(job, tokens, False), self.own_stops())
+        return min(text, without(self.special_tokens_in_stops, with_special_tokens), key=len)
 
 
 def stop_criteria(job: Job, tokenizer: Any) -> Any:
