@@ -16,7 +16,7 @@ demo: install
 	$(BIN)/grugkit demo
 
 test: install
-	$(BIN)/pytest --numprocesses 3 --dist worksteal
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 # The decoding tests under the oldest transformers that pyproject.toml allows.
 test-oldest: .venv-oldest/installed
