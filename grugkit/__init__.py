@@ -19,6 +19,7 @@ _MODULES = {
     "score": "metrics",
     "Metric": "metrics",
     "judge": "model",
+    "tune": "one_call",
     "sweep": "sweeps",
     "Results": "results",
     "compare": "comparisons",
@@ -41,6 +42,7 @@ __all__ = [
     "runs",
     "score",
     "sweep",
+    "tune",
 ]
 
 if TYPE_CHECKING:
@@ -50,6 +52,7 @@ if TYPE_CHECKING:
     from .examples.reading import read_examples
     from .metrics import Metric, score
     from .model import Model, connect, judge, load, load_handler
+    from .one_call import tune
     from .profiles.profile import Profile
     from .results import Results
     from .space import Range

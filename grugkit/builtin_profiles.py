@@ -1,5 +1,6 @@
 """The built-in profiles. Each stands in for one public Inference Endpoints handler, and is data only."""
 
+import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,6 +9,7 @@ from types import MappingProxyType
 from .common.messages import suggestion
 from .formats import read_config
 from .profiles.profile import Profile
+from .serving.parts.nearest_shots import POOL_NAME
 
 # Not Gemma 4's stock template: the model was trained with these markers, and with a system turn even when empty.
 DRIVETHRU_TURNS = (
@@ -128,4 +130,8 @@ def as_profile(profile: Profile | str | os.PathLike | None) -> Profile:
             f"profile {str(profile)!r} is neither a handler config nor one of {', '.join(PROFILES)}"
             + suggestion(profile, PROFILES)
         )
-    return Profile.from_dict(read_config(profile)["profile"])
+    fields = read_config(profile)["profile"]
+    if fields.get("nearest_shots"):
+        folder = Path(profile) if Path(profile).is_dir() else Path(profile).parent
+        fields["pool"] = json.loads((folder / POOL_NAME).read_bytes())
+    return Profile.from_dict(fields)

@@ -64,6 +64,7 @@ class Comparison:
         checks: int = 0,
         overwrite: bool = False,
         target: str | None = None,
+        with_examples: bool = False,
     ) -> Path:
         """As `Results.export`, for the model and the setting that the verdict supports, or else a row of `table`."""
         if isinstance(setting, Mapping) and self._run.number_of(dict(setting)) is None:
@@ -76,7 +77,7 @@ class Comparison:
         decision = writing.Decision.of(self._run, chosen)
         name, number = self._origins[self._run.include(decision.setting)]
         results = self._results[name]
-        options = writing.ExportOptions(handler, generation_config, checks, overwrite, target)
+        options = writing.ExportOptions(handler, generation_config, checks, overwrite, target, with_examples)
         return writing.export(results._run, results._backend, Path(folder), results.setting(number), decision, options)
 
     def __repr__(self) -> str:

@@ -76,6 +76,6 @@ def edited_values(config: Mapping[str, Any]) -> list[str]:
 
 def as_in_keys(profile: Profile) -> dict[str, Any]:
     """The profile as a store knows a try by it: with every field of the first release, at that release's default."""
-    later = ("shots", "chat_options", "thinking_message", "quantize")
+    later = ("shots", "chat_options", "thinking_message", "quantize", "nearest_shots", "pool", "choices")
     fields = {name: value for name, value in vars(DEFAULT).items() if name not in later}
     return fields | {"shorten": "end"} | profile.to_dict()

@@ -233,7 +233,8 @@ class Results:
         - "effects": what each parameter does when the others stay the same;
         - "heatmap": the scores over two parameters, `x` and `y`;
         - "slices": the gain for each value of the column `x`, as `slices` gives it;
-        - "cost": the score against the tokens that a request decodes.
+        - "cost": the score against the tokens that a request decodes;
+        - "confusion": which labels the winner or `setting` mistakes for which.
         """
         from .display import plots
 
@@ -262,6 +263,7 @@ class Results:
         checks: int = 0,
         overwrite: bool = False,
         target: str | None = None,
+        with_examples: bool = False,
     ) -> Path:
         """Write `handler.py`, its config and its requirements, which serve the tuned setting, and `TUNING.md`.
 
@@ -274,9 +276,10 @@ class Results:
             checks: Save this many of your inputs with their replies, for `grugkit check` to replay.
             overwrite: Allow replacing files that grugkit did not write.
             target: "handler", "vllm", "llama.cpp" or "ollama". None takes the sweep's.
+            with_examples: Allow the export to hold rows of your data that grugkit picked, as shots or as their pool.
         """
         decision = writing.Decision.of(self._run, None if setting is None else self.setting(setting))
-        options = writing.ExportOptions(handler, generation_config, checks, overwrite, target)
+        options = writing.ExportOptions(handler, generation_config, checks, overwrite, target, with_examples)
         return writing.export(self._run, self._backend, Path(folder), decision.setting, decision, options)
 
     def setting(self, choice: SettingLike) -> Setting:

@@ -3,25 +3,29 @@
 To follow it down to the model, read `tuning/evaluator.py`, `backends/local/backend.py` and `decoding/engine.py`.
 """
 
+import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from .backends.backend import Options
+import pandas as pd
+
+from .backends.backend import Backend, Options
 from .backends.prompts import template_fields
-from .evidence.run import RunOptions
+from .evidence.run import Run, RunOptions
 from .examples.few_shot import with_shots
 from .examples.reading import read_examples
 from .examples.splits import TUNING
 from .examples.table import NOTES
-from .metrics import misfits
+from .metrics import Metric, misfits
 from .metrics.choices import with_letters
 from .model import Model
 from .results import Results
-from .space import MAX_SETTINGS, Space
+from .space import MAX_SETTINGS, Space, with_baseline
 from .tuning import notes, planning
 from .tuning.confirming import confirm
 from .tuning.evaluator import Evaluator
+from .tuning.pools import tuning_pool
 from .tuning.racing import race_settings
 from .tuning.store import DEFAULT_PATH, Store
 
@@ -103,26 +107,9 @@ def sweep(
     # Nothing is generated until the settings, the metrics and the examples have all been checked.
     plan = planning.plan_sweep(model.backend, space, baseline, trials, seed, max_settings, target)
     metrics = planning.checked_metrics(metric, plan.widest.settings, plan.resolver.profile, options, race)
-    planning.check_measurable(model.backend, require)
     table = read_examples(examples)
-    prompt_columns = model.backend.prompt_columns + template_fields(plan.widest.settings)
-    shots, examples = planning.divide(table, plan, prompt_columns, options)
-    metrics = planning.fitted_metrics(metrics, shots, examples)
-    backend = model.backend.for_sweep(backend_options._replace(named=plan.named))
-    opened_store = Store(store)
-    metrics = [each.for_run(opened_store, progress) for each in metrics]
-    evaluator = Evaluator(backend, opened_store, metrics, seed, samples, progress)
-    settings = [with_shots(setting, shots) for setting in plan.widest.settings]
-    settings = [with_letters(each, planning.first_index(metrics), model.profile.shots) for each in settings]
-    shortened = evaluator.validate(examples, settings)
-
-    with backend.opened():
-        plan.cautions.extend(evaluator.recognise(examples, settings))
-        run = planning.new_run(backend, plan, metrics, shots, examples, options)
-        run.notes += table.attrs.get(NOTES, [])
-        notes.about_the_plan(run, plan, shortened)
-        notes.about_the_examples(run, prompt_columns, len(table))
-        notes.about_the_references(run, misfits(table, metrics))
+    with started(model.backend, plan, metrics, table, options, backend_options, store, progress) as (run, evaluator):
+        notes.about_the_size(run, plan)
         listed = dict(enumerate(run.settings))
         if race:
             race_settings(run, evaluator, list(listed), "Tuning")
@@ -130,8 +117,55 @@ def sweep(
             run.add(evaluator.evaluate(run, run.examples_in(TUNING), listed, "Tuning"))
         if plan.search:
             plan.search.run(run, evaluator, race)
-        notes.about_the_outputs(run)
-        notes.about_the_answers(run)
-        notes.about_memorising(run)
-        confirm(run, evaluator, run.settings[run.best])
-    return Results(run, opened_store, evaluator)
+        return finished(run, evaluator)
+
+
+@contextlib.contextmanager
+def started(
+    backend: Backend,
+    plan: planning.SweepPlan,
+    metrics: Sequence[Metric],
+    table: pd.DataFrame,
+    options: RunOptions,
+    backend_options: Options,
+    store: str | os.PathLike | None,
+    progress: bool,
+) -> Iterator[tuple[Run, Evaluator]]:
+    """A run without rows, and its evaluator, once every example has been checked under every prompt."""
+    planning.check_measurable(backend, options.require)
+    prompt_columns = backend.prompt_columns + template_fields(plan.widest.settings)
+    shots, examples = planning.divide(table, plan, prompt_columns, options)
+    metrics = planning.fitted_metrics(metrics, shots, examples)
+    first_index = planning.first_index(metrics)
+    profile = backend.profile
+    looks_up = any(setting.get("nearest_shots", profile.nearest_shots) for setting in plan.widest.settings)
+    draws_pool = looks_up and not profile.pool
+    if draws_pool:
+        fields = list(dict.fromkeys([*profile.fields, "input", *template_fields(plan.widest.settings)]))
+        backend = backend.with_profile(profile.replace(pool=tuning_pool(examples, fields, first_index)))
+        plan = plan._replace(resolver=with_baseline(backend.resolver, plan.resolver.baseline))
+    backend = backend.for_sweep(backend_options._replace(named=plan.named))
+    opened_store = Store(store)
+    metrics = [each.for_run(opened_store, progress) for each in metrics]
+    evaluator = Evaluator(backend, opened_store, metrics, options.seed, options.samples, progress)
+    settings = [with_letters(with_shots(each, shots), first_index, profile.shots) for each in plan.widest.settings]
+    shortened = evaluator.validate(examples, settings)
+
+    with backend.opened():
+        plan.cautions.extend(evaluator.recognise(examples, settings))
+        run = planning.new_run(backend, plan, metrics, shots, examples, options)
+        run.drew_pool = draws_pool
+        run.notes += table.attrs.get(NOTES, [])
+        notes.about_the_plan(run, plan, shortened)
+        notes.about_the_examples(run, prompt_columns, len(table))
+        notes.about_the_references(run, misfits(table, metrics))
+        yield run, evaluator
+
+
+def finished(run: Run, evaluator: Evaluator) -> Results:
+    """Judge the winner, and store the run."""
+    notes.about_the_outputs(run)
+    notes.about_the_answers(run)
+    notes.about_memorising(run)
+    confirm(run, evaluator, run.settings[run.best])
+    return Results(run, evaluator.store, evaluator)

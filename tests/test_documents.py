@@ -129,7 +129,7 @@ def test_the_top_of_the_package_stays_small():
 
 
 @pytest.mark.parametrize(
-    "function", [gk.sweep, gk.load, gk.connect, gk.read_examples, gk.score, gk.Metric, gk.Results.export]
+    "function", [gk.tune, gk.sweep, gk.load, gk.connect, gk.read_examples, gk.score, gk.Metric, gk.Results.export]
 )
 def test_help_describes_every_argument(function):
     arguments = set(inspect.signature(function).parameters) - {"self"}

@@ -1,10 +1,10 @@
 """What a run keeps of its model: enough to export a setting without it."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from ..profiles.profile import Profile
+from ..profiles.profile import DEFAULT, Profile
 from ..serving.checkpoint import Checkpoint
 from ..serving.core import Setting
 
@@ -100,7 +100,7 @@ class Description:
     refused: list[str] = field(default_factory=list)  # fields of a request that it does not take
 
     def to_record(self) -> dict[str, Any]:
-        return asdict(self) | {"profile": self.profile.to_dict()}
+        return asdict(replace(self, profile=DEFAULT)) | {"profile": self.profile.for_handler()}
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> "Description":

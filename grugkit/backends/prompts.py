@@ -25,11 +25,11 @@ def prompted(profile: Profile, setting: Setting) -> Profile:
     bare = profile.replace(**changes, shots=())
     kept = (*bare.fields, "reference", "references", "output")
     shots = [shot if shot in profile.shots else read_shot(shot) for shot in shots]
-    shots = [for_template(shot, [*bare.fields, *_system_columns(shot)]) for shot in shots]
+    shots = [for_template(shot, [*bare.fields, *system_columns(shot)]) for shot in shots]
     return bare.replace(shots=[{name: shot[name] for name in kept if name in shot} for shot in shots])
 
 
-def _system_columns(shot: Mapping[str, Any]) -> list[str]:
+def system_columns(shot: Mapping[str, Any]) -> list[str]:
     """A prompt has one system turn, and it is not a shot's."""
     return [name for name in shot if plain_name(name) in SYSTEM_COLUMNS]
 

@@ -2,10 +2,11 @@
 
 import argparse
 import contextlib
+import functools
 import sys
 import textwrap
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,42 +17,50 @@ from . import models
 from .parser import STORE_NAME, build_parser
 
 OUTPUTS = ("table.csv", "outputs.csv", "ranking.png", "report.html")
-SWEEP_FLAGS = (  # those that are the same in `gk.sweep`
-    *("holdout", "group", "seed", "samples", "verdict", "name", "target", "as_served", "race", "trials"),
-    *("engine", "workers", "cluster", "gpus_per_worker", "max_rows"),
-)
+TUNE_FLAGS = ("holdout", "group", "seed", "name", "target", "as_served", "max_rows")  # the same as in Python
+SWEEP_FLAGS = (*TUNE_FLAGS, "samples", "verdict", "race", "trials", "engine", "workers", "cluster", "gpus_per_worker")
+EXPORT_FLAGS = ("handler", "overwrite", "with_examples")
 DEMO_MODEL = "google/flan-t5-small"
-DEMO_DEFAULTS = {"do_sample": True, "temperature": 1.0, "top_p": 0.95, "repetition_penalty": 1.1, "max_new_tokens": 48}
-DEMO_SPACE: list[dict[str, Any]] = [
-    {"num_beams": [1, 2, 4], "repetition_penalty": [1.0, 1.2], "min_new_tokens": [0, 16]},
-    {"temperature": [0.3, 0.7], "repetition_penalty": [1.0, 1.2]},
-]
 
 
 def demo(args: argparse.Namespace) -> int:
     out = Path(args.out)
     _claim(out, overwrite=False)
-    examples = gk.read_examples("summaries").iloc[: args.limit]
-    with gk.load(DEMO_MODEL, gk.Profile(template="Summarize: {input}", defaults=DEMO_DEFAULTS)) as model:
-        results = gk.sweep(model, examples, DEMO_SPACE, metric=["rougeL", "rouge1"], store=out / STORE_NAME)
-        _finish(results, out, checks=3)
+    results = gk.tune(DEMO_MODEL, gk.read_examples("tickets").iloc[: args.limit], store=out / STORE_NAME)
+    _finish(results, out, checks=3, with_examples=True)
     return 0
+
+
+def tune(args: argparse.Namespace) -> int:
+    from .metrics import parse_metrics
+
+    metrics = parse_metrics(args.metric) if args.metric else None
+    flags = {name: getattr(args, name) for name in TUNE_FLAGS}
+    return _tune_and_export(args, functools.partial(gk.tune, metric=metrics, minutes=args.minutes, **flags))
 
 
 def sweep(args: argparse.Namespace) -> int:
     from ..builtin_profiles import as_profile
     from ..space import MAX_SETTINGS, check_values, grids
     from .metrics import parse_metrics
+
+    space = _space(args)
+    flags = {name: getattr(args, name) for name in SWEEP_FLAGS}
+    flags["max_settings"] = args.max_settings or MAX_SETTINGS
+    check_values(grids(space or [], flags["max_settings"]), as_profile(args.profile))
+    metrics = parse_metrics(args.metric or ["rougeL"])
+    return _tune_and_export(args, functools.partial(gk.sweep, space=space, metric=metrics, **flags))
+
+
+def _tune_and_export(args: argparse.Namespace, search: Callable[..., "gk.Results"]) -> int:
+    from ..builtin_profiles import as_profile
+    from ..space import check_values
     from .spacefiles import parse_bounds, parse_setting
 
     # All that can be checked without the model comes first.
-    space = _space(args)
     require = parse_bounds(args.require or ())
     baseline = parse_setting(args.baseline) if args.baseline else {}
-    max_settings = args.max_settings or MAX_SETTINGS
-    baseline_grid = {name: [value] for name, value in baseline.items()}
-    check_values([*grids(space or [], max_settings), baseline_grid], as_profile(args.profile))
-    metrics = parse_metrics(args.metric or ["rougeL"])
+    check_values([{name: [value] for name, value in baseline.items()}], as_profile(args.profile))
     references = [Path(name) if Path(name).suffix and Path(name).is_file() else name for name in args.reference or ()]
     examples = gk.read_examples(
         args.data, input=args.input, reference=references, encoding=args.encoding, sheet=args.sheet
@@ -62,27 +71,15 @@ def sweep(args: argparse.Namespace) -> int:
     server = models.connect(args.confirm_on, args) if args.confirm_on else None
 
     with models.load(args) as model:
-        results = gk.sweep(
-            model,
-            examples.iloc[: args.limit],
-            space,
-            metric=metrics,
-            baseline=baseline,
-            require=require,
-            store=args.store or out / STORE_NAME,
-            max_settings=max_settings,
-            **{name: getattr(args, name) for name in SWEEP_FLAGS},
-        )
+        store = args.store or out / STORE_NAME
+        results = search(model, examples.iloc[: args.limit], baseline=baseline, require=require, store=store)
         if server:
             results.confirm(results.best, on=server)
         _finish(
             results,
             out,
             setting={"verdict": None, "best": results.best, "baseline": results.baseline}[args.export],
-            handler=args.handler,
-            generation_config=args.generation_config,
-            checks=args.checks,
-            overwrite=args.overwrite,
+            **{name: getattr(args, name) for name in (*EXPORT_FLAGS, "generation_config", "checks")},
         )
     return 0
 
@@ -100,7 +97,7 @@ def rescore(args: argparse.Namespace) -> int:
         model = stack.enter_context(models.load_for_run(old._run, args)) if args.model else None
         results = old.rescore(metrics, model)
         if args.out:
-            _finish(results, Path(args.out), handler=args.handler, overwrite=args.overwrite)
+            _finish(results, Path(args.out), **{name: getattr(args, name) for name in EXPORT_FLAGS})
         else:
             print(f"{results}\n")
     print(f"It is run {results.number} in the store.")
@@ -215,6 +212,7 @@ def _open(which: str, store: str | None) -> "gk.Results":
 
 COMMANDS = {
     "demo": demo,
+    "tune": tune,
     "sweep": sweep,
     "rescore": rescore,
     "audit": audit,

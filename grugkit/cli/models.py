@@ -75,7 +75,7 @@ def load(args: argparse.Namespace) -> "gk.Model":
             name = config["model"]["name"]
             revision = revision or config["model"].get("revision")
     device = args.device
-    if not device and (args.workers or args.cluster):
+    if not device and args.command == "sweep" and (args.workers or args.cluster):
         device = "meta"
     options = {"dtype": args.dtype, "revision": revision, "trust_remote_code": args.trust_remote_code}
     return gk.load(name, profile.replace(**prompt), device=device, quantize=args.quantize, **options)

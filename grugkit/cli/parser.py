@@ -1,6 +1,8 @@
 """The commands and their flags."""
 
 import argparse
+from collections.abc import Callable
+from typing import Any
 
 import grugkit as gk
 
@@ -17,14 +19,17 @@ def build_parser() -> argparse.ArgumentParser:
     def command(name: str, purpose: str) -> argparse.ArgumentParser:
         return commands.add_parser(name, help=purpose, description=purpose)
 
-    add = command("demo", "Tune a small model's guessed defaults on bundled data, and export the handler.").add_argument
+    add = command("demo", "Tune a small model on bundled support tickets, and export the handler.").add_argument
     add("--out", default="grugkit-demo", help="the folder to write (default: %(default)s)")
     add("--limit", type=_positive, metavar="N", help="use only the first N examples")
 
-    add = command("sweep", "Sweep a model on your examples, and export the handler.").add_argument
-    add("model", help="a Hub id, a model's folder, a folder with your own handler.py, or a server's URL")
-    add("data", help="a JSONL, JSON, CSV, TSV, xlsx or Parquet file, or a bundled set's name")
-    add("--out", required=True, help="the folder for the table, figure, report and the export, endpoint/")
+    add = command("tune", "Find the best prompt and settings for your examples, and export the handler.").add_argument
+    _add_tuning_arguments(add)
+    add("--metric", action="append", help=f"{METRIC_HELP} (default: what suits the references)")
+    add("--minutes", type=float, help="a budget, in which it searches more widely (default: a short search)")
+
+    add = command("sweep", "Try the settings that you list on your examples, and export the handler.").add_argument
+    _add_tuning_arguments(add)
     add(
         "--space",
         action="append",
@@ -32,10 +37,61 @@ def build_parser() -> argparse.ArgumentParser:
         help="'num_beams=1,2,4 repetition_penalty=1.0,1.2', or a JSON, YAML or TOML file; repeat it to add grids",
     )
     add("--baseline-only", action="store_true", help="try no other setting, as for `grugkit compare`")
-    add("--require", action="append", metavar="BOUND", help="the winner must meet it: 'cut_off<=0.05'; repeat for more")
     add("--verdict", choices=("holdout", "simultaneous"), default="holdout", help="the latter suits a small set")
-    add("--name", help="of this run in its store")
     add("--metric", action="append", help=f"{METRIC_HELP} (default: rougeL)")
+    add("--samples", type=_positive, default=1, help="draws for each example under a sampled setting")
+    add("--race", action="store_true", help="drop settings that are clearly behind")
+    add("--trials", type=_positive, help="the budget for ranges such as temperature=0.2..1.0")
+    add("--workers", type=_positive, help="spread over this many Ray actors")
+    add("--cluster", metavar="ADDRESS", help="a running Ray cluster")
+    add("--gpus-per-worker", type=_positive, default=1, help="for a model that needs several")
+    add("--engine", choices=("auto", "tree", "generate"), default="auto")
+    add("--max-settings", type=_positive, help="the largest space to accept")
+
+    add = command(
+        "rescore", "Rank a finished sweep's generations by other metrics, with no need of its model."
+    ).add_argument
+    add("run", metavar="RUN", help="a sweep's --out folder or a store, for its latest run; or a run's number or name")
+    add("--metric", action="append", help=f"{METRIC_HELP}; by default the run's own")
+    add("--store", help="in which to look up a number or a name (default: .grugkit/store.sqlite)")
+    add("--model", help="the run's model, folder or URL, to confirm a new winner on the held-out examples")
+    add("--device", help="cpu, cuda, cuda:N or mps (default: the best present)")
+    add("--trust-remote-code", action="store_true", help="run code from the model's repository")
+    add("--form", metavar="JSON", help="your handler's request, as in the sweep")
+    add("--field", help="the field of your handler's reply, as in the sweep")
+    add("--out", help="a folder for the table, figure, report and the export, endpoint/")
+    add("--handler", choices=("plain", "full"), default="plain", help="full holds every part, needed or not")
+    add("--overwrite", action="store_true", help="replace files that grugkit did not write")
+    add("--with-examples", action="store_true", help="let the export hold rows of yours that were picked as shots")
+
+    add = command(
+        "audit", "Run your own handler.py on probe requests, and report its real defaults and its faults."
+    ).add_argument
+    add("folder")
+    add("--form", metavar="JSON", help="the handler's request, if it is not detected")
+    add("--field", help="the field of the reply that holds the text, if it is not detected")
+
+    add = command("check", "Load an export as the endpoint does, and replay the requests that it saved.").add_argument
+    add("folder")
+
+    add = command("runs", "List the finished sweeps in a store.").add_argument
+    add("path", nargs="?", metavar="STORE", help="a store, or a sweep's --out folder (default: .grugkit/store.sqlite)")
+
+    add = command("compare", "Fail unless what NEW would export is shown to be no worse than OLD's.").add_argument
+    add("old", metavar="OLD", help="a sweep's --out folder or a store, for its latest run; or a run's number or name")
+    add("new", metavar="NEW", help="likewise")
+    add("--margin", type=float, default=0.0, help="the loss to accept, in the units of OLD's first metric (default: 0)")
+    add("--store", help="in which to look up a number or a name (default: .grugkit/store.sqlite)")
+    return parser
+
+
+def _add_tuning_arguments(add: Callable[..., Any]) -> None:
+    """Those that `tune` and `sweep` share."""
+    add("model", help="a Hub id, a model's folder, a folder with your own handler.py, or a server's URL")
+    add("data", help="a JSONL, JSON, CSV, TSV, xlsx or Parquet file, or a bundled set's name")
+    add("--out", required=True, help="the folder for the table, figure, report and the export, endpoint/")
+    add("--require", action="append", metavar="BOUND", help="the winner must meet it: 'cut_off<=0.05'; repeat for more")
+    add("--name", help="of this run in its store")
     add("--baseline", metavar="SETTING", help="what is served today: 'temperature=0.7 max_new_tokens=64'")
     add("--profile", help="a built-in's name or a handler config")
     add("--template", help=r"wraps each input: 'Summarize: {input}'; \n is a line break")
@@ -54,16 +110,8 @@ def build_parser() -> argparse.ArgumentParser:
     add("--holdout", type=float, default=0.3, help="the share held out for the verdict (default: %(default)s)")
     add("--group", metavar="COLUMN", help="rows that share this column's value stay on one side")
     add("--seed", type=int, default=0, help="for sampling and searching; it does not move the split")
-    add("--samples", type=_positive, default=1, help="draws for each example under a sampled setting")
-    add("--race", action="store_true", help="drop settings that are clearly behind")
-    add("--trials", type=_positive, help="the budget for ranges such as temperature=0.2..1.0")
-    add("--workers", type=_positive, help="spread over this many Ray actors")
-    add("--cluster", metavar="ADDRESS", help="a running Ray cluster")
-    add("--gpus-per-worker", type=_positive, default=1, help="for a model that needs several")
-    add("--engine", choices=("auto", "tree", "generate"), default="auto")
     add("--as-served", action="store_true", help="in 16 bits, run the held-out examples one request at a time")
     add("--max-rows", type=_positive, help="the most sequences in one forward call")
-    add("--max-settings", type=_positive, help="the largest space to accept")
     add("--store", help=f"the SQLite file that makes a sweep resumable (default: OUT/{STORE_NAME})")
     add("--device", help="cpu, cuda, cuda:N or mps (default: the best present)")
     add("--dtype", help="float32, bfloat16 or float16")
@@ -94,41 +142,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("--generation-config", action="store_true", help="also export generation_config.json")
     add("--checks", type=_positive, default=0, metavar="N", help="save N inputs and replies for `grugkit check`")
     add("--overwrite", action="store_true", help="replace files that grugkit did not write")
-
-    add = command(
-        "rescore", "Rank a finished sweep's generations by other metrics, with no need of its model."
-    ).add_argument
-    add("run", metavar="RUN", help="a sweep's --out folder or a store, for its latest run; or a run's number or name")
-    add("--metric", action="append", help=f"{METRIC_HELP}; by default the run's own")
-    add("--store", help="in which to look up a number or a name (default: .grugkit/store.sqlite)")
-    add("--model", help="the run's model, folder or URL, to confirm a new winner on the held-out examples")
-    add("--device", help="cpu, cuda, cuda:N or mps (default: the best present)")
-    add("--trust-remote-code", action="store_true", help="run code from the model's repository")
-    add("--form", metavar="JSON", help="your handler's request, as in the sweep")
-    add("--field", help="the field of your handler's reply, as in the sweep")
-    add("--out", help="a folder for the table, figure, report and the export, endpoint/")
-    add("--handler", choices=("plain", "full"), default="plain", help="full holds every part, needed or not")
-    add("--overwrite", action="store_true", help="replace files that grugkit did not write")
-
-    add = command(
-        "audit", "Run your own handler.py on probe requests, and report its real defaults and its faults."
-    ).add_argument
-    add("folder")
-    add("--form", metavar="JSON", help="the handler's request, if it is not detected")
-    add("--field", help="the field of the reply that holds the text, if it is not detected")
-
-    add = command("check", "Load an export as the endpoint does, and replay the requests that it saved.").add_argument
-    add("folder")
-
-    add = command("runs", "List the finished sweeps in a store.").add_argument
-    add("path", nargs="?", metavar="STORE", help="a store, or a sweep's --out folder (default: .grugkit/store.sqlite)")
-
-    add = command("compare", "Fail unless what NEW would export is shown to be no worse than OLD's.").add_argument
-    add("old", metavar="OLD", help="a sweep's --out folder or a store, for its latest run; or a run's number or name")
-    add("new", metavar="NEW", help="likewise")
-    add("--margin", type=float, default=0.0, help="the loss to accept, in the units of OLD's first metric (default: 0)")
-    add("--store", help="in which to look up a number or a name (default: .grugkit/store.sqlite)")
-    return parser
+    add("--with-examples", action="store_true", help="let the export hold rows of yours that were picked as shots")
 
 
 def _positive(text: str) -> int:

@@ -110,7 +110,11 @@ def _name(name: Any) -> str:
 
 
 def _is_a_list_itself(name: str, first: Any) -> bool:
-    return name == "stop_strings" or (name == "shots" and isinstance(first, dict))
+    return (
+        (name == "choices" and isinstance(first, str))
+        or name == "stop_strings"
+        or (name == "shots" and isinstance(first, dict))
+    )
 
 
 def parse_bounds(texts: Iterable[str]) -> dict[str, list[str]]:

@@ -42,6 +42,8 @@ def reason_for_job(job: Job, device: torch.device, max_length: float) -> str | N
         return "beam sampling"
     if has_beams and (keywords.get("reasoning") or keywords.get("json_schema")):
         return "beams under a json_schema or a thinking_budget"
+    if has_beams and keywords.get("choices"):
+        return "beams under choices"
     if keywords["do_sample"] and not noise_matches_multinomial(device):
         return f"sampling on {device.type}"
     if names := not_implemented(job):

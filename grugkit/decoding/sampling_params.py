@@ -14,7 +14,7 @@ IMPLEMENTED = {
     *("num_beams", "length_penalty", "early_stopping"),
     *("repetition_penalty", "presence_penalty", "frequency_penalty", "no_repeat_ngram_size"),
     *("min_new_tokens", "max_new_tokens", "stop_strings", "answer_stop"),
-    *("reasoning", "json_schema"),
+    *("reasoning", "json_schema", "choices"),
     *("suppress_tokens", "forced_bos_token_id", "forced_eos_token_id"),
     *("eos_token_id", "pad_token_id", "bos_token_id", "use_cache"),
 }

@@ -36,8 +36,8 @@ def write(run: Run, verdict: Verdict, path: Path, examples: int) -> Path:
         image = base64.b64encode(plots.draw(run, kind).png()).decode()
         parts.append(f'<img alt="{kind} figure" src="data:image/png;base64,{image}">')
     if examples and run.best != BASELINE:
-        metric = html.escape(run.metrics[0].for_one_example.label)
-        parts.append(f"<h2>The biggest gains and losses in {metric} on the tuning examples</h2>")
+        metric = markup.escape(run.metrics[0].for_one_example.label)
+        parts.append(f"<h2>The biggest gains and losses on the tuning examples, in {metric}</h2>")
         parts.append(markup.table(_outputs(run, examples)))
     parts += ["<h2>How it was run</h2>", markup.table(_facts(run)), "</html>"]
     with replacing(path) as draft:

@@ -61,7 +61,19 @@ def notes(run: Run) -> list[str]:
         made = f"{work['tree']:,} on the decode tree, {work['generate']:,} through plain generate"
     made = with_remarks(made, [f"{reason}: {number:,}" for reason, number in work["reasons"].items()])
     generations = f"Generations: {made}, {work['reused']:,} reused from the store."
-    return [*run.notes, *run.metric_notes, *run.judge_notes, *work.get("trials", ()), generations]
+    return [*run.notes, *_on_stages(run), *run.metric_notes, *run.judge_notes, *work.get("trials", ()), generations]
+
+
+def _on_stages(run: Run) -> list[str]:
+    parts = []
+    for stage in run.stages:
+        if stage["gain"]:
+            parts.append(f"{stage['name']} {stage['gain']:+.3f} ({run.label(stage['leader'])})")
+        elif stage["gain"] is not None:
+            parts.append(f"{stage['name']} nothing")
+    if not parts:
+        return []
+    return [f"What each stage added, on tuning examples: {'; '.join(parts)}."]
 
 
 def origins(run: Run) -> str:
@@ -72,7 +84,7 @@ def origins(run: Run) -> str:
         "profile": "the handler" if run.description.original else "the profile",
         "generation config": "the server's usual values" if run.description.server else "generation config",
         "locked": "the profile's locks",
-        "baseline": "baseline=",
+        "baseline": "baseline= or tune" if run.stages else "baseline=",
         "default": "grugkit",
     }
     parts = [f"{', '.join(values)} from {sources.get(origin, origin)}" for origin, values in by_origin.items()]

@@ -63,6 +63,8 @@ def parameter_values(bounds: Sequence[Bound], setting: Setting) -> dict[str, Any
         if column == "shots":
             shots = setting.get("shots", 0)
             values[column] = shots if isinstance(shots, int) else len(shots)
+        elif column == "nearest_shots":
+            values[column] = setting.get(column, 0)
         elif column == "thinking_budget" and setting.get(column) is None:
             values[column] = math.inf
         elif column in NUMBERS and is_active(column, setting):

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from ..serving.parameters import OFF, is_active
-from ..space import PROMPT_AXES, RUN
+from ..space import FORMS, PROMPT_AXES, RUN
 from .gains import TuningGains
 from .run import BASELINE, Run
 from .scores import MetricSpec
@@ -45,7 +45,7 @@ class ParameterSpace:
             if isinstance(value, int) and axis not in self.run.names:
                 return value
             return self.run.labels.short(axis, value)
-        if axis == "json_schema":
+        if axis in FORMS:
             return self.run.labels.short(axis, setting.get(axis))
         if not is_active(axis, setting):
             return None

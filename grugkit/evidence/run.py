@@ -31,12 +31,13 @@ Row = dict[str, Any]  # one served output: id, split, setting, seed, output, fin
 SettingLike: TypeAlias = Mapping[str, Any] | pd.Series | int  # parameters, a row of the table, or a setting's number
 
 BASELINE = 0  # its number among the settings
+NO_MODEL = -1  # stands for the setting in the rows of the floor
 COUNTS = ("new_tokens", "prompt_tokens", "cost")  # the cost is the tokens decoded, in all beams and candidates
 SHARES = ("cut_off", "think_cut_off")  # the columns that hold a share of the outputs
 STORED_AS = {  # the fields that a record holds as they are, and their keys there
     **{name: name for name in ("settings", "versions", "notes", "metric_notes", "judge_notes", "work", "names")},
     **{name: name for name in ("searched", "remarks", "model_fingerprint", "tries_under_other_metrics")},
-    **{name: name for name in ("first_index", "metric_switched")},
+    **{name: name for name in ("first_index", "metric_switched", "drew_pool", "stages", "floor")},
     "few_shot": "worked",
     "method_switched": "switched",
 }
@@ -85,6 +86,9 @@ class Run:
     names: Names = field(default_factory=dict)  # of prompts and schemas
     few_shot: list[dict[str, Any]] = field(default_factory=list)  # `shots=n` stands for the first n of these
     first_index: int | None = None  # if references are indices into options, which shots then show as letters
+    drew_pool: bool = False  # whether the profile's pool is the tuning examples, and not the user's own
+    stages: list[dict[str, Any]] = field(default_factory=list)  # of `tune`: each one's name, leader and gain
+    floor: list[Row] = field(default_factory=list)  # the verdict's examples, answered by the nearest tuning example
     method_switched: bool = False  # whether these examples have given a verdict by the other method
     metric_switched: bool = False  # whether they have judged one of its candidates by another metric
     server_results: dict[int, ServerResult] = field(default_factory=dict)  # by setting
@@ -147,6 +151,11 @@ class Run:
         self._clear_cache()
         return len(self.settings) - 1
 
+    def drop_settings_without_rows(self) -> None:
+        """Those that were included last, and whose first round was stopped."""
+        del self.settings[max(row["setting"] for row in self.rows) + 1 :]
+        self._clear_cache()
+
     def _clear_cache(self) -> None:
         for name in ("frame", "table", "labels", "critical_value"):
             vars(self).pop(name, None)
@@ -192,6 +201,14 @@ class Run:
 
     def shots_of(self, setting: Setting) -> list[Mapping[str, Any]]:
         return list(self.with_shots(setting).get("shots", self.resolver.profile.shots))
+
+    def rows_picked(self, setting: Setting) -> int:
+        """How many of the user's examples this setting needs, that grugkit picked and the user did not write."""
+        shots = setting.get("shots")
+        picked = shots if isinstance(shots, int) else 0
+        if self.drew_pool and setting.get("nearest_shots", self.resolver.profile.nearest_shots):
+            picked += len(self.resolver.profile.pool)
+        return picked
 
     @property
     def prompt_columns(self) -> list[str]:
@@ -396,7 +413,10 @@ class Run:
         """Settings that a race dropped saw other examples, so they rank below all that finished."""
         metric = self.metrics[0]
         score = round(metric.sign * summary[metric.name], 12)
-        return -summary["examples"], not summary.get("meets"), -score, summary["cost"], summary["setting"]
+        cost = summary["cost"]
+        if self.stages:  # its prompts differ most
+            cost += np.nan_to_num(summary["prompt_tokens"])
+        return -summary["examples"], not summary.get("meets"), -score, cost, summary["setting"]
 
     def cheapest(self, margin: float) -> int:
         """The setting of lowest cost among those that score within `margin` of the best."""

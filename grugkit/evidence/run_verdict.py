@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterable
 from dataclasses import replace
 
+import pandas as pd
+
 from ..common.messages import count
 from ..examples.splits import SPLIT_NAMES
 from ..space import RUN
@@ -48,6 +50,11 @@ def verdict_on(run: Run, number: int) -> Verdict:
         sentences = [_on_a_candidate(run, number, verdict, design), _on_bounds(run, verdict, broken_bounds)]
         sentences += _on_the_method(run, verdict)
 
+    if run.floor and verdict.units:
+        floor = run.unit_means(pd.DataFrame(run.floor)).droplevel("setting")
+        over_the_floor = find_facts(candidate, floor, run.metrics, design)
+        verdict = replace(verdict, floor=over_the_floor.baseline_score)
+        sentences.append(_on_the_floor(over_the_floor))
     sentences.append(_on_cut_off_outputs(judged, number))
     if paired.server:
         sentences.append(f"Both ran on {paired.server}.")
@@ -138,6 +145,8 @@ def _parties(run: Run, number: int, verdict: Verdict) -> Parties:
         candidate = f"the winner ({run.label(number)})"
         export = f"export(folder, setting={run.variable_name}.best)"
         if_better = "Export it."
+        if run.rows_picked(run.settings[number]):
+            if_better = "It needs some of your examples, so export it with with_examples=True."
     else:
         candidate = f"the chosen setting ({run.label(number)})"
         export = "export(folder, setting=...)"
@@ -166,6 +175,15 @@ def differences(run: Run, candidate: int, baseline: int) -> str:
     return f"It sets {', '.join(f'{name}={run.labels.short(name, new[name])}' for name in changed)}."
 
 
+def _on_the_floor(over_the_floor: Verdict) -> str:
+    text = f"With no model, the answer of the nearest tuning example scores {over_the_floor.baseline_score:.3f}"
+    if over_the_floor.gain <= 0:
+        return f"{text}, and this setting does not beat that."
+    if over_the_floor.outcome == "unclear":
+        return f"{text}, and this setting's lead over that could be luck."
+    return f"{text}."
+
+
 def _on_bounds(run: Run, verdict: Verdict, broken: str) -> str:
     if verdict.meets is None:
         return ""
@@ -188,7 +206,7 @@ def _on_the_method(run: Run, verdict: Verdict) -> list[str]:
         )
     elif run.metric_switched:
         sentences.append("These rows have judged it by another metric before, and each try raises the odds of luck.")
-    if verdict.outcome == "unclear" and not (run.simultaneous or run.method_switched):
+    if verdict.outcome == "unclear" and not (run.simultaneous or run.method_switched or run.stages):
         sentences.append(FEW_EXAMPLES)
     return sentences
 
@@ -213,12 +231,14 @@ def _on_cut_off_outputs(run: Run, number: int) -> str:
     if number == run.best:
         owners[number] = "the top setting's"
     owners[BASELINE] = "the baseline's"
+    units = {example.id: example.unit for example in run.examples}
     sides = []
     for split, side in SPLIT_NAMES.items():
         parts = []
         for setting, owner in owners.items():
             rows = run.rows_of(split, setting)
-            share = 0 if rows.empty else run.unit_means(rows)["cut_off"].mean()  # as the table has it
+            by_example = (rows["finish_reason"] == "length").groupby(rows["id"], sort=False).mean()
+            share = by_example.groupby(units).mean().mean()  # as the table has it
             if share > 0.5:
                 parts.append(f"{share:.0%} of {owner}")
         if parts:

@@ -13,7 +13,7 @@ import pandas as pd
 
 from ..common.messages import with_remarks
 from ..metrics import Metric
-from ..metrics.corpus import Corpus, statistics_column
+from ..metrics.corpus import FOR_ONE_EXAMPLE, corpus_score, statistics_column
 from . import bootstrap, stats
 
 STATISTIC = re.compile(rf"{statistics_column('(.*)')} \d+")
@@ -27,7 +27,7 @@ class MetricSpec(NamedTuple):
     lower_is_better: bool = False
     kind: str = "built-in"
     signature: str = ""  # sacrebleu's, or a judge's model and question
-    corpus: Mapping[str, Any] | None = None  # the arguments of its `Corpus`
+    corpus: Mapping[str, Any] | None = None  # the arguments of `corpus_score`
 
     @classmethod
     def of(cls, metric: Metric) -> "MetricSpec":
@@ -68,7 +68,7 @@ class MetricSpec(NamedTuple):
         """As a view of single outputs must name it. Those have no corpus score."""
         if not self.corpus:
             return self
-        return self._replace(name=self.corpus["name"].replace("corpus", "sentence"))
+        return self._replace(name=FOR_ONE_EXAMPLE[self.corpus["name"]])
 
     @property
     def label(self) -> str:
@@ -108,13 +108,13 @@ def combined(table: pd.DataFrame, keys: Any, sort: bool = True) -> pd.DataFrame:
 def score_of(metric: MetricSpec, table: Any) -> float:
     if not metric.corpus:
         return float(table[metric.name].mean())
-    return Corpus(**metric.corpus).score(_statistics(metric, table).sum(axis=0))
+    return corpus_score(**metric.corpus).score(_statistics(metric, table).sum(axis=0))
 
 
 def interval_of(metric: MetricSpec, table: Any) -> stats.Interval:
     if not metric.corpus:
         return stats.mean_interval(table[metric.name], bounded=metric.is_a_share)
-    return bootstrap.interval(Corpus(**metric.corpus).score, _statistics(metric, table))
+    return bootstrap.interval(corpus_score(**metric.corpus).score, _statistics(metric, table))
 
 
 def gain_of(metric: MetricSpec, candidate: pd.DataFrame, baseline: pd.DataFrame) -> Gain:
@@ -123,7 +123,7 @@ def gain_of(metric: MetricSpec, candidate: pd.DataFrame, baseline: pd.DataFrame)
     if not metric.corpus:
         gains = metric.sign * (candidate[metric.name].to_numpy() - baseline[metric.name].to_numpy())
         return Gain(score, baseline_score, float(gains.mean()), gains)
-    scorer = Corpus(**metric.corpus).score
+    scorer = corpus_score(**metric.corpus).score
     shares = bootstrap.shares(scorer, _statistics(metric, candidate), _statistics(metric, baseline))
     return Gain(score, baseline_score, metric.sign * (score - baseline_score), metric.sign * shares)
 
@@ -136,7 +136,7 @@ def gain_interval(
     student = stats.paired_interval(gains, metric.largest_win(baseline[metric.name]), critical)
     if not metric.corpus:
         return student
-    scorer = Corpus(**metric.corpus).score
+    scorer = corpus_score(**metric.corpus).score
     ends = bootstrap.paired_interval(scorer, _statistics(metric, candidate), _statistics(metric, baseline))
     low, high = sorted(metric.sign * end for end in ends)
     if np.count_nonzero(gains) < bootstrap.FEWEST_DIFFERENCES:

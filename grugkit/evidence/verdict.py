@@ -50,6 +50,7 @@ class Verdict:
     baseline_cost: float = math.nan
     prompt_tokens: float = math.nan
     baseline_prompt_tokens: float = math.nan
+    floor: float = math.nan  # after `tune`, the score of no model: the answer of the nearest tuning example
 
     @property
     def headline(self) -> str:

@@ -68,7 +68,7 @@ def not_shown(
     shown = defaultdict(set)  # by the columns that a shot has
     for shot in shots:
         row = read_shot(shot)
-        forms = [row]
+        forms: list[Mapping[str, Any]] = [row]
         if "input" not in row or row["input"] in [shot.get(name) for name in ("input", *prompt_columns)]:
             forms.append(shot)  # without its input, it would match every example that has the same options
         for form in forms:

@@ -33,7 +33,7 @@ def stage(run: Run, setting: Setting, kind: str, staged: Path, folder: Path) -> 
     """Write the files for `folder`, and return further sections for the config."""
     description = run.description
     profile = prompted(description.profile_for_a_server, setting)
-    servers.refuse_candidates(kind, [setting])
+    servers.refuse_what_needs_a_handler(kind, [setting], profile)
     for note in servers.check(kind, [setting], profile):
         say(note)
     names = ["input", *profile.fields, *forms.columns_in(description.form)]

@@ -25,7 +25,7 @@ def joined(files: list[Path], docstring: str) -> str:
         statements = _imports(file)
         for node in statements:
             if isinstance(node, ast.Import):
-                imports[False, node.names[0].name] = set()
+                imports[False, ast.unparse(node.names[0])] = set()
             elif not node.level:
                 imports[True, str(node.module)] |= {alias.name for alias in node.names}
         text = file.read_text(encoding="utf-8")

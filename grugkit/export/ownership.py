@@ -17,13 +17,19 @@ from ..evidence.run import Run
 from ..formats import CONFIG_NAME, read_config
 from ..profiles.profile import Profile
 from ..serving.checkpoint import holds_model
+from ..serving.parts.nearest_shots import POOL_NAME
 from . import pull_request
 from .checking import CHECKS_NAME, was_edited
 from .destination import GENERATION_CONFIG, WEIGHTS, model_files, why_another_model
 from .for_server import FILES
 
 Digests = dict[str, str]  # by the file's name
-ABOUT_THE_DEFAULTS = {CHECKS_NAME, pull_request.NAME, *FILES}  # left over, these would be at odds with new ones
+ABOUT_THE_DEFAULTS = {
+    CHECKS_NAME,
+    POOL_NAME,
+    pull_request.NAME,
+    *FILES,
+}  # left over, these would be at odds with new ones
 OVERWRITE = "Export to another folder, or pass overwrite=True (--overwrite)."
 
 
@@ -83,7 +89,12 @@ class Destination:
         if CHECKS_NAME not in self.owned or self.for_server or self.saves_model:
             return
         has_same_profile = Profile.from_dict(self.earlier["profile"]) == Profile.from_dict(config["profile"])
-        if has_same_profile and all(self.earlier.get(key) == config.get(key) for key in ("model", "original")):
+        has_same_pool = not (staged / POOL_NAME).exists() or file_digest(staged / POOL_NAME) == self._digest(POOL_NAME)
+        if (
+            has_same_profile
+            and has_same_pool
+            and all(self.earlier.get(key) == config.get(key) for key in ("model", "original"))
+        ):
             shutil.copyfile(self.folder / CHECKS_NAME, staged / CHECKS_NAME)
 
     def _owned_files(self) -> Digests:

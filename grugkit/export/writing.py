@@ -21,6 +21,7 @@ from ..serving.checkpoint import holds_model
 from ..serving.core import Setting
 from ..serving.facts import valid_request
 from ..serving.parameters import AROUND_GENERATE, LIBRARY, OFF
+from ..serving.parts.nearest_shots import POOL_NAME
 from ..space import decoding_of, key
 from . import for_own_handler, for_profile, for_server, pull_request
 from .checking import CHECKS_NAME
@@ -51,6 +52,7 @@ class ExportOptions(NamedTuple):
     checks: int
     overwrite: bool
     target: str | None
+    with_examples: bool
 
 
 def export(
@@ -64,6 +66,8 @@ def export(
     """Write one of the run's settings. `get_backend(purpose)` gives the model, or says that the purpose needs it."""
     check_choice("handler", options.handler, ("plain", "full"))
     server = _server(run, options)
+    if run.rows_picked(setting) and not options.with_examples:
+        raise ValueError(_on_picked_rows(run, setting, decision))
     original = run.description.original
     if original and key(setting) not in original.requests:
         get_backend("exporting a setting that the sweep did not try").check_settings([setting], [], [])
@@ -94,6 +98,8 @@ def export(
             config |= for_profile.stage(run, setting, profile, staged, model_folder, options.handler == "full")
             text = pull_request.tuning_text(decision.run, run.identity, config)
             (staged / pull_request.NAME).write_text(text, encoding="utf-8")
+        if profile.nearest_shots and not server:
+            _write_pool(staged / POOL_NAME, profile)
         if options.generation_config:
             _write_json(staged / GENERATION_CONFIG, _generation_config(run, decoding_of(setting)))
         if options.checks:
@@ -142,13 +148,26 @@ def _server(run: Run, options: ExportOptions) -> str | None:
     return server
 
 
+def _on_picked_rows(run: Run, setting: Setting, decision: Decision) -> str:
+    text = (
+        f"this setting needs {run.rows_picked(setting):,} of your examples, which whoever reads the export can see, "
+        "and which the model may repeat. Nothing was written. Pass with_examples=True (--with-examples) to allow that."
+    )
+    ranked = decision.run.table["setting"].tolist()
+    for number in ranked:
+        other = decision.run.settings[number]
+        if not (other.get("nearest_shots") or decision.run.rows_picked(other)):
+            return f"{text} The best setting that needs none is setting={number} ({decision.run.label(number)})."
+    return text
+
+
 def _served_profile(run: Run, defaults: Setting) -> Profile:
     """A parameter that is switched off is left out, unless the model's own value would come back in a later sweep."""
     kept = {}
     for name, value in decoding_of(defaults).items():
         if name in LIBRARY or name in run.resolver.configured or value != OFF.get(name):
             kept[name] = value
-    profile = prompted(run.resolver.profile, defaults).replace(defaults=kept)
+    profile = prompted(run.resolver.profile, defaults).replace(defaults=kept, choices=())
     # Gemma 2's soft cap applies only in eager attention, which is the default in some versions of transformers.
     if run.identity.architecture == "gemma2" and run.description.attention == "eager":
         return profile.replace(attention="eager")
@@ -160,6 +179,13 @@ def _write_json(path: Path, data: Any) -> None:
     text = json.dumps(data, indent=2, ensure_ascii=False, allow_nan=False)
     text = re.sub(r"\[\n(?: *[^\s\[{].*\n)+? *\]", lambda items: re.sub(r"\n *", " ", items[0]), text)
     path.write_text(text + "\n", encoding="utf-8")
+
+
+def _write_pool(path: Path, profile: Profile) -> None:
+    """A row on each line, with only what the template shows."""
+    kept = (*profile.fields, "reference", "group")
+    rows = [json.dumps({name: row[name] for name in kept if name in row}, ensure_ascii=False) for row in profile.pool]
+    path.write_text("[\n" + ",\n".join(rows) + "\n]\n", encoding="utf-8")
 
 
 def _evidence(decision: Decision) -> dict[str, Any]:
@@ -251,9 +277,11 @@ def _tell_of_the_prompt(profile: Profile, before: Profile, generation_config: bo
             f"The export holds {count(len(profile.shots), 'worked example')} of yours, which whoever reads the "
             "folder can see, and which the model may repeat."
         )
+    if profile.nearest_shots:
+        say(f"Its {POOL_NAME} holds {count(len(profile.pool), 'example')} of yours, so keep the folder private.")
     if set(profile.fields) != set(before.fields):
         warn(f"The exported template needs other fields, so clients must now send {valid_request(profile.to_dict())}")
-    if generation_config and profile != before:
+    if generation_config and profile.to_dict() != before.to_dict():
         warn("generation_config.json cannot carry the tuned prompt; only the exported handler applies it.")
 
 

@@ -69,6 +69,11 @@ def _one_field(key: str, examples: Sequence[Columns] = ()) -> Definition:
     return _each(compare, compares_text=False, for_column=functools.partial(_one_field, key))
 
 
+def _macro_f1(examples: Sequence[Columns] = ()) -> Definition:
+    scorer = corpus.MacroF1(examples)
+    return Definition(scorer.sentence_scores, is_graded=True, corpus=scorer, for_column=_macro_f1)
+
+
 def _math_match() -> Definition:
     mathematics.library()
     return _each(mathematics.math_match, answer=lambda prediction, _: mathematics.answer_as_text(prediction))
@@ -100,15 +105,17 @@ WITHOUT_OPTIONS = {
     "valid_json": _alone(structured.valid_json),
     "distinct": Definition(_distinct, needs_references=False, is_graded=True),
 }
-BUILT_IN = (*WITHOUT_OPTIONS, "choice_match", "math_match", "sentence_bleu", "sentence_chrf", *corpus.CLASSES)
+BUILT_IN = (*WITHOUT_OPTIONS, "choice_match", "math_match", "sentence_bleu", "sentence_chrf", *corpus.FOR_ONE_EXAMPLE)
 
 
 def built_in(name: str, key: str | None, options: Mapping[str, Any]) -> Definition:
     if name in corpus.CLASSES:
-        scorer = corpus.Corpus(name, options)
+        scorer = corpus.Sacrebleu(name, options)
         return Definition(scorer.sentence_scores, is_graded=True, kind="sacrebleu", corpus=scorer)
     if name in ("sentence_bleu", "sentence_chrf"):
         return Definition(functools.partial(_sacrebleu, name, **options), is_graded=True, kind="sacrebleu")
+    if name == "macro_f1":
+        return _macro_f1()
     if name == "choice_match":
         return _choice_match(options)
     if name == "math_match":

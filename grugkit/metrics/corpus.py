@@ -1,4 +1,4 @@
-"""sacrebleu's corpus scores. A text gives counts, and the score of any set of texts follows from the sum of theirs."""
+"""Corpus scores. A text gives counts, and the score of any set of texts follows from the sum of theirs."""
 
 import string
 from collections import Counter
@@ -8,11 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ..serving.words import normalised
+
 CLASSES = {"corpus_bleu": "BLEU", "corpus_chrf": "CHRF"}
+FOR_ONE_EXAMPLE = {"corpus_bleu": "sentence_bleu", "corpus_chrf": "sentence_chrf", "macro_f1": "exact_match"}
 EPSILON = 1e-16
 
 
-class Corpus:
+class Sacrebleu:
     def __init__(self, name: str, options: Mapping[str, Any]) -> None:
         import sacrebleu
 
@@ -53,9 +56,53 @@ class Corpus:
         return str(self._metric.get_signature())
 
     def to_dict(self) -> dict[str, Any]:
-        """The arguments of a `Corpus` that scores these statistics alike, and needs no tokenizer installed."""
+        """Arguments for `corpus_score` that score these statistics alike, with no tokenizer installed."""
         options = {name: value for name, value in self.options.items() if name not in ("tokenize", "trg_lang")}
         return {"name": self.name, "options": options}
+
+
+class MacroF1:
+    """The mean F1 of the labels that the references hold. Labels are compared as by `exact_match`."""
+
+    name = "macro_f1"
+    options: dict[str, Any] = {}
+
+    def __init__(self, examples: Sequence[Mapping[str, Any]] = ()) -> None:
+        labels = sorted({normalised(text) for example in examples for text in example["references"]})
+        self._positions = {label: position for position, label in enumerate(labels)}
+
+    def statistics(self, prediction: str, references: Sequence[str]) -> list[int]:
+        """For each label: whether it is rightly predicted, whether it is predicted, and whether it is right."""
+        predicted = normalised(prediction)
+        accepted = [normalised(text) for text in references]
+        right = predicted if predicted in accepted else accepted[0]
+        counts = np.zeros((len(self._positions), 3), int)
+        counts[self._positions[right]] = [predicted == right, 0, 1]
+        if predicted in self._positions:
+            counts[self._positions[predicted], 1] = 1
+        return counts.flatten().tolist()
+
+    def score(self, total: ArrayLike) -> float:
+        counts = np.reshape(total, (-1, 3))
+        hits, predicted, right = counts[counts[:, 2] > 0].T
+        return float((2 * hits / (predicted + right)).mean())
+
+    def sentence_scores(self, prediction: str, example: Mapping[str, Any]) -> list[float]:
+        return [float(normalised(prediction) == normalised(text)) for text in example["references"]]
+
+    def signature(self, examples: Sequence[Mapping[str, Any]]) -> str:
+        return ""
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"name": self.name, "options": {}}
+
+
+Corpus = Sacrebleu | MacroF1
+
+
+def corpus_score(name: str, options: Mapping[str, Any]) -> Corpus:
+    """It scores statistics that were gathered before."""
+    return MacroF1() if name == MacroF1.name else Sacrebleu(name, options)
 
 
 def statistics_column(metric_name: str) -> str:

@@ -122,6 +122,7 @@ class Metric:
         metric = copy.copy(self)
         if self._definition.for_column:
             metric._definition = self._definition.for_column(examples)
+            metric.corpus = metric._definition.corpus
         if self.corpus:
             metric.signature = self.corpus.signature(examples)
         return metric

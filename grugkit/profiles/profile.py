@@ -14,6 +14,7 @@ from ..serving.core import FIELD
 from ..serving.facts import LIMITS
 from ..serving.parameters import NUMBERS, PARAMETERS
 from ..serving.parts.budget import THINKING_MESSAGE
+from ..serving.pool import Pool
 from .values import coerce, coerce_change
 
 LOADING_FIELDS = ("weights", "loader", "attention", "quantize")  # these take effect only when a model is loaded
@@ -52,6 +53,8 @@ class Profile:
     template: str = "{input}"
     system: str | None = None
     shots: Sequence[Mapping[str, Any]] = ()  # few-shot examples: the template's fields and a "reference"
+    nearest_shots: int = 0  # how many rows of the pool to look up for each input, as further shots
+    pool: Sequence[Mapping[str, Any]] = ()  # rows like those of `shots`. Without any, a sweep takes its tuning examples
     chat: bool | None = None  # None: if there is a chat template
     chat_template: str | None = None  # Jinja, in place of the tokenizer's
     chat_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # variables for the chat template
@@ -69,6 +72,7 @@ class Profile:
     pad_token_id: int | None = None
     bos_token_id: int | None = None
     stop: Sequence[str] = ()
+    choices: Sequence[str] = ()  # the reply is exactly one of these
     # The request
     accepts: Sequence[str] = ("text", "messages")
     top_level: Sequence[str] = ()  # "messages" and parameters that may stand beside `inputs`
@@ -103,11 +107,16 @@ class Profile:
         self._validate()
         store("chat_options", Frozen(coerce("chat_options", self.chat_options)))
         store("shots", tuple(_checked_shot(shot, self.fields) for shot in self.shots))
+        store("choices", tuple(coerce("choices", self.choices) or ()))
+        if self.pool and not isinstance(self.pool, Pool):
+            store("pool", Pool(_checked_shot(row, self.fields) for row in self.pool))
 
     def _validate(self) -> None:
         _check_names("clamps", self.clamps, NUMBERS, "a numeric parameter")
         _check_names("aliases", self.aliases.values(), PARAMETERS, "a parameter of generate")
         _check_names("limits", self.limits, LIMITS)
+        if isinstance(self.nearest_shots, bool) or self.nearest_shots < 0:
+            raise ValueError(f"nearest_shots must be a number of examples, 0 or more, got {self.nearest_shots!r}")
         if self.shorten is not None:
             _check_names("shorten", [self.shorten], ("end", "middle"))
         _check_names("accepts", self.accepts, ("text", "messages"))
@@ -148,9 +157,14 @@ class Profile:
         return Profile.from_dict({**vars(self), **changes})
 
     def to_dict(self) -> dict[str, Any]:
-        """The fields that are not at their default, as JSON data. A handler takes this."""
+        """The fields that are not at their default, as JSON data. The pool, which may be large, is kept apart."""
         changed = {name: value for name, value in vars(self).items() if value != getattr(DEFAULT, name)}
+        changed.pop("pool", None)
         return json.loads(json.dumps(changed))
+
+    def for_handler(self) -> dict[str, Any]:
+        """As `to_dict`, with any pool."""
+        return self.to_dict() | ({"pool": self.pool} if self.pool else {})
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> "Profile":
@@ -184,7 +198,7 @@ def _checked_field(field: dataclasses.Field, value: Any) -> Any:
     kinds = tuple(getattr(option, "__origin__", option) for option in options)  # Sequence[str] gives Sequence
     if isinstance(value, str) and str not in kinds and Sequence in kinds:
         value = [value]
-    if field.name == "shots" and hasattr(value, "to_dict"):  # a table of examples
+    if field.name in ("shots", "pool") and hasattr(value, "to_dict"):  # a table of examples
         value = value.to_dict("records")
     if not isinstance(value, kinds):
         wanted = " or ".join(kind.__name__ for kind in kinds)

@@ -24,6 +24,8 @@ class Resolver:
         if profile.use_generation_config:
             layers["generation config"] = spell_out(configured, temperature_samples=False)
         layers["profile"] = spell_out(profile.defaults, profile.temperature_samples)
+        if profile.choices:
+            layers["profile"].setdefault("choices", list(profile.choices))
         layers["baseline"] = self.baseline
         layers["locked"] = dict(profile.locked)
         for origin, layer in layers.items():

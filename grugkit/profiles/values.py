@@ -24,6 +24,8 @@ def coerce(name: str, value: Any) -> Any:
         return checked_rule(value)
     if name == "json_schema":
         value = as_schema(value)
+    elif name == "choices":
+        value = _checked_choices(value)
     elif name == "stop_strings":
         if isinstance(value, str):
             value = [value]
@@ -40,6 +42,13 @@ def coerce_change(name: str, value: Any) -> Any:
     if value is None and name in ("temperature", "num_beams"):
         return None
     return coerce(name, value)
+
+
+def _checked_choices(value: Any) -> list[str] | None:
+    are_texts = isinstance(value, list | tuple | set) and all(isinstance(text, str) for text in value)
+    if not are_texts or not all(text and text == text.strip() for text in value):
+        raise ValueError(f"choices must be a list of texts, with no white space around them, got {value!r:.80}")
+    return sorted(set(value)) or None
 
 
 def as_number(value: Any) -> float | None:

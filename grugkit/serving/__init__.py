@@ -11,11 +11,13 @@ from .parts.base_weights import BaseWeights
 from .parts.budget import Budget
 from .parts.candidates import Candidates
 from .parts.chat import Chat
+from .parts.choices import Choices
 from .parts.clamps import Clamps
 from .parts.discovery import Discovery
 from .parts.half_precision import HalfPrecision
 from .parts.lengths import Lengths
 from .parts.leniency import Leniency
+from .parts.nearest_shots import NearestShots
 from .parts.number_vote import NumberVote
 from .parts.penalties import Penalties
 from .parts.quantize import Quantize
@@ -41,12 +43,14 @@ class FullHandler(
     Lengths,
     NumberVote,
     Candidates,
+    Choices,
     Schema,
     Budget,
     Penalties,
     Reasoning,
     Stops,
     Shortening,
+    NearestShots,
     Shots,
     Tools,
     Chat,

@@ -58,6 +58,7 @@ WITH_A_PART = {
     "select": Parameter(off="consensus", needs="sampling"),
     "thinking_budget": Parameter(A_WHOLE_NUMBER),
     "json_schema": Parameter(in_requests=False),
+    "choices": Parameter(in_requests=False),
     "stop_strings": Parameter(),
     "min_length": Parameter(A_WHOLE_NUMBER, off=0),
     "max_length": Parameter(A_WHOLE_NUMBER, low=2),
@@ -90,7 +91,7 @@ WHOLE_NUMBERS = {name for name, row in TABLE.items() if row.kind == A_WHOLE_NUMB
 LIBRARY: Setting = {name: row.default for name, row in TABLE.items() if row.default is not None}
 OFF: Setting = {name: row.off for name, row in TABLE.items() if row.off is not None}
 NEEDS = {name: row.needs for name, row in TABLE.items() if row.needs}
-AROUND_GENERATE = ("candidates", "select", "thinking_budget", "json_schema")  # which does not know them
+AROUND_GENERATE = ("candidates", "select", "thinking_budget", "json_schema", "choices")  # which does not know them
 # These decide what `generate` returns, not what it writes. The handler needs them at these values.
 PLUMBING = {
     "num_return_sequences": 1,

@@ -9,7 +9,7 @@ import pandas as pd
 from ..common.messages import count
 from ..serving.core import Setting
 from ..serving.parameters import OFF, WHOLE_NUMBERS, is_active
-from .names import NAMED_AXES, Names, name_of
+from .names import FORMS, NAMED_AXES, Names, name_of
 from .prompts import PROMPT_AXES
 
 RUN = "run"  # the axis that tells several runs apart, when they are compared as one
@@ -55,15 +55,16 @@ class Labels:
         self._values = {}  # the distinct ones of each axis that can have names, as text
         for axis in NAMED_AXES:
             values = [setting[axis] for setting in settings if axis in setting]
-            if axis == "json_schema":
+            if axis in FORMS:
                 values = [value for value in values if value is not None]
             self._values[axis] = list(dict.fromkeys(map(repr, values)))
 
     def __call__(self, setting: Setting) -> str:
         parts = [self._phrase(axis, setting[axis]) for axis in PROMPT_AXES if axis in setting and axis in self.varied]
-        if "json_schema" in self.varied:
-            parts.append(self._phrase("json_schema", setting.get("json_schema")))
-        label = ", ".join([*parts, describe(setting, self.varied)])
+        parts += [self._phrase(axis, setting.get(axis)) for axis in FORMS if axis in self.varied]
+        if setting.get("nearest_shots") and "0 shots" in parts:
+            parts.remove("0 shots")
+        label = ", ".join([*filter(None, parts), describe(setting, self.varied)])
         if RUN in setting:
             return f"{setting[RUN]}: {label}"
         return label
@@ -82,15 +83,15 @@ class Labels:
         if name is not None:
             return name
         if isinstance(value, list):
-            return f"{self._number(axis, value)} ({count(len(value), 'example')})"
+            return f"{self._number(axis, value)} ({count(len(value), 'text' if axis == 'choices' else 'example')})"
         if isinstance(value, dict):
             return json.dumps(value, ensure_ascii=False)
         return value
 
     def table(self, settings: Sequence[Setting]) -> pd.DataFrame:
         """A column per parameter, empty where it is inactive."""
-        if "json_schema" in self.names:  # having none may have a name too
-            settings = [{**each, "json_schema": each.get("json_schema")} for each in settings]
+        named_forms = [axis for axis in FORMS if axis in self.names]  # having none may have a name too
+        settings = [each | {axis: each.get(axis) for axis in named_forms} for each in settings]
         frame = pd.DataFrame([{name: self.cell(name, value) for name, value in each.items()} for each in settings])
         whole = [name for name in frame if name in WHOLE_NUMBERS and frame[name].hasnans]
         return frame.astype(dict.fromkeys(whole, "Int64"))
@@ -111,6 +112,12 @@ class Labels:
     def _phrase(self, axis: str, value: Any) -> str:
         if axis == "shots" and isinstance(value, int) and self._name(axis, value) is None:
             return count(value, "shot")
+        if axis == "nearest_shots":
+            return count(value, "nearest shot") if value else ""
+        if axis == "choices" and value is None:
+            return ""
+        if axis == "choices" and len(self._values[axis]) == 1:
+            return count(len(value), "choice")
         if axis == "json_schema" and value is None:
             return "no schema"
         if axis == "json_schema":

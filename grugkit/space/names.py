@@ -8,7 +8,8 @@ from ..profiles.values import coerce
 from ..serving.core import Setting
 from .prompts import PROMPT_AXES, are_dicts, checked_value
 
-NAMED_AXES = (*PROMPT_AXES, "json_schema")
+FORMS = ("json_schema", "choices")  # of the answer. A setting without one need not say so.
+NAMED_AXES = (*PROMPT_AXES, *FORMS)
 Names = dict[str, dict[str, Any]]  # for each axis, the user's short names with their values
 # A schema can consist of these alone, and then looks like a dict of names and schemas.
 KEYWORDS_OF_OBJECTS = {"properties", "patternProperties", "additionalProperties", "items", "$defs", "definitions"}
@@ -29,6 +30,9 @@ def as_axis(name: str, values: Any) -> Any:
         return _schema_axis(values)
     if name == "shots" and (hasattr(values, "columns") or (isinstance(values, list) and are_dicts(values))):
         return [values]
+    if name == "choices" and not isinstance(values, Mapping | str | None):
+        values = list(values)
+        return [values] if all(isinstance(value, str) for value in values) else values
     if not isinstance(values, Mapping):
         return values
     if name != "chat_options" or are_dicts({} if value is None else value for value in values.values()):
@@ -77,7 +81,7 @@ def names_in(space: Iterable[Mapping[str, Any]], baseline: Setting) -> Names:
                 raise ValueError(f"the space calls two values of {axis} {name!r}; rename one")
             named[name] = value
     for axis, named in names.items():
-        has_no_schema = axis == "json_schema" and baseline.get(axis) is None
-        if name_of(axis, baseline.get(axis), names) is None and not has_no_schema:
+        has_no_form = axis in FORMS and baseline.get(axis) is None
+        if name_of(axis, baseline.get(axis), names) is None and not has_no_form:
             named.setdefault("today's", baseline[axis])
     return names

@@ -8,7 +8,7 @@ from ..profiles.profile import Profile
 from ..profiles.values import coerce
 from ..serving.core import Setting
 
-PROMPT_AXES = ("template", "system", "shots", "chat_options")
+PROMPT_AXES = ("template", "system", "shots", "nearest_shots", "chat_options")
 
 
 def prompt_of(setting: Setting) -> Setting:
@@ -28,6 +28,8 @@ def checked_value(name: str, value: Any) -> Any:
     """As plain data, and in one spelling: no shots are 0, and no chat options are {}."""
     if name == "shots":
         return _checked_shots(value)
+    if name == "nearest_shots" and (value is None or str(value).isdecimal()):
+        value = int(value or 0)
     if name == "chat_options":
         return Profile(chat_options={} if value is None else value).to_dict().get(name, {})
     return getattr(Profile(**{name: value}), name)

@@ -43,6 +43,7 @@ class Evaluator:
         self.seed = seed
         self.samples = samples
         self.progress = progress
+        self.on_work: Callable[[], None] = lambda: None  # is called while the back end works, and may raise to stop it
         self.generated: set[str] = set()  # store keys
         self.reused: set[str] = set()  # those that were in the store before this sweep
 
@@ -193,10 +194,10 @@ class Evaluator:
                     yield task, outcome_of(task, [own[each] for each in candidates[task]])
 
         stored = sum(len(sharing[key]) for key in records)
-        if stored:
-            bar.skip(stored)
         for key, record in records.items():
             yield from completed_by(key, record)
+        if stored:
+            bar.skip(stored)
         missing = [own[0] for key, own in sharing.items() if key not in records]
         if not missing:
             return
@@ -207,6 +208,7 @@ class Evaluator:
             def on_progress(share: float) -> None:
                 writer.write_if_due()
                 bar.reach(start + share * (len(keys) - stored))
+                self.on_work()
 
             for done, record in self.backend.run(missing, on_progress):
                 writer.add(keys[done], record)

@@ -30,7 +30,7 @@ def _caution(run: Run, text: str) -> None:
     warn(text)
 
 
-def about_the_plan(run: Run, plan: SweepPlan, shortened: list[Any]) -> None:
+def about_the_size(run: Run, plan: SweepPlan) -> None:
     settings = f"{count(len(run.settings), 'setting')}, the baseline included,"
     if plan.search:
         settings += f" and {count(plan.search.trials, 'trial')}"
@@ -46,6 +46,9 @@ def about_the_plan(run: Run, plan: SweepPlan, shortened: list[Any]) -> None:
         )
         unit = run.unit_name if run.simultaneous else f"held-out {run.unit_name}"
         say(f"With {count(units, unit)}, there are too few for a verdict, which takes {FEWEST_UNITS}. {remedy}")
+
+
+def about_the_plan(run: Run, plan: SweepPlan, shortened: list[Any]) -> None:
     if plan.listed.merged:
         merged = count(plan.listed.merged, "setting")
         _tell(run, f"{merged} merged with an equal one once inactive parameters were dropped.")
@@ -159,7 +162,8 @@ def about_memorising(run: Run) -> None:
                 and text.strip() not in str(example.columns["input"])
             ):
                 long_references[example.id].append(text.strip())
-    recited = {row["id"] for row in run.rows if any(text in row["output"] for text in long_references[row["id"]])}
+    unprompted = [row for row in run.rows if not run.settings[row["setting"]].get("nearest_shots")]
+    recited = {row["id"] for row in unprompted if any(text in row["output"] for text in long_references[row["id"]])}
     if len(recited) < RECITED_SHARE * len(run.examples):
         return
     with_long = [row for row in run.rows if row["setting"] == BASELINE and long_references[row["id"]]]

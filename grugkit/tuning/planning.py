@@ -18,6 +18,7 @@ from ..examples import few_shot
 from ..examples.sameness import Example
 from ..examples.splits import split
 from ..metrics import Metric, as_metrics
+from ..metrics.corpus import FOR_ONE_EXAMPLE
 from ..profiles.profile import Profile
 from ..profiles.resolver import Resolver
 from ..serving.core import Setting
@@ -82,7 +83,7 @@ def plan_sweep(
 
     cautions = servers.check(target, widest.settings, resolver.profile)
     if target != servers.HANDLER:
-        servers.refuse_candidates(target, widest.settings)
+        servers.refuse_what_needs_a_handler(target, widest.settings, resolver.profile)
     if resolver.seq2seq and target != servers.HANDLER:
         cautions.append(f"This is an encoder-decoder, which {target} is unlikely to load.")
     axes = [name for grid in grids for name in grid]
@@ -160,7 +161,7 @@ def checked_metrics(
         method = "race=True" if race else "verdict='simultaneous'"
         raise ValueError(
             f"{method} needs a score for each example, and {metrics[0].name} has one only for many together; leave it "
-            f"out, or rank by {metrics[0].corpus.name.replace('corpus', 'sentence')} and list this metric second"
+            f"out, or rank by {FOR_ONE_EXAMPLE[metrics[0].corpus.name]} and list this metric second"
         )
     for each in metrics:
         if any(setting["do_sample"] for setting in settings):
@@ -180,7 +181,9 @@ def checked_metrics(
     numeric += ["new_tokens", "prompt_tokens", "cost", "examples", "cut_off"]
     if profile.think_tags:
         numeric.append("think_cut_off")
-    numeric += dict.fromkeys(name for setting in settings for name in setting if name in (*NUMBERS, "shots"))
+    numeric += dict.fromkeys(
+        name for setting in settings for name in setting if name in (*NUMBERS, "shots", "nearest_shots")
+    )
     bounds.check(bounds.parse(require), numeric)
     return metrics
 

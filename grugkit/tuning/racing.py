@@ -9,6 +9,7 @@ import pandas as pd
 from ..common.fingerprints import unit_interval
 from ..common.messages import count
 from ..evidence.run import BASELINE, Run
+from ..examples.sameness import Example
 from ..examples.splits import TUNING
 from ..serving.core import Setting
 from ..space import prompt_of
@@ -23,23 +24,32 @@ PROMPT_COST = 4  # the beams that cost as much as one more prompt
 TOLERANCE = 0.1  # the expected loss that a round accepts, in standard errors of a full sweep's score
 
 
+def shuffled_units(examples: Sequence[Example], seed: int) -> dict[str, list[Example]]:
+    """The examples of each unit, in the order in which a race takes them."""
+    by_unit = defaultdict(list)
+    for example in sorted(examples, key=lambda example: unit_interval("race", seed, example.key)):
+        by_unit[example.unit].append(example)
+    return by_unit
+
+
 def race_settings(run: Run, evaluator: Evaluator, numbers: Sequence[int], label: str) -> None:
     """Add these settings' rows to the run. The baseline, or the best setting so far, runs to the end beside them."""
-    shuffled = sorted(run.examples_in(TUNING), key=lambda e: unit_interval("race", run.options.seed, e.key))
-    by_unit = defaultdict(list)
-    for example in shuffled:
-        by_unit[example.unit].append(example)
+    by_unit = shuffled_units(run.examples_in(TUNING), run.options.seed)
     keep = run.best if run.rows else BASELINE
 
     def measure(units: Sequence[str], alive: list[int]) -> pd.DataFrame:
         examples = [example for unit in units for example in by_unit[unit]]
-        done = {row["setting"] for row in run.rows if row["id"] == examples[0].id}
-        missing = {number: run.settings[number] for number in alive if number not in done}
-        if missing:
+        done = {(row["id"], row["setting"]) for row in run.rows}
+        lacking = defaultdict(list)  # the examples, by the settings that have not run on them
+        for example in examples:
+            lacking[tuple(number for number in alive if (example.id, number) not in done)].append(example)
+        lacking.pop((), None)
+        rows = []
+        for missing, own in lacking.items():
             heading = f"{label}, {count(len(missing), 'setting')} in the race"
-            run.add(evaluator.evaluate(run, examples, missing, heading))
-        rows = run.frame[run.frame["id"].isin([example.id for example in examples])]
-        return run.score_matrix(run.metrics[0], rows)
+            rows += evaluator.evaluate(run, own, {number: run.settings[number] for number in missing}, heading)
+        run.add(rows)
+        return run.score_matrix(run.metrics[0], run.frame[run.frame["id"].isin([example.id for example in examples])])
 
     def barred() -> list[int]:
         if not run.bounds:

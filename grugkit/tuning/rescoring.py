@@ -113,9 +113,11 @@ def _scored_again(old: Run, scorer: Scorer) -> Run:
         old,
         metrics=[MetricSpec.of(metric) for metric in scorer.metrics],
         rows=again(old.rows),
+        floor=again(old.floor),
         server_results={key: each._replace(rows=again(each.rows)) for key, each in old.server_results.items()},
         metric_notes=[_on_its_origin(old)],
         tried_before={},
+        stages=[stage | {"gain": None} for stage in old.stages],
         **{name: copy.copy(getattr(old, name)) for name in ("settings", "replays", "remarks", "notes")},
     )
     if not run.metrics[0].scores_as(old.metrics[0]):
@@ -160,6 +162,6 @@ def _on_its_origin(old: Run) -> str:
     dropped = int((old.table["examples"] < old.table["examples"].max()).sum())
     if dropped:
         text += f" Its race dropped {count(dropped, 'setting')} by that metric, and those cannot win here."
-    if old.searched:
+    if old.searched or old.stages:
         text += " Its search chose the values to try by that metric."
     return text

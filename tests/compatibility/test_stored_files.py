@@ -24,6 +24,11 @@ THIRD = json.loads((third_release.FIXTURES / "results.json").read_text())
 SECOND = json.loads((second_release.FIXTURES / "results.json").read_text())
 
 
+def facts(summary):
+    """Releases word the shares of cut-off outputs in other ways."""
+    return summary | {"verdict": re.sub(r" Many outputs were cut off .*?'s\.", "", summary["verdict"])}
+
+
 @pytest.fixture(scope="module")
 def full_handler(llama, tmp_path_factory):
     return exported(gk.load(llama), tmp_path_factory.mktemp("full"), handler="full") / "handler.py"
@@ -34,7 +39,7 @@ def test_a_released_store_opens_whole_and_its_sweep_resumes_without_generating(w
     store = shutil.copy(released.FIXTURES / "store.sqlite", "s.db")
     expected = json.loads((released.FIXTURES / "results.json").read_text())[which]
     opened = released.summary(gk.Results.open(store, which))
-    assert {**opened, "verdict": LATER_SENTENCES.sub("", opened["verdict"])} == expected
+    assert facts({**opened, "verdict": LATER_SENTENCES.sub("", opened["verdict"])}) == facts(expected)
     resumed = released.sweep(which, tmp_path, store)
     assert (resumed.work["tree"], resumed.work["generate"]) == (0, 0) and resumed.work["reused"] > 30
     assert {**released.summary(resumed), "verdict": ""} == {**expected, "verdict": ""}
@@ -69,7 +74,7 @@ def test_the_second_releases_store_opens_whole_and_resumes_without_generating(wh
     store = shutil.copy(second_release.FIXTURES / "store.sqlite", "s.db")
     opened = second_release.summary(gk.Results.open(store, which))
     opened["verdict"] = re.sub(r" (It sets|A request decodes) .*?\.(?= |$)", "", opened["verdict"])
-    assert opened == SECOND[which]
+    assert facts(opened) == facts(SECOND[which])
     with contextlib.closing(sqlite3.connect(store)) as db:
         counts = "SELECT (SELECT count(*) FROM generations), (SELECT count(*) FROM scores), count(*) FROM judged"
         before = db.execute(counts).fetchone()
@@ -111,7 +116,7 @@ def test_the_third_releases_store_opens_whole_resumes_and_exports(which, tmp_pat
     with contextlib.closing(sqlite3.connect(store, isolation_level=None)) as db:
         db.execute("UPDATE runs SET record = replace(record, '/models', ?)", [str(tmp_path)])
     opened = gk.Results.open(store, which)
-    assert third_release.summary(opened) == THIRD[which]
+    assert facts(third_release.summary(opened)) == facts(THIRD[which])
     assert not [note for note in opened.rescore(released.length).notes if "number_match" in note]
 
     last = len(opened.table) - 1

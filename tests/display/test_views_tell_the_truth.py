@@ -107,5 +107,5 @@ def test_one_example_has_a_sentence_score_and_the_report_marks_what_was_cut_off(
     results = gk.sweep(model, rows, {"max_new_tokens": [3]}, metric=metric, holdout=0)
     assert f"B gains +100.000 sentence_{name}" in results.browse().view.value
     page = results.report("report.html").read_text()
-    assert f"gains and losses in sentence_{name}" in page and f"{texts[1]} [cut off]" in page
+    assert f"tuning examples, in sentence_{name}" in page and f"{texts[1]} [cut off]" in page
     assert results.compare()["winner_cut_off"].all()

@@ -117,8 +117,9 @@ def test_the_groups_of_any_run_count(model, echo):
 
 def test_another_first_metric_is_another_try(model, echo):
     other = gk.Metric(length, name="other")
-    tries = [sweep(model, metric=metric).verdict.tried_before for metric in (length, length, other, [length, other])]
-    assert tries == [0, 0, 1, 1]
+    verdicts = [sweep(model, metric=metric).verdict for metric in (length, length, other, [length, other])]
+    assert ["by another metric before" in verdict.sentence for verdict in verdicts] == [False, False, True, True]
+    assert not any(verdict.tried_before for verdict in verdicts)
 
 
 def test_bounds_on_a_parameter_that_is_off_and_on_shots(model, echo):

@@ -191,6 +191,8 @@ def test_tuned_on_the_tree_confirmed_on_llama_cpp_and_served_by_its_flags():
     results.confirm(greedy)
     with llama_server("llama-server") as url, gk.connect(url, kind="llama.cpp") as server:
         assert f"Both ran on model.gguf at {url}" in str(results.confirm(greedy, on=server))
+        choices = ['say "no"', "café\\", "café\\ au lait", "北京"]
+        assert {server.generate("Hi", choices=choices, temperature=2, seed=seed) for seed in range(4)} <= set(choices)
         question = "What is the capital of France?"
         for chat, text in [(None, question), (False, model.prompt(question))]:
             profile = gk.Profile(chat=chat, defaults={"temperature": 0, "max_new_tokens": 30})

@@ -185,7 +185,7 @@ def test_shots_answer_with_letters_where_the_references_are_indices(first, choic
     rows = [{"question": f"q{n}", "choices": choices, "answer": first + n % 4} for n in range(12)]
     model = model.with_profile(model.profile.replace(template="{input} {choices} Answer with a letter:", chat=False))
     gk.sweep(model, rows, {"shots": [rows[:2] if listed else 2]}, metric="choice_match", holdout=0)
-    folder = gk.Results.open().export("out", setting=1)
+    folder = gk.Results.open().export("out", setting=1, with_examples=not listed)
     shots = json.loads((folder / "handler_config.json").read_text())["profile"]["shots"]
     assert len(shots) == 2 and all(shot["reference"] == "ABCD"[int(shot["input"][1:]) % 4] for shot in shots)
     measured = gk.Results.open().outputs.query("setting == 1").iloc[0]

@@ -21,6 +21,7 @@ FIELDS = {
     "template": ["Q: {input}\nA:", "{{{topic}}} {input}:"],
     "system": ["Be brief.", ""],
     "shots": [[{"input": "a", "topic": "t", "reference": "b"}]],
+    "nearest_shots": [2],
     "chat": [False],
     "chat_options": [{"a": 1}],
     "add_special_tokens": [False],
@@ -53,6 +54,7 @@ SETTINGS = [
     {"suppress_tokens": [40, 41]},
     {"json_schema": {"enum": ["a b", 12]}},
     {"thinking_budget": 1},
+    {"choices": ["x", "xy", "z"]},
 ]
 INPUTS = [
     *("Hi", " a b ", "<bos>x", "x" * 150, "", 7, ["a", "b"], {"text": "Hi"}, {"input": "Hi", "topic": "t"}),
@@ -88,6 +90,8 @@ LACKS_A_PART = ('export it with handler="full"', "no code for tools")
 def draw_model(rng, folders):
     """None if the draw is one that a profile or a tokenizer refuses."""
     fields = {name: rng.choice(FIELDS[name]) for name in rng.sample(list(FIELDS), rng.choice([0, 1, 3, 5, 9]))}
+    if "nearest_shots" in fields:
+        fields["pool"] = [{"input": text, "topic": "t", "reference": "r"} for text in ("a", "b c", "Hi", "x a")]
     try:
         return gk.load(
             rng.choice(folders), gk.Profile(defaults={"max_new_tokens": 5, **rng.choice(SETTINGS)}, **fields)

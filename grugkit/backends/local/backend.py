@@ -68,7 +68,7 @@ class LocalBackend(Backend):
         self._handlers: dict[str, FullHandler] = {}  # for each prompt that a setting has named
         self._jobs: weakref.WeakKeyDictionary[Task, Job] = weakref.WeakKeyDictionary()
         self._last_input: Any = None
-        self._last_prompts: dict[Any, Prompt] = {}  # of that input, by the handler and, if shortened, the room
+        self._last_prompts: dict[Any, Prompt] = {}  # of that input, by the handler and, where it counts, the room
 
     @property
     def model(self) -> Any:
@@ -129,7 +129,8 @@ class LocalBackend(Backend):
         prompt = self._last_prompts.get((handler, None))
         if not prompt or len(prompt.ids) > room:
             prompt = self._last_prompts.get((handler, room)) or handler.prompt(given, task.setting)
-            self._last_prompts[handler, room if prompt.shortened else None] = prompt
+            depends_on_room = prompt.shortened or "nearest_shots" in handler.profile
+            self._last_prompts[handler, room if depends_on_room else None] = prompt
         return handler.job(prompt, space.decoding_of(task.setting), task.seed)
 
     # For a sweep

@@ -57,13 +57,17 @@ def for_server(kind: str, model: str, profile: Profile, task: Task) -> Post:
     if "response_format" in values:
         schema = {"name": "answer", "strict": True, "schema": values["response_format"]}
         values["response_format"] = {"type": "json_schema", "json_schema": schema}
+    if "structured_outputs" in values:
+        values["structured_outputs"] = {"choice": values["structured_outputs"]}
+    if "grammar" in values:  # GBNF quotes a text as JSON does
+        values["grammar"] = "root ::= " + " | ".join(json.dumps(text, ensure_ascii=False) for text in values["grammar"])
     if "reasoning_budget_tokens" in values:
         values["reasoning_budget_message"] = profile.thinking_message
         values["thinking_budget_tokens"] = values["reasoning_budget_tokens"]  # its name in older builds
     if task.seed is not None:
         values["seed"] = task.seed
 
-    handler = FullHandler(None, None, profile.to_dict(), {"chats": True, "limits": LIMITS})  # the server tokenises
+    handler = FullHandler(None, None, profile.for_handler(), {"chats": True, "limits": LIMITS})  # the server tokenises
     input = handler.read_input(given_for(task.example, handler.profile))
     prompt = handler.compose(input)
     is_chat = isinstance(prompt, list)

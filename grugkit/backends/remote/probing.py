@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from ...serving.core import Setting
-from ...space import varying
+from ...space import FORMS, varying
 from .client import REFUSED, ServerError
 
 PROMPT = "Go on with this list, word for word: red blue red blue red blue red blue"
@@ -23,6 +23,7 @@ CHANGES: dict[str, Setting] = {
     "no_repeat_ngram_size": {"no_repeat_ngram_size": 1},
     "thinking_budget": {"thinking_budget": 0},
     "json_schema": {"json_schema": SCHEMA},
+    "choices": {"choices": ["seven"]},
 }
 # Two values that must give two texts.
 OPPOSITES = {name: ({name: -2.0}, {name: 2.0}) for name in ("presence_penalty", "frequency_penalty")}
@@ -33,10 +34,10 @@ COLLAPSES = {"top_k": 1, "top_p": 0.001, "min_p": 1.0}
 def ignored(settings: Sequence[Setting], ask: Callable[[Setting], str]) -> list[str]:
     """Most servers pass over a field that they do not know without a word.
 
-    A budget and a schema are probed even where they do not vary, since only some routes of some servers know them.
+    A budget and a form are probed even where they do not vary, since only some routes of some servers know them.
     """
     names = ["temperature" if name == "do_sample" else name for name in varying(settings)]
-    names += [name for name in ("thinking_budget", "json_schema") if any(s.get(name) is not None for s in settings)]
+    names += [name for name in ("thinking_budget", *FORMS) if any(each.get(name) is not None for each in settings)]
     answers: dict[str, str] = {}
 
     def ask_once(values: Setting) -> str:

@@ -78,6 +78,7 @@ SERVERS = {
             "max_new_tokens": Name("max_tokens", "max_new_tokens"),
             "min_new_tokens": Name("min_tokens"),
             "thinking_budget": Name("thinking_token_budget", note=VLLM_BUDGET),
+            "choices": Name("structured_outputs", note="takes them in this form from version 0.11 on"),
         },
         {"top_k": 0},
         chat_options="chat_template_kwargs",
@@ -96,6 +97,7 @@ SERVERS = {
             "stop_strings": STOPS,
             "thinking_budget": Name("reasoning_budget_tokens", "--reasoning-budget", LLAMA_CPP_BUDGET),
             "json_schema": SCHEMA._replace(field="json_schema"),
+            "choices": Name("grammar"),
         },
         {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05},
         {"repeat_last_n": WHOLE_CONTEXT, "samplers": ["penalties", "temperature", "top_k", "top_p", "min_p"]},
@@ -168,6 +170,10 @@ def check(kind: str, settings: Sequence[Setting], profile: Profile) -> list[str]
             if server.names[name].note:
                 notes[name] = f"{name}: {server.title} {server.names[name].note}."
         reason = server.refuses(translated(kind, setting, profile))
+        if "choices" in values and "json_schema" in values:
+            reason = "both choices and a json_schema"
+        if "choices" in values and profile.think_tags and kind == "llama.cpp":
+            reason = "choices after reasoning, since its grammar binds the whole reply"
         if reason:
             raise ValueError(f"{server.title} cannot serve {reason}; {remedy}.")
     if profile.quantize:
@@ -183,10 +189,15 @@ def check(kind: str, settings: Sequence[Setting], profile: Profile) -> list[str]
     return list(notes.values())
 
 
-def refuse_candidates(kind: str, settings: Sequence[Setting]) -> None:
-    """For a server that is to serve these settings."""
+def refuse_what_needs_a_handler(kind: str, settings: Sequence[Setting], profile: Profile) -> None:
+    """For a server that is to serve these settings. A sweep on it could do these things on its behalf."""
     title = SERVERS[kind].title if kind in SERVERS else "a handler behind a URL"
     for setting in settings:
+        if setting.get("nearest_shots", profile.nearest_shots) and kind in SERVERS:
+            raise ValueError(
+                f"{title} does not look up examples, so it cannot serve nearest_shots; leave it out, or sweep with "
+                "gk.load and export a handler"
+            )
         if setting.get("candidates", 1) > 1:
             raise ValueError(
                 f"{title} does not choose among candidates, so it cannot serve candidates={setting['candidates']}; "

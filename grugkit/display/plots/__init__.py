@@ -6,7 +6,7 @@ from matplotlib import rc_context
 
 from ...common.messages import suggestion
 from ...evidence.run import Run
-from . import gains, parameters, settings
+from . import confusion, gains, parameters, settings
 from .canvas import Plot, fonts
 
 # Each kind, and the options that it takes beside the metric.
@@ -16,6 +16,7 @@ KINDS: dict[str, tuple[Callable[..., Plot], tuple[str, ...]]] = {
     "effects": (parameters.effects, ()),
     "heatmap": (parameters.heatmap, ("x", "y")),
     "verdict": (gains.verdict, ("setting",)),
+    "confusion": (confusion.confusion, ("setting", "side")),
     "slices": (gains.slices, ("x", "setting", "side")),
 }
 

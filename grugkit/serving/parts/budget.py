@@ -18,7 +18,8 @@ class Budget(Constraining):
         setting = dict(setting)
         budget = setting.pop("thinking_budget", None)
         tags = self.profile.get("think_tags")
-        if tags and (budget is not None or setting.get("json_schema")):  # a schema binds only what follows the tags
+        is_bound = setting.get("json_schema") or setting.get("choices")  # which holds only after the tags
+        if tags and (budget is not None or is_bound):
             message = "" if budget is None else self.profile.get("thinking_message", THINKING_MESSAGE)
             opened = opens_reasoning(prompt.text, tags)
             setting["reasoning"] = {"tags": tags, "opened": opened, "budget": budget, "message": message}

@@ -85,7 +85,7 @@ def by_consensus(answers: Sequence[str | None]) -> Selection:
 def by_vote(answers: Sequence[str | None], read: Callable[[str], Hashable] = normalised) -> Selection:
     """The commonest answer, as `read` has it. One that is blank, or reads as None, has no vote."""
     ballots = [None if answer is None else read(answer) for answer in answers]
-    votes = Counter(ballot for ballot in ballots if ballot not in (None, ""))
+    votes = Counter(ballot for ballot in ballots if ballot not in (None, ()))
     return best_supported([votes[ballot] for ballot in ballots], answers)
 
 

@@ -36,6 +36,7 @@ class Constraining(EndpointHandler):
         arguments = super().arguments(job)
         arguments.pop("reasoning", None)
         arguments.pop("json_schema", None)
+        arguments.pop("choices", None)
         constraint = self.first_constraint(job)
         if constraint:
             arguments["logits_processor"].append(Constrained(constraint, self.start(job.prompt)))

@@ -10,8 +10,9 @@ import torch
 
 from ..core import PARTS, Job, Prompt, Setting
 from ..texts import as_ids
-from .budget import Budget, Thinking
-from .constraints import Constraint, resized
+from .bound_answers import after_any
+from .budget import Budget
+from .constraints import Constraint
 
 # With a choice of white space, a model could write it without end.
 SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -35,9 +36,7 @@ class Schema(Budget):
         if not job.keywords.get("json_schema"):
             return thinking
         answer = json_answer(self.tokenizer, job.keywords["json_schema"], tuple(as_ids(job.keywords["eos_token_id"])))
-        if isinstance(thinking, Thinking):
-            return JsonAfterReasoning(thinking, answer)
-        return answer
+        return after_any(thinking, answer)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,59 +96,6 @@ def llguidance_vocabulary(tokenizer: Any, eos: tuple[int, ...]) -> Any:
             f"json_schema needs a tokenizer that can write every byte, as T5's cannot, and llguidance refuses this one "
             f"({error!s:.100}). Leave the schema out, or take another model."
         ) from None
-
-
-@dataclasses.dataclass(frozen=True)
-class JsonAfterReasoning:
-    """A constraint under which a reply is JSON at once, or reasons freely between its tags first."""
-
-    reasoning: Thinking
-    answer: JsonAnswer
-
-    def allowed(self) -> int | torch.Tensor | None:
-        reasoning = self.reasoning
-        if reasoning.opened_at is None:
-            return self._towards_the_opening_tag()
-        forced = reasoning.allowed()
-        if forced is not None:
-            return forced
-        closing = reasoning.tags[1]
-        tail = reasoning.tail()
-        written = max(size for size in range(len(closing)) if tail.endswith(closing[:size]))
-        return not_past_the_tag(reasoning.tokenizer, closing, written)
-
-    def after(self, token: int) -> Constraint | None:
-        is_first = self.reasoning.opened_at is None and not self.reasoning.tokens
-        if is_first and self.answer.takes(token):
-            return self.answer.after(token)
-        reasoning = self.reasoning.after(token)
-        if reasoning is None:
-            return self.answer
-        return JsonAfterReasoning(reasoning, self.answer)
-
-    def _towards_the_opening_tag(self) -> int | torch.Tensor | None:
-        reasoning = self.reasoning
-        opening = reasoning.tokenizer.encode(reasoning.tags[0], add_special_tokens=False)
-        written = len(reasoning.tokens)
-        if written:
-            return opening[min(written, len(opening) - 1)]
-        mask = resized(self.answer.mask, len(reasoning.tokenizer)).clone()
-        mask[opening[0]] = True
-        return mask
-
-
-@functools.lru_cache(maxsize=64)
-def not_past_the_tag(tokenizer: Any, closing: str, written: int) -> torch.Tensor | None:
-    """Rules out a token such as ">The", which would finish the closing tag and begin the answer, if there are any."""
-    overshoots = [bool((closing[:written] + text).partition(closing)[2].strip()) for text in token_texts(tokenizer)]
-    if not any(overshoots):
-        return None
-    return ~torch.tensor(overshoots)
-
-
-@functools.lru_cache(maxsize=4)
-def token_texts(tokenizer: Any) -> list[str]:
-    return tokenizer.batch_decode([[token] for token in range(len(tokenizer))])
 
 
 PARTS.append(Schema)

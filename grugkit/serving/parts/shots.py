@@ -10,13 +10,17 @@ class Shots(EndpointHandler):
 
     def read_input(self, given: Any) -> dict[str, Any]:
         input = super().read_input(given)
-        input["shots"] = []
-        for shot in self.profile.get("shots", []):
-            question = shot
-            if isinstance(shot.get("input"), list):
-                question = {**shot, "messages": shot["input"]}
-            input["shots"].append(super().read_input(question) | {"answer": shot["reference"]})
-        if "messages" not in input and any("messages" in shot for shot in input["shots"]):
+        input["shots"] = [self.read_shot(shot) for shot in self.profile.get("shots", [])]
+        return self.in_turns_if_any_is(input, input["shots"])
+
+    def read_shot(self, shot: dict[str, Any]) -> dict[str, Any]:
+        question = shot
+        if isinstance(shot.get("input"), list):
+            question = {**shot, "messages": shot["input"]}
+        return super().read_input(question) | {"answer": shot["reference"]}
+
+    def in_turns_if_any_is(self, input: dict[str, Any], shots: list[dict[str, Any]]) -> dict[str, Any]:
+        if "messages" not in input and any("messages" in shot for shot in shots):
             input["messages"] = [{"role": "user", "content": input["fields"].get("input", "")}]
         return input
 

@@ -1,0 +1,76 @@
+"""A constraint that binds a reply's answer, and leaves its reasoning free."""
+
+import dataclasses
+import functools
+from typing import Any, Protocol
+
+import torch
+
+from .budget import Thinking
+from .constraints import Constraint, resized
+
+
+class Answer(Constraint, Protocol):
+    @property
+    def mask(self) -> torch.Tensor: ...
+
+    def takes(self, token: int) -> bool: ...
+
+
+def after_any(reasoning: Constraint | None, answer: Answer) -> Constraint:
+    if isinstance(reasoning, Thinking):
+        return AfterReasoning(reasoning, answer)
+    return answer
+
+
+@dataclasses.dataclass(frozen=True)
+class AfterReasoning:
+    """A constraint under which a reply answers at once, or reasons freely between its tags first."""
+
+    reasoning: Thinking
+    answer: Answer
+
+    def allowed(self) -> int | torch.Tensor | None:
+        reasoning = self.reasoning
+        if reasoning.opened_at is None:
+            return self._towards_the_opening_tag()
+        forced = reasoning.allowed()
+        if forced is not None:
+            return forced
+        closing = reasoning.tags[1]
+        tail = reasoning.tail()
+        written = max(size for size in range(len(closing)) if tail.endswith(closing[:size]))
+        return not_past_the_tag(reasoning.tokenizer, closing, written)
+
+    def after(self, token: int) -> Constraint | None:
+        is_first = self.reasoning.opened_at is None and not self.reasoning.tokens
+        if is_first and self.answer.takes(token):
+            return self.answer.after(token)
+        reasoning = self.reasoning.after(token)
+        if reasoning is None:
+            return self.answer
+        return AfterReasoning(reasoning, self.answer)
+
+    def _towards_the_opening_tag(self) -> int | torch.Tensor | None:
+        reasoning = self.reasoning
+        opening = reasoning.tokenizer.encode(reasoning.tags[0], add_special_tokens=False)
+        written = len(reasoning.tokens)
+        if written:
+            return opening[min(written, len(opening) - 1)]
+        mask = resized(self.answer.mask, len(reasoning.tokenizer)).clone()
+        mask[opening[0]] = True
+        return mask
+
+
+@functools.lru_cache(maxsize=64)
+def not_past_the_tag(tokenizer: Any, closing: str, written: int) -> torch.Tensor | None:
+    """Rules out a token such as ">The", which would finish the closing tag and begin the answer, if there are any."""
+    overshoots = [bool((closing[:written] + text).partition(closing)[2].strip()) for text in token_texts(tokenizer)]
+    if not any(overshoots):
+        return None
+    return ~torch.tensor(overshoots)
+
+
+@functools.lru_cache(maxsize=4)
+def token_texts(tokenizer: Any) -> list[str]:
+    return tokenizer.batch_decode([[token] for token in range(len(tokenizer))])
