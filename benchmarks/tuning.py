@@ -1,7 +1,8 @@
 """What `tune` gains on six public sets, beside the default sweep and no model at all; and what a large pool costs.
 
     python benchmarks/tuning.py gains --data FOLDER      # about half an hour on two cores; it resumes from its store
-    python benchmarks/tuning.py exports --data FOLDER    # each winner's export, where grugkit cannot be imported
+    python benchmarks/tuning.py sweeps                   # after that, the default sweep on the same examples
+    python benchmarks/tuning.py exports                  # each winner's export, where grugkit cannot be imported
     python benchmarks/tuning.py budgets --data FOLDER
     python benchmarks/tuning.py pool
 
@@ -17,6 +18,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import pandas as pd
 from measuring import SMOL, machine
 
 import grugkit as gk
@@ -33,18 +35,23 @@ print(json.dumps([handler(request)[0]["generated_text"] for request in json.load
 
 
 def gains(args: argparse.Namespace) -> None:
-    """The default sweep gets the examples that `tune` scored, its metric and its baseline."""
     with gk.load(SMOL) as model:
         for name in args.sets:
             start = time.perf_counter()
             tuned = gk.tune(model, args.data / f"{name}.jsonl", store=args.store, name=name, progress=False)
             print(f"{name}, {time.perf_counter() - start:.0f} s\n{tuned}\n", flush=True)
+
+
+def sweeps(args: argparse.Namespace) -> None:
+    """The default sweep, under `tune`'s metric and baseline, on 16 of its tuning examples and its held-out ones."""
+    with gk.load(SMOL) as model:
         for name in args.sets:
             tuned = gk.Results.open(args.store, name)
+            sides = dict(iter(tuned.examples.groupby("split")))
+            examples = pd.concat([sides["tuning"][:16], sides["holdout"][: args.rows]]).drop(columns="split")
             length = {"max_new_tokens": tuned.baseline["max_new_tokens"]}
-            options = {"metric": tuned.verdict.metric, "baseline": length, "race": True, "store": args.store}
-            swept = gk.sweep(model, tuned.examples.drop(columns="split"), progress=False, **options)
-            print(f"{name}, the default sweep. {swept.verdict}\n", flush=True)
+            options = {"metric": tuned.verdict.metric, "baseline": length, "store": args.store, "progress": False}
+            print(f"{name}, the default sweep. {gk.sweep(model, examples, **options).verdict}\n", flush=True)
 
 
 def exports(args: argparse.Namespace) -> None:
@@ -89,7 +96,7 @@ def pool(_: argparse.Namespace) -> None:
         print(f"{size:,} rows: {indexed - start:.1f} s to index, {1000 * look_up:.1f} ms a look-up")
 
 
-PARTS = {"gains": gains, "exports": exports, "budgets": budgets, "pool": pool}
+PARTS = {"gains": gains, "sweeps": sweeps, "exports": exports, "budgets": budgets, "pool": pool}
 
 
 def main() -> None:
@@ -98,7 +105,7 @@ def main() -> None:
     parser.add_argument("--data", type=Path, help="the folder of the sets")
     parser.add_argument("--sets", nargs="+", default=SETS)
     parser.add_argument("--minutes", nargs="+", type=float, default=[2, 10])
-    parser.add_argument("--rows", type=int, help="the most held-out examples to send to an export")
+    parser.add_argument("--rows", type=int, help="the most held-out examples for a sweep or an export")
     parser.add_argument("--store", default=".grugkit/tuning.sqlite")
     args = parser.parse_args()
     print(machine())

@@ -35,6 +35,7 @@ from .tuning.store import DEFAULT_PATH
 from .tuning.task import METRICS, TaskType, read_task
 
 FEWEST_TO_TUNE = 12  # units
+MOST_CHECKED = 20  # examples under every prompt. Most of a large set is only looked up, and never scored.
 SET_BY_THE_USER = ("profile", "baseline", "locked")
 
 
@@ -108,7 +109,8 @@ def tune(
         plan.names["template"] = {"as is": backend.profile.template, "with a cue": backend.profile.template + CUE}
     metrics = planning.checked_metrics(metrics, plan.widest.settings, plan.resolver.profile, options)
 
-    with started(backend, plan, metrics, table, options, backend_options, store, False) as (run, evaluator):
+    start = started(backend, plan, metrics, table, options, backend_options, store, False, MOST_CHECKED)
+    with start as (run, evaluator):
         for note in [_on_the_plan(task, metrics[0], run.settings[BASELINE], stages), *servable.notes()]:
             run.notes.append(note)
             say(note)

@@ -130,8 +130,12 @@ def started(
     backend_options: Options,
     store: str | os.PathLike | None,
     progress: bool,
+    most_checked: int | None = None,
 ) -> Iterator[tuple[Run, Evaluator]]:
-    """A run without rows, and its evaluator, once every example has been checked under every prompt."""
+    """A run without rows, and its evaluator, once the examples have been checked under every prompt.
+
+    With `most_checked`, only so many of the longest are, and the rest under the baseline's.
+    """
     planning.check_measurable(backend, options.require)
     prompt_columns = backend.prompt_columns + template_fields(plan.widest.settings)
     shots, examples = planning.divide(table, plan, prompt_columns, options)
@@ -149,10 +153,15 @@ def started(
     metrics = [each.for_run(opened_store, progress) for each in metrics]
     evaluator = Evaluator(backend, opened_store, metrics, options.seed, options.samples, progress)
     settings = [with_letters(with_shots(each, shots), first_index, profile.shots) for each in plan.widest.settings]
-    shortened = evaluator.validate(examples, settings)
+    checked = examples
+    shortened = []
+    if most_checked:
+        checked = sorted(examples, key=lambda example: -len(str(example.columns)))[:most_checked]
+        shortened = evaluator.validate(examples, settings[:1])
+    shortened = list(dict.fromkeys(shortened + evaluator.validate(checked, settings)))
 
     with backend.opened():
-        plan.cautions.extend(evaluator.recognise(examples, settings))
+        plan.cautions.extend(evaluator.recognise(checked, settings))
         run = planning.new_run(backend, plan, metrics, shots, examples, options)
         run.drew_pool = draws_pool
         run.notes += table.attrs.get(NOTES, [])

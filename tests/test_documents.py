@@ -33,6 +33,8 @@ def at_a_small_size(file):
     notebook = nbformat.read(file, 4)
     (top,) = [cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", ())]
     top.source += SMALL
+    if file.stem == "00_quickstart":
+        top.source += "SIZE = 40"  # the fewest that `tune` takes
     if file.stem == "11_json":
         top.source += "SIZE = 10"  # half are held out, and its shots take two more
     return notebook
@@ -80,7 +82,7 @@ def test_a_committed_notebook_is_small_and_holds_a_clean_run(file):
 def test_in_jupyterlab_the_quickstart_takes_other_headers_and_any_cell_runs_again(tmp_path):
     from playwright.sync_api import expect
 
-    samples = gk.read_examples("summaries")[:8]
+    samples = gk.read_examples("tickets")[:40]
     samples.assign(body=samples["input"], headline=samples["references"].str[0])[["body", "headline"]].to_csv("my.csv")
     notebook = nbformat.read(ROOT / "notebooks" / "00_quickstart.ipynb", 4)
     cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
@@ -101,7 +103,7 @@ def test_in_jupyterlab_the_quickstart_takes_other_headers_and_any_cell_runs_agai
             page.keyboard.press("Control+Enter")
             expect(prompts.nth(index)).to_have_text(f"[{count}]:")
         assert "Traceback" not in page.locator(".jp-Notebook").inner_text()
-        expect(page.locator(".jp-Notebook")).to_contain_text("too few for a verdict")
+        expect(page.locator(".jp-Notebook")).to_contain_text("The references are")
     assert "Results.open" in cells[-1].source
     exec(cells[-1].source, {})  # as after a restart
 
@@ -117,7 +119,7 @@ def test_the_tutorial_and_the_readme_print_what_they_show(capsys):
             assert capsys.readouterr().out.split() == text.split()
     assert main(["check", "endpoint"]) == 0
 
-    readme = (ROOT / "README.md").read_text()  # the same sweep, so it finds its generations in the store
+    readme = (ROOT / "README.md").read_text()  # the same call, so it finds its generations in the store
     names = {}
     exec(readme.split("```python\n")[1].split("```")[0], names)
     assert Path("my-endpoint/handler.py").is_file()
@@ -165,7 +167,7 @@ def test_a_bare_notebook_installs_the_wheel_beside_its_torch_and_runs_the_quicks
         manager.shutdown_kernel(now=True)
     assert Path(notebook.cells[1].outputs[0].text.strip()).is_relative_to(tmp_path)
     assert [folder.name.split("-")[0] for folder in site.glob("*.dist-info")] == ["grugkit"]
-    done = subprocess.run(["fresh/bin/grugkit", "demo", "--limit", "8"], capture_output=True, text=True)
+    done = subprocess.run(["fresh/bin/grugkit", "demo", "--limit", "40"], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     for name in ("table.csv", "ranking.png", "endpoint/handler.py"):
         assert Path("grugkit-demo", name).stat().st_size

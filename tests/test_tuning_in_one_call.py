@@ -10,6 +10,7 @@ import pandas as pd
 import pytest
 import tiny
 from mock_server import serving
+from test_own_handler import load, write
 
 import grugkit as gk
 from grugkit.backends.local.backend import LocalBackend
@@ -202,3 +203,10 @@ def test_the_command_on_a_real_engine(kind, reference, tmp_path, capsys):
     flags = ["--baseline", "max_new_tokens=10", "--export", "best", "--with-examples", "--checks", "2"]
     assert main(["tune", str(folder), "d.csv", "--out", "run", *flags]) == 0 and main(["check", "run/endpoint"]) == 0
     assert ("stop_strings" if kind == "gpt2" else "json_schema") in pd.read_csv("run/table.csv")
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_handler_of_your_own_is_tuned_on_its_decoding(llama, tmp_path):
+    results = tune(load(write(tmp_path, llama)), ROWS[:40])
+    assert "It does not try shots: this handler builds its own prompts." in results.notes
+    assert 3 in set(results.table["num_beams"]) and results.export("out").exists()

@@ -215,7 +215,7 @@ def test_an_endpoint_keeps_its_own_defaults_for_what_is_not_named(server, model,
         results = sweep(remote, examples, {"repetition_penalty": [1.7]})
     assert results.outputs["output"].equals(sweep(served, examples, {"repetition_penalty": [1.7]}).outputs["output"])
     assert remote.generate("Hi", temperature=2, seed=3) == served.generate("Hi", temperature=2, seed=3)
-    request = json.loads((results.export("out", setting=1) / "request.json").read_text())
+    request = json.loads((results.export("out", setting=1, with_examples=True) / "request.json").read_text())
     assert request["body"] == {"inputs": "{input}", "parameters": {"repetition_penalty": 1.7}}
     with pytest.warns(UserWarning, match="keeps its own values"):
         sweep(remote, examples, {}, store=None)

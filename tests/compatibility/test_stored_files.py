@@ -120,11 +120,11 @@ def test_the_third_releases_store_opens_whole_resumes_and_exports(which, tmp_pat
     assert not [note for note in opened.rescore(released.length).notes if "number_match" in note]
 
     last = len(opened.table) - 1
-    out_of_reach = opened.export("before", setting=last)  # its model's folder is made below
+    out_of_reach = opened.export("before", setting=last, with_examples=True)  # its model's folder is made below
     resumed = third_release.sweep(which, tmp_path, store)
     assert (resumed.work["tree"], resumed.work["generate"]) == (0, 0) and resumed.work["reused"] > 15
     assert {**third_release.summary(resumed), "verdict": ""} == {**THIRD[which], "verdict": ""}
-    within_reach = opened.export("after", setting=last)
+    within_reach = opened.export("after", setting=last, with_examples=True)
     for folder in (out_of_reach, within_reach):
         assert list(map(served(folder), third_release.REQUESTS)) == THIRD[f"{which} full"]
     assert ["class Discovery" in (each / "handler.py").read_text() for each in (out_of_reach, within_reach)] == [1, 0]

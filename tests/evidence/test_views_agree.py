@@ -31,7 +31,9 @@ def reopened(results):
 
 
 def exported(results):
-    return json.loads((results.export("out", overwrite=True) / "handler_config.json").read_text())["evidence"]
+    return json.loads((results.export("out", overwrite=True, with_examples=True) / "handler_config.json").read_text())[
+        "evidence"
+    ]
 
 
 @pytest.fixture
@@ -208,7 +210,9 @@ def test_random_sweeps_agree_with_themselves_and_with_their_outputs(seed, model)
         assert (tie.outcome, tie.gain, tie.no_worse) == ("keep", 0, True)
     assert gk.compare({"a": results, "b": other}).verdict.gain == pytest.approx(verdict.gain)
 
-    config = json.loads((results.export("out", setting=len(results.table) - 1) / "handler_config.json").read_text())
+    config = json.loads(
+        (results.export("out", setting=len(results.table) - 1, with_examples=True) / "handler_config.json").read_text()
+    )
     shown = {shot["input"] for shot in config["profile"].get("shots", [])}
     assert bool(shown) == ("shots" in space) and not shown & {rows[n]["input"] for n in results.outputs["id"]}
 

@@ -75,11 +75,14 @@ def exports(tmp_path_factory):
         sweep(loaded, space, store=root / "store")
         reopened = gk.Results.open(root / "store")
         made[name] = (
-            reopened.export(root / "plain", setting=1),
+            reopened.export(root / "plain", setting=1, with_examples=True),
             *requests_and_outputs(reopened, ROWS),
         )
         if name in ("consensus", "vote on numbers", "all three"):
-            made[f"{name}, full"] = (reopened.export(root / "full", setting=1, handler="full"), *made[name][1:])
+            made[f"{name}, full"] = (
+                reopened.export(root / "full", setting=1, with_examples=True, handler="full"),
+                *made[name][1:],
+            )
     return made
 
 
@@ -194,13 +197,13 @@ def test_it_does_not_start_on_a_config_that_it_has_no_code_for(change, cause, ex
 
 def test_the_text_for_the_pull_request_holds_no_data_and_comes_with_both_handlers(model, tmp_path):
     results = sweep(model, {"shots": 1, "system": "<b>|*x*", "num_beams": 2})
-    folder = results.export(tmp_path / "out", setting=1)
+    folder = results.export(tmp_path / "out", setting=1, with_examples=True)
     text = (folder / "TUNING.md").read_text()
     assert "| num_beams | 1 | 2 | changed |" in text and "| shots | 0 | 1 | changed |" in text
     assert "Metric: letters" in text and f"grugkit {gk.__version__}" in text and "Data: 3 examples" in text
     assert "<b>" not in text and "secret" not in text and "question" not in text
     assert served(folder)(json.loads(text.split("```json")[1].split("```")[0]))
-    assert (results.export("full", setting=1, handler="full") / "TUNING.md").read_text() == text
+    assert (results.export("full", setting=1, with_examples=True, handler="full") / "TUNING.md").read_text() == text
 
 
 @pytest.mark.parametrize(

@@ -80,7 +80,7 @@ def test_drawn_shots_come_from_the_tuning_side_and_are_never_scored(model, examp
     drawn = set()
     for seed in range(3):
         results = sweep(model, examples, {"shots": [0, 1, 3]}, group="topic", seed=seed)
-        shots = config(results.export("out", setting={"shots": 3}))["profile"]["shots"]
+        shots = config(results.export("out", setting={"shots": 3}, with_examples=True))["profile"]["shots"]
         rows = [row for shot in shots for row in examples if row["input"] == shot["input"]]
         assert len(rows) == 3 and all(sides[row["id"]] == "tuning" for row in rows)
         unscored = {row["id"] for row in examples if row["topic"] in {each["topic"] for each in rows}}
@@ -109,7 +109,7 @@ def test_the_export_serves_the_winning_prompt_and_a_keep_the_baselines(model, ex
     space |= {"presence_penalty": [1.5]}
     outputs = sweep(model, examples, space, holdout=0).outputs.query("setting == 1").set_index("id")["output"]
     results = sweep(model, examples, space, metric=lambda text, row: text == outputs.get(row["id"]), holdout=0)
-    results.export("won", checks=2)
+    results.export("won", checks=2, with_examples=True)
     assert "holds 2 worked examples of yours" in capsys.readouterr().err and main(["check", "won"]) == 0
     asked = [row for row in examples if row["id"] in outputs][:5]
     for version in (None, pinned_transformers):

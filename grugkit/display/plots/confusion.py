@@ -46,7 +46,7 @@ def confusion(run: Run, metric: MetricSpec, setting: int | None, side: str | Non
     source = count(len(paired.examples), f"{SPLIT_NAMES[side]} example")
     if len(shown) < len(by_mistakes):
         source += f"; the {len(shown)} labels of the commonest mistakes"
-    title = textwrap.fill(f"What {run.label(number)} writes for each label", 70)
+    title = textwrap.fill(f"Right and written labels under: {run.label(number)}", 70)
     size = 4.5 + 0.28 * len(counts.columns)
     figure = new_figure(run, title, size + 0.8, size, source)
     axes = figure.subplots()
