@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 import tiny
 from mock_server import serving
-from test_own_handler import load, write
+from test_own_handler import write
 
 import grugkit as gk
 from grugkit.backends.local.backend import LocalBackend
@@ -206,7 +206,7 @@ def test_the_command_on_a_real_engine(kind, reference, tmp_path, capsys):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_a_handler_of_your_own_is_tuned_on_its_decoding(llama, tmp_path):
-    results = tune(load(write(tmp_path, llama)), ROWS[:40])
+def test_a_handler_of_your_own_is_tuned_on_its_decoding():
+    results = tune(gk.load_handler(write("top_level")), ROWS[:40])
     assert "It does not try shots: this handler builds its own prompts." in results.notes
     assert 3 in set(results.table["num_beams"]) and results.export("out").exists()
