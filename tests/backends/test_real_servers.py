@@ -276,3 +276,18 @@ def test_a_generation_has_the_key_that_the_second_release_gave_it(server, kind, 
     store.add_generations({key: record})
     reasoning = model.with_profile(profile.replace(think_tags=THINKS.think_tags)).backend
     assert reasoning.key(task) != key and under_earlier_keys(reasoning, store, {task: "now"}) == {"now": record}
+
+
+def test_other_weights_that_answer_the_probe_alike_are_not_resumed_from(server, examples):
+    def run(text=None):
+        server.rewrite = lambda body, reply: (
+            replying({"content": text})(body, reply) if text and "question" in str(body) else reply
+        )
+        return sweep(connect(server), examples, [])
+
+    first = run()
+    with pytest.warns(UserWarning, match="weights seem to have changed"):
+        tuned = run("tuned")
+    assert tuned.work["reused"] == 0 and set(tuned.outputs["output"]) == {"tuned"}
+    assert run("tuned").work["generate"] == 0
+    assert run().outputs.equals(first.outputs)

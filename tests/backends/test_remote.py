@@ -148,7 +148,8 @@ def test_a_lasting_fault_is_a_clear_error_and_loses_nothing(server, examples, fa
         sweep(model, examples)
     answered = [body for body in asked(server) if not server.fault(body)]
     server.fault, server.seen = lambda _: None, []
-    assert sweep(model, examples).work["reused"] == len(answered) > 5 and len(asked(server)) == 18 - len(answered)
+    assert sweep(model, examples).work["reused"] == len(answered) > 5
+    assert len(asked(server)) == 18 - len(answered) + 3  # which are sent again, to see that it is the same model
     assert TOKEN not in str(raised.value) and not raised.value.__context__
 
 

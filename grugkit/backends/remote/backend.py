@@ -29,6 +29,8 @@ from .replies import Record
 if TYPE_CHECKING:
     from ...tuning.store import Store
 
+REPLAYS = 3  # of stored requests, before any others are reused
+
 
 class RemoteBackend(Backend):
     assumed: Setting = {}  # the server's defaults, which it does not tell
@@ -131,11 +133,37 @@ class RemoteBackend(Backend):
             return len(store.generations({fingerprint(model, *parts) for parts in requests}))
 
         before = max(answers, key=stored_under)
+        if now and before[:1] == now and not self.client.same_model:
+            alike = sorted((answer for answer in answers if answer[:1] == now), key=stored_under, reverse=True)
+            return self._tell_apart(store, tasks, list(dict.fromkeys(map(tuple, alike))))
         if before == now:
             return []
         if self.client.same_model:
             self.fingerprint = self._fingerprint_under(before)
-        return [probing.on_a_change(now, before, self.client.same_model)]
+        return [probing.on_a_change(now, before[:1], self.client.same_model)]
+
+    def _tell_apart(self, store: "Store", tasks: Sequence[Task], alike: list[tuple[str, ...]]) -> list[str]:
+        """A fine-tuned model often answers the probe as its base does, so a few stored requests are sent again.
+
+        Weights that write other text get a number after their answer.
+        """
+        repeatable = [task for task in tasks if task.seed is None or self.kind != "openai"]
+        repeatable.sort(key=lambda task: task.seed is not None)
+        for answer in alike:
+            self.fingerprint = self._fingerprint_under(list(answer))
+            stored = store.generations(map(self.key, repeatable))
+            asked = [task for task in repeatable if self.key(task) in stored][:REPLAYS]
+            texts = [self._generate(self.post(task, self.named))["output"] for task in asked]
+            changed = [text != stored[self.key(task)]["output"] for task, text in zip(asked, texts, strict=True)]
+            if sum(changed) <= len(changed) / 2:  # a busy server may round one of them in another way
+                return []
+        numbered = [*self._answer, str(len(alike))]
+        store.add_probe_answer(self._fingerprint_under(None), numbered)
+        self.fingerprint = self._fingerprint_under(numbered)
+        return [
+            "The server no longer gives the replies that the store holds from it, so its weights seem to have changed, "
+            "and this starts afresh. If they have not, connect with same_model=True (--same-model)."
+        ]
 
     def run(self, tasks: Sequence[Task], on_progress: ProgressCallback = no_progress) -> Iterator[tuple[Task, Any]]:
         """After a failure nothing new is sent, and what is under way is still handed over."""
