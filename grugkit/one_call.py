@@ -80,25 +80,26 @@ def tune(
         max_rows: The most sequences in one forward call.
         progress: Whether to show the bar.
     """
-    if minutes is not None and (
-        isinstance(minutes, bool) or not (isinstance(minutes, Real) and 0 < minutes < math.inf)
-    ):
-        raise ValueError(f"minutes must be a number above 0, or None for a short search, got {minutes!r}")
+    _check_minutes(minutes)
     clock = Clock(minutes, progress)
     backend_options = Options(max_rows=max_rows)
     planning.check_options(backend_options, seed)
     group = planning.one_column(group)
     options = RunOptions(holdout, group, int(seed), 1, name, bool(as_served), require or None, target=target)
     table = read_examples(examples)
-    if isinstance(model, Model) and profile is not None:
-        model = model.with_profile(profile)
-    fields = (model.profile if isinstance(model, Model) else as_profile(profile)).fields
-    columns = model.backend.prompt_columns if isinstance(model, Model) else prompt_columns(as_profile(profile))
+    if isinstance(model, Model):
+        if profile is not None:
+            model = model.with_profile(profile)
+        columns = model.backend.prompt_columns
+    else:  # loading waits until the examples have been checked
+        columns = prompt_columns(as_profile(profile))
     tuning = _tuning_examples(table, options, columns)
     task = read_task(tuning)
     metrics = _metrics(metric, task, tuning)
 
-    backend = (model if isinstance(model, Model) else load(model, profile)).backend
+    if not isinstance(model, Model):
+        model = load(model, profile)
+    backend = model.backend
     baseline = _with_a_length(backend, baseline or {}, task)
     servable = Servable(backend, baseline, target, tuning)
     stages = [servable.part_of(stage) for stage in stages_for(task, backend, tuning)]
@@ -117,9 +118,16 @@ def tune(
         all_examples = run.examples
         StagedSearch(run, evaluator, clock).search(stages)
         if task.references:
+            fields = backend.profile.fields
             pool = tuning_pool(all_examples, fields, run.first_index)
             run.floor = copied_answers(run, pool, fields, evaluator.scorer)
         return finished(run, evaluator)
+
+
+def _check_minutes(minutes: Any) -> None:
+    is_a_number = isinstance(minutes, Real) and not isinstance(minutes, bool)
+    if minutes is not None and not (is_a_number and 0 < minutes < math.inf):
+        raise ValueError(f"minutes must be a number above 0, or None for a short search, got {minutes!r}")
 
 
 def _tuning_examples(table: pd.DataFrame, options: RunOptions, columns: list[str]) -> list[Example]:

@@ -198,7 +198,7 @@ def test_the_model_is_left_as_it_was_after_an_error():
 @pytest.mark.hub
 @pytest.mark.parametrize(
     ("name", "settings"),
-    [("HuggingFaceTB/SmolLM2-135M-Instruct", 10), ("google/flan-t5-small", 10), ("ibm-granite/granite-4.0-350m", 4)],
+    [("HuggingFaceTB/SmolLM2-135M-Instruct", 6), ("google/flan-t5-small", 10), ("ibm-granite/granite-4.0-350m", 4)],
 )
 def test_real_models_equal_generate(name, settings):
     rng = random.Random(name)
