@@ -15,10 +15,12 @@ from ..serving.answers import BOX, final_answer, is_denied
 from ..serving.numbers import NUMBER, NumberReader, plainly, value_of
 from .numbers import as_text
 
-DELIMITED = regex.compile(r"(?|\$\$(.+?)\$\$|(?<!\\)\$((?:\\.|[^$\\])+)\$|\\\((.+?)\\\)|\\\[(.+?)\\\])", regex.S)
+INLINE = r"(?<!\\)\$((?:\\.|[^$\\])+)\$(?!\d)"  # and not "$5 or $6"
+DELIMITED = regex.compile(rf"(?|\$\$(.+?)\$\$|{INLINE}|\\\((.+?)\\\)|\\\[(.+?)\\\])", regex.S)
 FUNCTIONS = r"(?<![\\\p{L}])(?:sqrt|(?:arc)?(?:sin|cos|tan)|log|ln|exp|pi)(?!\p{L})"
 COMMAND = regex.compile(rf"\\(?:text\w*|math\w+|mbox|begin|end)\{{[^}}]*\}}|\\[a-zA-Z]+|{FUNCTIONS}")
-PROSE = regex.compile(r"[^\W\d_]{3}|[^\W\d_]{2}:? \w|[^\P{L}\p{Latin}\p{Greek}]|####")
+WORD = r"(?<![\w+*/^={-])\p{L}{3,}(?![\w+*/^=({-])"  # and not the product in xyz+1
+PROSE = regex.compile(WORD + r"|[^\W\d_]{2}:? \w|[^\P{L}\p{Latin}\p{Greek}]|####")
 BEFORE_A_FORMULA = regex.compile(r"\A[\s:：*]*")
 SENTENCE_END = regex.compile(r"\**(?:[.?;](?=\s|\Z)|[\n。，]|,? (?=\p{L}{3})(?!" + FUNCTIONS + r")|\Z)")
 AND = r"\s*(?:,|,? ?(?:and|or)|\\text\{ ?(?:and|or) ?\})\s*"
@@ -62,7 +64,7 @@ class FormulaReader:
     def at_start(self, text: str) -> list[str | None]:
         text = BEFORE_A_FORMULA.sub("", text)
         delimited = DELIMITED.match(text)
-        if delimited and _is_a_formula(delimited[1]):
+        if delimited:
             return [delimited[1]]
         words = SENTENCE_END.split(text, maxsplit=1)[0]
         if _is_a_formula(words) and not NUMBER.fullmatch(words) and regex.search(r"[\d\\]|^.$", words):
@@ -73,7 +75,7 @@ class FormulaReader:
         return []
 
     def fallback(self, text: str) -> list[str | None]:
-        delimited = [match for match in DELIMITED.finditer(text) if _is_a_formula(match[1])]
+        delimited = list(DELIMITED.finditer(text))
         if delimited:
             return [None if is_denied(delimited[-1]) else delimited[-1][1]]
         if _is_a_formula(text):

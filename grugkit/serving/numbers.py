@@ -43,8 +43,9 @@ NUMBER = regex.compile(
     regex.V1,
 )
 # Digits that are only a part of something: 2^3, \sqrt{2}, \frac{x}{4}, 3:45, 1,5, 2\pi, 3½.
-PART_BEFORE = regex.compile(r"(?r)(?:\d[,.:/]|[\^√][{(]?|\}\{|\\(?:sqrt|log|ln|sin|cos|tan|pi/|[dt]?frac)\s*[{(]?)\Z")
-PART_AFTER = regex.compile(r"\s*(?:\\pi|π|\\sqrt|√|\^)|\p{No}|\}\{|[,.:/]\d")
+FUNCTION = r"\\(?:sqrt|log|ln|sin|cos|tan|pi/|[dt]?frac)\s*[{(]?|\b(?:sqrt|log|ln|sin|cos|tan|exp)\("
+PART_BEFORE = regex.compile(rf"(?r)(?:\d[,.:/]|\d\*\*|[\^√][{{(]?|\}}\{{|{FUNCTION})\Z")
+PART_AFTER = regex.compile(r"\s*(?:\\pi|π|\\sqrt|√|\^|\*? ?(?:sqrt|pi)\b)|\p{No}|\}\{|[,.:/]\d")
 AFTER_A_SCALE = regex.compile(rf"\d ?(?:{SCALE})+ ?\Z", regex.V1)  # the 5000 of 3万5000
 MOST_DIGITS = 1000  # a model can loop on digits, past what int() will read
 

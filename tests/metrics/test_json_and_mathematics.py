@@ -49,6 +49,8 @@ def test_a_field_that_only_some_references_have():
         *((text, r"3\sqrt5", 1) for text in ["3*sqrt(5)", "The answer is 3*sqrt(2 + 3), surely.", "3√5", "sqrt(45)"]),
         *((text, "2", 0) for text in ["The answer is 2x", "2h", r"\boxed{2t}", "$2 + 0s + d$"]),
         ("p+3d", "p+3", 0),
+        *((text, "1", 0) for text in ["xyz+1", "So we get $abc + 1$ here.", "It makes 3*sqrt(1) in the end"]),
+        ("So we get $abc + 1$ here.", "1+cba", 1),
         (r"\boxed{2\,\mathrm{m}^2}", "2", 1),
         ("The answer is 2*pi.", r"2\pi", 1),
         ("2**(n+1)", "2^{n+1}", 1),
