@@ -79,6 +79,12 @@ def test_the_references_give_the_metric(references, metric):
     assert METRICS[task_of(references).kind] == metric
 
 
+def test_only_answers_of_one_sentence_may_be_stopped_after_it():
+    assert task_of(["It costs 3.5 euros.", "Paris", "北京很大。"]).is_one_sentence
+    assert not task_of(["It rained. Shops shut.", "Paris"]).is_one_sentence
+    assert not task_of(["1.5", "2"]).is_one_sentence
+
+
 def test_options_and_tools_give_theirs():
     assert task_of(["0", "1"], choices=["x", "y"]).kind == "options"
     assert task_of(['{"name": "f"}', "No."], tools=[{"name": "f"}]).kind == "tool calls"

@@ -38,6 +38,8 @@ def stages_for(task: TaskType, backend: Backend, tuning: Sequence[Example]) -> l
     forms = [task.form] if task.form else []
     if has_no_turns and not backend.resolver.seq2seq and task.end_of_an_answer and not profile.stop:
         forms.append({"stop_strings": [task.end_of_an_answer]})
+    if task.is_one_sentence:
+        forms.append({"stop_strings": [".", "。", "\n"]})
     prompts, more_prompts = _prompts(task, backend, tuning, has_no_turns)
     return [
         Stage("prompt", 1, [GREEDY, *prompts], more_prompts),

@@ -16,12 +16,14 @@ from ..serving.words import UNSPACED
 
 MOST_LABELS = 300
 MOST_UNSEEN = 0.2  # the share of labels that occur once, which estimates how often a new one will come
+MOST_LONGER = 0.2  # the share of references with a second sentence, where a model may be stopped after its first
 LABEL_WORDS = 12
 SHORT_WORDS = 6
 FEWEST_TOKENS = 32  # so that a model which answers in a sentence is not cut off
 TOKENS_TO_WORK_IT_OUT = 128
 TOKENS_TO_REASON = 1024
 UNSPACED_LETTER = regex.compile(rf"[{UNSPACED}]")
+SECOND_SENTENCE = regex.compile(r"(?:[.!?] |[。\n])\s*\w")
 FINAL_NUMBER = regex.compile(r"(?:####|\\boxed\{)\s*-?\d[\d,.]*\}?\W*\Z")
 METRICS = {
     "options": "choice_match",
@@ -55,6 +57,12 @@ class TaskType(NamedTuple):
         """What a base model writes when it goes on to make up another example, and no reference holds."""
         stops = ["\n\n"] if self.kind == "numbers" else ["\n", "\n\n"]
         return next((stop for stop in stops if not any(stop in text.strip() for text in self.references)), None)
+
+    @property
+    def is_one_sentence(self) -> bool:
+        """Whether the answers are free text that nearly always ends with its first sentence."""
+        longer = sum(bool(SECOND_SENTENCE.search(text)) for text in self.references)
+        return self.kind in ("short answers", "prose") and longer < MOST_LONGER * len(self.references)
 
 
 def read_task(tuning: Sequence[Example]) -> TaskType:
