@@ -34,7 +34,7 @@ def at_a_small_size(file):
     (top,) = [cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", ())]
     top.source += SMALL
     if file.stem == "00_quickstart":
-        top.source += "SIZE = 40"  # the fewest that `tune` takes
+        top.source += "SIZE = 50"  # `tune` takes no fewer
     if file.stem == "11_json":
         top.source += "SIZE = 10"  # half are held out, and its shots take two more
     return notebook
@@ -82,7 +82,7 @@ def test_a_committed_notebook_is_small_and_holds_a_clean_run(file):
 def test_in_jupyterlab_the_quickstart_takes_other_headers_and_any_cell_runs_again(tmp_path):
     from playwright.sync_api import expect
 
-    samples = gk.read_examples("tickets")[:40]
+    samples = gk.read_examples("tickets")[:50]
     samples.assign(body=samples["input"], headline=samples["references"].str[0])[["body", "headline"]].to_csv("my.csv")
     notebook = nbformat.read(ROOT / "notebooks" / "00_quickstart.ipynb", 4)
     cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
@@ -167,7 +167,7 @@ def test_a_bare_notebook_installs_the_wheel_beside_its_torch_and_runs_the_quicks
         manager.shutdown_kernel(now=True)
     assert Path(notebook.cells[1].outputs[0].text.strip()).is_relative_to(tmp_path)
     assert [folder.name.split("-")[0] for folder in site.glob("*.dist-info")] == ["grugkit"]
-    done = subprocess.run(["fresh/bin/grugkit", "demo", "--limit", "40"], capture_output=True, text=True)
+    done = subprocess.run(["fresh/bin/grugkit", "demo", "--limit", "50"], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     for name in ("table.csv", "ranking.png", "endpoint/handler.py"):
         assert Path("grugkit-demo", name).stat().st_size

@@ -1,7 +1,9 @@
 """Telling the user things, in a terminal or a notebook."""
 
+import contextlib
 import difflib
 import importlib
+import os
 import sys
 import warnings
 from collections.abc import Sequence
@@ -26,10 +28,10 @@ def say(text: str) -> None:
 
 def warn(text: str) -> None:
     """A warning that points at the user's line, not at the library's."""
-    package = Path(__file__).parents[1]
+    ours = (f"{Path(__file__).parents[1]}{os.sep}", contextlib.__file__)
     frame: Any = sys._getframe()
     level = 1
-    while frame.f_back and Path(frame.f_code.co_filename).is_relative_to(package):
+    while frame.f_back and frame.f_code.co_filename.startswith(ours):
         frame = frame.f_back
         level += 1
     warnings.warn(text, stacklevel=level)

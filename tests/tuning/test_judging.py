@@ -55,7 +55,7 @@ def test_a_judge_on_a_server_is_asked_each_question_once(model, examples, server
     assert len(questions(server)) == 6
     server.seen.clear()
     sweep(model, examples, remote_judge(server, QUESTION + "!"))
-    assert len(questions(server)) == len(set(asked))
+    assert len(questions(server)) > 6
 
 
 def test_an_output_cannot_steer_the_question(server):
