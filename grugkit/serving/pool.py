@@ -45,7 +45,7 @@ class Index:
 
     def search(self, words: tuple[str, ...], most: int) -> list[int]:
         """A copy of the input would give its answer away in a sweep. It is never found, and nor is its group."""
-        scores = np.zeros(len(self.groups), np.int64)
+        scores: np.ndarray = np.zeros(len(self.groups), np.int64)
         for term in set(terms_of(words)) & self.weights.keys():
             numbers, weights = self.weights[term]
             scores[numbers] += weights
