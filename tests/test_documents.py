@@ -34,7 +34,7 @@ def at_a_small_size(file):
     (top,) = [cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", ())]
     top.source += SMALL
     if file.stem == "00_quickstart":
-        top.source += "SIZE = 50"  # `tune` takes no fewer
+        top.source += "SIZE = 50\nWITH_EXAMPLES = True"  # `tune` takes no fewer
     if file.stem == "11_json":
         top.source += "SIZE = 10"  # half are held out, and its shots take two more
     return notebook
@@ -87,6 +87,7 @@ def test_in_jupyterlab_the_quickstart_takes_other_headers_and_any_cell_runs_agai
     notebook = nbformat.read(ROOT / "notebooks" / "00_quickstart.ipynb", 4)
     cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
     cells[0].source += '\nDATA, INPUT, REFERENCE = "my.csv", "body", "headline"\nTODAY["max_new_tokens"] = 8'
+    cells[0].source += "\nWITH_EXAMPLES = True"
     for cell in cells:
         cell.update(outputs=[], execution_count=None)
     nbformat.write(notebook, "mine.ipynb")

@@ -226,7 +226,9 @@ def test_sources_in_memory_and_named_columns():
 
 def test_the_bundled_sets():
     sizes = {name: len(gk.read_examples(name)["input"].map(str).drop_duplicates()) for name in bundled_sets()}
-    assert set(sizes) == {"summaries", "tickets", *gk.PROFILES} and sizes["summaries"] >= 80 and min(sizes.values()) >= 60
+    assert (
+        set(sizes) == {"summaries", "tickets", *gk.PROFILES} and sizes["summaries"] >= 80 and min(sizes.values()) >= 60
+    )
     grug = gk.read_examples("grug")
     for kind, metric in (("reasoning", "number_match"), ("tool_call", "tool_call_match")):
         rows = grug[grug["kind"] == kind]
