@@ -174,6 +174,7 @@ def started(
 def finished(run: Run, evaluator: Evaluator) -> Results:
     """Judge the winner, and store the run."""
     notes.about_the_outputs(run)
+    notes.about_unread_reasoning(run)
     notes.about_the_answers(run)
     notes.about_memorising(run)
     confirm(run, evaluator, run.settings[run.best])

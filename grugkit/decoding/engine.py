@@ -14,6 +14,7 @@ from ..common.progress import ProgressCallback, no_progress
 from ..common.work import Work
 from ..serving import FullHandler
 from ..serving.core import Job, main_device
+from ..serving.facts import rotary_limit
 from ..serving.parts.reasoning import answer_stop
 from ..serving.parts.stops import stop_criteria
 from . import fallback
@@ -46,12 +47,16 @@ class Engine:
         self._device = main_device(model)
         self.max_rows = max_rows or for_device(MAX_ROWS, self._device)
         self._model_reason = fallback.reason_for_model(model)
-        self._rotary_limit = fallback.rotary_limit(model.config)
+        self._rotary_limit = rotary_limit(model.config)
         self._validated: set[str] = set()
 
     @property
     def model(self) -> Any:
         return self._model()
+
+    def _handler(self) -> FullHandler:
+        """It needs no profile, since a job holds all that generating takes."""
+        return FullHandler(self.model, self.tokenizer, {}, {})
 
     def fallback_reason(self, job: Job) -> str | None:
         """Why `job` goes to plain `generate`, as far as can be told without running the model."""
@@ -92,10 +97,11 @@ class Engine:
                 reasons = [reason or failure for reason in reasons]
 
         done = reasons.count(None)
+        handler = self._handler()
         for index, reason in enumerate(reasons):
             if not reason:
                 continue
-            if tokens := unless_out_of_memory(run_generate, self.model, self.tokenizer, jobs[index]):
+            if tokens := unless_out_of_memory(run_generate, handler, jobs[index]):
                 self.work.generate += 1
                 self.work.reasons[reason] += 1
                 yield index, tokens
@@ -119,10 +125,10 @@ class Engine:
         if key in self._validated:
             return
         self._validated.add(key)
-        prompt = job.prompt._replace(ids=job.prompt.ids[-8:])
+        prompt = job.prompt._replace(ids=job.prompt.ids[-8:], opening=0)
         keywords = {**job.keywords, "max_new_tokens": 1, "min_new_tokens": 0}
         try:
-            run_generate(self.model, self.tokenizer, Job(prompt, keywords, seed=0))
+            run_generate(self._handler(), Job(prompt, keywords, seed=0))
         except (ValueError, TypeError, IndexError, AttributeError, KeyError) as error:
             raise ValueError(f"generate refuses {rare}: {error}") from error
 
@@ -146,7 +152,7 @@ class Engine:
         memory[runner.device] = less_working_memory(memory[runner.device], params, runner.device)
         devices = list(memory.values())
         scheduler = Scheduler(prompts, params, devices, self.max_rows, runner.capabilities, self._at_risk())
-        first_constraints = map(FullHandler(self.model, self.tokenizer, {}, {}).first_constraint, jobs)
+        first_constraints = map(self._handler().first_constraint, jobs)
         constraints = {index: constraint for index, constraint in enumerate(first_constraints) if constraint}
         positions_before = self.work.positions
 
@@ -176,9 +182,9 @@ class Engine:
             yield from finished
 
 
-def run_generate(model: Any, tokenizer: Any, job: Job) -> tuple[int, ...]:
-    """The new tokens of one call of `generate`, as the handler makes it. A job holds all that this takes."""
-    return tuple(FullHandler(model, tokenizer, {}, {}).generate(job)[0])
+def run_generate(handler: FullHandler, job: Job) -> tuple[int, ...]:
+    """The new tokens of one call of `generate`, as the handler makes it."""
+    return tuple(handler.generate(job)[0])
 
 
 def _stop_tests(jobs: Sequence[Job], tokenizer: Any) -> list[StopTest | None]:

@@ -1,7 +1,6 @@
 """Why a model or a job must go to plain `generate`: what the trees cannot decode exactly as it would."""
 
 import inspect
-import math
 from typing import Any
 
 import torch
@@ -9,9 +8,9 @@ import transformers
 
 from ..serving.core import Job
 from ..serving.parameters import OFF, PLUMBING
+from ..serving.parts.opening import cache_keyword
 from ..serving.texts import as_ids
 from .noise import noise_matches_multinomial
-from .runner import cache_keyword
 from .sampling_params import IMPLEMENTED
 
 NO_EFFECT = {**PLUMBING, **OFF}
@@ -66,19 +65,3 @@ def not_implemented(job: Job) -> list[str]:
         for name, value in job.keywords.items()
         if name not in IMPLEMENTED and value is not None and value != NO_EFFECT.get(name)
     ]
-
-
-def rotary_limit(config: Any) -> float:
-    """Past this length, a row's positions depend on the longest row of its batch."""
-    if config.is_encoder_decoder:
-        return math.inf
-    config = config.get_text_config(decoder=True)
-    rope = getattr(config, "rope_parameters", None) or {}
-    by_layer_type = [value for value in rope.values() if isinstance(value, dict)]
-    limits = [getattr(config, "original_max_position_embeddings", None)]
-    for parameters in (rope, *by_layer_type):
-        if parameters.get("rope_type") == "longrope":
-            limits.append(parameters["original_max_position_embeddings"])
-        elif parameters.get("rope_type") == "dynamic":
-            limits.append(config.max_position_embeddings)
-    return min(filter(None, limits), default=math.inf)

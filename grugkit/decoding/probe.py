@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..serving.parts.shortcuts import tolerance
 from . import hardware
 from .cache_rows import DecoderRows
 from .kernels import Kernels
@@ -23,9 +24,6 @@ from .tree import Forest, Tree
 PROMPTS = ((41, 42, 43, 44), (41, 45, 46, 47, 48, 49))
 SHARING = ((41, 42, 43, 44, 45, 46, 47, 48), (41, 42, 43, 44, 45, 46, 49, 50))
 STEPS = (([0, 0, 1], [50, 51, 52]), ([1, 2, 2], [53, 54, 55]))  # parents and tokens: rows fork, and one ends
-# The error that is accepted, as a share of the logits' standard deviation.
-FLOAT32_TOLERANCE = 1e-3
-HALF_TOLERANCE = 0.25
 USABLE = {"cuda": 0.8, "mps": 0.6, "cpu": 0.5}  # of the free memory; the rest is for prefills and gathered keys
 WAYS: dict[type[ModelRunner], str] = {
     Pool: "with one cache for all sequences",
@@ -105,12 +103,6 @@ def _probe(runner: ModelRunner) -> ProbeResult | None:
     return _measure(runner, logits)
 
 
-def _tolerance(model: Any) -> float:
-    if model.dtype == torch.float32 and not getattr(model, "is_quantized", False):
-        return FLOAT32_TOLERANCE
-    return HALF_TOLERANCE
-
-
 def _agrees(runner: ModelRunner, logits: Tensor, prompt: TokenIds, generated: list[int]) -> bool:
     """Logits that are not numbers agree with any, since sampling refuses them with a better message."""
     expected = _uncached_logits(runner, prompt, generated)
@@ -118,7 +110,7 @@ def _agrees(runner: ModelRunner, logits: Tensor, prompt: TokenIds, generated: li
     if not finite.any():
         return True
     error = logits.float().cpu() - expected
-    return not error[finite].std() / expected[finite].std() > _tolerance(runner.model)
+    return not error[finite].std() / expected[finite].std() > tolerance(runner.model)
 
 
 def _probe_extras(runner: ModelRunner) -> list[str]:
@@ -157,7 +149,7 @@ def _resumes_states(probed: Pool) -> bool:
     assert resumed.states and whole.states and logits is not None
     for number, store in whole.states.stores.items():
         expected = store[1].float()
-        if (resumed.states.stores[number][1] - expected).norm() > _tolerance(probed.model) * expected.norm():
+        if (resumed.states.stores[number][1] - expected).norm() > tolerance(probed.model) * expected.norm():
             return False
     return _agrees(probed, logits[0], SHARING[1], [])
 

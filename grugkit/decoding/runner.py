@@ -10,6 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from ..serving.core import main_device
+from ..serving.parts.opening import cache_keyword
 from .kernels import Kernels
 from .scheduler import Capabilities, Limits
 from .transfer import TransferBuffer
@@ -32,14 +33,6 @@ class AttentionLayout:
     pads_decoder: bool = False  # an encoder-decoder's rows can be at different depths
 
 
-def cache_keyword(model: Any) -> str | None:
-    """`past_key_values` was renamed in transformers 5.27."""
-    for name in ("cache", "past_key_values"):
-        if name in inspect.signature(model.forward).parameters:
-            return name
-    return None
-
-
 class ModelRunner(ABC):
     """Rows are numbered as in the forest: those of a decode step first, and then the prompts that are prefilled."""
 
@@ -52,7 +45,7 @@ class ModelRunner(ABC):
         self.layout = layout
         self.kernels = kernels
         self.device = main_device(model)
-        self.cache_keyword = cache_keyword(model) or ""
+        self.cache_keyword = cache_keyword(model)
         self.takes_logits_to_keep = "logits_to_keep" in inspect.signature(model.forward).parameters
         self.limits = Limits(1, 1)  # what to allocate for
         self.positions = 0  # how many tokens the model has computed

@@ -17,6 +17,7 @@ IMPLEMENTED = {
     *("reasoning", "json_schema", "choices"),
     *("suppress_tokens", "forced_bos_token_id", "forced_eos_token_id"),
     *("eos_token_id", "pad_token_id", "bos_token_id", "use_cache"),
+    "lookup",  # which changes no text
 }
 
 

@@ -22,6 +22,7 @@ from ..serving.core import Setting
 from ..serving.facts import valid_request
 from ..serving.parameters import AROUND_GENERATE, LIBRARY, OFF
 from ..serving.parts.nearest_shots import POOL_NAME
+from ..serving.parts.prompt_lookup import LOOKUP
 from ..space import decoding_of, key
 from . import for_own_handler, for_profile, for_server, pull_request
 from .checking import CHECKS_NAME
@@ -240,7 +241,7 @@ def _generation_config(run: Run, setting: Setting) -> dict[str, Any]:
     if stop:
         say(f"generation_config.json cannot carry the profile's stop strings, {stop}; send them with each request.")
     active = [name for name, value in setting.items() if value not in (None, OFF.get(name))]
-    unread = [name for name in active if name not in READ_BY_VLLM]
+    unread = [name for name in active if name not in READ_BY_VLLM and name != LOOKUP]
     if unread:
         warn(
             f"vLLM will not apply {', '.join(unread)} from generation_config.json, so it will write other text than "
@@ -249,7 +250,7 @@ def _generation_config(run: Run, setting: Setting) -> dict[str, Any]:
     return {
         name: value
         for name, value in values.items()
-        if value is not None and (name in LIBRARY or value != OFF.get(name)) and name not in AROUND_GENERATE
+        if value is not None and (name in LIBRARY or value != OFF.get(name)) and name not in (*AROUND_GENERATE, LOOKUP)
     }
 
 

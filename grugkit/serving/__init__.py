@@ -8,6 +8,7 @@ from typing import Any
 
 from .parts.adapter import Adapter
 from .parts.base_weights import BaseWeights
+from .parts.batches import Batches
 from .parts.budget import Budget
 from .parts.candidates import Candidates
 from .parts.chat import Chat
@@ -19,7 +20,9 @@ from .parts.lengths import Lengths
 from .parts.leniency import Leniency
 from .parts.nearest_shots import NearestShots
 from .parts.number_vote import NumberVote
+from .parts.opening import Opening
 from .parts.penalties import Penalties
+from .parts.prompt_lookup import PromptLookup
 from .parts.quantize import Quantize
 from .parts.rare_parameters import RareParameters
 from .parts.reasoning import Reasoning
@@ -34,6 +37,9 @@ from .parts.tools import Tools
 
 
 class FullHandler(
+    Batches,
+    PromptLookup,
+    Opening,
     Discovery,
     ReplyForms,
     Leniency,

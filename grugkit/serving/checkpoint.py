@@ -200,6 +200,8 @@ class Checkpoint:
         tokenizer = self._entry(self.tokenizer_place, tokenizer_class, renamed)
         if self.tokenizer.chat_template and not self.tokenizer.init_kwargs.get("chat_template"):  # its processor's
             tokenizer["options"]["chat_template"] = self.tokenizer.chat_template
+        if skips_clean_up(self.tokenizer):
+            tokenizer["in_transformers_4"]["clean_up_tokenization_spaces"] = False
         saved = json.loads((self.base.folder / "config.json").read_bytes())
         model = self._entry(self.base, self.loader.__name__, config_for_version_4(saved))
         pattern = "adapter_model.*" if self.adapter else _weights_pattern(self.own.folder)
@@ -266,6 +268,13 @@ def tokenizer_for_version_4(place: Place) -> tuple[str, dict[str, Any]]:
     if saved.get("tokenizer_class") == "TokenizersBackend":
         return "PreTrainedTokenizerFast", options
     return "AutoTokenizer", options
+
+
+def skips_clean_up(tokenizer: Any) -> bool:
+    """Llama 3's and SmolLM3's ask to drop the space in "a .", which for BPE only transformers 4 does."""
+    if not tokenizer.clean_up_tokenization_spaces:
+        return False
+    return " ." in tokenizer.decode(tokenizer.encode("a .", add_special_tokens=False))
 
 
 def check_fit(profile: dict[str, Any], config: Any, tokenizer: Any) -> None:

@@ -25,12 +25,14 @@ class Prompt(NamedTuple):
     text: str
     ids: tuple[int, ...]
     shortened: bool = False
+    opening: int = 0  # how many of its first tokens a cache may stand in for
 
 
 class Job(NamedTuple):
     prompt: Prompt
     keywords: Setting  # for `generate`
     seed: int | None = None
+    tokens: Any = None  # its new tokens, if a batch has generated them
 
 
 class EndpointHandler:
@@ -70,7 +72,6 @@ class EndpointHandler:
         return getattr(transformers, entry["class"]).from_pretrained(source, **options)
 
     def __call__(self, data: Any) -> Any:
-        """Answer a request. The inputs of a list run one by one, so that each gets the text that it would alone."""
         require(isinstance(data, dict), f"a request must be a JSON object such as {self.facts['request']}")
         self.check_limit("nesting", depth(data, most=200))
         self.check_limit("request_chars", len(json.dumps(data, ensure_ascii=False)))
@@ -83,7 +84,7 @@ class EndpointHandler:
         jobs = [self.job(self.prompt(given, setting), setting, seed if seed >= 0 else None) for given in inputs]
         tokens = sum(len(job.prompt.ids) + job.keywords["max_new_tokens"] for job in jobs)
         self.check_limit("work", tokens * setting["num_beams"] * setting.get("candidates", 1))
-        return [self.reply(self.answer(job, setting), data) for job in jobs]
+        return [self.reply(values, data) for values in self.answers(jobs, setting)]
 
     def inputs(self, data: dict[str, Any]) -> tuple[list[Any], bool]:
         """The inputs, and whether they came as a list."""
@@ -129,6 +130,7 @@ class EndpointHandler:
         changes = spell_out(changes, self.profile.get("temperature_samples", True))
         setting = spell_out(self.profile["defaults"]) | changes | self.profile.get("locked", {})
         is_on = {"sampling": setting["do_sample"], "beams": setting["num_beams"] > 1, None: True}
+        is_on["greedy"] = not is_on["sampling"] and not is_on["beams"]
         return {name: value for name, value in setting.items() if is_on[self.facts["needs"].get(name)]}
 
     def room(self, setting: Setting) -> int:
@@ -197,15 +199,19 @@ class EndpointHandler:
         return arguments | {"stopping_criteria": [has_stopped] if stops else []}
 
     def generate(self, job: Job, rows: int = 1) -> list[list[int]]:
-        """The new tokens of each row. A seed holds for this call alone."""
+        """The new tokens of each row."""
         ids = torch.tensor([job.prompt.ids] * rows, device=main_device(self.model))
+        output = self.call_model(job, ids, torch.ones_like(ids), self.arguments(job))
+        return output[:, self.start(job.prompt) :].tolist()
+
+    def call_model(self, job: Job, ids: torch.Tensor, mask: torch.Tensor, arguments: Setting) -> Any:
+        """A seed holds for this call alone."""
         kind = ids.device.type
         gpus = [] if kind == "cpu" else range(getattr(torch, kind).device_count())
         with torch.random.fork_rng(gpus, enabled=job.seed is not None, device_type=kind), sdpa_kernel(ATTENTION):
             if job.seed is not None:
                 torch.manual_seed(job.seed)
-            output = self.model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **self.arguments(job))
-        return output[:, self.start(job.prompt) :].tolist()
+            return self.model.generate(input_ids=ids, attention_mask=mask, **arguments)
 
     def decode(self, job: Job, tokens: Any, skip_special_tokens: bool = True) -> str:
         text = self.tokenizer.decode(tokens, skip_special_tokens=skip_special_tokens)
@@ -220,7 +226,10 @@ class EndpointHandler:
         return {"text": text, "answer": text}
 
     def answer(self, job: Job, setting: Setting) -> dict[str, Any]:
-        return self.read(job, self.generate(job)[0])
+        return self.read(job, job.tokens or self.generate(job)[0])
+
+    def answers(self, jobs: list[Job], setting: Setting) -> list[dict[str, Any]]:
+        return [self.answer(job, setting) for job in jobs]
 
     def reply(self, values: dict[str, Any], data: dict[str, Any]) -> dict[str, Any]:
         keys = self.profile.get("reply", {"generated_text": "text"})
@@ -228,8 +237,11 @@ class EndpointHandler:
             keys = {"summary_text": "answer", "translation_text": "answer"} | keys  # a pipeline's clients read these
         return {key: values[name] for key, name in keys.items() if name in values}
 
+    def limit(self, name: str) -> int:
+        return self.profile.get("limits", {}).get(name, self.facts["limits"][name])
+
     def check_limit(self, name: str, size: int) -> None:
-        limit = self.profile.get("limits", {}).get(name, self.facts["limits"][name])
+        limit = self.limit(name)
         require(size <= limit, f"{name} is {size:,}, over the limit of {limit:,}; the profile's limits can raise it")
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from .core import FIELD, Setting
-from .parameters import IN_REQUESTS, NEEDS, OFF, PARAMETERS, PLUMBING, RARE, TABLE, USUAL, WITH_A_PART
+from .parameters import IN_REQUESTS, MOST, NEEDS, OFF, PARAMETERS, PLUMBING, RARE, TABLE, USUAL, WITH_A_PART
 from .texts import as_ids
 
 LIMITS = {
@@ -25,6 +25,8 @@ LIMITS = {
 # What configs call the most positions. The first that a model has counts.
 DECODER_LIMITS = ("max_decoder_position_embeddings", "max_position_embeddings", "max_seq_len", "max_target_positions")
 ENCODER_LIMITS = ("max_encoder_position_embeddings", "max_position_embeddings", "max_source_positions")
+WINDOWS = ("sliding_window", "window_size", "attention_window_size")
+BY_PLACE_IN_CACHE = ("attention_chunk_size", "floor_scale")  # Llama 4's, which padding would shift
 OWN_TOKENS = ("eos_token_id", "pad_token_id", "bos_token_id")  # a profile may name these
 # The profile's fields that the core reads, and those that only the facts depend on.
 CORE_FIELDS = ("template", "system", "add_special_tokens", "defaults", "locked", "temperature_samples", "limits")
@@ -52,6 +54,8 @@ def model_facts(model: Any, tokenizer: Any, profile: dict[str, Any]) -> dict[str
     return {
         "context": context,
         "max_input_tokens": max_input_tokens,
+        "is_decoder": not model.config.is_encoder_decoder,
+        **shortcut_limits(model),
         "chats": bool(chat_template),
         "takes_tools": "tool" in str(chat_template),
         "keywords": own_token_ids(model) | token_ids(model, tokenizer, profile),
@@ -76,6 +80,35 @@ def position_limits(model: Any) -> tuple[float, float]:
 def _first_limit(configs: Sequence[Any], names: Sequence[str]) -> float:
     limits = (getattr(config, name, None) for name in names for config in configs)
     return next(filter(None, limits), math.inf)
+
+
+def rotary_limit(config: Any) -> float:
+    """Past this length, a row's positions depend on the longest row of its batch."""
+    if config.is_encoder_decoder:
+        return math.inf
+    config = config.get_text_config(decoder=True)
+    rope = getattr(config, "rope_parameters", None) or {}
+    by_layer_type = [value for value in rope.values() if isinstance(value, dict)]
+    limits = [getattr(config, "original_max_position_embeddings", None)]
+    for parameters in (rope, *by_layer_type):
+        if parameters.get("rope_type") == "longrope":
+            limits.append(parameters["original_max_position_embeddings"])
+        elif parameters.get("rope_type") == "dynamic":
+            limits.append(config.max_position_embeddings)
+    return min(filter(None, limits), default=math.inf)
+
+
+def shortcut_limits(model: Any) -> dict[str, Any]:
+    """The lengths past which a trial on a few tokens would say nothing of a model."""
+    config = model.config.get_text_config(decoder=True)
+    shortcuts = min(MOST, rotary_limit(model.config), *(_first_limit([config], [name]) for name in BY_PLACE_IN_CACHE))
+    if getattr(config, "expert_capacity", None):  # it drops tokens when an expert is full
+        shortcuts = 0
+    full_attention = min(shortcuts, _first_limit([config], WINDOWS))
+    other_layers = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
+    if other_layers or getattr(model, "_is_stateful", False) or model.config.is_encoder_decoder:
+        full_attention = 0
+    return {"shortcuts_up_to": shortcuts, "full_attention_up_to": full_attention}
 
 
 def own_token_ids(model: Any) -> Setting:

@@ -23,7 +23,7 @@ class Parameter(NamedTuple):
     high: float = MOST
     default: Any = None  # transformers' default; a setting always states an active parameter that has one
     off: Any = None  # the value at which it has no effect
-    needs: str | None = None  # it is active only under "sampling", or under "beams"
+    needs: str | None = None  # it is active only under "sampling", "beams" or "greedy"
     in_requests: bool = True  # whether a request may set it
 
     @property
@@ -59,6 +59,7 @@ WITH_A_PART = {
     "thinking_budget": Parameter(A_WHOLE_NUMBER),
     "json_schema": Parameter(in_requests=False),
     "choices": Parameter(in_requests=False),
+    "prompt_lookup_num_tokens": Parameter(A_WHOLE_NUMBER, high=64, off=0, needs="greedy"),
     "stop_strings": Parameter(),
     "min_length": Parameter(A_WHOLE_NUMBER, off=0),
     "max_length": Parameter(A_WHOLE_NUMBER, low=2),
@@ -116,4 +117,6 @@ def is_active(name: str, values: Mapping[str, Any]) -> bool:
         return values["do_sample"] and values.get("candidates", 1) > 1
     if NEEDS.get(name) == "sampling":
         return values["do_sample"]
+    if NEEDS.get(name) == "greedy":
+        return not values["do_sample"] and values["num_beams"] == 1
     return name not in NEEDS or values["num_beams"] > 1

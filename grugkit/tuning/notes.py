@@ -16,6 +16,7 @@ from .planning import SweepPlan
 LONG_REFERENCE = 80  # characters that a model is unlikely to match by skill
 BACKGROUND = {"context", "contexts", "passage", "document", "instruction", "choices", "options"}  # columns
 BACKGROUND |= {*SYSTEM_COLUMNS, HISTORY_COLUMN}
+USUAL_THINK_TAGS = ["<think>", "</think>"]
 MANY = 0.2  # of the outputs
 RECITED_SHARE = 0.02  # fewer can be luck, such as a reference that nearly copies its input
 
@@ -113,6 +114,20 @@ def about_the_outputs(run: Run) -> None:
         report = _caution if len(empty) > total / 2 else _tell
         cause, _ = Counter(_why_empty(run, row) for row in empty).most_common(1)[0]
         report(run, f"{len(empty):,} of {count(total, 'output')} are empty. {cause}")
+
+
+def about_unread_reasoning(run: Run) -> None:
+    """Say so if the model reasons between the usual tags, and the profile does not name them."""
+    if run.resolver.profile.think_tags or run.description.original:
+        return
+    opening, closing = USUAL_THINK_TAGS
+    tagged = sum(row["output"].lstrip().startswith(opening) or closing in row["output"] for row in run.rows)
+    if tagged >= MANY * len(run.rows):
+        _caution(
+            run,
+            f"{tagged:,} of {count(len(run.rows), 'output')} hold reasoning, which was scored as if it were the answer. "
+            f"To score only the answer, give the profile think_tags={USUAL_THINK_TAGS}.",
+        )
 
 
 def about_the_answers(run: Run) -> None:

@@ -100,6 +100,8 @@ def _on_values_without_effect(plan: space.Plan) -> list[str]:
         needs = "sampling (do_sample=True, or a temperature)"
         if NEEDS.get(name) == "beams":
             needs = "num_beams above 1"
+        elif NEEDS.get(name) == "greedy":
+            needs = "greedy decoding"
         elif name == "select":
             needs += " and candidates above 1"
         cautions.append(f"{name} is inactive in every setting, so it has no effect: it needs {needs}.")

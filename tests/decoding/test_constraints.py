@@ -100,7 +100,7 @@ def test_a_budget_equals_generate(kind, opened):
         plain = without(setting, "thinking_budget")
         expected.append(tiny.generate(server.model, prompt.ids, seed, logits_processor=[processor], **plain))
     assert run(server, jobs)[0] == expected
-    assert [run_generate(server.model, server.tokenizer, job) for job in jobs[-9:]] == expected[-9:]
+    assert [run_generate(server, job) for job in jobs[-9:]] == expected[-9:]
     assert sum(f"{MESSAGE}~" in server.tokenizer.decode(tokens) for tokens in expected) >= 3
 
 
@@ -169,7 +169,7 @@ def test_every_output_that_was_not_cut_off_is_valid(name):
     assert len(finished) > len(outputs) / 2
     for tokens in finished:
         jsonschema.validate(json.loads(server.tokenizer.decode(tokens[:-1])), SCHEMAS[name])
-    assert [run_generate(server.model, server.tokenizer, job) for job in jobs[:4]] == outputs[:4]
+    assert [run_generate(server, job) for job in jobs[:4]] == outputs[:4]
 
 
 @pytest.mark.parametrize("template", ["{input}<t>", "{input}"])
@@ -181,4 +181,4 @@ def test_under_think_tags_a_schema_binds_the_answer_alone(template):
     replies = [server.read(job, tokens) for job, tokens in zip(jobs, outputs, strict=True)]
     assert all(reply["answer"] in PETS for reply in replies)
     assert any(reply["think"].endswith(MESSAGE) for reply in replies)
-    assert [run_generate(server.model, server.tokenizer, job) for job in jobs[:4]] == outputs[:4]
+    assert [run_generate(server, job) for job in jobs[:4]] == outputs[:4]

@@ -44,7 +44,7 @@ def test_the_tree_equals_the_handler(kind):
     names, values = ("presence_penalty", "frequency_penalty"), [0, -0.7, 0.4, 2]
     changes = [random_changes(rng) | {name: rng.choice(values) for name in names} for _ in range(24)]
     _, jobs = make_jobs(server, TEXTS[1:3], changes)
-    assert run(server, jobs)[0] == [run_generate(server.model, server.tokenizer, job) for job in jobs]
+    assert run(server, jobs)[0] == [run_generate(server, job) for job in jobs]
 
 
 def test_a_generation_config_that_holds_them_for_other_servers_is_not_the_baseline(tmp_path):

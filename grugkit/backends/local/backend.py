@@ -28,6 +28,7 @@ from ...serving.checkpoint import check_fit
 from ...serving.core import Job, Prompt, Setting, main_device
 from ...serving.facts import model_facts
 from ...serving.parameters import OFF
+from ...serving.parts.prompt_lookup import LOOKUP
 from ...serving.texts import as_ids
 from ..backend import Backend, Generation, Options, Task
 from ..description import Description
@@ -99,13 +100,15 @@ class LocalBackend(Backend):
 
     # From a task to a job
 
-    def _handler(self, setting: Setting, chat_template: str | None = None) -> FullHandler:
+    def _handler(self, setting: Setting, chat_template: str | None = None, shortcuts: bool = False) -> FullHandler:
         """The handler with the setting's prompt. It holds the model weakly, so that closing frees the weights."""
         model = self.model
-        key = repr((space.prompt_of(setting), chat_template))
+        key = repr((space.prompt_of(setting), chat_template, shortcuts))
         if key not in self._handlers:
             profile = prompted(self.profile, setting).replace(chat_template=chat_template or self.profile.chat_template)
             self._handlers[key] = handler_for(weakref.proxy(model), self.tokenizer, profile)
+            if not shortcuts:
+                self._handlers[key].facts["shortcuts_up_to"] = 0
         return self._handlers[key]
 
     def _given(self, task: Task) -> Any:
@@ -117,10 +120,12 @@ class LocalBackend(Backend):
 
     def _job(self, task: Task) -> Job:
         if task not in self._jobs:
-            self._jobs[task] = self._new_job(task, self._handler(task.setting))
+            self._jobs[task] = self._new_job(task)
         return self._jobs[task]
 
-    def _new_job(self, task: Task, handler: FullHandler) -> Job:
+    def _new_job(self, task: Task, chat_template: str | None = None) -> Job:
+        """The handler's shortcuts change only the rounding, so a job has them only where that must be a request's."""
+        handler = self._handler(task.setting, chat_template, stored_apart(task, self.identity, self._engine))
         given = self._given(task)
         if self._last_input != given:  # an input comes once for each setting, in a row
             self._last_input = copy.deepcopy(given)
@@ -147,7 +152,14 @@ class LocalBackend(Backend):
             for name in sorted(options)
             if name not in self._chat_template
         ]
-        return cautions + self._on_the_end_of_turn(settings[0])
+        return cautions + self._on_the_end_of_turn(settings[0]) + self._on_prompt_lookup(settings, axes)
+
+    def _on_prompt_lookup(self, settings: Sequence[Setting], axes: Sequence[str]) -> list[str]:
+        if any(setting.get(LOOKUP) for setting in settings) and not self._handler({}).facts["full_attention_up_to"]:
+            return [f"{LOOKUP} has no effect on this model: it needs a decoder that has only attention layers."]
+        if LOOKUP in axes:
+            return [f"{LOOKUP} changes time and not text, so its values tie. Time them with results.latency(setting)."]
+        return []
 
     def _on_the_end_of_turn(self, baseline: Setting) -> list[str]:
         facts = self._handler({}).facts
@@ -212,8 +224,10 @@ class LocalBackend(Backend):
         if "strftime_now" in self._chat_template:
             template = self.tokenizer.get_chat_template(self.profile.chat_template, task.example.get("tools"))
             template = TODAY.sub(lambda call: repr(FIXED_DAY.strftime(call[2])), template)
-            job = self._new_job(task, self._handler(task.setting, template))
+            job = self._new_job(task, template)
         keywords = {name: value for name, value in job.keywords.items() if value is not None and value != OFF.get(name)}
+        if job.prompt.opening:
+            keywords["opening"] = job.prompt.opening
         apart = stored_apart(task, self.identity, self._engine)
         return fingerprint(self.fingerprint, (job.prompt.ids, keywords, job.seed), apart)
 
@@ -240,7 +254,7 @@ class LocalBackend(Backend):
     def generate(self, input: Any, seed: int | None, parameters: Mapping[str, Any]) -> str:
         given = {name: value for name, value in parameters.items() if value is not None or name == "system"}
         changes = space.checked(given, self.resolver)
-        handler = self._handler(changes)
+        handler = handler_for(self.model, self.tokenizer, prompted(self.profile, changes))  # it may keep a cache
         changes = space.decoding_of(changes)
         setting = self.resolver.setting(spell_out(changes, self.profile.temperature_samples))
         unused = [name for name, value in changes.items() if not space.has_effect(name, value, setting)]

@@ -7,9 +7,10 @@ from ...profiles.resolver import Resolver, configured_parameters
 from ...serving import ALL_PARTS, FullHandler
 from ...serving.facts import model_facts, request_facts, token_ids
 from ...serving.parameters import LIBRARY, OFF, PLUMBING
+from ...serving.parts.prompt_lookup import LOOKUP
 
 # What cancels a value of the model's generation config. A parameter that is not named here takes None.
-NEUTRAL = {**OFF, **LIBRARY, "min_p": None, "min_length": None}
+NEUTRAL = {**OFF, **LIBRARY, "min_p": None, "min_length": None, LOOKUP: None}
 
 
 def resolver_for(model: Any, profile: Profile) -> Resolver:

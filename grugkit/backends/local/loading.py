@@ -130,12 +130,13 @@ def read_checkpoint(checkpoint: Checkpoint, device: str, dtype: torch.dtype) -> 
     sizes.check_room(checkpoint, device, dtype)
     with without_loading_noise():
         model = read_weights(checkpoint, device, dtype)
+        loading = checkpoint.loading()
     if device == "cuda" and {"cpu", "disk"} & set(getattr(model, "hf_device_map", {}).values()):
         warn(f"part of {checkpoint.own.name} did not fit on the GPUs and was offloaded, which is many times slower")
     identity = identity_of(model, digest=checkpoint.digest(), **_source(checkpoint))
     stamps = [place.revision or folder_stamp(place.folder) for place in (checkpoint.own, checkpoint.base)]
     stamp = fingerprint(identity.digest, type(model).__name__, stamps)
-    return Loaded(model, checkpoint.tokenizer, identity, stamp, checkpoint.loading())
+    return Loaded(model, checkpoint.tokenizer, identity, stamp, loading)
 
 
 def folder_stamp(folder: Path) -> list[Any]:
@@ -153,13 +154,15 @@ def without_loading_noise() -> Iterator[None]:
         return make(*arguments, **{**options, "disable": True})
 
     def matters(record: logging.LogRecord) -> bool:
-        return "so we will NOT tie them" not in record.getMessage()
+        return not any(advice in record.getMessage() for advice in ("will NOT tie them", "Ignoring clean_up"))
 
-    logger = logging.getLogger("transformers.modeling_utils")
+    loggers = [logging.getLogger(f"transformers.{name}") for name in ("modeling_utils", "tokenization_utils_tokenizers")]
     previous = transformers.utils.logging.set_tqdm_hook(silent)
-    logger.addFilter(matters)
+    for logger in loggers:
+        logger.addFilter(matters)
     try:
         yield
     finally:
-        logger.removeFilter(matters)
+        for logger in loggers:
+            logger.removeFilter(matters)
         transformers.utils.logging.set_tqdm_hook(previous)

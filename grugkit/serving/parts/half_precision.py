@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..core import PARTS, EndpointHandler, Job, log
+from ..core import PARTS, EndpointHandler, Job, Setting, log
 
 OVERFLOW = (
     "the model's scores are not finite numbers, as when it overflows in float16; load it with dtype='bfloat16', or "
@@ -24,9 +24,9 @@ class HalfPrecision(EndpointHandler):
             self.tuned = self.tuned | {"dtype": "float16"}
         super().load(folder)
 
-    def generate(self, job: Job, rows: int = 1) -> list[list[int]]:
+    def call_model(self, job: Job, ids: torch.Tensor, mask: torch.Tensor, arguments: Setting) -> Any:
         with refusing_overflow(self.model, job.keywords):
-            return super().generate(job, rows)
+            return super().call_model(job, ids, mask, arguments)
 
 
 def choose_device() -> str:

@@ -16,6 +16,7 @@ class Leniency(EndpointHandler):
         is_off = {
             "sampling": is_greedy and ("do_sample" in locked or not self.profile.get("temperature_samples", True)),
             "beams": locked.get("num_beams") == 1,
+            "greedy": False,
         }
         for name, needs in self.facts["needs"].items():
             if is_off[needs] and sent.get(name) is not None and name in self.facts["rules"]:
