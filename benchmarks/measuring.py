@@ -6,7 +6,7 @@ import os
 import platform
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -43,6 +43,23 @@ RATING = {
 }
 # Four ratings do not fit in 48 tokens, so every output is as long as one without the schema is made to be.
 RATINGS = [{"json_schema": [{"type": "array", "items": RATING, "minItems": 4}], "max_new_tokens": [48]}]
+FOUR_PENALTIES = [{"repetition_penalty": [1.0, 1.05, 1.1, 1.2], "max_new_tokens": [12]}]
+OWN_HANDLER = """
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+class EndpointHandler:
+    def __init__(self, path):
+        self.tokenizer = AutoTokenizer.from_pretrained(MODEL)
+        self.model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=DTYPE).to(DEVICE)
+
+    def __call__(self, data):
+        messages = [*OPENING, {"role": "user", "content": TEMPLATE.format(input=data["inputs"])}]
+        inputs = self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+        output = self.model.generate(**inputs.to(DEVICE), **{"max_new_tokens": 32, **data.get("parameters", {})})
+        new_tokens = output[0, inputs["input_ids"].shape[1] :]
+        return [{"generated_text": self.tokenizer.decode(new_tokens, skip_special_tokens=True)}]
+"""
 
 
 class Case(NamedTuple):
@@ -50,6 +67,7 @@ class Case(NamedTuple):
     file: str
     template: str
     space: list[dict[str, list[Any]]]
+    nearest_shots: int = 0
 
     @property
     def baseline(self) -> dict[str, Any]:
@@ -63,6 +81,7 @@ CASES = {
     "t5": Case(T5, "scitldr.jsonl", SUMMARIZE, REFERENCE),
     "candidates": Case(SMOL, "scitldr.jsonl", SUMMARIZE, CANDIDATES),
     "schema": Case(SMOL, "snips_ratings.jsonl", EXTRACT, RATINGS),
+    "shots": Case(SMOL, "xquad_en.jsonl", "{input}", FOUR_PENALTIES, nearest_shots=2),
 }
 
 
@@ -79,6 +98,27 @@ def add_data_option(parser: argparse.ArgumentParser) -> None:
 
 def examples_for(case: Case, data: str, rows: int) -> pd.DataFrame:
     return gk.read_examples(Path(data, case.file) if Path(data).is_dir() else data)[:rows]
+
+
+def profile_for(case: Case, data: str, rows: int) -> gk.Profile:
+    """Any shots come from the examples that are not swept."""
+    if not case.nearest_shots:
+        return gk.Profile(template=case.template)
+    pool = as_shots(examples_for(case, data, rows + 300)[rows:])
+    return gk.Profile(template=case.template, nearest_shots=case.nearest_shots, pool=pool)
+
+
+def as_shots(examples: pd.DataFrame) -> list[dict[str, str]]:
+    return [{"input": row.input, "reference": row.references[0]} for row in examples.itertuples()]
+
+
+def write_own_handler(folder: Path, model: Any, opening: Sequence[dict[str, str]] = ()) -> None:
+    """A handler.py as people write it, with the model's template after these turns."""
+    identity = model.identity
+    names = {"MODEL": identity.name, "DTYPE": identity.dtype, "DEVICE": identity.device}
+    names |= {"TEMPLATE": model.profile.template, "OPENING": list(opening)}
+    constants = "".join(f"{name} = {value!r}\n" for name, value in names.items())
+    (folder / "handler.py").write_text(constants + OWN_HANDLER)
 
 
 def machine() -> str:
@@ -142,10 +182,10 @@ def metered(model: Any) -> Iterator[Meter]:
 
 
 def timed_sweep(
-    model: Any, network: Any, examples: pd.DataFrame, case: Case, metric: Any = "rougeL"
+    model: Any, network: Any, examples: pd.DataFrame, case: Case, metric: Any = "rougeL", max_rows: int | None = None
 ) -> tuple[gk.Results, Meter]:
     """The whole call, with its scoring and a fresh store."""
-    options = {"metric": metric, "holdout": 0, "progress": False}
+    options = {"metric": metric, "holdout": 0, "progress": False, "max_rows": max_rows}
     short = {"max_new_tokens": 3}
     warm_up = [{**{name: values[-1] for name, values in grid.items()}, **short} for grid in case.space]
     gk.sweep(model, examples[:1], warm_up, baseline=short, store=None, **options)

@@ -17,7 +17,7 @@ from typing import Any
 
 import pandas as pd
 import torch
-from measuring import CASES, add_data_option, examples_for, timed_sweep
+from measuring import CASES, add_data_option, examples_for, profile_for, timed_sweep
 
 import grugkit as gk
 from grugkit.evidence.run import Run
@@ -31,10 +31,11 @@ def timed(work: Callable[[], Any]) -> tuple[Any, float]:
     return work(), time.perf_counter() - start
 
 
-def one_sweep(data: str, rows: int) -> str:
-    case, examples = CASES["t5"], examples_for(CASES["t5"], data, rows)
-    model = gk.load(case.model, gk.Profile(template=case.template))
-    _, meter = timed_sweep(model, model.model, examples, case)
+def one_sweep(name: str, data: str, rows: int, max_rows: int | None) -> str:
+    case = CASES[name]
+    examples = examples_for(case, data, rows)
+    model = gk.load(case.model, profile_for(case, data, rows))
+    _, meter = timed_sweep(model, model.model, examples, case, max_rows=max_rows)
     on_gpu = model.identity.device == "cuda"
     peak = torch.cuda.max_memory_allocated() if on_gpu else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     return f"{len(examples)} examples: {meter}, peak {'GPU' if on_gpu else 'process'} memory {peak / 1e9:.2f} GB"
@@ -84,17 +85,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("what", choices=("sweep", "tables"))
     add_data_option(parser)
-    parser.add_argument("--rows", type=int, help="the smaller size")
+    parser.add_argument("--rows", type=int, nargs="+", help="the sizes")
+    parser.add_argument("--case", choices=CASES, default="t5")
+    parser.add_argument("--max-rows", type=int)
     args = parser.parse_args()
-    small = args.rows or (20 if args.what == "sweep" else 10_000)
     if args.what == "sweep":
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
-            print(*pool.map(one_sweep, [args.data] * 2, [small, 10 * small]), sep="\n")
+            for rows in args.rows or (20, 200):
+                print(pool.submit(one_sweep, args.case, args.data, rows, args.max_rows).result())
         return
     with tempfile.TemporaryDirectory() as folder:
         tables(100, Path(folder))  # warm-up
-        seconds = pd.DataFrame({rows: tables(rows, Path(folder)) for rows in (small, 10 * small)})
-    print(seconds.assign(ratio=seconds[10 * small] / seconds[small]).round(2))
+        seconds = pd.DataFrame({rows: tables(rows, Path(folder)) for rows in args.rows or (10_000, 100_000)})
+    print(seconds.assign(ratio=seconds.iloc[:, -1] / seconds.iloc[:, 0]).round(2))
 
 
 if __name__ == "__main__":

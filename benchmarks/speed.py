@@ -2,7 +2,7 @@
 
     python benchmarks/speed.py reference --rows 16 --data FOLDER
 
-FOLDER holds scitldr.jsonl, gsm8k.jsonl and snips_ratings.jsonl. Any file that `read_examples` takes will do in its
+FOLDER holds scitldr.jsonl, gsm8k.jsonl, xquad_en.jsonl and snips_ratings.jsonl. Any file that `read_examples` takes will do in its
 place. Use an idle machine. docs/performance.md has the method and the figures.
 """
 
@@ -25,30 +25,15 @@ from measuring import (
     metered,
     now,
     plain_loop,
+    profile_for,
     settings_of,
     timed_sweep,
     way,
     without,
+    write_own_handler,
 )
 
 import grugkit as gk
-
-OWN_HANDLER = """
-import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
-
-class EndpointHandler:
-    def __init__(self, path):
-        self.tokenizer = AutoTokenizer.from_pretrained(MODEL)
-        self.model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=DTYPE).to(DEVICE)
-
-    def __call__(self, data):
-        messages = [{"role": "user", "content": TEMPLATE.format(input=data["inputs"])}]
-        inputs = self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
-        output = self.model.generate(**inputs.to(DEVICE), **{"max_new_tokens": 32, **data.get("parameters", {})})
-        new_tokens = output[0, inputs["input_ids"].shape[1] :]
-        return [{"generated_text": self.tokenizer.decode(new_tokens, skip_special_tokens=True)}]
-"""
 
 
 def best_batch(model: Any, prompts: list[str], setting: dict[str, Any]) -> int:
@@ -78,6 +63,7 @@ def against_the_loop(model: Any, examples: pd.DataFrame, case: Case, batch: int 
     references, start = results.outputs["id"].map(examples.set_index("id")["references"]), now()
     gk.score(results.outputs["output"], references, "rougeL")
     print(f"  scoring every output takes {(now() - start) / ours.seconds:.1%} of grugkit's time")
+    print(f"  sharing leaves {theirs.positions / ours.positions:.2f} times fewer token positions")
     print(f"  {theirs.seconds / ours.seconds:.2f}x; {sum(same)} of {len(same)} greedy and beam outputs are identical")
     if not all(same) and model.identity.dtype == "float32":
         raise SystemExit("The outputs differ.")
@@ -110,15 +96,7 @@ def against_continuous_batching(model: Any, examples: pd.DataFrame, case: Case) 
 
 def own_handler_against_profile(model: Any, examples: pd.DataFrame, case: Case) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        names = {
-            "MODEL": case.model,
-            "TEMPLATE": case.template,
-            "DTYPE": model.identity.dtype,
-            "DEVICE": model.identity.device,
-        }
-        Path(folder, "handler.py").write_text(
-            "".join(f"{name} = {value!r}\n" for name, value in names.items()) + OWN_HANDLER
-        )
+        write_own_handler(Path(folder), model)
         own = gk.load_handler(folder)
         rounds = [
             (timed_sweep(model, model.model, examples, case), timed_sweep(own, own.handler.model, examples, case))
@@ -190,7 +168,8 @@ def main() -> None:
         case = CASES[name]
         examples = examples_for(case, args.data, args.rows)
         print(f"{name} against {rival}, {len(examples)} rows:", flush=True)
-        with gk.load(case.model, gk.Profile(template=case.template), device=args.device, dtype=args.dtype) as model:
+        profile = profile_for(case, args.data, args.rows)
+        with gk.load(case.model, profile, device=args.device, dtype=args.dtype) as model:
             rivals[rival](model, examples, case)
 
 

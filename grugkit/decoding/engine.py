@@ -33,7 +33,6 @@ MAX_ROWS = {"cuda": 4096, "mps": 512, "cpu": 768}  # more would only take memory
 SECONDS_AT_RISK = 30  # of unfinished work, on a slow device of its kind
 FLOPS = {"cuda": 100e12, "mps": 3e12, "cpu": 50e9}  # a CPU's for each thread
 EFFICIENT_ROWS = {"cuda": 512, "mps": 64, "cpu": 48}
-MIN_STEPS_TO_PACK = 16  # reordering the weights for oneDNN pays off after this many steps
 
 
 class Engine:
@@ -145,7 +144,7 @@ class Engine:
         stop_tests = _stop_tests(jobs, self.tokenizer)
         answer_stops = [answer_stop(job, self.tokenizer) for job in jobs]
         params = SamplingParams([job.keywords for job in jobs], stop_tests, probed.vocab_size, answer_stops)
-        kernels = Kernels(self.model, pack=params.max_new_tokens.max() >= MIN_STEPS_TO_PACK)
+        kernels = Kernels(self.model)
         prompts = [job.prompt.ids for job in jobs]
         runner = probed.runner(self.model, probed.layout, kernels, prompts)
         memory = probed.memory()

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import platform
 from collections.abc import Iterator
 from typing import Any
@@ -11,33 +12,22 @@ from torch import Tensor
 from torch.nn.attention import sdpa_kernel
 
 from ..serving.core import ATTENTION
-from . import hardware
 
 SMALLEST_FOR_ONEDNN = 1 << 16  # weights in a layer
-PACKED_SHARE = 1 / 8  # the most of the free memory that packed weights may take
-# Outside these, MKL is about as fast there or faster, and oneDNN holds memory for every shape that it has seen.
+ROW_STEPS = {16: 1, 256: 8, 512: 16, math.inf: 64}  # up to so many rows, they are padded to a multiple of this
+# Outside these, MKL is about as fast there, or faster.
 ROWS_FOR_ONEDNN_ON_INTEL = range(8, 48)
 
 
 class Kernels:
     """On x86, torch multiplies float32 with MKL, which is half as fast as oneDNN on AMD's processors."""
 
-    def __init__(self, model: Any, pack: bool) -> None:
-        """`pack` allows a second copy of the weights, in the order that oneDNN reads fastest."""
+    def __init__(self, model: Any) -> None:
         self.forwards: dict[torch.nn.Module, Any] = {}
-        if not torch.backends.mkldnn.is_available() or platform.machine().lower() not in ("x86_64", "amd64"):
-            return
-        layers = [layer for layer in model.modules() if _suits_onednn(layer)]
-        if _is_intel():  # where packing gains too little for its memory
-            self.forwards = {layer: functools.partial(_linear_on_intel, layer.weight, layer.bias) for layer in layers}
-            return
-        size = sum(layer.weight.nbytes for layer in layers)
-        pack = pack and 0 < size < PACKED_SHARE * hardware.free_bytes("cpu")
-        for layer in layers:
-            weight = layer.weight
-            if pack:
-                weight = torch.ops.mkldnn._reorder_linear_weight(weight.data, 64)
-            self.forwards[layer] = functools.partial(_linear, weight, layer.bias)
+        if torch.backends.mkldnn.is_available() and platform.machine().lower() in ("x86_64", "amd64"):
+            linear = _linear_on_intel if _is_intel() else _linear
+            layers = [layer for layer in model.modules() if _suits_onednn(layer)]
+            self.forwards = {layer: functools.partial(linear, layer.weight, layer.bias) for layer in layers}
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
@@ -63,11 +53,21 @@ def _suits_onednn(layer: torch.nn.Module) -> bool:
     return layer.weight.is_cpu and layer.weight.dtype == torch.float32 and layer.weight.numel() >= SMALLEST_FOR_ONEDNN
 
 
-def _linear(weight: Tensor, bias: Tensor | None, input: Tensor) -> Tensor:
+def _onednn(weight: Tensor, bias: Tensor | None, input: Tensor) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise.default(input, weight, bias, "none", [], "")
+
+
+def _linear(weight: Tensor, bias: Tensor | None, input: Tensor) -> Tensor:
+    """oneDNN compiles and keeps a kernel for each number of rows, so they are padded to one of a few numbers."""
+    rows = input.numel() // input.shape[-1]
+    step = next(step for most, step in ROW_STEPS.items() if rows <= most)
+    if rows % step == 0:
+        return _onednn(weight, bias, input)
+    padded = torch.nn.functional.pad(input.flatten(0, -2), (0, 0, 0, -rows % step))
+    return _onednn(weight, bias, padded)[:rows].view(*input.shape[:-1], -1)
 
 
 def _linear_on_intel(weight: Tensor, bias: Tensor | None, input: Tensor) -> Tensor:
     if input.numel() // input.shape[-1] in ROWS_FOR_ONEDNN_ON_INTEL:
-        return _linear(weight, bias, input)
+        return _onednn(weight, bias, input)
     return torch.nn.functional.linear(input, weight, bias)

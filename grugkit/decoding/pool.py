@@ -12,13 +12,13 @@ from torch import Tensor
 from .attention import AttentionOptions, AttentionOverride, AttentionPlan, MaskSpec
 from .hardware import for_device
 from .kernels import Kernels
-from .prefixes import Prefixes, common_length
+from .prefixes import Prefixes
 from .runner import AttentionLayout, ModelRunner, TokenIds, UnsupportedModel
 from .scheduler import Capabilities
 from .slots import SLOT, QueryBlocks, Slots
 from .states import States, StatesOnly, with_room
 from .transfer import TransferBuffer
-from .tree import Level
+from .tree import Level, common_length
 
 PREFILL_TOKENS = {"cuda": 4096, "mps": 2048, "cpu": 512}  # in a forward call
 PREFILL_BLOCK = 128  # prompt tokens in a query block
@@ -92,12 +92,18 @@ class Pool(ModelRunner):
 
         budget = min(for_device(PREFILL_TOKENS, self.device), max(self.limits.slots, PREFILL_BLOCK))
         chunks: list[Chunk] = []
+        room = budget  # calls of one size need one set of kernels
         for index, prompt in enumerate(prompts):
-            for chunk in Chunk(first_row + index, prompt, columns[index], shared[index], len(prompt)).in_blocks():
-                chunks.append(chunk)
-                if sum(each.stop - each.start for each in chunks) >= budget:
+            start = shared[index]
+            while start < len(prompt):
+                size = min(PREFILL_BLOCK, len(prompt) - start, room)
+                chunks.append(Chunk(first_row + index, prompt, columns[index], start, start + size))
+                start += size
+                room -= size
+                if not room:
                     yield self._prefill_chunks(chunks)
                     chunks = []
+                    room = budget
         if chunks:
             yield self._prefill_chunks(chunks)
 

@@ -2,20 +2,16 @@
 
 import copy
 import itertools
-import os
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from .runner import TokenIds
+from .tree import common_length
 
 MIN_TOKENS = 32  # a shorter stretch is not worth a forward call of its own
 MAX_KEPT = 4  # each takes the memory of a row
-
-
-def common_length(first: TokenIds, second: TokenIds) -> int:
-    return len(os.path.commonprefix([first, second]))  # type: ignore[type-var]
 
 
 class Prefixes:

@@ -72,7 +72,7 @@ def _first_that_works(model: Any) -> Trial:
     failures: list[str] = []
     for runner_type in runner_types:
         try:
-            runner = runner_type(model, AttentionLayout(), Kernels(model, pack=False), PROMPTS)
+            runner = runner_type(model, AttentionLayout(), Kernels(model), PROMPTS)
             result = _probe(runner)
             if result:
                 failures += _probe_extras(runner)

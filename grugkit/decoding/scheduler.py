@@ -1,5 +1,6 @@
 """Which prompts are in the batch. One is admitted whenever there is room, judged by what the running ones use."""
 
+import itertools
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,11 +9,12 @@ import numpy as np
 
 from .sampling_params import SamplingParams
 from .searches import Sequences
-from .tree import Forest, Tree
+from .tree import Forest, Tree, common_length
 
 WARM_UP_STEPS = 16  # before this depth a tree's sequences have not branched yet, so its rows predict little
 ROW_MARGIN = 1.2
 MIN_GROWTH = 1 / 8  # a prefill takes a forward call, so prompts wait until they add this share to the batch
+PROMPT_TOKENS_PER_ROW = 8  # so many read for each decoding step keep the device as busy as one more row
 MAX_PADDED_TOKENS = 16_384  # of the prompts in a padded batch
 
 
@@ -33,7 +35,7 @@ class AtRisk(NamedTuple):
     """Unfinished work is lost at an interrupt, so the batch is no wider than this needs."""
 
     positions: float  # that the running prompts and their outputs may come to
-    rows: int  # a batch may always have so many, since a narrower one would waste the device
+    rows: int  # a batch with fewer would waste the device, unless reading prompts keeps that busy
 
 
 class Capabilities(NamedTuple):
@@ -69,8 +71,7 @@ class Scheduler:
         self.waiting = deque(Tree(prompt, np.array(jobs_by_prompt[prompt])) for prompt in order)
         self._paused = False  # after a preemption, until a job finishes
 
-        positions = sum(len(tree.prompt) for tree in self.waiting) + params.num_beams @ params.max_new_tokens
-        self._wide_enough = max(at_risk.rows, at_risk.positions / positions * params.num_beams.sum())
+        self._wide_enough = self._rows_worth_running(at_risk)
 
         # A smaller limit is pushed each time that memory runs out, and popped when enough jobs have finished.
         self._limits = [self._full_limits(devices, max_rows)]
@@ -83,6 +84,17 @@ class Scheduler:
         self._warm_row_steps = 0.0
         self._warm_sequence_steps = 0
         self._ended_sequences = 0
+
+    def _rows_worth_running(self, at_risk: AtRisk) -> float:
+        """Long prompts with short answers need few rows, and more would only hold their keys and values."""
+        prompts = [tree.prompt for tree in self.waiting]
+        to_read = sum(map(len, prompts))
+        if self.capabilities.shares_slots:
+            to_read -= sum(itertools.starmap(common_length, itertools.pairwise(prompts)))
+        to_write = int(self.params.num_beams @ self.params.max_new_tokens)
+        most = at_risk.positions / (to_read + to_write) * self.params.num_beams.sum()
+        least = at_risk.rows * to_write / (to_write + to_read / PROMPT_TOKENS_PER_ROW)
+        return max(least, most)
 
     def _full_limits(self, devices: Sequence[Memory], max_rows: int) -> Limits:
         """Divide the memory between rows and slots, for sequences that get halfway to their length limit."""

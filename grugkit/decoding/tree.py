@@ -1,5 +1,6 @@
 """The rows of the batch, and the tokens that lead to each. Sequences with the same tokens share one row."""
 
+import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -22,6 +23,10 @@ class Level(NamedTuple):
     tokens: np.ndarray
     positions: np.ndarray  # of those tokens
     trees: np.ndarray
+
+
+def common_length(first: Sequence[int], second: Sequence[int]) -> int:
+    return len(os.path.commonprefix([first, second]))  # type: ignore[type-var]
 
 
 def padded(lists: Sequence[Sequence[int]], left: bool = False) -> np.ndarray:

@@ -79,7 +79,9 @@ def test_each_architecture_gives_the_text_of_generate(kind):
             assert texts_of(serve, TEXTS[2:], **setting) == expected
             assert texts_of(serve, TEXTS[2], **setting) == expected[:1]
         with forward_calls(built) as shapes:
-            assert texts_of(serve, TEXTS[2:4], prompt_lookup_num_tokens=3) == by_generate(built, words, TEXTS[2:4], system)
+            assert texts_of(serve, TEXTS[2:4], prompt_lookup_num_tokens=3) == by_generate(
+                built, words, TEXTS[2:4], system
+            )
         taken[system] = shapes[0]
     reads_once = not built.config.is_encoder_decoder and taken[SYSTEM][1] < len(SYSTEM)
     assert (reads_once, taken[None][0] == 2, taken[SYSTEM][0] == 2) == KINDS[kind]
@@ -130,6 +132,7 @@ def test_with_and_without_shortcuts_the_replies_are_the_same(fields):
 
 
 import os
+
 DRAWS = int(os.environ.get("DRAWS", 3))
 
 
@@ -203,14 +206,14 @@ def test_a_model_that_fails_a_trial_goes_without_and_the_log_says_so(caplog):
 def test_batches_are_bounded_and_survive_running_out_of_memory(monkeypatch):
     built, words = tiny.model(), tiny.tokenizer()
     serve = handler(built, words, gk.Profile(defaults={"max_new_tokens": 1}))
-    inputs = ["x" * 200, *"abcde"]
+    inputs = ["x" * 700, *"abcde"]
     expected = by_generate(built, words, inputs, max_new_tokens=1)
     texts_of(serve, inputs)
     with forward_calls(built) as shapes:
         assert texts_of(serve, inputs) == expected
         monkeypatch.setattr(batches, "BATCH_TOKENS", 3 * 6)
         assert texts_of(serve, inputs) == expected
-    assert shapes == [(5, 5), (1, 204), (3, 5), (2, 5), (1, 204)]
+    assert shapes == [(5, 5), (1, 704), (3, 5), (2, 5), (1, 704)]
 
     def too_small(_, arguments, keywords):
         if len(keywords["input_ids"]) > 1:

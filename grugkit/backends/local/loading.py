@@ -156,7 +156,9 @@ def without_loading_noise() -> Iterator[None]:
     def matters(record: logging.LogRecord) -> bool:
         return not any(advice in record.getMessage() for advice in ("will NOT tie them", "Ignoring clean_up"))
 
-    loggers = [logging.getLogger(f"transformers.{name}") for name in ("modeling_utils", "tokenization_utils_tokenizers")]
+    loggers = [
+        logging.getLogger(f"transformers.{name}") for name in ("modeling_utils", "tokenization_utils_tokenizers")
+    ]
     previous = transformers.utils.logging.set_tqdm_hook(silent)
     for logger in loggers:
         logger.addFilter(matters)

@@ -11,7 +11,7 @@ from ..core import IS_VERSION_4, PARTS, Job, Setting, log, main_device
 from .shortcuts import TRIAL, Shortcuts
 
 BATCH_TOKENS = 16_384  # of prompt and output, in all beams: about what one long request takes
-FREE_PADDING = 64  # tokens; beyond these, a prompt is padded by no more than half of its own part
+MOST_PADDING = 1024  # tokens in a batch; more would cost more than another batch does
 
 
 class Batches(Shortcuts):
@@ -41,17 +41,16 @@ class Batches(Shortcuts):
                 continue
             opening = job.prompt.ids[: job.prompt.opening]
             batches = alike[opening, job.keywords["max_new_tokens"], job.keywords["min_new_tokens"]]
-            if batches[-1] and not self.can_join(job, jobs[batches[-1][0]], len(batches[-1])):
+            if batches[-1] and not self.can_join(job, [jobs[other] for other in batches[-1]]):
                 batches.append([])
             batches[-1].append(number)
         return [batch for batches in alike.values() for batch in batches if len(batch) > 1]
 
-    def can_join(self, job: Job, shortest: Job, others: int) -> bool:
+    def can_join(self, job: Job, others: list[Job]) -> bool:
         length = len(job.prompt.ids)
-        tokens = (others + 1) * job.keywords["num_beams"] * (length + job.keywords["max_new_tokens"])
-        padding = length - len(shortest.prompt.ids)
-        own_part = len(shortest.prompt.ids) - job.prompt.opening
-        if tokens > min(BATCH_TOKENS, self.limit("work")) or padding > max(FREE_PADDING, own_part / 2):
+        tokens = (len(others) + 1) * job.keywords["num_beams"] * (length + job.keywords["max_new_tokens"])
+        padding = sum(length - len(other.prompt.ids) for other in others)
+        if tokens > min(BATCH_TOKENS, self.limit("work")) or padding > MOST_PADDING:
             return False
         if job.prompt.opening:  # its padding comes after the opening, where a sliding window would count it
             return self.is_within("full_attention_up_to", job) and self.can_pad_inside
