@@ -7,7 +7,7 @@ It runs the reference grid in bfloat16: Llama 8B and Gemma 4 E2B on 64 prompts o
 Qwen3.5 27B if it fits, and Llama 8B in 4 bits if bitsandbytes is there. Random weights neither prefer a token nor stop,
 so their logits are sharpened, and outputs are made to end after 48 tokens on average. The loop is timed for each way of
 decoding and each length, and on further settings for 45 s; the rest count as the mean of their like. Both sides leave
-out cuDNN's attention.
+out cuDNN's attention. Each model also answers requests through the handler, with and without its shortcuts.
 """
 
 import argparse
@@ -23,6 +23,7 @@ from measuring import REFERENCE, Case, machine, now, plain_loop, settings_of, ti
 from torch.nn.attention import sdpa_kernel
 
 import grugkit as gk
+from grugkit.backends.local.handlers import handler_for
 from grugkit.backends.tokens import AS_SERVED
 from grugkit.decoding import hardware
 from grugkit.decoding.kernels import ATTENTION
@@ -65,6 +66,26 @@ def loop(model: Any, prompts: list[str], results: gk.Results, budget: float) -> 
     return Loop(total, sum(map(len, seconds.values())), sum(same), len(same))
 
 
+def shortcuts(model: Any, small: bool) -> str:
+    """The handler's requests for 10 tokens, with its shortcuts and without."""
+    (opening,) = gk.read_examples(shapes.examples(1, *(80, 81) if small else (400, 401)))["input"]
+    inputs = gk.read_examples(shapes.examples(3 if small else 16, 16, 32))["input"].tolist()
+    profile = gk.Profile(system=opening, defaults={"min_new_tokens": 10, "max_new_tokens": 10})
+    quick = handler_for(model.model, model.tokenizer, profile)
+    plain = handler_for(model.model, model.tokenizer, profile)
+    plain.facts["shortcuts_up_to"] = 0
+
+    def seconds(handler: Any, requests: list[Any]) -> float:
+        handler({"inputs": requests[0]})  # warm-up
+        start = now()
+        for each in requests:
+            handler({"inputs": each})
+        return now() - start
+
+    before, after, as_a_list = seconds(plain, inputs), seconds(quick, inputs), seconds(quick, [inputs])
+    return f"a cached opening {before / after:.1f}x, and a list of {len(inputs)} a further {after / as_a_list:.1f}x"
+
+
 def load(shape: shapes.Shape, dtype: torch.dtype) -> gk.Model:
     pair = shapes.build(shape, "cuda" if torch.cuda.is_available() else "cpu", dtype)
     if not shape.quantize:
@@ -89,6 +110,7 @@ def compare(name: str, shape: shapes.Shape, args: argparse.Namespace) -> None:
         print(f"  grugkit   {ours}; out of memory {results.work['retries']} times", flush=True)
         if results.work["reasons"].keys() - {AS_SERVED}:  # the verdict replays a few generations
             raise SystemExit(f"Some settings left the tree: {results.work['reasons']}")
+        print(f"  handler   {shortcuts(model, args.small)}", flush=True)
         if args.alone:
             return
         with sdpa_kernel(ATTENTION):  # as grugkit does; cuDNN's would plan anew for every length

@@ -2,8 +2,8 @@
 
     python benchmarks/serving.py opening list lookup --data FOLDER
 
-FOLDER holds banking_intents.jsonl, gsm8k.jsonl and scitldr.jsonl. The sides take turns after a warm-up, and the run fails
-if their texts differ. Use an idle machine. docs/performance.md has the figures.
+FOLDER holds banking_intents.jsonl, gsm8k.jsonl and scitldr.jsonl. The sides take turns after a warm-up, and the run
+fails if their texts differ. Use an idle machine. docs/performance.md has the figures.
 """
 
 import argparse
@@ -88,7 +88,10 @@ def lists(model: Any, data: str, folder: Path) -> None:
     shots, _ = long_opening(model, data)
     cases = {
         "questions, 32 new tokens": ("gsm8k.jsonl", {"defaults": {"max_new_tokens": 32}}),
-        "requests after the opening, 10 new tokens": ("banking_intents.jsonl", {"shots": shots, "defaults": TEN_TOKENS}),
+        "requests after the opening, 10 new tokens": (
+            "banking_intents.jsonl",
+            {"shots": shots, "defaults": TEN_TOKENS},
+        ),
         "abstracts, 32 new tokens": ("scitldr.jsonl", {"template": SUMMARIZE, "defaults": {"max_new_tokens": 32}}),
     }
     for title, (file, fields) in cases.items():

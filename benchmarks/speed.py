@@ -2,8 +2,8 @@
 
     python benchmarks/speed.py reference --rows 16 --data FOLDER
 
-FOLDER holds scitldr.jsonl, gsm8k.jsonl, xquad_en.jsonl and snips_ratings.jsonl. Any file that `read_examples` takes will do in its
-place. Use an idle machine. docs/performance.md has the method and the figures.
+FOLDER holds scitldr.jsonl, gsm8k.jsonl, xquad_en.jsonl and snips_ratings.jsonl. Any file that `read_examples`
+takes will do in its place. Use an idle machine. docs/performance.md has the method and the figures.
 """
 
 import argparse

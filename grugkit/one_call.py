@@ -14,7 +14,8 @@ from .backends.description import HANDLER
 from .backends.prompts import prompt_columns
 from .builtin_profiles import as_profile
 from .common.messages import count, say
-from .evidence.run import BASELINE, RunOptions
+from .evidence.rows import BASELINE
+from .evidence.run import RunOptions
 from .evidence.verdict import FEWEST_UNITS
 from .examples.reading import read_examples
 from .examples.sameness import Example

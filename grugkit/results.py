@@ -11,8 +11,9 @@ import pandas as pd
 from .backends.backend import Backend
 from .common.markup import TextFrame, write_sheet
 from .display import views
-from .evidence import between_runs, run_verdict, side_by_side
-from .evidence.run import BASELINE, Run, SettingLike
+from .evidence import between_runs, ranking, run_verdict, side_by_side
+from .evidence.rows import BASELINE
+from .evidence.run import Run, SettingLike
 from .evidence.verdict import Verdict
 from .export import live, writing
 from .serving.core import Setting
@@ -170,7 +171,7 @@ class Results:
 
     def cheapest(self, margin: float) -> Setting:
         """The setting of lowest `cost` whose tuning score is within `margin` of the best, in the metric's units."""
-        return self.setting(self._run.cheapest(margin))
+        return self.setting(ranking.cheapest(self._run, margin))
 
     def latency(self, setting: SettingLike | None = None, *, requests: int = 8) -> pd.DataFrame:
         """Seconds a request, measured now through the handler, for the baseline and the winner (or `setting`)."""

@@ -12,7 +12,8 @@ from IPython.display import display
 from ..common import markup
 from ..common.messages import count, with_remarks
 from ..evidence import side_by_side, slicing
-from ..evidence.run import BASELINE, Run
+from ..evidence.rows import BASELINE
+from ..evidence.run import Run
 from ..evidence.scores import MetricSpec
 from ..examples.cells import is_blank, transcript
 from ..examples.splits import SPLIT_NAMES, TUNING

@@ -9,7 +9,8 @@ import pandas as pd
 from ..common import markup
 from ..common.files import replacing
 from ..evidence.effects import axis_of
-from ..evidence.run import BASELINE, Run
+from ..evidence.rows import BASELINE
+from ..evidence.run import Run
 from ..evidence.side_by_side import side_by_side
 from ..evidence.verdict import Verdict
 from . import plots, views

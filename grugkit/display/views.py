@@ -7,7 +7,8 @@ import pandas as pd
 
 from ..common import markup
 from ..common.messages import count, with_remarks
-from ..evidence.run import BASELINE, SHARES, Run
+from ..evidence.rows import BASELINE, SHARES
+from ..evidence.run import Run
 from ..evidence.verdict import Verdict
 from ..examples.splits import TUNING
 

@@ -12,7 +12,8 @@ from ..examples.splits import HOLDOUT, SPLIT_NAMES, TUNING
 from ..space import RUN, own_value, prompt_of
 from . import run_verdict
 from .paired_scores import paired_scores
-from .run import BASELINE, Row, Run
+from .rows import BASELINE, Row
+from .run import Run
 from .scores import MetricSpec
 from .verdict import Design, Parties, Verdict, judge
 

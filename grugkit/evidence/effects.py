@@ -11,7 +11,8 @@ import pandas as pd
 from ..serving.parameters import OFF, is_active
 from ..space import FORMS, PROMPT_AXES, RUN
 from .gains import TuningGains
-from .run import BASELINE, Run
+from .rows import BASELINE
+from .run import Run
 from .scores import MetricSpec
 
 INACTIVE = "off"

@@ -7,7 +7,8 @@ import numpy as np
 import pandas as pd
 
 from ..examples.sameness import Example
-from .run import BASELINE, Run
+from .rows import BASELINE
+from .run import Run
 from .scores import MetricSpec, combined
 
 

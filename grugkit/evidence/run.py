@@ -23,17 +23,12 @@ from ..profiles.resolver import Resolver
 from ..serving.core import Setting
 from ..serving.parameters import PARAMETERS
 from ..space import PROMPT_AXES, RUN, Labels, Names, in_order, own_value, resolve
-from . import bounds, stats
-from .scores import MetricSpec, combined, interval_of, score_of, spread_statistics
-from .verdict import ROUNDING
+from . import bounds, ranking, stats
+from .rows import BASELINE, COUNTS, SHARES, Row
+from .scores import MetricSpec, combined, spread_statistics
 
-Row = dict[str, Any]  # one served output: id, split, setting, seed, output, finish_reason, the COUNTS, and the scores
 SettingLike: TypeAlias = Mapping[str, Any] | pd.Series | int  # parameters, a row of the table, or a setting's number
 
-BASELINE = 0  # its number among the settings
-NO_MODEL = -1  # stands for the setting in the rows of the floor
-COUNTS = ("new_tokens", "prompt_tokens", "cost")  # the cost is the tokens decoded, in all beams and candidates
-SHARES = ("cut_off", "think_cut_off")  # the columns that hold a share of the outputs
 STORED_AS = {  # the fields that a record holds as they are, and their keys there
     **{name: name for name in ("settings", "versions", "notes", "metric_notes", "judge_notes", "work", "names")},
     **{name: name for name in ("searched", "remarks", "model_fingerprint", "tries_under_other_metrics")},
@@ -360,92 +355,8 @@ class Run:
 
     @functools.cached_property
     def table(self) -> pd.DataFrame:
-        return self.summary(TUNING)
+        return ranking.table_of(self, TUNING)
 
     @property
     def best(self) -> int:
         return int(self.table["setting"].iloc[0])
-
-    def summary_of(self, number: int, split: str = TUNING) -> dict[str, Any]:
-        table = self.table if split == TUNING else self.summary(split)
-        summary = table[table["setting"] == number].iloc[0].to_dict()
-        return summary | bounds.parameter_values(self.bounds, self.settings[number])
-
-    def shortfall(self) -> pd.Series:
-        """How far each setting of the table is from meeting the bounds, by its number."""
-        table = self.table.set_index("setting")
-        required = self.bounds
-        values = {number: bounds.parameter_values(required, self.settings[number]) for number in table.index}
-        return bounds.shortfall(required, table.assign(**pd.DataFrame(values).T))
-
-    def summary(self, split: str) -> pd.DataFrame:
-        """A row for each setting that ran on this split, best first."""
-        rows = self.rows_of(split)
-        examples = rows.groupby("setting")["id"].nunique().to_dict()
-        means = self.unit_means(rows)
-        columns = {name: means[name].to_numpy() for name in means}
-        required = self.bounds
-        summaries = []
-        for number, indices in means.groupby("setting").indices.items():
-            summary = self._summarise(number, {name: values[indices] for name, values in columns.items()})
-            summary |= {"examples": examples[number], "baseline": number == BASELINE}
-            if required:
-                values = summary | bounds.parameter_values(required, self.settings[number])
-                summary["meets"] = not bounds.breaches(required, values)
-            summaries.append(summary)
-        table = pd.DataFrame(sorted(summaries, key=self._rank))
-        return TextFrame(pd.concat([table[["setting"]], self.parameters(table["setting"]), table.iloc[:, 1:]], axis=1))
-
-    def _summarise(self, number: int, columns: Mapping[str, np.ndarray]) -> dict[str, Any]:
-        summary: dict[str, Any] = {"setting": number}
-        for metric in self.metrics:
-            low, high = interval_of(metric, columns)
-            summary[metric.name] = score_of(metric, columns)
-            summary[f"{metric.name}_low"] = low
-            summary[f"{metric.name}_high"] = high
-        summary |= {name: columns[name].mean() for name in ("new_tokens", *SHARES) if name in columns}
-        summary |= {name: columns[name].mean() for name in ("cost", "prompt_tokens")}
-        if self.weights:
-            summary |= self.weights[self.settings[number][RUN]]
-        return summary
-
-    def _rank(self, summary: Mapping[str, Any]) -> tuple:
-        """Settings that a race dropped saw other examples, so they rank below all that finished."""
-        metric = self.metrics[0]
-        score = round(metric.sign * summary[metric.name], 12)
-        cost = summary["cost"]
-        if self.stages:  # its prompts differ most
-            cost += np.nan_to_num(summary["prompt_tokens"])
-        return -summary["examples"], not summary.get("meets"), -score, cost, summary["setting"]
-
-    def cheapest(self, margin: float) -> int:
-        """The setting of lowest cost among those that score within `margin` of the best."""
-        if not margin >= 0:
-            raise ValueError(f"margin is how much of the score you would give up, so 0 or more, got {margin!r}")
-        metric = self.metrics[0]
-        scores = metric.sign * self.table[metric.name]
-        is_close = scores >= scores.iloc[0] - margin - ROUNDING
-        finished = self.table["examples"] == self.table["examples"].max()
-        close = self.table[is_close & finished]
-        if self.bounds:
-            close = close[close["meets"] == close["meets"].iloc[0]]
-        return close.loc[close["cost"].idxmin(), "setting"]
-
-    def why_all_tie(self) -> str | None:
-        """Why the tuning examples cannot tell the settings apart, or None if they can."""
-        if len(self.table) == 1:
-            return None
-        rows = self.rows_of(TUNING)
-        metric = self.metrics[0].name
-        all_zero = (rows[metric] == 0).all()
-        if (rows.groupby("id")["output"].nunique() == 1).all():
-            reason = "every setting gave the same outputs"
-            if all_zero:
-                reason += f", and scored 0 on {metric}"
-            return f"{reason}, so there is no winner. Widen the space."
-        if all_zero:
-            return (
-                f"every setting scored 0 on {metric}, so there is no winner. Read the outputs, and check the "
-                "template, the references and the metric."
-            )
-        return None

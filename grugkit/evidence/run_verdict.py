@@ -9,9 +9,10 @@ import pandas as pd
 from ..common.messages import count
 from ..examples.splits import SPLIT_NAMES
 from ..space import RUN
-from . import bounds
+from . import bounds, ranking
 from .paired_scores import paired_scores
-from .run import BASELINE, Run
+from .rows import BASELINE
+from .run import Run
 from .verdict import Design, Parties, Verdict, explain, find_facts
 
 STAND_IN = "This holds for the stand-in only; sweep the real model before you change its handler."
@@ -32,12 +33,12 @@ def verdict_on(run: Run, number: int) -> Verdict:
     broken_bounds = ""
     meets = None
     if run.bounds and verdict.units:
-        broken_bounds = bounds.breaches(run.bounds, judged.summary_of(number, run.verdict_split))
+        broken_bounds = bounds.breaches(run.bounds, ranking.summary_of(judged, number, run.verdict_split))
         meets = not broken_bounds
 
     no_winner = None
     if number == run.best and not required:
-        no_winner = _why_none_meets_the_bounds(run) or run.why_all_tie()
+        no_winner = _why_none_meets_the_bounds(run) or ranking.why_all_tie(run)
     if no_winner:
         verdict = replace(verdict, outcome="keep", needed=None)
         sentences = [no_winner]
@@ -76,10 +77,10 @@ def supported(run: Run) -> int:
 
 def _before_confirming(run: Run, number: int) -> Verdict:
     metric = run.metrics[0]
-    no_winner = _why_none_meets_the_bounds(run) or run.why_all_tie()
+    no_winner = _why_none_meets_the_bounds(run) or ranking.why_all_tie(run)
     if no_winner:
         return Verdict("keep", metric.name, gain=math.nan).explained(no_winner)
-    summary, baseline = run.summary_of(number), run.summary_of(BASELINE)
+    summary, baseline = ranking.summary_of(run, number), ranking.summary_of(run, BASELINE)
     sentences = [
         f"the winner ({run.label(number)}) scored {summary[metric.name]:.3f} {metric.label} against "
         f"{baseline[metric.name]:.3f} for the baseline on the tuning examples, which chose it. It has not run on the "
@@ -104,13 +105,13 @@ def _is_required(run: Run, number: int) -> bool:
     """The winner is exported without a proven gain if it meets the bounds and the baseline does not."""
     if not run.bounds or number != run.best:
         return False
-    return bool(run.summary_of(number)["meets"] and not run.summary_of(BASELINE)["meets"])
+    return bool(ranking.summary_of(run, number)["meets"] and not ranking.summary_of(run, BASELINE)["meets"])
 
 
 def _why_none_meets_the_bounds(run: Run) -> str | None:
-    if not run.bounds or run.summary_of(run.best)["meets"]:
+    if not run.bounds or ranking.summary_of(run, run.best)["meets"]:
         return None
-    nearest = run.summary_of(int(run.shortfall().idxmin()))
+    nearest = ranking.summary_of(run, int(ranking.shortfall(run).idxmin()))
     return (
         f"no setting meets the bounds, so export keeps the baseline. The nearest ({run.label(nearest['setting'])}) "
         f"breaks {bounds.breaches(run.bounds, nearest)}. Widen the space, or loosen the bounds."
@@ -136,7 +137,7 @@ def _on_a_candidate(run: Run, number: int, verdict: Verdict, design: Design) -> 
     price = "at no measured cost"
     if verdict.gain < 0:
         price = f"at a cost of {-verdict.gain:.3f} {verdict.metric}"
-    broken = bounds.breaches(run.bounds, run.summary_of(BASELINE))
+    broken = bounds.breaches(run.bounds, ranking.summary_of(run, BASELINE))
     return f"the baseline breaks {broken}, so export writes the winner, {price}. {text[0].upper()}{text[1:]}"
 
 

@@ -13,7 +13,8 @@ from ..examples.splits import HOLDOUT, SPLIT_NAMES, TUNING
 from ..metrics import answer_column
 from . import slicing, stats
 from .paired_scores import Paired, paired_scores
-from .run import BASELINE, Run
+from .rows import BASELINE
+from .run import Run
 from .scores import MetricSpec, gain_interval, gain_of
 
 INPUT_LENGTH = "input_length"

@@ -14,7 +14,8 @@ from ..backends.remote.servers import SERVERS, check_target
 from ..common import files
 from ..common.messages import check_choice, count, say, warn
 from ..evidence import run_verdict
-from ..evidence.run import BASELINE, Run
+from ..evidence.rows import BASELINE
+from ..evidence.run import Run
 from ..formats import CONFIG_NAME, CONFIG_VERSION, served_digest
 from ..profiles.profile import Profile
 from ..serving.checkpoint import holds_model

@@ -8,7 +8,8 @@ from ..backends.prompts import prompted
 from ..common.fingerprints import fingerprint
 from ..common.messages import warn
 from ..evidence import run_verdict
-from ..evidence.run import BASELINE, Row, Run, ServerResult
+from ..evidence.rows import BASELINE, Row
+from ..evidence.run import Run, ServerResult
 from ..examples.sameness import Example, matching
 from ..examples.splits import HOLDOUT, TUNING
 from ..formats import as_in_keys

@@ -12,7 +12,8 @@ from ..backends.candidates import Outcome, candidate_tasks, outcome_of
 from ..common.fingerprints import fingerprint
 from ..common.messages import count, in_notebook, say
 from ..common.progress import Bar
-from ..evidence.run import Row, Run
+from ..evidence.rows import Row
+from ..evidence.run import Run
 from ..examples.sameness import Example
 from ..examples.splits import TUNING
 from ..metrics import Metric

@@ -4,7 +4,8 @@ from collections import Counter, defaultdict
 from typing import Any
 
 from ..common.messages import count, say, warn
-from ..evidence.run import BASELINE, Row, Run
+from ..evidence.rows import BASELINE, Row
+from ..evidence.run import Run
 from ..evidence.verdict import FEWEST_UNITS
 from ..examples.cells import is_record, transcript
 from ..examples.conversations import HISTORY_COLUMN, SYSTEM_COLUMNS, taken_apart
@@ -125,7 +126,7 @@ def about_unread_reasoning(run: Run) -> None:
     if tagged >= MANY * len(run.rows):
         _caution(
             run,
-            f"{tagged:,} of {count(len(run.rows), 'output')} hold reasoning, which was scored as if it were the answer. "
+            f"{tagged:,} of {count(len(run.rows), 'output')} hold reasoning, which was scored with the answer. "
             f"To score only the answer, give the profile think_tags={USUAL_THINK_TAGS}.",
         )
 

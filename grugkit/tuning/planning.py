@@ -12,7 +12,8 @@ from ..backends.backend import ENGINES, Backend, Options
 from ..backends.remote import servers
 from ..common.messages import check_choice, count
 from ..evidence import bounds
-from ..evidence.run import BASELINE, SHARES, Run, RunOptions
+from ..evidence.rows import BASELINE, SHARES
+from ..evidence.run import Run, RunOptions
 from ..evidence.scores import MetricSpec
 from ..examples import few_shot
 from ..examples.sameness import Example

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from ..backends.prompts import system_columns
-from ..evidence.run import NO_MODEL, Row, Run
+from ..evidence.rows import NO_MODEL, Row
+from ..evidence.run import Run
 from ..examples.conversations import for_template
 from ..examples.sameness import Example
 from ..examples.splits import TUNING

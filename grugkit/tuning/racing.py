@@ -8,7 +8,8 @@ import pandas as pd
 
 from ..common.fingerprints import unit_interval
 from ..common.messages import count
-from ..evidence.run import BASELINE, Run
+from ..evidence.rows import BASELINE
+from ..evidence.run import Run
 from ..examples.sameness import Example
 from ..examples.splits import TUNING
 from ..serving.core import Setting

@@ -12,7 +12,8 @@ from ..backends.backend import Backend, Options
 from ..backends.description import Description
 from ..common.fingerprints import fingerprint
 from ..common.messages import count, warn
-from ..evidence.run import BASELINE, Row, Run
+from ..evidence.rows import BASELINE, Row
+from ..evidence.run import Run
 from ..evidence.scores import MetricSpec
 from ..metrics import Metric, answer_column, as_metrics, misfits
 from ..metrics.builtins import BUILT_IN

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..backends.backend import Task
 from ..common.fingerprints import fingerprint
-from ..evidence.run import Row
+from ..evidence.rows import Row
 from ..metrics import BATCH, Metric
 from ..metrics.builtins import SAMPLES
 from ..metrics.corpus import statistics_column

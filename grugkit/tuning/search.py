@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..common.messages import import_extra
+from ..evidence import ranking
 from ..evidence.gains import TuningGains
-from ..evidence.run import BASELINE, Run
+from ..evidence.rows import BASELINE
+from ..evidence.run import Run
 from ..examples.splits import TUNING
 from ..profiles.resolver import Resolver
 from ..serving.core import Setting
@@ -96,5 +98,5 @@ def _gains(run: Run, evaluator: Evaluator, proposed: list[Setting], race: bool) 
     if not run.bounds:
         return gains
     table = run.table.set_index("setting")
-    penalties = OUT_OF_BOUNDS * (~table["meets"] + run.shortfall())
+    penalties = OUT_OF_BOUNDS * (~table["meets"] + ranking.shortfall(run))
     return [gain - penalties[number] for number, gain in zip(numbers, gains, strict=True)]

@@ -12,7 +12,8 @@ from tqdm import tqdm
 
 from ..common.messages import count, stream
 from ..evidence.gains import TuningGains
-from ..evidence.run import BASELINE, Run
+from ..evidence.rows import BASELINE
+from ..evidence.run import Run
 from ..evidence.verdict import FEWEST_UNITS
 from ..examples.sameness import Example
 from ..examples.splits import HOLDOUT, TUNING

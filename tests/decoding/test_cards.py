@@ -9,6 +9,7 @@ import cards
 import pytest
 import tiny
 import torch
+from handling import replies_with_shortcuts
 from oracle import TEXTS, make_jobs, random_changes, run, tiny_server
 
 from grugkit.decoding.probe import try_runners
@@ -61,3 +62,14 @@ def test_a_step_has_one_upload_for_each_card_and_one_download(kind, count, elsew
     ]
     *_, steps = elsewhere(on_cards, kind, count, TEXTS[1:3], [{**shared, **way} for way in ways])
     assert steps[-6:] == [{"up": count, "down": 1}] * 6
+
+
+def shortcuts_on_two_cards():
+    built = tiny.model()
+    with cards.pretend():
+        cards.spread(built, tiny.SECOND_CARD["llama"], 2)
+        return replies_with_shortcuts(built, True)
+
+
+def test_the_handlers_shortcuts_keep_their_tensors_on_the_right_cards(elsewhere):
+    assert elsewhere(shortcuts_on_two_cards) == replies_with_shortcuts(tiny.model(), False)

@@ -4,7 +4,7 @@ import pytest
 import tiny
 import torch
 import transformers
-from handling import handler_of
+from handling import handler_of, replies_with_shortcuts
 from oracle import TEXTS, check, make_jobs, random_changes, run, tiny_server
 
 import grugkit as gk
@@ -25,6 +25,14 @@ def test_the_tree_equals_generate_on_cuda(kind, tmp_path, monkeypatch):
     assert model.model.device.type == "cuda"
     check(handler_of(model), TEXTS, [random_changes(rng) for _ in range(10)], max_rows=40)
     assert kind not in DECODERS or try_runners(model.model).result.runner is Pool
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma4_text", "qwen3_5", "t5"])
+def test_the_handlers_shortcuts_change_no_text_on_cuda(kind, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    assert replies_with_shortcuts(tiny.model(kind).cuda(), True) == replies_with_shortcuts(
+        tiny.model(kind).cuda(), False
+    )
 
 
 def test_as_served_the_export_gives_the_held_out_outputs(llama, examples):

@@ -10,6 +10,7 @@ import pytest
 import tiny
 import transformers
 from conftest import serve_elsewhere
+from handling import exported
 
 import grugkit as gk
 from grugkit.export.requirements import known_to_pinned
@@ -51,6 +52,16 @@ def test_gemma_2_serves_what_was_measured_under_the_pinned_transformers(pinned_t
     jobs = {results.export(handler, handler=handler): [{"inputs": "Hi"}] for handler in ("full", "plain")}
     replies = serve_elsewhere(jobs, pinned_transformers)["replies"]
     assert [reply[0][0]["generated_text"] for reply in replies] == [results.outputs["output"][0]] * 2
+
+
+@pytest.mark.hub
+def test_spaces_before_punctuation_stay_under_the_pinned_transformers(pinned_transformers, tmp_path):
+    folder = tiny.save(tmp_path / "model")
+    config = folder / "tokenizer_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"clean_up_tokenization_spaces": True}))
+    model = gk.load(folder, gk.Profile(choices=["it 's ."]))
+    (replies,) = serve_elsewhere({exported(model): [{"inputs": "Hi"}]}, pinned_transformers)["replies"]
+    assert replies[0][0]["generated_text"] == model.generate("Hi") == "it 's ."
 
 
 def test_a_gemma_2_run_that_does_not_say_how_it_attended_is_warned_of(tmp_path):

@@ -37,6 +37,15 @@ def test_a_stop_string_ends_only_the_answer(kept, rest, profile):
     assert model.generate("Hi") == "four"
 
 
+@pytest.mark.parametrize(
+    ("text", "tags", "is_named"),
+    [("<think>3</think>4", (), True), ("<think>3", (), True), ("<think>3</think>4", TAGS, False), ("4", (), False)],
+)
+def test_reasoning_that_the_profile_does_not_know_of_is_named(text, tags, is_named, recwarn):
+    notes = sweep(writing(text, think_tags=tags), engine="generate").notes
+    assert any("think_tags=['<think>', '</think>']" in note for note in notes) == is_named
+
+
 def random_reasoner(folder, **changes):
     """Its tags and stop strings are letters, so that a random model writes all of them, in any order."""
     reply = {"generated_text": "text", "answer": "answer"}

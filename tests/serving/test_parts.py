@@ -172,8 +172,11 @@ def test_the_full_export_is_every_module_as_it_stands_with_the_parts_in_the_swee
     assert len(names) == len(set(names))
 
 
-def test_a_text_profile_exports_the_core_alone_and_a_chat_one_adds_one_part(folders):
+def test_a_text_profile_exports_the_core_alone_and_lists_and_chats_add_a_part_each(folders):
     profile = gk.Profile(template="Summarize: {input}", system="S", defaults={"temperature": 1, "max_new_tokens": 4})
+    with_lists = exported(gk.load(folders[3], profile), "lists")
+    assert json.loads((with_lists / "handler_config.json").read_text())["facts"]["parts"] == ["Batches"]
+    profile = profile.replace(limits={"batch": 1})
     text = exported(gk.load(folders[3], profile), "text")
     assert (text / "handler.py").read_text() == (SERVING / "core.py").read_text()
     assert {file.name for file in text.iterdir()} == {

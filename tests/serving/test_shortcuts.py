@@ -123,17 +123,12 @@ def test_with_and_without_shortcuts_the_replies_are_the_same(fields):
         profile = gk.Profile(system=system, reply=reply, add_special_tokens=False, **fields | {"defaults": defaults})
         quick, plain = handler(built, words, profile), handler(built, words, profile)
         plain.facts["shortcuts_up_to"] = 0
-        for _ in range(DRAWS):
+        for _ in range(3):
             parameters = {name: rng.choice(PARAMETERS[name]) for name in rng.sample(list(PARAMETERS), 3)}
             if kind != "llama" or "nearest_shots" in fields:
                 parameters.pop("max_length", None)
             request = {"inputs": rng.sample(TEXTS[:4], rng.choice([1, 3, 3])), "parameters": parameters}
             assert quick(request) == plain(request), (kind, request)
-
-
-import os
-
-DRAWS = int(os.environ.get("DRAWS", 3))
 
 
 def test_the_opening_is_read_at_the_start_and_exported_only_where_it_is_long(llama, tmp_path):
@@ -293,7 +288,7 @@ def test_the_text_is_the_same_under_the_endpoints_transformers(tmp_path, pinned_
     settings = [{}, BANS, {"num_beams": 3}, {"num_beams": 3, "early_stopping": True}, {"prompt_lookup_num_tokens": 3}]
     requests = [{"inputs": inputs, "parameters": each} for each in settings for inputs in (TEXTS, TEXTS[3])]
     jobs = {}
-    for kind in OLD:
+    for kind in ("llama", "gemma2"):
         model = gk.load(tiny.save(tmp_path / kind, kind), gk.Profile(system=SYSTEM, defaults=LENGTH))
         quick, plain = (exported(model, f"{kind} {name}", handler="full") for name in ("quick", "plain"))
         config = json.loads((plain / "handler_config.json").read_text())
@@ -302,6 +297,3 @@ def test_the_text_is_the_same_under_the_endpoints_transformers(tmp_path, pinned_
         jobs |= {quick: requests, plain: requests}
     replies = serve_elsewhere(jobs, pinned_transformers)["replies"]
     assert replies[::2] == replies[1::2]
-
-
-OLD = os.environ.get("OLD", "llama gemma2").split()

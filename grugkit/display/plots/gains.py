@@ -6,7 +6,8 @@ import numpy as np
 
 from ...common.messages import count
 from ...evidence import run_verdict, side_by_side, slicing
-from ...evidence.run import BASELINE, Run
+from ...evidence.rows import BASELINE
+from ...evidence.run import Run
 from ...evidence.scores import MetricSpec, gain_of
 from ...evidence.verdict import interval_in_words
 from ...examples.splits import SPLIT_NAMES

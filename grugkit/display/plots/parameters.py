@@ -10,7 +10,8 @@ import pandas as pd
 from matplotlib.patches import Rectangle
 
 from ...evidence.effects import ParameterSpace, axis_of
-from ...evidence.run import BASELINE, Run
+from ...evidence.rows import BASELINE
+from ...evidence.run import Run
 from ...evidence.scores import MetricSpec
 from .canvas import BASE, FAINT, OTHER, WINNER, Plot, new_figure, text, tidy
 

@@ -7,7 +7,8 @@ import numpy as np
 import pandas as pd
 
 from ...common.messages import with_remarks
-from ...evidence.run import BASELINE, Run
+from ...evidence.rows import BASELINE
+from ...evidence.run import Run
 from ...evidence.scores import MetricSpec
 from .canvas import BASE, FAINT, OTHER, WINNER, Plot, new_figure, text, tidy
 

@@ -11,6 +11,7 @@ from ..core import IS_VERSION_4, PARTS, Job, Setting, log, main_device
 from .shortcuts import TRIAL, Shortcuts
 
 BATCH_TOKENS = 16_384  # of prompt and output, in all beams: about what one long request takes
+MOST_TO_READ_ON_A_CPU = 4096  # tokens of prompts in a batch; a CPU reads more of them faster one by one
 MOST_PADDING = 1024  # tokens in a batch; more would cost more than another batch does
 
 
@@ -52,13 +53,17 @@ class Batches(Shortcuts):
         padding = sum(length - len(other.prompt.ids) for other in others)
         if tokens > min(BATCH_TOKENS, self.limit("work")) or padding > MOST_PADDING:
             return False
+        to_read = (len(others) + 1) * (length - job.prompt.opening)
+        if to_read > MOST_TO_READ_ON_A_CPU and main_device(self.model).type == "cpu":
+            return False
         if job.prompt.opening:  # its padding comes after the opening, where a sliding window would count it
             return self.is_within("full_attention_up_to", job) and self.can_pad_inside
         return self.can_pad
 
     def generate_together(self, jobs: list[Job]) -> list[list[int]]:
         width = max(len(job.prompt.ids) for job in jobs)
-        rows, masks = zip(*(self.padded(job.prompt.ids, width, job.prompt.opening) for job in jobs), strict=True)
+        opening = jobs[0].prompt.opening
+        rows, masks = zip(*(self.padded(job.prompt.ids, width, opening) for job in jobs), strict=True)
         ids = torch.tensor(rows, device=main_device(self.model))
         mask = torch.tensor(masks, device=ids.device)
         own = [self.own_arguments(job) for job in jobs]
@@ -68,8 +73,8 @@ class Batches(Shortcuts):
             parts = list(all_ids.chunk(len(jobs)))
             if self.model.config.is_encoder_decoder:
                 return parts
-            is_real = torch.nn.functional.pad(mask, (0, all_ids.shape[1] - width), value=1).bool()
-            return [part[:, columns] for part, columns in zip(parts, is_real, strict=True)]
+            rests = [opening + width - len(job.prompt.ids) for job in jobs]
+            return [torch.cat([part[:, :opening], part[:, rest:]], 1) for part, rest in zip(parts, rests, strict=True)]
 
         def process(all_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
             parts = zip(own, by_job(all_ids), scores.chunk(len(jobs)), strict=True)

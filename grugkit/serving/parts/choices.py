@@ -1,12 +1,11 @@
 """A closed set of answers: the reply is exactly one of the texts in `choices`."""
 
 import functools
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from ..core import PARTS, Job, Prompt, Setting, require
+from ..core import PARTS, Job, Setting, require
 from ..texts import as_ids
 from .bound_answers import after_any
 from .budget import Budget
@@ -15,11 +14,6 @@ from .constraints import Constraint
 
 class Choices(Budget):
     serves = {"choices"}
-
-    def load(self, folder: Path) -> None:
-        """Choices that cannot be written are refused at the start, and not at each request."""
-        super().load(folder)
-        self.constraint(self.job(Prompt("", ()), self.setting({})))
 
     def setting(self, changes: Setting) -> Setting:
         setting = super().setting(changes)

@@ -1,12 +1,13 @@
 """Constraints on the next token, such as a thinking budget or a JSON schema, and their logits processor."""
 
 import dataclasses
+from pathlib import Path
 from typing import Any, Protocol
 
 import torch
 import transformers
 
-from ..core import EndpointHandler, Job, Setting
+from ..core import EndpointHandler, Job, Prompt, Setting
 
 
 class Constraint(Protocol):
@@ -21,6 +22,11 @@ class Constraint(Protocol):
 
 class Constraining(EndpointHandler):
     """What the parts with a constraint have in common."""
+
+    def load(self, folder: Path) -> None:
+        """A constraint that cannot be applied is refused at the start, and not at each request."""
+        super().load(folder)
+        self.constraint(self.job(Prompt("", ()), self.setting({})))
 
     def constraint(self, job: Job) -> Constraint | None:
         """What the reply's text must keep to."""

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import json
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,11 +19,6 @@ SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator"
 
 class Schema(Budget):
     serves = {"json_schema"}
-
-    def load(self, folder: Path) -> None:
-        """A schema that cannot be applied is refused at the start, and not at each request."""
-        super().load(folder)
-        self.constraint(self.job(Prompt("", ()), self.setting({})))
 
     def job(self, prompt: Prompt, setting: Setting, seed: int | None = None) -> Job:
         if setting.get("json_schema") is not None:  # as text, it keeps its order in a store key
