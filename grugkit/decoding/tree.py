@@ -25,7 +25,7 @@ class Level(NamedTuple):
     trees: np.ndarray
 
 
-def common_length(first: Sequence[int], second: Sequence[int]) -> int:
+def common_length(first: tuple[int, ...], second: tuple[int, ...]) -> int:
     return len(os.path.commonprefix([first, second]))  # type: ignore[type-var]
 
 

@@ -201,7 +201,7 @@ class Checkpoint:
         if self.tokenizer.chat_template and not self.tokenizer.init_kwargs.get("chat_template"):  # its processor's
             tokenizer["options"]["chat_template"] = self.tokenizer.chat_template
         if skips_clean_up(self.tokenizer):
-            tokenizer["in_transformers_4"]["clean_up_tokenization_spaces"] = False
+            tokenizer["options"]["clean_up_tokenization_spaces"] = False
         saved = json.loads((self.base.folder / "config.json").read_bytes())
         model = self._entry(self.base, self.loader.__name__, config_for_version_4(saved))
         pattern = "adapter_model.*" if self.adapter else _weights_pattern(self.own.folder)

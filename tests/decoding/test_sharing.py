@@ -9,13 +9,24 @@ import torch
 from handling import handler
 from oracle import check, make_jobs, random_changes, run, tiny_server
 
-from grugkit.decoding import hardware, probe, sampler
+from grugkit.decoding import engine, hardware, probe, sampler
 from grugkit.decoding.probe import try_runners
 from grugkit.decoding.states import state_entries
 from grugkit.decoding.tree import Forest
 from grugkit.profiles.profile import Profile
 
 SYSTEM = "".join(random.Random(0).choices("abcdefgh ", k=600))
+
+
+@pytest.mark.parametrize(("shared", "fewest", "most"), [(0, 2, 8), (200, 16, 20)])
+def test_long_prompts_need_few_rows_unless_they_share_their_length(shared, fewest, most, monkeypatch):
+    monkeypatch.setitem(engine.FLOPS, "cpu", 1)
+    server, rng, rows = tiny_server(), random.Random(0), []
+    texts = [SYSTEM[:shared] + "".join(rng.choices("abcdefgh", k=202 - shared)) for _ in range(20)]
+    try_runners(server.model)
+    server.model.get_input_embeddings().register_forward_pre_hook(lambda _, given: rows.append(len(given[0])))
+    check(server, texts, [{"max_new_tokens": 3, "min_new_tokens": 3}])
+    assert fewest <= max(rows) <= most
 
 
 def test_a_hybrid_reads_its_system_prompt_once():

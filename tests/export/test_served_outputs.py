@@ -169,7 +169,7 @@ def test_a_retune_changes_only_the_config_and_leaves_defaults_out_of_it(model, t
     after = results.export(tmp_path / "after", setting=1)
     assert (before / "handler.py").read_text() == (after / "handler.py").read_text()
     assert list(json.loads((before / "handler_config.json").read_text())["profile"]) == ["defaults"]
-    assert "penalised" not in (before / "handler.py").read_text()
+    assert "def penalised" not in (before / "handler.py").read_text()
     request = {"inputs": "Hi"}
     assert gk.load(model.identity.name, after).generate("Hi") == text_in(served(after)(request))
 

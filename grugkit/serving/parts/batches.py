@@ -41,7 +41,7 @@ class Batches(Shortcuts):
             if job.seed is not None or not self.takes_shortcuts(job):  # the rows of a batch share one random stream
                 continue
             opening = job.prompt.ids[: job.prompt.opening]
-            batches = alike[opening, job.keywords["max_new_tokens"], job.keywords["min_new_tokens"]]
+            batches = alike[opening, job.keywords["max_new_tokens"], job.keywords.get("min_new_tokens")]
             if batches[-1] and not self.can_join(job, [jobs[other] for other in batches[-1]]):
                 batches.append([])
             batches[-1].append(number)
