@@ -63,7 +63,8 @@ def _linear(weight: Tensor, bias: Tensor | None, input: Tensor) -> Tensor:
     step = next(step for most, step in ROW_STEPS.items() if rows <= most)
     if rows % step == 0:
         return _onednn(weight, bias, input)
-    padded = torch.nn.functional.pad(input.flatten(0, -2), (0, 0, 0, -rows % step))
+    flat = input.flatten(0, -2)
+    padded = torch.cat([flat, flat[: -rows % step]])
     return _onednn(weight, bias, padded)[:rows].view(*input.shape[:-1], -1)
 
 
