@@ -228,16 +228,22 @@ def test_a_list_samples_in_a_batch_unless_it_has_a_seed():
     assert shapes[-1][0] == 4
 
 
-def quoting_model():
-    """After each letter it writes the next, whatever came before."""
+def quoting_model(step=1):
+    """After each letter it writes the one so far on in the alphabet, whatever came before."""
     built, words = tiny.model(), tiny.tokenizer(chat=None)
 
     def next_letter(_, arguments, keywords, output):
         ids = keywords["input_ids"][:, -output.logits.shape[1] :]
-        output.logits.copy_(9 * torch.nn.functional.one_hot(ids + 1, tiny.VOCABULARY + 1)[..., :-1])
+        output.logits.copy_(9 * torch.nn.functional.one_hot(ids + step, tiny.VOCABULARY + 1)[..., :-1])
 
     built.register_forward_hook(next_letter, with_kwargs=True)
     return built, words
+
+
+def test_padding_forms_no_banned_ngram():
+    built, words = quoting_model(step=0)
+    serve = handler(built, words, gk.Profile(add_special_tokens=False, defaults={"max_new_tokens": 1}))
+    assert texts_of(serve, ["b", "abcd"], no_repeat_ngram_size=2) == ["b", "d"] and serve.can_pad
 
 
 @pytest.mark.parametrize(
@@ -285,11 +291,13 @@ def test_in_16_bits_what_runs_as_served_takes_the_exports_shortcuts(llama, examp
 
 @pytest.mark.hub
 def test_the_text_is_the_same_under_the_endpoints_transformers(tmp_path, pinned_transformers):
-    settings = [{}, BANS, {"num_beams": 3}, {"num_beams": 3, "early_stopping": True}, {"prompt_lookup_num_tokens": 3}]
+    ends_early = {"num_beams": 2, "length_penalty": 5, "max_new_tokens": 30}
+    settings = [BANS, ends_early, {"num_beams": 3, "early_stopping": True}, {"prompt_lookup_num_tokens": 3}]
     requests = [{"inputs": inputs, "parameters": each} for each in settings for inputs in (TEXTS, TEXTS[3])]
     jobs = {}
     for kind in ("llama", "gemma2"):
-        model = gk.load(tiny.save(tmp_path / kind, kind), gk.Profile(system=SYSTEM, defaults=LENGTH))
+        folder = tiny.save(tmp_path / kind, kind, generation={"eos_token_id": list(range(20, 100, 9))})
+        model = gk.load(folder, gk.Profile(system=SYSTEM, defaults=LENGTH))
         quick, plain = (exported(model, f"{kind} {name}", handler="full") for name in ("quick", "plain"))
         config = json.loads((plain / "handler_config.json").read_text())
         config["facts"]["shortcuts_up_to"] = 0
