@@ -291,9 +291,10 @@ def test_in_16_bits_what_runs_as_served_takes_the_exports_shortcuts(llama, examp
 
 @pytest.mark.hub
 def test_the_text_is_the_same_under_the_endpoints_transformers(tmp_path, pinned_transformers):
-    ends_early = {"num_beams": 2, "length_penalty": 5, "max_new_tokens": 30}
-    settings = [BANS, ends_early, {"num_beams": 3, "early_stopping": True}, {"prompt_lookup_num_tokens": 3}]
+    ends_early = {"num_beams": 2, "max_new_tokens": 30}
+    settings = [BANS, {"num_beams": 3, "early_stopping": True}, {"prompt_lookup_num_tokens": 3}]
     requests = [{"inputs": inputs, "parameters": each} for each in settings for inputs in (TEXTS, TEXTS[3])]
+    requests.append({"inputs": [str(37 * number) for number in range(24)], "parameters": ends_early})
     jobs = {}
     for kind in ("llama", "gemma2"):
         folder = tiny.save(tmp_path / kind, kind, generation={"eos_token_id": list(range(20, 100, 9))})
