@@ -46,7 +46,7 @@ def tabulate(examples: pd.DataFrame, scores: pd.Series) -> None:
     resolver, sides = Resolver(gk.Profile(), {}, False), split(examples, 0.3, None)
     settings = [resolver.setting({}), resolver.setting({"num_beams": 2})]
     run = Run({}, resolver, [MetricSpec("rougeL")], sides, settings, {"holdout": 0.3, "group": None}, {})
-    same = {"seed": None, "finish_reason": "eos", "new_tokens": 9, "prompt_tokens": 40, "cost": 9}
+    same = {"seed": None, "finish_reason": "eos", "new_tokens": 9, "prompt_tokens": 40, "decoded_tokens": 9, "cost": 49}
     run.add(
         [
             {

@@ -63,7 +63,7 @@ class Model:
 
     def with_profile(self, profile: Profile | str | os.PathLike | None) -> "Model":
         """The same weights under another profile. Closing either model closes both."""
-        return Model(self.backend.with_profile(as_profile(profile)))
+        return _as_model(self.backend.with_profile(as_profile(profile)))
 
     def close(self) -> None:
         """Free the weights. Results made with this model stay readable and can be exported."""
@@ -86,6 +86,16 @@ class Model:
         if identity.device in identity.label.split():  # a server's URL
             return f"<Model {identity.label}>"
         return f"<Model {identity.label}, {identity.precision} on {identity.device}>"
+
+
+def _as_model(backend: Backend) -> Model:
+    """A profile without think_tags gets those of the model, if it reasons."""
+    profile = backend.profile
+    tags = profile.think_tags or backend.detected_think_tags()
+    if tags and not profile.think_tags:
+        backend = backend.with_profile(profile.replace(think_tags=tags))
+    backend.profile.check_budget({**profile.defaults, **profile.locked})
+    return Model(backend)
 
 
 def load(
@@ -115,7 +125,7 @@ def load(
     profile = as_profile(profile)
     if quantize is not None:
         profile = profile.replace(quantize=quantize)
-    return Model(LocalBackend(loading.load(model, profile, device, dtype, revision, trust_remote_code), profile))
+    return _as_model(LocalBackend(loading.load(model, profile, device, dtype, revision, trust_remote_code), profile))
 
 
 def load_handler(folder: str | os.PathLike, *, form: Any = None, field: str | None = None) -> Model:
@@ -177,7 +187,7 @@ def connect(
         say(f"Connected to {backend.identity.label}, with the token in {client.token_source}.")
     else:
         say(f"Connected to {backend.identity.label}.")
-    return Model(backend)
+    return _as_model(backend)
 
 
 def judge(model: Model, question: str) -> Metric:

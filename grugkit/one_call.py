@@ -3,52 +3,57 @@
 import math
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from numbers import Real
 from typing import Any
 
 import pandas as pd
 
-from . import space
+from . import space, tasks
 from .backends.backend import Backend, Options
 from .backends.description import HANDLER
 from .backends.prompts import prompt_columns
 from .builtin_profiles import as_profile
-from .common.messages import count, say
-from .evidence.rows import BASELINE
-from .evidence.run import RunOptions
+from .common.messages import count
+from .evidence.run import Run, RunOptions
+from .evidence.tune_record import TuneRecord
 from .evidence.verdict import FEWEST_UNITS
-from .examples.reading import read_examples
+from .examples.reading import read_for_templates
 from .examples.sameness import Example
-from .examples.splits import HOLDOUT, TUNING, split
+from .examples.splits import HOLDOUT, TUNING, chosen_holdout, on_own_split, split
+from .examples.table import DECLARED_LABELS
 from .metrics import Metric, as_metrics
 from .model import Model, load
 from .profiles.profile import Profile
 from .results import Results
-from .serving.core import Setting
-from .serving.parts.clamps import clamp
-from .sweeps import finished, started
-from .tuning import planning
-from .tuning.pools import copied_answers, tuning_pool
-from .tuning.servable import Servable, as_grid, name_of
-from .tuning.staged_search import Clock, StagedSearch
-from .tuning.stages import CUE, Stage, stages_for, token_counter
+from .sweeps import Given, finished, started
+from .tasks import TaskType
+from .tuning import no_model, notes, planning
+from .tuning.clock import Clock
+from .tuning.lengths import Lengths
+from .tuning.pools import grown_pool, tuning_pool
+from .tuning.racing import shuffled_units
+from .tuning.servable import Servable, as_grid
+from .tuning.staged_search import StagedSearch, within_reach
+from .tuning.stages import CUE, Stage, stages_for
 from .tuning.store import DEFAULT_PATH
-from .tuning.task import METRICS, TaskType, read_task
 
 FEWEST_TO_TUNE = 12  # units
-MOST_CHECKED = 20  # examples under every prompt. Most of a large set is only looked up, and never scored.
-SET_BY_THE_USER = ("profile", "baseline", "locked")
+MOST_CHECKED = 250  # examples that are rendered before the search, the longest first
+UNITS_PER_SECOND = 100  # of a budget. Indexing more of a large set would use it up.
+FEWEST_READ = 1000  # units, whatever the budget
 
 
 def tune(
     model: Model | str | os.PathLike | tuple[Any, Any],
     examples: Any,
     *,
+    task: str | None = None,
     metric: Any = None,
     minutes: float | None = None,
     profile: Profile | str | os.PathLike | None = None,
     baseline: Mapping[str, Any] | None = None,
-    holdout: float = 0.3,
+    holdout: float | str | None = None,
     group: str | None = None,
     seed: int = 0,
     require: Mapping[str, Any] | None = None,
@@ -59,18 +64,21 @@ def tune(
     max_rows: int | None = None,
     progress: bool = True,
 ) -> Results:
-    """Find the prompt, the form of the answer and the decoding that suit these examples, and judge the winner.
+    """Find the prompt, the output constraint and the decoding that suit these examples, and judge the winner.
 
         results = gk.tune("HuggingFaceTB/SmolLM2-360M-Instruct", "tickets.csv")
 
     Args:
         model: What `gk.load` takes, or a model from `gk.load`, `gk.load_handler` or `gk.connect`.
-        examples: As `gk.read_examples` takes them. The tuning ones' references show what the task is.
-        metric: As for `gk.sweep`. None takes the one that suits the references.
+        examples: As `gk.read_examples` takes them.
+        task: "classification", "multi_label", "multiple_choice", "number", "json", "tool_call", "short_answer" or
+            "text". None takes the only one that fits the references.
+        metric: As for `gk.sweep`. None takes the task's.
         minutes: A budget for the whole call, in which it searches more widely. None is a short search.
         profile: How the model is served today, as for `gk.load`.
         baseline: What you serve today, where that differs from the profile. The winner has to beat it.
-        holdout: The share of the examples that is kept for the verdict.
+        holdout: The share of the examples that is kept for the verdict, or a value of their `split` column. None takes
+            their own test rows, or else 0.3.
         group: A column. Rows that share its value stay together, count as one, and are never each other's shots.
         seed: For the order of the examples, for drawing shots and for sampling.
         require: Bounds that the winner must meet, such as `{"prompt_tokens": "<= 200"}`.
@@ -82,46 +90,82 @@ def tune(
         progress: Whether to show the bar.
     """
     _check_minutes(minutes)
-    clock = Clock(minutes, progress)
+    tasks.check_name(task)
     backend_options = Options(max_rows=max_rows)
     planning.check_options(backend_options, seed)
     group = planning.one_column(group)
-    options = RunOptions(holdout, group, int(seed), 1, name, bool(as_served), require or None, target=target)
-    table = read_examples(examples)
-    if isinstance(model, Model):
-        if profile is not None:
+    own_metrics = None if metric is None else as_metrics(metric)
+    clock = Clock(minutes, progress)
+    with clock.shown("Reading"):
+        if isinstance(model, Model) and profile is not None:
             model = model.with_profile(profile)
-        columns = model.backend.prompt_columns
-    else:  # loading waits until the examples have been checked
-        columns = prompt_columns(as_profile(profile))
-    tuning = _tuning_examples(table, options, columns)
-    task = read_task(tuning)
-    metrics = _metrics(metric, task, tuning)
+        columns = model.backend.prompt_columns if isinstance(model, Model) else prompt_columns(as_profile(profile))
+        table = read_for_templates(examples, [name for name in columns if name != "tools"])
+        holdout = chosen_holdout(table, holdout)
+        options = RunOptions(holdout, group, int(seed), 1, name, bool(as_served), require or None, target=target)
+        every_example = split(table, holdout, group, columns)
+        _check_size(every_example, options)
+        taken = _within_budget(every_example, options.seed, clock)
+        references = tasks.References(taken, table.attrs.get(DECLARED_LABELS, ()))
+        found = tasks.task_for(references, task, own_metrics[0].name if own_metrics else None)
+        given = Given(table, [_as_read_by(found, example) for example in taken])
+        metrics = own_metrics or as_metrics(found.metric)
+        _check_references(found, metrics, table)
 
-    if not isinstance(model, Model):
-        model = load(model, profile)
-    backend = model.backend
-    baseline = _with_a_length(backend, baseline or {}, task)
-    servable = Servable(backend, baseline, target, tuning)
-    stages = [servable.part_of(stage) for stage in stages_for(task, backend, tuning)]
-    grids = [as_grid(change) for stage in stages for change in stage.changes + stage.wider]
-    plan = planning.plan_sweep(backend, grids, baseline, target=target)
-    plan = plan._replace(listed=space.plan([], plan.resolver))
-    if any("template" in grid for grid in grids):
-        plan.names["template"] = {"as is": backend.profile.template, "with a cue": backend.profile.template + CUE}
+        if not isinstance(model, Model):  # loading waits until the examples have been checked
+            clock.tell("Loading")
+            model = load(model, profile)
+        clock.tell("Planning")
+        first_notes = [*found.notes, on_own_split(table, holdout, every_example)]
+        return _search(
+            model.backend, found, given, metrics, baseline or {}, options, backend_options, store, clock, first_notes
+        )
+
+
+def _search(
+    backend: Backend,
+    task: TaskType,
+    given: Given,
+    metrics: list[Metric],
+    baseline: Mapping[str, Any],
+    options: RunOptions,
+    backend_options: Options,
+    store: str | os.PathLike | None,
+    clock: Clock,
+    first_notes: list[str | None],
+) -> Results:
+    lengths = Lengths.of(backend, baseline, task)
+    baseline = dict(baseline)
+    if lengths.is_added:
+        baseline["max_new_tokens"] = lengths.own
+    own_pool = len(backend.profile.pool)
+    if own_pool and backend.builds_prompts and task.references.tuning:
+        backend = _with_the_new_rows(backend, given.examples, metrics)
+    pool_rows = 0
+    if len(backend.profile.pool) > own_pool:
+        baseline.setdefault("pool_rows", own_pool)
+        pool_rows = len(backend.profile.pool)
+    tuning = [example for example in given.examples if example.split == TUNING]
+    stages = stages_for(task, backend, baseline, lengths, tuning, pool_rows)
+    servable = Servable(backend, baseline, options.target)
+    plan = _plan(servable, stages)
     metrics = planning.checked_metrics(metrics, plan.widest.settings, plan.resolver.profile, options)
 
-    start = started(backend, plan, metrics, table, options, backend_options, store, False, MOST_CHECKED)
-    with start as (run, evaluator):
-        for note in [_on_the_plan(task, metrics[0], run.settings[BASELINE], stages), *servable.notes()]:
-            run.notes.append(note)
-            say(note)
-        all_examples = run.examples
-        StagedSearch(run, evaluator, clock).search(stages)
-        if task.references:
-            fields = backend.profile.fields
-            pool = tuning_pool(all_examples, fields, run.first_index)
-            run.floor = copied_answers(run, pool, fields, evaluator.scorer)
+    reachable = within_reach(given.examples, options.seed, clock)
+    checked = sorted(reachable, key=lambda example: -len(str(example.columns)))[:MOST_CHECKED]
+    with started(backend, plan, metrics, given, options, backend_options, store, False, checked) as (run, evaluator):
+        record = TuneRecord(task.name, task.labels, sorted(task.public_names), lengths.is_added)
+        run.tuned = record
+        for note in [_on_the_task(task, metrics[0], lengths), *first_notes]:
+            notes.tell(run, note)
+        asked = within_reach(run.examples, options.seed, clock)
+        asked = [example for example in asked if example.split == run.verdict_split]
+        answers = no_model.answers_without_a_model(task, run, given.examples, asked)
+        scorable = len(run.examples)
+        search = StagedSearch(run, record, evaluator, servable, clock)
+        search.search(stages)
+        run.notes += search.notes() + _on_the_size(run, given, scorable, clock)
+        record.no_model = no_model.scored(answers, run, evaluator.scorer)
         return finished(run, evaluator)
 
 
@@ -131,43 +175,88 @@ def _check_minutes(minutes: Any) -> None:
         raise ValueError(f"minutes must be a number above 0, or None for a short search, got {minutes!r}")
 
 
-def _tuning_examples(table: pd.DataFrame, options: RunOptions, columns: list[str]) -> list[Example]:
-    examples = split(table, options.holdout, options.group, columns)
+def _check_size(examples: Sequence[Example], options: RunOptions) -> None:
     units = {side: len({each.unit for each in examples if each.split == side}) for side in (TUNING, HOLDOUT)}
-    if units[TUNING] < FEWEST_TO_TUNE or (options.holdout and units[HOLDOUT] < FEWEST_UNITS):
+    if units[TUNING] >= FEWEST_TO_TUNE and (units[HOLDOUT] >= FEWEST_UNITS or not options.holdout):
+        return
+    remedy = "Add examples: 50 are enough to start."
+    if isinstance(options.holdout, str):
+        remedy = f"It held out the rows of the split {options.holdout!r}. Add examples, or pass holdout=0.3."
+    raise ValueError(
+        f"tune needs {FEWEST_TO_TUNE} distinct examples or groups to tune on and {FEWEST_UNITS} to hold out, and "
+        f"these give {units[TUNING]:,} and {units[HOLDOUT]:,}. {remedy}"
+    )
+
+
+def _within_budget(examples: list[Example], seed: int, clock: Clock) -> list[Example]:
+    """Of a set that is too large for the budget, the units of each split that a search would take first."""
+    most = max(UNITS_PER_SECOND * clock.seconds, FEWEST_READ)
+    if len(examples) <= most:
+        return examples
+    units = shuffled_units(examples, seed)
+    kept = set()
+    for side in (TUNING, HOLDOUT):
+        names = [name for name, own in units.items() if own[0].split == side]
+        kept.update(names[: max(int(most * len(names) / len(units)), FEWEST_READ // 4)])
+    return [example for example in examples if example.unit in kept]
+
+
+def _as_read_by(task: TaskType, example: Example) -> Example:
+    if not example.columns["references"]:
+        return example
+    try:
+        references = task.read(example.columns["references"])
+    except ValueError as error:
         raise ValueError(
-            f"tune needs {FEWEST_TO_TUNE} distinct examples or groups to tune on and {FEWEST_UNITS} to hold out, and "
-            f"these give {units[TUNING]:,} and {units[HOLDOUT]:,}. Add examples: 50 are enough to start."
-        )
-    return [example for example in examples if example.split == TUNING]
+            f"example {example.id!r}: {error}, as task={task.name!r} needs. Correct or drop that row, or name another "
+            "task= (--task)."
+        ) from None
+    return replace(example, columns=example.columns | {"references": references})
 
 
-def _metrics(metric: Any, task: TaskType, tuning: Sequence[Example]) -> list[Metric]:
-    metrics = as_metrics(METRICS[task.kind] if metric is None else metric)
-    if not task.references and any(each.needs_references for each in metrics):
-        columns = ", ".join(str(name) for name in tuning[0].columns if name not in ("id", "input", "references"))
+def _check_references(task: TaskType, metrics: Sequence[Metric], table: pd.DataFrame) -> None:
+    if not task.references.tuning and any(metric.needs_references for metric in metrics):
+        columns = ", ".join(str(name) for name in table if name not in ("id", "input", "references"))
         raise ValueError(
             "tune reads the task from the right answers, and these examples have none. Name their column, as in "
             f"gk.read_examples(..., reference=...) or --reference; the other columns are: {columns or 'none'}. Or pass "
             "a metric= that needs no reference, such as a judge."
         )
-    return metrics
 
 
-def _with_a_length(backend: Backend, baseline: Mapping[str, Any], task: TaskType) -> dict[str, Any]:
-    """The baseline, with the length that every setting gets, unless the user has set one."""
-    origins = space.with_baseline(backend.resolver, baseline).origins
-    if any(origins.get(name) in SET_BY_THE_USER for name in ("max_new_tokens", "max_length")):
-        return dict(baseline)
-    length = task.max_new_tokens(token_counter(backend), reasons=bool(backend.profile.think_tags))
-    return {**baseline, "max_new_tokens": clamp(length, *backend.profile.clamps.get("max_new_tokens", (None, None)))}
+def _with_the_new_rows(backend: Backend, examples: Sequence[Example], metrics: Sequence[Metric]) -> Backend:
+    """The back end, with the tuning examples added to its profile's own pool."""
+    profile = backend.profile
+    first_index = planning.first_index(planning.fitted_metrics(metrics, [], examples))
+    pool = grown_pool(profile, tuning_pool(examples, profile.fields, first_index))
+    return backend.with_profile(profile.replace(pool=pool))
 
 
-def _on_the_plan(task: TaskType, metric: Metric, baseline: Setting, stages: Sequence[Stage]) -> str:
-    kind = task.kind
-    if kind == "labels":
-        kind = count(len(task.form["choices"]), "label")
-    names = dict.fromkeys(name_of(change) for stage in stages for change in stage.changes)
-    text = f"The references are {kind}" if task.references else "There are no references"
-    length = f"max_new_tokens={baseline['max_new_tokens']}" if "max_new_tokens" in baseline else "the model's length"
-    return f"{text}. It ranks by {metric.name} under {length}, and chooses among {', '.join(names) or 'nothing'}."
+def _plan(servable: Servable, stages: Sequence[Stage]) -> planning.SweepPlan:
+    """It lists only the baseline, and prepares for every change that can be served."""
+    backend = servable.backend
+    changes = [change for stage in stages for change in stage.changes + stage.wider]
+    grids = [as_grid(change) for change in changes if not servable.why_not(change)]
+    plan = planning.plan_sweep(backend, grids, servable.baseline, target=servable.target)
+    if any("template" in grid for grid in grids):
+        plan.names["template"] = {"as is": backend.profile.template, "with a cue": backend.profile.template + CUE}
+    return plan._replace(listed=space.plan([], plan.resolver))
+
+
+def _on_the_task(task: TaskType, metric: Metric, lengths: Lengths) -> str:
+    text = f"The task is {task.name!r}" if task.references.tuning else "There are no references"
+    if task.labels:
+        text += f", with {count(len(task.labels), 'label')}"
+    text += f". It ranks by {metric.name}."
+    if lengths.is_added:
+        text += f" Nothing sets a length, so the baseline gets max_new_tokens={lengths.own}."
+    return text
+
+
+def _on_the_size(run: Run, given: Given, scorable: int, clock: Clock) -> list[str]:
+    if len(run.examples) == scorable and len(given.examples) == len(given.table):
+        return []
+    text = f"It scored {len(run.examples):,} of {count(len(given.table), 'example')}."
+    if len(given.examples) < len(given.table):
+        text += f" The budget allowed for reading {len(given.examples):,}, for the task and as few-shot examples."
+    return [f"{text} {'More minutes' if clock.has_budget else 'A budget in minutes='} would score more."]

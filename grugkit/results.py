@@ -234,7 +234,7 @@ class Results:
         - "effects": what each parameter does when the others stay the same;
         - "heatmap": the scores over two parameters, `x` and `y`;
         - "slices": the gain for each value of the column `x`, as `slices` gives it;
-        - "cost": the score against the tokens that a request decodes;
+        - "cost": the score against the tokens that a request reads and decodes;
         - "confusion": which labels the winner or `setting` mistakes for which.
         """
         from .display import plots
@@ -252,7 +252,8 @@ class Results:
         """One self-contained HTML page. It quotes this many tuning examples; 0 leaves your data out."""
         from .display import report
 
-        return report.write(self._run, self.verdict, Path(path), examples)
+        verdict = run_verdict.verdict_on(self._run, self._run.best, private=bool(examples))
+        return report.write(self._run, verdict, Path(path), examples)
 
     def export(
         self,

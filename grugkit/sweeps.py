@@ -6,7 +6,7 @@ To follow it down to the model, read `tuning/evaluator.py`, `backends/local/back
 import contextlib
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 
@@ -14,9 +14,10 @@ from .backends.backend import Backend, Options
 from .backends.prompts import template_fields
 from .evidence.run import Run, RunOptions
 from .examples.few_shot import with_shots
-from .examples.reading import read_examples
-from .examples.splits import TUNING
-from .examples.table import NOTES
+from .examples.reading import read_for_templates
+from .examples.sameness import Example
+from .examples.splits import TUNING, chosen_holdout, on_own_split, split
+from .examples.table import INPUT_COLUMNS, NOTES
 from .metrics import Metric, misfits
 from .metrics.choices import with_letters
 from .model import Model
@@ -37,7 +38,7 @@ def sweep(
     *,
     metric: Any,
     baseline: Mapping[str, Any] | None = None,
-    holdout: float = 0.3,
+    holdout: float | str | None = None,
     group: str | None = None,
     seed: int = 0,
     samples: int = 1,
@@ -69,7 +70,8 @@ def sweep(
         metric: A name such as "rougeL" or "exact_match", a function of the output and the example, a `gk.Metric`, or
             a list of these. The first one ranks the settings.
         baseline: What you serve today, where that differs from the model's defaults. The winner has to beat it.
-        holdout: The share of the examples that is kept for the verdict. With 0, a gain stays unconfirmed.
+        holdout: The share of the examples that is kept for the verdict, or a value of their `split` column. None takes
+            their own test rows, or else 0.3. With 0, a gain stays unconfirmed.
         group: A column, such as a customer or a document. Rows that share its value stay together and count as one.
         seed: For sampling, racing, searching and drawing shots. It does not change which examples are held out.
         samples: How many outputs to draw for each example under a setting that samples.
@@ -99,16 +101,18 @@ def sweep(
     planning.check_method(verdict, race, trials)
     seed = int(seed)
     samples = int(samples)
-    if verdict == "simultaneous":
-        holdout = 0
     group = planning.one_column(group)
-    options = RunOptions(holdout, group, seed, samples, name, bool(as_served), require or None, verdict, target)
 
     # Nothing is generated until the settings, the metrics and the examples have all been checked.
     plan = planning.plan_sweep(model.backend, space, baseline, trials, seed, max_settings, target)
+    prompt_columns = model.backend.prompt_columns + template_fields(plan.widest.settings)
+    table = read_for_templates(examples, [name for name in prompt_columns if name != "tools"])
+    holdout = 0 if verdict == "simultaneous" else chosen_holdout(table, holdout)
+    options = RunOptions(holdout, group, seed, samples, name, bool(as_served), require or None, verdict, target)
     metrics = planning.checked_metrics(metric, plan.widest.settings, plan.resolver.profile, options, race)
-    table = read_examples(examples)
-    with started(model.backend, plan, metrics, table, options, backend_options, store, progress) as (run, evaluator):
+    given = Given(table, split(table, holdout, group, prompt_columns))
+    with started(model.backend, plan, metrics, given, options, backend_options, store, progress) as (run, evaluator):
+        notes.tell(run, on_own_split(table, holdout, given.examples))
         notes.about_the_size(run, plan)
         listed = dict(enumerate(run.settings))
         if race:
@@ -120,25 +124,32 @@ def sweep(
         return finished(run, evaluator)
 
 
+class Given(NamedTuple):
+    """The user's examples."""
+
+    table: pd.DataFrame
+    examples: list[Example]  # each in its split
+
+
 @contextlib.contextmanager
 def started(
     backend: Backend,
     plan: planning.SweepPlan,
     metrics: Sequence[Metric],
-    table: pd.DataFrame,
+    given: Given,
     options: RunOptions,
     backend_options: Options,
     store: str | os.PathLike | None,
     progress: bool,
-    most_checked: int | None = None,
+    checked: Sequence[Example] | None = None,
 ) -> Iterator[tuple[Run, Evaluator]]:
     """A run without rows, and its evaluator, once the examples have been checked under every prompt.
 
-    With `most_checked`, only so many of the longest are, and the rest under the baseline's.
+    With `checked`, only those are, and only under the baseline's.
     """
     planning.check_measurable(backend, options.require)
     prompt_columns = backend.prompt_columns + template_fields(plan.widest.settings)
-    shots, examples = planning.divide(table, plan, prompt_columns, options)
+    shots, examples = planning.divide(given.examples, plan, prompt_columns, options)
     metrics = planning.fitted_metrics(metrics, shots, examples)
     first_index = planning.first_index(metrics)
     profile = backend.profile
@@ -153,21 +164,21 @@ def started(
     metrics = [each.for_run(opened_store, progress) for each in metrics]
     evaluator = Evaluator(backend, opened_store, metrics, options.seed, options.samples, progress)
     settings = [with_letters(with_shots(each, shots), first_index, profile.shots) for each in plan.widest.settings]
-    checked = examples
-    shortened = []
-    if most_checked:
-        checked = sorted(examples, key=lambda example: -len(str(example.columns)))[:most_checked]
-        shortened = evaluator.validate(examples, settings[:1])
-    shortened = list(dict.fromkeys(shortened + evaluator.validate(checked, settings)))
+    if checked is None:
+        checked = examples
+    else:
+        settings = settings[:1]
+    shortened = evaluator.validate(checked, settings)
 
     with backend.opened():
         plan.cautions.extend(evaluator.recognise(checked, settings))
         run = planning.new_run(backend, plan, metrics, shots, examples, options)
         run.drew_pool = draws_pool
-        run.notes += table.attrs.get(NOTES, [])
-        notes.about_the_plan(run, plan, shortened)
-        notes.about_the_examples(run, prompt_columns, len(table))
-        notes.about_the_references(run, misfits(table, metrics))
+        run.input_columns = given.table.attrs.get(INPUT_COLUMNS, [])
+        run.notes += given.table.attrs.get(NOTES, [])
+        notes.about_the_plan(run, plan, shortened, len(checked))
+        notes.about_the_examples(run, prompt_columns, len(given.examples))
+        notes.about_the_references(run, misfits(given.table, metrics))
         yield run, evaluator
 
 

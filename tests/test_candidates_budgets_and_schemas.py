@@ -88,7 +88,7 @@ def test_candidates_equal_seeded_calls_of_generate_and_each_is_made_once(kind, l
                 assert row.output == consensus(own)
             else:
                 assert row.output == vote(own)
-            assert row.cost == sum(map(len, samples[: row.candidates])) and row.prompt_tokens == len(ids)
+            assert row.decoded_tokens == sum(map(len, samples[: row.candidates])) and row.prompt_tokens == len(ids)
     assert sweep(model, examples[:2], space).work["tree"] == 0
 
 
@@ -104,12 +104,12 @@ def test_the_price_is_in_the_table_the_verdict_and_the_figure(model, examples):
     space = {"temperature": [1.0], "candidates": [4], "min_new_tokens": [8]}
     results = sweep(model, examples, space, baseline={"min_new_tokens": 8}, holdout=0.5)
     table = results.table.set_index("setting").sort_index()
-    assert table["cost"].tolist() == [8, 32] and table["new_tokens"].tolist() == [8, 8]
+    assert table["decoded_tokens"].tolist() == [8, 32] and table["new_tokens"].tolist() == [8, 8]
     tuning = results.outputs.query("split == 'tuning' and setting == 0")["id"]
     lengths = [len(example["input"]) + 4 for example in examples if example["id"] in set(tuning)]
     assert table["prompt_tokens"].tolist() == pytest.approx([sum(lengths) / len(lengths)] * 2)
-    assert "decodes 32 tokens against 8 (4.0× the cost)" in str(results.confirm(1))
-    assert results.plot("cost").axes[0].dataLim.x1 == 32
+    assert "32 decoded, against" in str(results.confirm(1))
+    assert results.plot("cost").axes[0].dataLim.x1 == pytest.approx(32 + table["prompt_tokens"][1])
 
 
 @pytest.fixture
@@ -228,7 +228,7 @@ def test_a_connected_server_is_asked_for_each_candidate(llama, examples):
         remote = sweep(gk.connect(server.url, kind="vllm", profile=profile), examples[:3], space)
         assert sum("question" in json.dumps(body) for _, body in server.seen) == 3 * (1 + 4)
     local = sweep(gk.load(llama, profile), examples[:3], space)
-    assert remote.outputs[["output", "cost"]].equals(local.outputs[["output", "cost"]])
+    assert remote.outputs[["output", "decoded_tokens"]].equals(local.outputs[["output", "decoded_tokens"]])
     for refused in (lambda: remote.export("out", setting=1), lambda: local.export("out", setting=1, target="vllm")):
         with pytest.raises(ValueError, match="candidates"):
             refused()

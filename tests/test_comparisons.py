@@ -127,7 +127,7 @@ def test_the_gate(model, echo, capsys):
     code, text = gate(old, sweep(model, served=9, examples=EXAMPLES[:5], name="same"), "0")
     assert code == 0 and "same on every shared example" in text
     code, text = gate(old, sweep(model, name="shorter"), "0.02")
-    assert code == 1 and text.startswith("Worse: on 100 shared examples") and "flatters" in text
+    assert code == 1 and text.startswith("Worse: ") and "on 100 shared examples" in text and "flatters" in text
     code, text = gate(old, sweep(model, served=8, level=0.1, name="alike"), "0.02")
     assert code == 0 and text.startswith("No worse")
     code, text = gate(old, sweep(model, [7], served=1, level=0.2, name="tuned"), "0.02")

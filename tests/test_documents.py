@@ -43,7 +43,7 @@ def at_a_small_size(file):
 def run_to_a_verdict(notebook, **options):
     NotebookClient(notebook, timeout=600, **options).execute()
     answer = notebook.cells[-1].outputs[-1]["data"]["text/html"]
-    assert re.search(r"<b>(Better|Unclear|Keep):", answer)
+    assert re.search(r"<b>(Better|Unclear|Keep|No better than no model):", answer)
     assert "TqdmWarning" not in nbformat.writes(notebook)
 
 
@@ -73,7 +73,7 @@ def test_a_committed_notebook_is_small_and_holds_a_clean_run(file):
     ]
     assert "widget-view" not in file.read_text()  # which would show as an error where no kernel runs
     assert not re.search("every setting (scored 0|gave the same)|Warning", file.read_text())
-    assert "Stand-in model" not in file.read_text() or "Export it" not in file.read_text()
+    assert "Stand-in model" not in file.read_text() or "export the winner." not in file.read_text()
     assert file.stat().st_size < 500_000 and not re.search(r'["\s]/(home|root|tmp|work|Users)/', file.read_text())
 
 
@@ -104,7 +104,7 @@ def test_in_jupyterlab_the_quickstart_takes_other_headers_and_any_cell_runs_agai
             page.keyboard.press("Control+Enter")
             expect(prompts.nth(index)).to_have_text(f"[{count}]:")
         assert "Traceback" not in page.locator(".jp-Notebook").inner_text()
-        expect(page.locator(".jp-Notebook")).to_contain_text("The references are")
+        expect(page.locator(".jp-Notebook")).to_contain_text("The task is")
     assert "Results.open" in cells[-1].source
     exec(cells[-1].source, {})  # as after a restart
 

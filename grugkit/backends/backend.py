@@ -36,6 +36,7 @@ class Generation(NamedTuple):
     think_cut_off: bool | None = None  # None where no reasoning is expected
     think: str = ""
     prompt_tokens: int | None = None  # None where that is not known
+    cached_tokens: int = 0  # those of them in the prefix that an export keeps a KV cache of
 
 
 class Options(NamedTuple):
@@ -60,6 +61,7 @@ class Backend(ABC):
     work: Work  # how this sweep's generations came about
     builds_prompts = True  # by its profile, so that another profile gives other prompts
     knows_finish_reasons = True
+    context: int | None = None  # the most tokens of a prompt and its reply together, where that is known
     tunable: Collection[str] | None = None  # the only parameters that it takes, if it does not take all
 
     # For a sweep
@@ -107,6 +109,14 @@ class Backend(ABC):
 
     @abstractmethod
     def describe(self) -> Description: ...
+
+    def detected_think_tags(self) -> Sequence[str]:
+        """The tags between which the model seems to reason, whatever its profile says."""
+        return ()
+
+    def thinking_switch(self) -> Mapping[str, Any]:
+        """The chat options under which it reasons least, if any make a difference."""
+        return {}
 
     # For `Model`
 

@@ -11,6 +11,7 @@ from ..examples.files.rows import plain_name
 from ..examples.table import read_shot
 from ..profiles.profile import DEFAULT, Profile
 from ..serving.core import FIELD, Setting
+from ..serving.pool import Pool
 from ..space import prompt_of
 
 
@@ -19,6 +20,9 @@ def prompted(profile: Profile, setting: Setting) -> Profile:
     changes = prompt_of(setting)
     if not changes:
         return profile
+    pool_rows = changes.pop("pool_rows", len(profile.pool))
+    if pool_rows < len(profile.pool):
+        changes["pool"] = Pool(profile.pool[:pool_rows])
     shots = changes.pop("shots", profile.shots) or ()
     if isinstance(shots, int):
         raise ValueError(f"only a sweep can draw shots={shots} from examples; here, give the examples as a list")

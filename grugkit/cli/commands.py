@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import functools
 import sys
-import textwrap
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -36,10 +35,13 @@ def tune(args: argparse.Namespace) -> int:
 
     metrics = parse_metrics(args.metric) if args.metric else None
     flags = {name: getattr(args, name) for name in TUNE_FLAGS}
-    return _tune_and_export(args, functools.partial(gk.tune, metric=metrics, minutes=args.minutes, **flags))
+    return _tune_and_export(
+        args, functools.partial(gk.tune, metric=metrics, minutes=args.minutes, task=args.task, **flags), []
+    )
 
 
 def sweep(args: argparse.Namespace) -> int:
+    from ..backends.prompts import template_fields
     from ..builtin_profiles import as_profile
     from ..space import MAX_SETTINGS, check_values, grids
     from .metrics import parse_metrics
@@ -47,13 +49,16 @@ def sweep(args: argparse.Namespace) -> int:
     space = _space(args)
     flags = {name: getattr(args, name) for name in SWEEP_FLAGS}
     flags["max_settings"] = args.max_settings or MAX_SETTINGS
-    check_values(grids(space or [], flags["max_settings"]), as_profile(args.profile))
+    listed = grids(space or [], flags["max_settings"])
+    check_values(listed, as_profile(args.profile))
+    fields = template_fields({"template": template} for grid in listed for template in grid.get("template", ()))
     metrics = parse_metrics(args.metric or ["rougeL"])
-    return _tune_and_export(args, functools.partial(gk.sweep, space=space, metric=metrics, **flags))
+    return _tune_and_export(args, functools.partial(gk.sweep, space=space, metric=metrics, **flags), fields)
 
 
-def _tune_and_export(args: argparse.Namespace, search: Callable[..., "gk.Results"]) -> int:
+def _tune_and_export(args: argparse.Namespace, search: Callable[..., "gk.Results"], template_fields: list[str]) -> int:
     from ..builtin_profiles import as_profile
+    from ..examples.reading import read_for_templates
     from ..space import check_values
     from .spacefiles import parse_bounds, parse_setting
 
@@ -62,9 +67,9 @@ def _tune_and_export(args: argparse.Namespace, search: Callable[..., "gk.Results
     baseline = parse_setting(args.baseline) if args.baseline else {}
     check_values([{name: [value] for name, value in baseline.items()}], as_profile(args.profile))
     references = [Path(name) if Path(name).suffix and Path(name).is_file() else name for name in args.reference or ()]
-    examples = gk.read_examples(
-        args.data, input=args.input, reference=references, encoding=args.encoding, sheet=args.sheet
-    )
+    fields = as_profile(args.profile).replace(**models.prompt_flags(args)).fields + template_fields
+    options = {"input": args.input, "reference": references, "encoding": args.encoding, "sheet": args.sheet}
+    examples = read_for_templates(args.data, fields, **options)
     out = Path(args.out)
     _claim(out, args.overwrite)
     _check_export_flags(args)
@@ -187,7 +192,7 @@ def compare(args: argparse.Namespace) -> int:
     from ..evidence.between_runs import gate
 
     verdict = gate(_open(args.old, args.store)._run, _open(args.new, args.store)._run, args.margin)
-    print(textwrap.fill(f"{verdict.on_loss}: {verdict.explanation}", 120))
+    print(verdict.as_text(headline=verdict.on_loss))
     return 0 if verdict.no_worse else 1
 
 

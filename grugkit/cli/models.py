@@ -38,12 +38,16 @@ def uses_own_handler(args: argparse.Namespace) -> bool:
     return not (args.profile or args.ignore_handler) and has_own_handler(Path(args.model).expanduser())
 
 
+def prompt_flags(args: argparse.Namespace) -> dict[str, str]:
+    return {name: getattr(args, name).replace(r"\n", "\n") for name in PROMPT_FLAGS if getattr(args, name)}
+
+
 def load(args: argparse.Namespace) -> "gk.Model":
     from ..builtin_profiles import as_profile
     from ..formats import CONFIG_NAME, read_config
     from ..serving.checkpoint import holds_model
 
-    prompt = {name: getattr(args, name).replace(r"\n", "\n") for name in PROMPT_FLAGS if getattr(args, name)}
+    prompt = prompt_flags(args)
     if is_url(args.model):
         flag = _first_given(args, *LOADING_FLAGS)
         if args.kind == "handler":

@@ -7,6 +7,7 @@ from typing import Any
 import grugkit as gk
 
 STORE_NAME = "store.sqlite"
+TASKS = ("classification", "multi_label", "multiple_choice", "number", "json", "tool_call", "short_answer", "text")
 METRIC_HELP = "a name, with any options: 'json_fields key=rating'; repeat it to add more; the first ranks"
 
 
@@ -26,6 +27,7 @@ def build_parser() -> argparse.ArgumentParser:
     add = command("tune", "Find the best prompt and settings for your examples, and export the handler.").add_argument
     _add_tuning_arguments(add)
     add("--metric", action="append", help=f"{METRIC_HELP} (default: what suits the references)")
+    add("--task", choices=TASKS, help="what the references are (default: the only one that fits them)")
     add("--minutes", type=float, help="a budget, in which it searches more widely (default: a short search)")
 
     add = command("sweep", "Try the settings that you list on your examples, and export the handler.").add_argument
@@ -97,7 +99,12 @@ def _add_tuning_arguments(add: Callable[..., Any]) -> None:
     add("--template", help=r"wraps each input: 'Summarize: {input}'; \n is a line break")
     add("--system", help="a system prompt")
     add("--shorten", choices=("end", "middle"), help="where an input loses text if it is too long (default: refuse it)")
-    add("--input", metavar="COLUMN", help="the input column, if it has no usual name, or a path such as translation.en")
+    add(
+        "--input",
+        action="append",
+        metavar="COLUMN",
+        help="the input column, if it has no usual name, or a path such as translation.en; repeat it for several",
+    )
     add(
         "--reference",
         action="append",
@@ -107,7 +114,11 @@ def _add_tuning_arguments(add: Callable[..., Any]) -> None:
     add("--encoding", help="of a text file that is not Unicode")
     add("--sheet", help="of a workbook that has several")
     add("--limit", type=_positive, metavar="N", help="use only the first N examples")
-    add("--holdout", type=float, default=0.3, help="the share held out for the verdict (default: %(default)s)")
+    add(
+        "--holdout",
+        type=_share_or_name,
+        help="the share held out for the verdict, or a value of the column 'split' (default: its test rows, or 0.3)",
+    )
     add("--group", metavar="COLUMN", help="rows that share this column's value stay on one side")
     add("--seed", type=int, default=0, help="for sampling and searching; it does not move the split")
     add("--as-served", action="store_true", help="in 16 bits, run the held-out examples one request at a time")
@@ -143,6 +154,13 @@ def _add_tuning_arguments(add: Callable[..., Any]) -> None:
     add("--checks", type=_positive, default=0, metavar="N", help="save N inputs and replies for `grugkit check`")
     add("--overwrite", action="store_true", help="replace files that grugkit did not write")
     add("--with-examples", action="store_true", help="let the export hold rows of yours that were picked as shots")
+
+
+def _share_or_name(text: str) -> float | str:
+    try:
+        return float(text)
+    except ValueError:
+        return text
 
 
 def _positive(text: str) -> int:

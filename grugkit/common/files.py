@@ -43,6 +43,11 @@ def staging(folder: Path) -> Iterator[Path]:
                 path.rmdir()
 
 
+def abandoned_stagings(folder: Path) -> list[Path]:
+    """The places that `staging` made in this folder, and that a killed process could not remove."""
+    return sorted(path for path in folder.glob(".grugkit-*/new") if path.is_dir() and not path.parent.is_symlink())
+
+
 def move_in(staged: Path, folder: Path, last: str, remove: Iterable[str] = ()) -> None:
     """Put the staged files in place, `last` last, and delete `remove`. An error restores what was there."""
     names = sorted(files_in(staged), key=lambda name: name == last)

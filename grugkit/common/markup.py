@@ -56,6 +56,21 @@ def paragraph(text: str, lead: str = "") -> str:
     return f'<p class="{NO_MATH}" style="max-width:60em">{content}</p>'
 
 
+def labelled_lines(lines: Iterable[tuple[str, str, str]]) -> str:
+    """Each line has a label, a text, and perhaps a figure."""
+    left = CELL.format("left")
+    rows = []
+    for label, text, figure in lines:
+        cells = f'<td style="{left};opacity:0.75;white-space:nowrap">{escape(label)}</td>'
+        cells += f'<td colspan="{1 if figure else 2}" style="{left}">{escape(text)}</td>'
+        if figure:
+            cells += f'<td style="{left}"><b>{escape(figure)}</b></td>'
+        rows.append(f"<tr>{cells}</tr>")
+    if not rows:
+        return ""
+    return f'<table class="{NO_MATH}" style="table-layout:auto;margin-left:0;max-width:60em">{"".join(rows)}</table>'
+
+
 def table(frame: pd.DataFrame, most: int | None = None, index: bool = False) -> str:
     shown = frame.head(most or len(frame))
     if index:

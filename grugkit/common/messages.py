@@ -43,6 +43,13 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}s"
 
 
+def listed(items: Sequence[str], most: int = 5) -> str:
+    """The first few, and how many more there are."""
+    if len(items) <= most:
+        return ", ".join(items)
+    return f"{', '.join(items[:most])} and {len(items) - most:,} more"
+
+
 def with_remarks(text: str, remarks: Sequence[str]) -> str:
     if not remarks:
         return text

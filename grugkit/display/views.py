@@ -33,7 +33,7 @@ def ranking(run: Run, most: int | None) -> pd.DataFrame:
         columns[metric.label] = table[metric.name].map("{:.3f}".format)
     columns["new tokens"] = table["new_tokens"].round(1)
     if "select" in table:  # the new tokens are the served candidate's alone
-        columns["cost"] = table["cost"].round(1)
+        columns["decoded"] = table["decoded_tokens"].round(1)
     columns |= {name.replace("_", " "): table[name].map("{:.0%}".format) for name in SHARES if name in table}
     if (run.frame["finish_reason"] == "unknown").all():
         columns["cut off"] = "unknown"
@@ -67,7 +67,7 @@ def notes(run: Run) -> list[str]:
 
 def _on_stages(run: Run) -> list[str]:
     parts = []
-    for stage in run.stages:
+    for stage in run.tuned.stages if run.tuned else ():
         if stage["gain"]:
             parts.append(f"{stage['name']} {stage['gain']:+.3f} ({run.label(stage['leader'])})")
         elif stage["gain"] is not None:
@@ -85,7 +85,7 @@ def origins(run: Run) -> str:
         "profile": "the handler" if run.description.original else "the profile",
         "generation config": "the server's usual values" if run.description.server else "generation config",
         "locked": "the profile's locks",
-        "baseline": "baseline= or tune" if run.stages else "baseline=",
+        "baseline": "baseline= or tune" if run.tuned else "baseline=",
         "default": "grugkit",
     }
     parts = [f"{', '.join(values)} from {sources.get(origin, origin)}" for origin, values in by_origin.items()]
@@ -106,7 +106,7 @@ def as_text(run: Run, verdict: Verdict) -> str:
     gaps = {name: len(name) + 2 for name in rows.columns[2:]}
     table = rows.rename(columns={"setting": "setting".ljust(longest)}).to_string(index=False, col_space=gaps)
     footer = "\n".join(textwrap.fill(line, width) for line in (*_on_hidden_rows(run, rows), origins(run), *notes(run)))
-    return f"{heading(run)}:\n\n{table}\n\n{footer}\n\n{textwrap.fill(verdict.sentence, width)}"
+    return f"{heading(run)}:\n\n{table}\n\n{footer}\n\n{verdict.as_text(width=width)}"
 
 
 def as_html(run: Run, verdict: Verdict, most: int | None = SHOWN_ROWS) -> str:

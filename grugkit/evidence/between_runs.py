@@ -11,11 +11,12 @@ from ..examples.sameness import Example, joined_units, matching, not_shown
 from ..examples.splits import HOLDOUT, SPLIT_NAMES, TUNING
 from ..space import RUN, own_value, prompt_of
 from . import run_verdict
+from .explaining import Parties, followed_by, judge
 from .paired_scores import paired_scores
 from .rows import BASELINE, Row
 from .run import Run
 from .scores import MetricSpec
-from .verdict import Design, Parties, Verdict, judge
+from .verdict import Design, Verdict
 
 # Scores rows again with the first run's metrics, given the examples by id. Only a run that has its model has one.
 Rescore = Callable[[Sequence[Row], Mapping[Any, Mapping[str, Any]]], list[Row]]
@@ -50,15 +51,15 @@ def against(run: Run, other: Run, rescore: Rescore | None, margin: float) -> Ver
         f"the best setting of {name} ({run_verdict.label_without_run(pair, 0)})",
         f"the best of {other_name} ({run_verdict.label_without_run(pair, 1)})",
         pair.unit_name,
+        ("this", "against"),
         if_keep="" if margin else f"Stay with {other_name}.",
     )
     verdict = _judge_pair(pair, 0, 1, ids, parties, design)
-    explanation = verdict.explanation
     if margin:
-        advice = f"ship {name}" if verdict.no_worse else f"stay with {other_name}"
-        explanation = f"{advice}. {explanation[0].upper()}{explanation[1:]}"
+        advice = f"ship {name}." if verdict.no_worse else f"stay with {other_name}."
+        verdict = replace(verdict, advice=followed_by(advice, verdict.advice))
     left_out = _on_what_is_left_out(entries, same_split=bool(design.examples))
-    return verdict.explained(explanation, left_out, run_verdict.on_batches(pair, [0, 1]), *_on_servers(entries))
+    return verdict.with_notes(left_out, run_verdict.on_batches(pair, [0, 1]), *_on_servers(entries))
 
 
 def gate(old: Run, new: Run, margin: float) -> Verdict:
@@ -76,11 +77,13 @@ def gate(old: Run, new: Run, margin: float) -> Verdict:
     else:
         unbiased = _ids(pair, 1, HOLDOUT)
         design = Design("held-out" if unbiased else None, margin=margin)
-    parties = Parties(new_title, old_title, pair.unit_name, if_keep="Stay with the old run.")
+    parties = Parties(
+        new.label(after), old.label(before), pair.unit_name, ("new run", "old run"), if_keep="Stay with the old run."
+    )
     verdict = _judge_pair(pair, 1, 0, unbiased or shared, parties, design)
-    sentences = [verdict.explanation, _on_what_is_left_out(entries, same_split=False), *_on_servers(entries)]
+    sentences = [_on_what_is_left_out(entries, same_split=False), *_on_servers(entries)]
     if verdict.no_worse:
-        return verdict.explained(*sentences)
+        return verdict.with_notes(*sentences)
 
     chose_the_old = unbiased & _ids(pair, 0, TUNING)
     if chose_the_old and before != BASELINE:
@@ -89,7 +92,7 @@ def gate(old: Run, new: Run, margin: float) -> Verdict:
         sentences.append(
             "Every example would count if the new run had not chosen its setting: sweep it with --baseline-only."
         )
-    return verdict.explained(*sentences)
+    return verdict.with_notes(*sentences)
 
 
 def compare(runs: Mapping[str, Run], rescore: Rescore | None) -> tuple[Run, list[tuple[str, int]]]:

@@ -10,7 +10,7 @@ from ..common.markup import TextFrame
 from ..examples.splits import TUNING
 from ..space import RUN
 from . import bounds
-from .rows import BASELINE, SHARES
+from .rows import BASELINE, SHARES, slowest_cost
 from .scores import interval_of, score_of
 from .verdict import ROUNDING
 
@@ -59,7 +59,7 @@ def _summarise(run: "Run", number: int, columns: Mapping[str, np.ndarray]) -> di
         summary[f"{metric.name}_low"] = low
         summary[f"{metric.name}_high"] = high
     summary |= {name: columns[name].mean() for name in ("new_tokens", *SHARES) if name in columns}
-    summary |= {name: columns[name].mean() for name in ("cost", "prompt_tokens")}
+    summary |= {name: columns[name].mean() for name in ("cost", "prompt_tokens", "decoded_tokens")}
     if run.weights:
         summary |= run.weights[run.settings[number][RUN]]
     return summary
@@ -69,14 +69,13 @@ def _rank(run: "Run", summary: Mapping[str, Any]) -> tuple:
     """Settings that a race dropped saw other examples, so they rank below all that finished."""
     metric = run.metrics[0]
     score = round(metric.sign * summary[metric.name], 12)
-    cost = summary["cost"]
-    if run.stages:  # its prompts differ most
-        cost += np.nan_to_num(summary["prompt_tokens"])
-    return -summary["examples"], not summary.get("meets"), -score, cost, summary["setting"]
+    values = {**summary, "needs_examples": bool(run.rows_picked(run.settings[summary["setting"]]))}
+    ties = [values[name] for name in run.ties_by]
+    return -summary["examples"], not summary.get("meets"), -score, ties, summary["setting"]
 
 
 def cheapest(run: "Run", margin: float) -> int:
-    """The setting of lowest cost among those that score within `margin` of the best."""
+    """The setting of lowest cost among those that score within `margin` of the best, and cannot be slower than it."""
     if not margin >= 0:
         raise ValueError(f"margin is how much of the score you would give up, so 0 or more, got {margin!r}")
     metric = run.metrics[0]
@@ -86,6 +85,8 @@ def cheapest(run: "Run", margin: float) -> int:
     close = run.table[is_close & finished]
     if run.bounds:
         close = close[close["meets"] == close["meets"].iloc[0]]
+    slowest = slowest_cost(close["cost"], close["decoded_tokens"])
+    close = close[slowest <= slowest.iloc[0]]
     return close.loc[close["cost"].idxmin(), "setting"]
 
 
@@ -96,6 +97,8 @@ def why_all_tie(run: "Run") -> str | None:
     rows = run.rows_of(TUNING)
     metric = run.metrics[0].name
     all_zero = (rows[metric] == 0).all()
+    if all_zero and run.tuned and run.tuned.unfinished:
+        return f"the settings that there was time for all scored 0 on {metric}, so there is no winner."
     if (rows.groupby("id")["output"].nunique() == 1).all():
         reason = "every setting gave the same outputs"
         if all_zero:

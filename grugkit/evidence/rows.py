@@ -5,6 +5,13 @@ from typing import Any
 Row = dict[str, Any]  # one served output: id, split, setting, seed, output, finish_reason, the COUNTS, and the scores
 
 BASELINE = 0  # its number among the settings
-NO_MODEL = -1  # stands for the setting in the rows of the floor
-COUNTS = ("new_tokens", "prompt_tokens", "cost")  # the cost is the tokens decoded, in all beams and candidates
+NO_MODEL = -1  # stands for the setting in the rows of a no-model baseline
+# The decoded tokens are those of all beams and candidates. The cost adds the prompt's, less any cached prefix.
+COUNTS = ("new_tokens", "prompt_tokens", "decoded_tokens", "cost")
+DEAREST_DECODING = 100  # the most prompt tokens that take as long as one decoded token, on any hardware
 SHARES = ("cut_off", "think_cut_off")  # the columns that hold a share of the outputs
+
+
+def slowest_cost(cost: Any, decoded_tokens: Any) -> Any:
+    """The cost where decoding is dearest. A setting is surely cheaper only if both this and its cost are lower."""
+    return cost + (DEAREST_DECODING - 1) * decoded_tokens

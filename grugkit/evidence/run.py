@@ -22,17 +22,18 @@ from ..metrics.corpus import statistics_column
 from ..profiles.resolver import Resolver
 from ..serving.core import Setting
 from ..serving.parameters import PARAMETERS
-from ..space import PROMPT_AXES, RUN, Labels, Names, in_order, own_value, resolve
+from ..space import PROMPT_AXES, RUN, ChangeLabels, Labels, Names, in_order, own_value, resolve
 from . import bounds, ranking, stats
 from .rows import BASELINE, COUNTS, SHARES, Row
 from .scores import MetricSpec, combined, spread_statistics
+from .tune_record import TuneRecord
 
 SettingLike: TypeAlias = Mapping[str, Any] | pd.Series | int  # parameters, a row of the table, or a setting's number
 
 STORED_AS = {  # the fields that a record holds as they are, and their keys there
     **{name: name for name in ("settings", "versions", "notes", "metric_notes", "judge_notes", "work", "names")},
     **{name: name for name in ("searched", "remarks", "model_fingerprint", "tries_under_other_metrics")},
-    **{name: name for name in ("first_index", "metric_switched", "drew_pool", "stages", "floor")},
+    **{name: name for name in ("first_index", "metric_switched", "drew_pool", "input_columns", "ties_by")},
     "few_shot": "worked",
     "method_switched": "switched",
 }
@@ -42,7 +43,7 @@ STORED_AS = {  # the fields that a record holds as they are, and their keys ther
 class RunOptions:
     """Those of `sweep`."""
 
-    holdout: float
+    holdout: float | str  # a share, or the name of the examples' own split
     group: str | None
     seed: int
     samples: int
@@ -82,8 +83,9 @@ class Run:
     few_shot: list[dict[str, Any]] = field(default_factory=list)  # `shots=n` stands for the first n of these
     first_index: int | None = None  # if references are indices into options, which shots then show as letters
     drew_pool: bool = False  # whether the profile's pool is the tuning examples, and not the user's own
-    stages: list[dict[str, Any]] = field(default_factory=list)  # of `tune`: each one's name, leader and gain
-    floor: list[Row] = field(default_factory=list)  # the verdict's examples, answered by the nearest tuning example
+    input_columns: list[str] = field(default_factory=list)  # if the input is several of them, a line each
+    ties_by: Sequence[str] = ("needs_examples", "cost")  # of settings with equal scores, the lowest in these wins
+    tuned: TuneRecord | None = None
     method_switched: bool = False  # whether these examples have given a verdict by the other method
     metric_switched: bool = False  # whether they have judged one of its candidates by another metric
     server_results: dict[int, ServerResult] = field(default_factory=dict)  # by setting
@@ -103,6 +105,7 @@ class Run:
             **{key: getattr(self, name) for name, key in STORED_AS.items()},
             "description": self.description.to_record(),
             "options": asdict(self.options),
+            "tuned": self.tuned and vars(self.tuned),
             "served": {number: result._asdict() for number, result in self.server_results.items()},
             "resolver": {"configured": resolver.configured, "seq2seq": resolver.seq2seq, "baseline": resolver.baseline},
             "scales": [metric.to_dict() for metric in self.metrics],
@@ -120,6 +123,7 @@ class Run:
             **{name: record[key] for name, key in STORED_AS.items() if key in record},
             description=description,
             options=RunOptions(**record["options"]),
+            tuned=record.get("tuned") and TuneRecord(**record["tuned"]),
             resolver=Resolver(description.profile, **record["resolver"]),
             metrics=[MetricSpec(**metric) for metric in record["scales"]],
             examples=[Example(e["example"], e["key"], e["unit"], e["split"]) for e in record["cases"]],
@@ -201,9 +205,12 @@ class Run:
         """How many of the user's examples this setting needs, that grugkit picked and the user did not write."""
         shots = setting.get("shots")
         picked = shots if isinstance(shots, int) else 0
-        if self.drew_pool and setting.get("nearest_shots", self.resolver.profile.nearest_shots):
-            picked += len(self.resolver.profile.pool)
-        return picked
+        if not setting.get("nearest_shots", self.resolver.profile.nearest_shots):
+            return picked
+        pool_rows = setting.get("pool_rows", len(self.resolver.profile.pool))
+        if self.drew_pool:
+            return picked + pool_rows
+        return picked + max(pool_rows - self.settings[BASELINE].get("pool_rows", pool_rows), 0)
 
     @property
     def prompt_columns(self) -> list[str]:
@@ -219,9 +226,10 @@ class Run:
 
     @property
     def unit_name(self) -> str:
-        if self.options.group:
+        inputs = len({example.key for example in self.examples})
+        if self.options.group or len({example.unit for example in self.examples}) < inputs:
             return "group"
-        if len({example.unit for example in self.examples}) < len(self.examples):  # some are copies
+        if inputs < len(self.examples):  # some are copies
             return "input"
         return "example"
 
@@ -267,6 +275,9 @@ class Run:
 
     @functools.cached_property
     def labels(self) -> Labels:
+        if self.tuned:
+            noun = "allowed label" if self.tuned.task in (None, "classification") else "allowed answer"
+            return ChangeLabels(self.settings, self.names, noun)
         return Labels(self.settings, self.names)
 
     @property

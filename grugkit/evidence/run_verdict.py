@@ -4,30 +4,36 @@ import math
 from collections.abc import Iterable
 from dataclasses import replace
 
-import pandas as pd
-
 from ..common.messages import count
 from ..examples.splits import SPLIT_NAMES
 from ..space import RUN
 from . import bounds, ranking
+from .explaining import Parties, explained, floor_line, followed_by
 from .paired_scores import paired_scores
 from .rows import BASELINE
 from .run import Run
-from .verdict import Design, Parties, Verdict, explain, find_facts
+from .tune_verdict import TuneFindings
+from .verdict import Design, Line, Verdict, find_facts
 
 STAND_IN = "This holds for the stand-in only; sweep the real model before you change its handler."
 CONFIRM = "To judge it, call results.rescore(model=model) or grugkit rescore --model, which generates only those."
 FEW_EXAMPLES = 'For the next sweep on so few examples, verdict="simultaneous" finds real gains more often.'
 
 
-def verdict_on(run: Run, number: int) -> Verdict:
-    """The verdict on the setting with this number. The facts come first, and the explanation is made from them."""
+def verdict_on(run: Run, number: int, private: bool = True) -> Verdict:
+    """The verdict on the setting with this number. The facts come first, and the words are made from them.
+
+    Without `private` it is fit for others to read, and quotes nothing that only one example has.
+    """
     if run.awaits_confirming(number):
         return _before_confirming(run, number)
     paired = paired_scores(run, number, BASELINE, run.verdict_split)
     design = _design(run, is_rerun=paired.server is not None)
-    candidate, baseline = paired.by_unit()
-    verdict = find_facts(candidate, baseline, run.metrics, design)
+    verdict = find_facts(*paired.by_unit(), run.metrics, design)
+    findings = None
+    if run.tuned and verdict.units:
+        findings = TuneFindings.of(run, run.tuned, paired, number, design, private)
+        verdict = findings.with_facts(verdict)
     judged = run.for_verdict(number)
     required = _is_required(run, number)
     broken_bounds = ""
@@ -37,34 +43,31 @@ def verdict_on(run: Run, number: int) -> Verdict:
         meets = not broken_bounds
 
     no_winner = None
+    notes = []
     if number == run.best and not required:
         no_winner = _why_none_meets_the_bounds(run) or ranking.why_all_tie(run)
     if no_winner:
-        verdict = replace(verdict, outcome="keep", needed=None)
-        sentences = [no_winner]
+        verdict = replace(verdict, outcome="keep", needed=None, advice=no_winner).with_lines(floor_line(verdict))
     elif number == BASELINE:
         outcome = "unconfirmed" if design.examples is None else "keep"
         verdict = replace(verdict, outcome=outcome, needed=None, interval=(0.0, 0.0), no_worse=True, meets=meets)
-        sentences = [_on_the_baseline(run, verdict, design), _on_bounds(run, verdict, broken_bounds)]
+        verdict = _on_the_baseline(run, verdict, design)
     else:
         verdict = replace(verdict, tried_before=run.tried_before.get(number, 0), required=required, meets=meets)
-        sentences = [_on_a_candidate(run, number, verdict, design), _on_bounds(run, verdict, broken_bounds)]
-        sentences += _on_the_method(run, verdict)
+        verdict = _on_a_candidate(run, number, verdict, design, findings.reservations() if findings else [])
+        notes += _on_the_method(run, verdict)
 
-    if run.floor and verdict.units:
-        floor = run.unit_means(pd.DataFrame(run.floor)).droplevel("setting")
-        over_the_floor = find_facts(candidate, floor, run.metrics, design)
-        verdict = replace(verdict, floor=over_the_floor.baseline_score)
-        sentences.append(_on_the_floor(over_the_floor))
-    sentences.append(_on_cut_off_outputs(judged, number))
+    if findings:
+        verdict = findings.with_words(verdict)
+    notes.append(_on_cut_off_outputs(judged, number))
     if paired.server:
-        sentences.append(f"Both ran on {paired.server}.")
+        notes.append(f"Both ran on {paired.server}.")
     else:
-        sentences.append(on_batches(run, {number, BASELINE}))
-        sentences.append(run.remarks.get(str(number), ""))
+        notes.append(on_batches(run, {number, BASELINE}))
+        notes.append(run.remarks.get(str(number), ""))
     if run.description.stand_in:
-        sentences.append(STAND_IN)
-    return verdict.explained(*sentences)
+        notes.append(STAND_IN)
+    return verdict.with_lines(Line("bounds", _on_bounds(run, verdict, broken_bounds))).with_notes(*notes)
 
 
 def supported(run: Run) -> int:
@@ -79,18 +82,17 @@ def _before_confirming(run: Run, number: int) -> Verdict:
     metric = run.metrics[0]
     no_winner = _why_none_meets_the_bounds(run) or ranking.why_all_tie(run)
     if no_winner:
-        return Verdict("keep", metric.name, gain=math.nan).explained(no_winner)
+        return Verdict("keep", metric.name, gain=math.nan, advice=no_winner)
     summary, baseline = ranking.summary_of(run, number), ranking.summary_of(run, BASELINE)
-    sentences = [
-        f"the winner ({run.label(number)}) scored {summary[metric.name]:.3f} {metric.label} against "
-        f"{baseline[metric.name]:.3f} for the baseline on the tuning examples, which chose it. It has not run on the "
-        "held-out examples.",
-        CONFIRM,
-        "Until then, export keeps the baseline.",
-    ]
+    advice = f"the winner has not run on the held-out examples. {CONFIRM} Until then, export keeps the baseline."
+    verdict = Verdict("unclear", metric.name, gain=math.nan, advice=advice).with_lines(
+        Line("winner", run.label(number), summary[metric.name]),
+        Line("baseline", run.label(BASELINE), baseline[metric.name]),
+        Line("scores", f"{metric.label} on the tuning examples, which chose the winner"),
+    )
     if _is_required(run, number):
-        sentences.append(f"The baseline breaks {bounds.breaches(run.bounds, baseline)}.")
-    return Verdict("unclear", metric.name, gain=math.nan).explained(*sentences)
+        return verdict.with_lines(Line("bounds", f"The baseline breaks {bounds.breaches(run.bounds, baseline)}."))
+    return verdict
 
 
 def _design(run: Run, is_rerun: bool) -> Design:
@@ -118,44 +120,54 @@ def _why_none_meets_the_bounds(run: Run) -> str | None:
     )
 
 
-def _on_the_baseline(run: Run, verdict: Verdict, design: Design) -> str:
-    text = f"this is the baseline ({run.label(BASELINE)})"
+def _on_the_baseline(run: Run, verdict: Verdict, design: Design) -> Verdict:
+    advice = "this is the baseline"
     if run.best == BASELINE and len(run.table) > 1:
-        text = f"the baseline ({run.label(BASELINE)}) won on the tuning examples"
+        advice = "the baseline won on the tuning examples"
         if run.bounds:
-            text += " among the settings that meet the bounds"
+            advice += " among the settings that meet the bounds"
+    verdict = replace(verdict, advice=f"{advice}.")
     if not verdict.units:
-        return f"{text}."
+        return verdict.with_lines(Line("baseline", run.label(BASELINE)))
     unit = f"{design.examples or ''} {run.unit_name}".strip()
-    return f"{text}. It scored {verdict.score:.3f} {run.metrics[0].label} on {count(verdict.units, unit)}."
+    return verdict.with_lines(
+        Line("baseline", run.label(BASELINE), verdict.score),
+        floor_line(verdict),
+        Line("scores", f"{run.metrics[0].label} on {count(verdict.units, unit)}"),
+    )
 
 
-def _on_a_candidate(run: Run, number: int, verdict: Verdict, design: Design) -> str:
-    text = explain(verdict, run.metrics[0], _parties(run, number, verdict), design)
+def _on_a_candidate(run: Run, number: int, verdict: Verdict, design: Design, reservations: list[str]) -> Verdict:
+    verdict = explained(verdict, run.metrics[0], _parties(run, number, verdict, reservations), design)
+    picked = run.rows_picked(run.settings[number])
+    if picked:
+        verdict = verdict.with_lines(Line("needs", f"{picked:,} of your examples in the export: with_examples=True"))
     if not verdict.required:
-        return text
+        return verdict
     price = "at no measured cost"
     if verdict.gain < 0:
         price = f"at a cost of {-verdict.gain:.3f} {verdict.metric}"
     broken = bounds.breaches(run.bounds, ranking.summary_of(run, BASELINE))
-    return f"the baseline breaks {broken}, so export writes the winner, {price}. {text[0].upper()}{text[1:]}"
+    first = f"the baseline breaks {broken}, so export writes the winner, {price}."
+    return replace(verdict, advice=followed_by(first, verdict.advice))
 
 
-def _parties(run: Run, number: int, verdict: Verdict) -> Parties:
-    if number == run.best:
-        candidate = f"the winner ({run.label(number)})"
-        export = f"export(folder, setting={run.variable_name}.best)"
-        if_better = "Export it."
-        if run.rows_picked(run.settings[number]):
-            if_better = "It needs some of your examples, so export it with with_examples=True."
-    else:
-        candidate = f"the chosen setting ({run.label(number)})"
+def _parties(run: Run, number: int, verdict: Verdict, reservations: list[str]) -> Parties:
+    role = "winner"
+    export = f"export(folder, setting={run.variable_name}.best)"
+    if_better = "export the winner."
+    if number != run.best:
+        role = "chosen"
         export = "export(folder, setting=...)"
-        if_better = f"Export it with {export}."
-    baseline = "the baseline"
-    if RUN in run.settings[BASELINE]:
-        baseline += f" of {run.settings[BASELINE][RUN]!r} ({label_without_run(run, BASELINE)})"
-    parties = Parties(candidate, baseline, run.unit_name, differences=differences(run, number, BASELINE))
+        if_better = f"export it with {export}."
+    if reservations:
+        if_better = f"it beats the baseline, but {', and '.join(reservations)}."
+    elif verdict.above_floor is False:
+        if_better = "it only beats the baseline."
+    baseline = run.label(BASELINE)
+    parties = Parties(run.label(number), baseline, run.unit_name, (role, "baseline"))
+    if not run.tuned:  # whose labels say all
+        parties = parties._replace(differences=differences(run, number, BASELINE))
     if verdict.required or run.description.stand_in:
         return parties._replace(if_keep="")
     if_unclear = f"Export keeps the baseline; to ship this setting anyway, use {export}."
@@ -173,16 +185,7 @@ def differences(run: Run, candidate: int, baseline: int) -> str:
     if new["do_sample"] == old["do_sample"] and (new["num_beams"] > 1 or old["num_beams"] == 1):
         return ""
     changed = [name for name, value in new.items() if name != RUN and value != old.get(name)]
-    return f"It sets {', '.join(f'{name}={run.labels.short(name, new[name])}' for name in changed)}."
-
-
-def _on_the_floor(over_the_floor: Verdict) -> str:
-    text = f"With no model, the answer of the nearest tuning example scores {over_the_floor.baseline_score:.3f}"
-    if over_the_floor.gain <= 0:
-        return f"{text}, and this setting does not beat that."
-    if over_the_floor.outcome == "unclear":
-        return f"{text}, and this setting's lead over that could be luck."
-    return f"{text}."
+    return ", ".join(f"{name}={run.labels.short(name, new[name])}" for name in changed)
 
 
 def _on_bounds(run: Run, verdict: Verdict, broken: str) -> str:
@@ -207,7 +210,7 @@ def _on_the_method(run: Run, verdict: Verdict) -> list[str]:
         )
     elif run.metric_switched:
         sentences.append("These rows have judged it by another metric before, and each try raises the odds of luck.")
-    if verdict.outcome == "unclear" and not (run.simultaneous or run.method_switched or run.stages):
+    if verdict.outcome == "unclear" and not (run.simultaneous or run.method_switched or run.tuned):
         sentences.append(FEW_EXAMPLES)
     return sentences
 

@@ -135,13 +135,18 @@ def gain_interval(
     gains = gain_of(metric, candidate, baseline).by_unit
     student = stats.paired_interval(gains, metric.largest_win(baseline[metric.name]), critical)
     if not metric.corpus:
-        return student
+        return _within_reach(metric, student)
     scorer = corpus_score(**metric.corpus).score
     ends = bootstrap.paired_interval(scorer, _statistics(metric, candidate), _statistics(metric, baseline))
     low, high = sorted(metric.sign * end for end in ends)
     if np.count_nonzero(gains) < bootstrap.FEWEST_DIFFERENCES:
-        return min(low, student[0]), max(high, student[1])
+        return _within_reach(metric, (min(low, student[0]), max(high, student[1])))
     return low, high
+
+
+def _within_reach(metric: MetricSpec, interval: stats.Interval) -> stats.Interval:
+    low, high = interval
+    return max(low, -metric.widest_gain), min(high, metric.widest_gain)
 
 
 def _statistics(metric: MetricSpec, table: Any) -> np.ndarray:

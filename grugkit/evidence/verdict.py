@@ -1,28 +1,43 @@
 """What a set of examples says about a candidate, against a baseline."""
 
+import functools
 import math
+import textwrap
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
 import pandas as pd
 
-from ..common.markup import paragraph
-from ..common.messages import count
+from ..common import markup
 from . import stats
 from .scores import MetricSpec, gain_interval, gain_of, score_of
 
 FEWEST_UNITS = 10  # for any verdict but "unclear"
 ROUNDING = 1e-12  # a mean this close to 0 is 0
+WIDTH = 120  # characters
+LABEL_WIDTH = 11
+
+
+class Line(NamedTuple):
+    """One labelled line of a verdict."""
+
+    label: str
+    text: str
+    score: float | None = None
+
+    @property
+    def score_text(self) -> str:
+        return "" if self.score is None else f"{self.score:.3f}"
 
 
 @dataclass(frozen=True, repr=False)
 class Verdict:
-    """Whether a candidate beats the baseline. Print it to read the answer as a sentence.
+    """Whether a candidate beats the baseline. Print it to read the answer.
 
     `outcome` is one of:
 
-    - "better": the 95% interval of the gain lies above 0;
+    - "better": the 95% confidence interval of the gain lies above 0;
     - "unclear": there is a gain that could be luck, or there are too few examples;
     - "keep": there is no gain;
     - "unconfirmed": nothing was held out, so the gain was not tested.
@@ -45,15 +60,27 @@ class Verdict:
     margin: float = 0.0
     meets: bool | None = None  # whether the candidate meets the sweep's bounds on the examples that judged it
     required: bool = False  # the candidate is exported whatever the outcome, since the baseline breaks a bound
-    explanation: str = ""  # all of this in words
-    cost: float = math.nan  # the tokens that a request decodes, in all its beams and candidates
+    cost: float = math.nan  # a request's decoded tokens and prompt tokens, less a cached prefix
     baseline_cost: float = math.nan
     prompt_tokens: float = math.nan
     baseline_prompt_tokens: float = math.nan
-    floor: float = math.nan  # after `tune`, the score of no model: the answer of the nearest tuning example
+    decoded_tokens: float = math.nan  # in all its beams and candidates
+    baseline_decoded_tokens: float = math.nan
+    # After `tune`
+    floor: float = math.nan  # the best score without a model
+    floor_name: str | None = None  # the baseline that got it
+    above_floor: bool | None = None
+    parts: dict[str, float] = field(default_factory=dict)  # each label's recall, or each JSON field's score
+    wholly_right: float = math.nan  # the share of JSON records
+    never_written: list[str] = field(default_factory=list)  # labels that the examples have
+    # In words
+    advice: str = ""  # follows the headline
+    lines: tuple[Line, ...] = ()
 
     @property
     def headline(self) -> str:
+        if self.above_floor is False:
+            return "No better than no model"
         if self.required and self.outcome != "better":
             return "Required"
         if self.margin and self.outcome != "better":
@@ -70,23 +97,51 @@ class Verdict:
         return "Not shown to be no worse"
 
     @property
+    def explanation(self) -> str:
+        """All that follows the headline, on one line."""
+        sentences = [self.advice]
+        for line in self.lines:
+            text = line.text if line.score is None else f"{line.text}, scoring {line.score_text}"
+            if line.label != "note":
+                text = f"{line.label.capitalize()}: {text}"
+            sentences.append(text if text.endswith(".") else f"{text}.")
+        return " ".join(sentences)
+
+    @property
     def sentence(self) -> str:
+        """The whole verdict on one line, as for a log."""
         return f"{self.headline}: {self.explanation}"
 
+    def as_text(self, headline: str | None = None, width: int = WIDTH) -> str:
+        fill = functools.partial(textwrap.fill, width=width, break_on_hyphens=False, break_long_words=False)
+        rows = [fill(f"{headline or self.headline}: {self.advice}")]
+        widest = max((len(line.text) for line in self.lines if line.score is not None), default=0)
+        for line in self.lines:
+            start = f"  {line.label:<{LABEL_WIDTH - 1}} "
+            if line.score is None:
+                rows.append(fill(line.text, initial_indent=start, subsequent_indent=" " * len(start)))
+            else:
+                rows.append(f"{start}{line.text:<{widest}}    {line.score_text}")
+        return "\n".join(rows)
+
     def __repr__(self) -> str:
-        return self.sentence
+        return self.as_text()
 
     def _repr_html_(self) -> str:
-        return paragraph(self.explanation, lead=f"{self.headline}:")
+        lines = [(line.label, line.text, line.score_text) for line in self.lines]
+        return markup.paragraph(self.advice, lead=f"{self.headline}:") + markup.labelled_lines(lines)
 
-    def explained(self, *sentences: str) -> "Verdict":
-        """This verdict with these sentences as its explanation. Empty ones are left out."""
-        return replace(self, explanation=" ".join(sentence for sentence in sentences if sentence))
+    def with_lines(self, *lines: Line) -> "Verdict":
+        """This verdict with further lines. Those without a text are left out."""
+        return replace(self, lines=(*self.lines, *(line for line in lines if line.text)))
+
+    def with_notes(self, *notes: str) -> "Verdict":
+        return self.with_lines(*(Line("note", note) for note in notes))
 
     def to_dict(self) -> dict[str, Any]:
         """The fields and the sentence as JSON data. A number that is not finite becomes None."""
         fields = {"outcome": self.outcome, "sentence": self.sentence, **asdict(self)}
-        del fields["explanation"]
+        del fields["advice"], fields["lines"]
         fields["interval"] = [_finite(end) for end in self.interval]
         return {name: _finite(value) for name, value in fields.items()}
 
@@ -101,37 +156,10 @@ class Design(NamedTuple):
     is_rerun: bool = False  # the examples chose the candidate, but these outputs did not, so they can show a loss
 
 
-class Parties(NamedTuple):
-    """What the explanation calls the two settings and a unit, and what it advises after each outcome."""
-
-    candidate: str
-    baseline: str = "the baseline"
-    unit: str = "example"
-    if_better: str = ""
-    if_unclear: str = ""
-    if_keep: str = "Stay with the baseline."
-    differences: str = ""  # a sentence on the values in which they differ
-
-
-HELD_OUT = Design()
-
-
-def judge(
-    candidate: pd.DataFrame,
-    baseline: pd.DataFrame,
-    metrics: Sequence[MetricSpec],
-    parties: Parties,
-    design: Design = HELD_OUT,
-) -> Verdict:
-    """Compare two tables with a row per unit, and a column for each metric and count of tokens. The first decides."""
-    verdict = find_facts(candidate, baseline, metrics, design)
-    return verdict.explained(explain(verdict, metrics[0], parties, design))
-
-
 def find_facts(
     candidate: pd.DataFrame, baseline: pd.DataFrame, metrics: Sequence[MetricSpec], design: Design
 ) -> Verdict:
-    """A verdict that has no explanation yet."""
+    """A verdict that is not yet put into words."""
     metric = metrics[0]
     if candidate.empty:
         return Verdict("unclear", metric.name, gain=math.nan, needed=FEWEST_UNITS)
@@ -188,6 +216,8 @@ def find_facts(
         baseline_cost=float(baseline["cost"].mean()),
         prompt_tokens=float(candidate["prompt_tokens"].mean()),
         baseline_prompt_tokens=float(baseline["prompt_tokens"].mean()),
+        decoded_tokens=float(candidate["decoded_tokens"].mean()),
+        baseline_decoded_tokens=float(baseline["decoded_tokens"].mean()),
     )
 
 
@@ -195,78 +225,6 @@ def _change(metric: MetricSpec, candidate: pd.DataFrame, baseline: pd.DataFrame)
     if metric.corpus:
         return score_of(metric, candidate) - score_of(metric, baseline)
     return float((candidate[metric.name] - baseline[metric.name]).mean())
-
-
-def explain(verdict: Verdict, metric: MetricSpec, parties: Parties, design: Design) -> str:
-    """A verdict's facts, in words that follow the headline."""
-    if not verdict.units:
-        text = f"no {parties.unit} fell on the held-out side, and a verdict takes {FEWEST_UNITS}. Add examples."
-        return f"{text} {parties.if_unclear}".strip()
-    unit = f"{design.examples} {parties.unit}".strip()
-    if design.examples is None:
-        unit = f"tuning {parties.unit}"
-    facts = (
-        f"on {count(verdict.units, unit)}, {parties.candidate} scored {verdict.score:.3f} {metric.label} against "
-        f"{verdict.baseline_score:.3f} for {parties.baseline}, a gain of {verdict.gain:+.3f}"
-    )
-    if math.isfinite(verdict.interval[0]) and not design.identical:
-        facts += f" ({interval_in_words(verdict, simultaneous=bool(design.critical_value))})"
-    changes = [f"{name} {change:+.3f}" for name, change in verdict.changes.items() if name != "new_tokens"]
-    changes.append(f"new tokens {verdict.changes['new_tokens']:+.1f}")
-    sentences = [
-        f"{facts}. Also changed: {', '.join(changes)}.",
-        _on_cost(verdict),
-        parties.differences,
-        _advice(verdict, parties, design, unit),
-    ]
-    return " ".join(" ".join(sentences).split())
-
-
-def _on_cost(verdict: Verdict) -> str:
-    text = f"A request decodes {verdict.cost:,.0f} tokens against {verdict.baseline_cost:,.0f}"
-    if verdict.baseline_cost:
-        text += f" ({verdict.cost / verdict.baseline_cost:.1f}× the cost)"
-    if abs(verdict.prompt_tokens - verdict.baseline_prompt_tokens) >= 1:
-        text += f", and reads {verdict.prompt_tokens:,.0f} against {verdict.baseline_prompt_tokens:,.0f}"
-    return f"{text}."
-
-
-def interval_in_words(verdict: Verdict, simultaneous: bool) -> str:
-    low, high = verdict.interval
-    kind = "simultaneous interval" if simultaneous else "interval"
-    return f"95% {kind} {low:+.3f} to {high:+.3f}"
-
-
-def _advice(verdict: Verdict, parties: Parties, design: Design, unit: str) -> str:
-    if not design.margin or (design.examples is None and not verdict.no_worse):
-        return _advice_on_outcome(verdict, parties, design, unit)
-    if verdict.no_worse:
-        advice = f"It is no worse, within a margin of {design.margin:g}."
-    elif verdict.needed:
-        advice = (
-            f"It is not shown to be within a margin of {design.margin:g}: about {count(verdict.needed, unit)} would do."
-        )
-    else:
-        advice = f"It is not shown to be within a margin of {design.margin:g}: the loss that was seen is larger."
-    if design.identical or verdict.outcome == "better" or (verdict.worse and not verdict.no_worse):
-        return f"{_advice_on_outcome(verdict, parties, design, unit)} {advice}"
-    return advice
-
-
-def _advice_on_outcome(verdict: Verdict, parties: Parties, design: Design, unit: str) -> str:
-    if design.identical:
-        return "The outputs are the same on every shared example."
-    if verdict.outcome == "unconfirmed":
-        return "Nothing was held out, so part of any gain is luck."
-    if verdict.units < FEWEST_UNITS and verdict.outcome == "unclear":
-        return f"A verdict takes at least {count(FEWEST_UNITS, unit)}; add examples. {parties.if_unclear}"
-    if verdict.outcome == "better":
-        return parties.if_better
-    if verdict.outcome == "unclear":
-        return f"That could be luck; about {count(verdict.needed or 0, unit)} would settle it. {parties.if_unclear}"
-    if verdict.worse:
-        return f"That is worse, beyond luck. {parties.if_keep}"
-    return parties.if_keep
 
 
 def _finite(value: Any) -> Any:

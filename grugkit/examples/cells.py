@@ -50,6 +50,20 @@ def _is_span(value: Any) -> bool:
     return isinstance(value, dict) and {"text", "answer_start"} <= value.keys()
 
 
+def is_list_of_records(value: Any) -> bool:
+    """Such a list is one JSON answer, where a list of texts holds alternatives."""
+    if not isinstance(value, list | tuple):
+        return False
+    objects = [item for item in value if isinstance(item, dict) and not _is_span(item)]
+    records = [item for item in objects if not _is_turn(item)]
+    return bool(records) or any(isinstance(item, list | np.ndarray) for item in value)
+
+
+def _is_turn(item: dict[str, Any]) -> bool:
+    """A record may have a "role" too, such as a person's."""
+    return "role" in item and bool(item.keys() & {"content", "tool_calls"})
+
+
 def is_record(text: str) -> bool:
     """Whether a reference is a dict, or a list of them, written out."""
     if not text.startswith(("{", "[{")):
@@ -90,12 +104,14 @@ def as_references(value: Any) -> list[str]:
         return [] if is_blank(value) else [str(value)]
     if isinstance(value, np.ndarray):
         value = value.tolist()
+    if is_list_of_records(value):
+        return [as_text(list(value))]
     items = value if isinstance(value, list | tuple) else [value]
     references = []
     for item in items:
         if _is_span(item):  # SQuAD's answers
             references += as_references(item["text"])
-        elif isinstance(item, dict) and "role" in item:
+        elif isinstance(item, dict) and _is_turn(item):
             references += as_references(as_reference(item))
         elif not is_blank(item):
             references.append(as_text(item))

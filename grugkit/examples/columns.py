@@ -39,9 +39,16 @@ def is_our_table(columns: Sequence[str]) -> bool:
     return {"id", "input", "references"} <= set(columns)
 
 
+def has_usual_input(columns: list[str]) -> bool:
+    try:
+        return _usual(columns, INPUT_NAMES, "input") is not None
+    except ValueError:  # several have one
+        return "instruction" in map(plain_name, columns)
+
+
 def roles(columns: list[str], input: str | None, reference: list[str]) -> Roles:
     """What each column is for. `input` and `reference` are those that the user named."""
-    references = [_named(name, columns, "reference") for name in reference]
+    references = [named_column(name, columns, "reference") for name in reference]
     others = {plain_name(name): name for name in columns if name not in references}
     addition = None
     if "instruction" in others and not is_our_table(columns):
@@ -49,14 +56,14 @@ def roles(columns: list[str], input: str | None, reference: list[str]) -> Roles:
 
     source: str | None
     if input:
-        source = _named(input, columns, "input")
+        source = named_column(input, columns, "input")
     elif is_our_table(columns):
         source = "input"
     else:
         source = _usual([name for name in columns if name not in (*references, addition)], INPUT_NAMES, "input")
     if source is None:
         if references or _usual(columns, REFERENCE_NAMES, "reference"):
-            raise NoSuchColumn("no column has a usual name for the input; pass input=")
+            raise NoSuchColumn("no column has a usual name for the input; pass input=, or a list for several,")
         raise NoSuchColumn("no column has a usual name; pass reference= for the right answers, and input=")
     if plain_name(source) != "instruction":
         addition = None
@@ -69,7 +76,7 @@ def roles(columns: list[str], input: str | None, reference: list[str]) -> Roles:
     return Roles(source, addition, references, special)
 
 
-def _named(name: str, columns: list[str], role: str) -> str:
+def named_column(name: str, columns: list[str], role: str) -> str:
     if name in columns:
         return name
     matches = [column for column in columns if plain_name(column) == plain_name(name)]

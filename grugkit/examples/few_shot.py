@@ -5,6 +5,7 @@ from typing import Any
 
 from ..common.fingerprints import unit_interval
 from ..common.messages import count
+from ..serving.pool import longest_shot
 from .sameness import Example, not_shown
 from .splits import TUNING
 
@@ -26,7 +27,9 @@ def draw(examples: Sequence[Example], number: int, seed: int) -> tuple[list[dict
     by_content = sorted(examples, key=lambda example: example.content)  # of several copies, always the same one
     tuning = {example.key: example for example in by_content if example.split == TUNING}
     by_unit: dict[str, list[Example]] = {}
-    for example in sorted(tuning.values(), key=lambda example: unit_interval("shots", seed, example.key)):
+    longest = longest_shot([_size(example) for example in tuning.values()])
+    shuffled = sorted(tuning.values(), key=lambda example: unit_interval("shots", seed, example.key))
+    for example in sorted(shuffled, key=lambda example: _size(example) > longest):
         by_unit.setdefault(example.unit, []).append(example)
     drawn = [example for members in by_unit.values() for example in members][:number]
     units = {example.unit for example in drawn}
@@ -41,6 +44,10 @@ def draw(examples: Sequence[Example], number: int, seed: int) -> tuple[list[dict
                 f"a worked example needs a reference, and example {example.id!r} has none; give shots as a list"
             )
     return [example.columns for example in drawn], [example for example in examples if example.unit not in units]
+
+
+def _size(example: Example) -> int:
+    return len(str(example.columns["input"])) + len(str(example.columns["references"][:1]))
 
 
 def with_shots(setting: Mapping[str, Any], drawn: Sequence[Mapping[str, Any]]) -> dict[str, Any]:

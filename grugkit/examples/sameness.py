@@ -45,16 +45,22 @@ def keys_of(rows: list[dict[str, Any]], prompt_columns: Sequence[str]) -> list[s
     return [key if variants[key] == 1 else full_key for key, full_key in pairs]
 
 
-def joined_units(units: Sequence[str], *other_groupings: Sequence[str]) -> list[str]:
+def joined_units(
+    units: Sequence[str], *other_groupings: Sequence[str], links: Iterable[tuple[int, int]] = ()
+) -> list[str]:
     """Each example's unit, after joining the units that any other grouping of the same examples ties together.
 
-    A joined unit is named after its first member in the alphabet.
+    `links` are further pairs of examples, by their positions. A joined unit is named after its first member in the
+    alphabet.
     """
     sets = DisjointSet(units)
     for grouping in other_groupings:
         a_unit_of = dict(zip(grouping, units, strict=True))
         for unit, group in zip(units, grouping, strict=True):
-            sets.merge(unit, a_unit_of[group])
+            if unit != a_unit_of[group]:
+                sets.merge(unit, a_unit_of[group])
+    for first, second in links:
+        sets.merge(units[first], units[second])
     names = {}
     for members in sets.subsets():
         names.update(dict.fromkeys(members, min(members)))

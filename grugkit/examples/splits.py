@@ -8,37 +8,112 @@ import pandas as pd
 
 from ..common.fingerprints import unit_interval
 from ..common.messages import count
+from .cells import is_blank
+from .dialogues import linked_rows
+from .files.rows import plain_name
 from .sameness import Example, joined_units, keys_of
 
 TUNING = "tuning"
 HOLDOUT = "holdout"
 SPLIT_NAMES = {TUNING: "tuning", HOLDOUT: "held-out"}
+USUAL_SHARE = 0.3
+TEST_NAMES = ("test", "testing", "holdout", "held_out", "heldout")
+VALIDATION_NAMES = ("eval", "evaluation", "validation", "valid", "val", "dev")
+USUAL_NAMES = {*TEST_NAMES, *VALIDATION_NAMES, "train", "training", TUNING}
 
 
-def split(table: pd.DataFrame, holdout: float, group: str | None, prompt_columns: Sequence[str] = ()) -> list[Example]:
-    """A hash of each input, or of its group, decides its split. So no seed and no order of rows moves an example.
+def split_column(table: pd.DataFrame, holdout: str | None = None) -> str | None:
+    """The column that gives each row's split: one with the usual names of splits, or with `holdout` among them."""
+    columns = [name for name in table if name not in ("id", "input", "references")]
+    for name in sorted(columns, key=lambda name: plain_name(name) != "split"):
+        is_called_so = plain_name(name) == "split"
+        if not is_called_so and _names_in(table[name][:20]) - USUAL_NAMES:
+            continue
+        names = _names_in(table[name])
+        if holdout is not None and plain_name(holdout) in names:
+            return name
+        if holdout is None and names and (names <= USUAL_NAMES or (is_called_so and names & USUAL_NAMES)):
+            return name
+    return None
 
-    `prompt_columns` are those that reach the prompt beside the input.
-    """
+
+def _names_in(column: pd.Series) -> set[str]:
+    return {plain_name(str(value)) for value in column if not is_blank(value)}
+
+
+def chosen_holdout(table: pd.DataFrame, holdout: Any) -> float | str:
+    """A share, or the name of the examples' own split to hold out. None takes their own, if they have one."""
+    if isinstance(holdout, str):
+        if split_column(table, holdout) is None:
+            own = [sorted(_names_in(table[name])) for name in table if plain_name(name) == "split"]
+            found = f"it has {', '.join(own[0]):.200}" if own else "these examples have no such column"
+            raise ValueError(
+                f"holdout is a share such as 0.3, or a value of the column 'split', got {holdout!r}; {found}"
+            )
+        return holdout
+    if holdout is None:
+        column = split_column(table)
+        names = _names_in(table[column]) if column else set()
+        held_out = [name for name in (*TEST_NAMES, *VALIDATION_NAMES) if name in names]
+        return held_out[0] if held_out and len(names) > 1 else USUAL_SHARE
     if isinstance(holdout, bool) or not isinstance(holdout, int | float) or not 0 <= holdout < 1:
         raise ValueError(f"holdout is the share of examples to hold out, from 0 to below 1, got {holdout!r}")
+    return holdout
+
+
+def split(
+    table: pd.DataFrame, holdout: float | str, group: str | None, prompt_columns: Sequence[str] = ()
+) -> list[Example]:
+    """Unless `holdout` names the examples' own split, a hash of each input or group decides.
+
+    So no seed and no order of rows moves an example. `prompt_columns` are those that reach the prompt beside the input.
+    """
     if group is not None and group not in table:
         raise ValueError(f"group={group!r} is not a column; there are: {', '.join(map(str, table.columns))}")
     rows = table.to_dict("records")
     keys = keys_of(rows, prompt_columns)
     groups = keys  # copies of an input are one unit
-    units = keys
     if group is not None:
         groups = [_group_of(row, group) for row in rows]
-        units = joined_units(groups, keys)
-    splits = [HOLDOUT if unit_interval("split", unit) < holdout else TUNING for unit in units]
+    units = joined_units(groups, keys, links=linked_rows(rows, keys))
+    if isinstance(holdout, str):
+        is_named = _is_in_split(table, holdout)
+        held_out = {unit for unit, named in zip(units, is_named, strict=True) if named}
+    else:
+        held_out = {unit for unit in set(units) if unit_interval("split", unit) < holdout}
+    splits = [HOLDOUT if unit in held_out else TUNING for unit in units]
     if TUNING not in splits:
-        if units == groups:
+        if units == groups or isinstance(holdout, str):
             raise ValueError(
                 f"all {len(rows)} examples fell on the held-out side; add examples or groups, or lower holdout"
             )
         splits = [TUNING] * len(rows)  # shared inputs left too few units for a verdict, but they can still be ranked
     return [Example(*parts) for parts in zip(rows, keys, units, splits, strict=True)]
+
+
+def _is_in_split(table: pd.DataFrame, name: str) -> list[bool]:
+    return [plain_name(str(value)) == plain_name(name) for value in table[split_column(table, name)]]
+
+
+def on_own_split(table: pd.DataFrame, holdout: float | str, examples: Sequence[Example]) -> str | None:
+    """What became of the examples' own split, if they have one."""
+    if isinstance(holdout, str):
+        named = sum(_is_in_split(table, holdout))
+        text = f"The {count(named, 'row')} whose {split_column(table, holdout)!r} is {holdout!r} are held out"
+        others = sum(example.split == HOLDOUT for example in examples) - named
+        if others > 0:
+            text += f", and {others:,} more that share an input or a group with them"
+        return f"{text}."
+    column = split_column(table)
+    if column is None:
+        return None
+    tuned_on = [example for example in examples if example.split == TUNING]
+    test_rows = sum(plain_name(str(example.columns[column])) in TEST_NAMES for example in tuned_on)
+    if not test_rows:
+        return None
+    if len(_names_in(table[column])) == 1:
+        return f"The column {column!r} calls every row a test row, so {test_rows:,} of them have to serve for tuning."
+    return f"holdout={holdout} tunes on {count(test_rows, 'test row')} of the column {column!r}; the default would not."
 
 
 def _group_of(row: Mapping[str, Any], group: str) -> str:
@@ -51,17 +126,24 @@ def dependence(examples: Sequence[Example], group: str | None, prompt_columns: S
     """What the user should know of examples that are not independent."""
     cautions = []
     units = len({example.unit for example in examples})
-    if group is None and units < len(examples):
+    inputs = len({example.key for example in examples})
+    if group is None and inputs < len(examples):
         cautions.append(
-            f"The {len(examples):,} examples hold only {count(units, 'distinct input')}. Copies of an input are not "
+            f"The {len(examples):,} examples hold only {count(inputs, 'distinct input')}. Copies of an input are not "
             "independent evidence, so they stay on one side and count as one."
         )
-    elif group:
+    if group is None and units < inputs:
+        cautions.append(
+            "Some inputs hold another row's answer, as the turns of a dialogue do. Such rows stay in one split and "
+            f"count as one, which leaves {count(units, 'group')}."
+        )
+    if group:
         groups = len({str(example.columns[group]) for example in examples})
         if units < groups:
             cautions.append(
-                f"Equal inputs occur under several values of {group!r}. They are not independent evidence, so the "
-                f"{groups:,} groups count as {units:,}. Drop the repeated inputs to keep the groups apart."
+                f"Equal inputs, or turns of one dialogue, occur under several values of {group!r}. They are not "
+                f"independent evidence, so the {groups:,} groups count as {units:,}. Drop the repeated inputs to keep "
+                "the groups apart."
             )
     near_copies = defaultdict(list)
     for example in examples:

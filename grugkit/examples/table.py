@@ -1,7 +1,7 @@
 """From rows as a source has them to one table: `id`, `input`, `references` and the other columns."""
 
 import contextlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import pandas as pd
@@ -9,20 +9,36 @@ import pandas as pd
 from ..common.messages import count, warn
 from . import logs
 from .cells import as_reference, as_references, as_several, as_text, is_blank, literal, plain
-from .columns import ORIGINAL_INPUT, NoSuchColumn, Roles, is_our_table, roles
+from .columns import ORIGINAL_INPUT, NoSuchColumn, Roles, has_usual_input, is_our_table, named_column, roles
 from .conversations import ROLES, as_input, with_added_turns
 from .files import SourceRow
 from .files.rows import Unreadable, plain_name
+from .references import declared_labels, reference_cell, with_empty_lists_as_answers
 
 REFERENCE_COLUMNS = "reference_columns"  # in a table's attrs: what the user called them
+INPUT_COLUMNS = "input_columns"  # in a table's attrs: those that were joined into the input, if several were
+DECLARED_LABELS = "declared_labels"  # in a table's attrs: the classes of a `ClassLabel` column of references
 NOTES = "notes"  # in a table's attrs: what reading it warned of
 
 
-def as_table(rows: list[SourceRow], input: str | None, reference: list[str]) -> pd.DataFrame:
+def as_table(
+    rows: list[SourceRow], inputs: Sequence[str], reference: list[str], template_fields: Sequence[str] = ()
+) -> pd.DataFrame:
+    """`template_fields` serve as the inputs if the user named none, and no column has a usual name."""
     rows = [row for row in rows if not all(map(is_blank, row.values.values()))]
     if not rows:
         raise ValueError("there are no examples in it")
-    rows, found, is_log, notes = _interpreted(_one_spelling(rows), input, reference)
+    rows = _one_spelling(rows)
+    columns = _columns_of(rows)
+    if not inputs and template_fields and set(template_fields) <= set(columns) and not has_usual_input(columns):
+        inputs = template_fields
+    input = inputs[0] if inputs else None
+    if len(inputs) > 1:
+        rows = _with_joined_input(rows, inputs)
+        input = "input"
+    rows, found, is_log, notes = _interpreted(rows, input, reference)
+    for name in found.references:
+        rows = with_empty_lists_as_answers(rows, name)
     records = []
     places: dict[str, str] = {}
     for index, row in enumerate(rows):
@@ -49,12 +65,37 @@ def as_table(rows: list[SourceRow], input: str | None, reference: list[str]) -> 
     names = dict.fromkeys(name for record in records for name in record)
     table = pd.DataFrame({name: _column([record.get(name) for record in records]) for name in names})
     table.attrs[REFERENCE_COLUMNS] = ", ".join(map(str, found.references))
+    table.attrs[DECLARED_LABELS] = declared_labels(rows, found.references)
+    table.attrs[INPUT_COLUMNS] = list(inputs) if len(inputs) > 1 else []
     if not is_our_table(list(rows[0].values)):  # whose notes were given when it was made
         notes += _notes_on_turns(records, found)
         table.attrs[NOTES] = notes
         for note in notes:
             warn(note)
     return table
+
+
+def _columns_of(rows: list[SourceRow]) -> list[str]:
+    return list(dict.fromkeys(name for row in rows for name in row.values))
+
+
+def _with_joined_input(rows: list[SourceRow], inputs: Sequence[str]) -> list[SourceRow]:
+    """The rows, with an `input` that has a line for each of these columns, after its name."""
+    for name in inputs:
+        rows = logs.with_paths(rows, name, [])
+    try:
+        columns = [named_column(name, _columns_of(rows), "input") for name in inputs]
+    except NoSuchColumn as error:
+        raise ValueError(f"{error} with one of: {logs.paths_in(rows)}") from None
+    joined = []
+    for row in rows:
+        values = [row.values.get(column) for column in columns]
+        texts = ["" if is_blank(value) else as_text(value) for value in values]
+        if not any(texts):
+            raise ValueError(f"{row.place}: {' and '.join(inputs)} are empty; fill them in or drop the row")
+        lines = [f"{name}: {text}" for name, text in zip(inputs, texts, strict=True)]
+        joined.append(row._replace(values={**row.values, "input": "\n".join(lines)}))
+    return joined
 
 
 def read_shot(shot: Mapping[str, Any]) -> dict[str, Any]:
@@ -74,9 +115,9 @@ def _interpreted(
     rows: list[SourceRow], input: str | None, reference: list[str]
 ) -> tuple[list[SourceRow], Roles, bool, list[str]]:
     """The rows with their texts in columns, each column's role, whether rows may lack a reply, and notes on them."""
-    own_columns = dict.fromkeys(name for row in rows for name in row.values)
+    own_columns = _columns_of(rows)
     rows = logs.with_paths(rows, input, reference)
-    columns = list(dict.fromkeys(name for row in rows for name in row.values))
+    columns = _columns_of(rows)
     try:
         found = roles(columns, input, reference)
     except NoSuchColumn as error:
@@ -159,7 +200,7 @@ def _one_spelling(rows: list[SourceRow]) -> list[SourceRow]:
     """Rows that spell a key differently (Input, input) share its first spelling, unless one row has both."""
     first: dict[str, Any] = {}
     spelling = {}
-    for name in dict.fromkeys(name for row in rows for name in row.values):
+    for name in _columns_of(rows):
         spelling[name] = first.setdefault(plain_name(name), name)
     if len(first) == len(spelling):
         return rows
@@ -178,7 +219,9 @@ def _example(row: SourceRow, index: int, found: Roles) -> dict[str, Any]:
         if isinstance(values.get(name), Unreadable):
             raise ValueError(f"{name} holds {values[name]}; format the column as text and type it again")
     given = as_input(plain(values.get(found.source), row.padded), found.source)
-    references = [text for name in found.references for text in as_references(as_several(values.get(name), name))]
+    references = []
+    for name in found.references:
+        references += as_references(as_several(reference_cell(row, name), name))
     answer = _last_reply(given)
     if answer is not None:
         if not references:

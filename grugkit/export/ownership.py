@@ -4,6 +4,7 @@ An export owns a file only if it made that file for itself, and lists those in i
 `overwrite`, it touches no other file. It never leaves a folder that would serve something else than was measured.
 """
 
+import contextlib
 import itertools
 import shutil
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple
 
 from ..backends.description import Identity
 from ..backends.own_handler.settings import ORIGINAL_NAME
-from ..common.files import files_in
+from ..common.files import abandoned_stagings, files_in
 from ..common.fingerprints import file_digest
 from ..evidence.run import Run
 from ..formats import CONFIG_NAME, read_config
@@ -49,6 +50,7 @@ class Destination:
         self.for_server = for_server
         self.overwrite = overwrite
         self.earlier = self._earlier_config()
+        self.leftovers = abandoned_stagings(folder)
         self.owned = self._owned_files()
         self.saves_model = run.identity.name is None
         self.drops_model = False  # that an earlier export saved here
@@ -88,6 +90,8 @@ class Destination:
         """Stage the earlier export's checks again, if this one serves the same."""
         if CHECKS_NAME not in self.owned or self.for_server or self.saves_model:
             return
+        if not self.earlier:
+            return
         has_same_profile = Profile.from_dict(self.earlier["profile"]) == Profile.from_dict(config["profile"])
         has_same_pool = not (staged / POOL_NAME).exists() or file_digest(staged / POOL_NAME) == self._digest(POOL_NAME)
         if (
@@ -99,8 +103,8 @@ class Destination:
 
     def _owned_files(self) -> Digests:
         """The files of the earlier export that are unchanged, and that are still only an export's."""
-        listed = self.earlier.get("files", {})
-        owned = {name: digest for name, digest in listed.items() if self._digest(name) == digest}
+        listed = [*self.earlier.get("files", {}).items(), *self._files_of_killed_exports()]
+        owned = {name: digest for name, digest in listed if self._digest(name) == digest}
         if "original" in self.earlier and self.earlier["original"]["folder"] is None:
             owned.pop(ORIGINAL_NAME, None)  # it was the user's handler.py in this folder
         if Path(self.run.identity.name or "").resolve() == self.folder.resolve():
@@ -109,6 +113,20 @@ class Destination:
         if self.for_server and "target" not in self.earlier and holds_model(self.folder):
             owned.pop(GENERATION_CONFIG, None)  # a server's file of that name lacks what the model needs
         return owned
+
+    def _files_of_killed_exports(self) -> list[tuple[str, str]]:
+        """An export moves its config in last, so that of a killed one still lists the files that it had moved."""
+        listed = []
+        for staged in self.leftovers:
+            with contextlib.suppress(OSError, ValueError):  # it was killed before it moved any
+                files = read_config(staged / CONFIG_NAME).get("files", {})
+                listed += [(name, digest) for name, digest in files.items() if not (staged / name).exists()]
+        return listed
+
+    def remove_leftovers(self) -> None:
+        """Those of killed exports, which may hold the user's examples."""
+        for staged in self.leftovers:
+            shutil.rmtree(staged.parent, ignore_errors=True)
 
     def _digest(self, name: str) -> str | None:
         file = self.folder / name

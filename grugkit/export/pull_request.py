@@ -1,16 +1,21 @@
 """TUNING.md: the text for the pull request that brings an export into a model's repository."""
 
 import json
+import math
 import re
 from typing import Any
 
 from .. import __version__
 from ..backends.description import Identity
 from ..common.messages import count
+from ..evidence.paired_scores import paired_scores
+from ..evidence.parts import breakdown
+from ..evidence.rows import BASELINE
 from ..evidence.run import Run
+from ..evidence.verdict import Verdict
 from ..profiles.profile import DEFAULT, Profile
 from ..serving.facts import valid_request
-from ..serving.parameters import OFF
+from ..serving.parameters import LIBRARY, OFF
 
 CLIENTS = """
 A request's parameters override these defaults, and some clients send their own unasked. LangChain's would replace the
@@ -23,35 +28,41 @@ To hold a value whatever clients send, repeat it under `locked` in the `profile`
 `"locked": LOCKED`."""
 SENT_UNASKED = ("do_sample", "temperature", "top_p", "typical_p", "max_new_tokens")
 NAME = "TUNING.md"
-WHY = {"verdict": "The verdict supports these defaults.", "user override": "These defaults were picked by hand."}
+MOST_PARTS = 50  # rows of the table of labels or fields
+WHY = {"verdict": "These defaults follow from that verdict.", "user override": "These defaults were picked by hand."}
 
 
-def tuning_text(run: Run, model: Identity, config: dict[str, Any]) -> str:
-    """`run` is the one that decided, and describes what is served today. The text holds none of its examples."""
+def tuning_text(run: Run, judged: int, verdict: Verdict, model: Identity, config: dict[str, Any]) -> str:
+    """`run` is the one that decided, and describes what is served today. `verdict` is on its setting `judged`.
+
+    The text holds nothing that only one of the examples has.
+    """
     evidence = config["evidence"]
     defaults = config["profile"]["defaults"]
-    before = _served(run.identity, run.resolver.profile, evidence["baseline"])
+    before = _served(run.identity, run.resolver.profile.with_usual_reply(), evidence["baseline"])
     after = _served(model, Profile.from_dict(config["profile"]), evidence["setting"])
+    set_the_length = bool(run.tuned and run.tuned.set_the_length)
     lines = ["# Tuned generation defaults", "", "| parameter | before | after | |", "| --- | --- | --- | --- |"]
     for name in before | after:
-        mark = ""
-        if before.get(name) != after.get(name):
-            mark = "changed"
+        cells = [_cell(name, before), _cell(name, after)]
+        if name == "max_new_tokens" and set_the_length:
+            cells[0] = f"not set, so {LIBRARY[name]}"
+        mark = "changed" if cells[0] != cells[1] else ""
         if mark or name in evidence["baseline"] | evidence["setting"]:
-            lines.append(f"| {name} | {_cell(name, before)} | {_cell(name, after)} | {mark} |")
+            lines.append(_row(name, *cells, mark))
 
-    verdict = evidence["verdict"]
-    lines += ["", "## Evidence", "", WHY[evidence["chosen_by"]]]
+    why = WHY[evidence["chosen_by"]]
     if evidence["exported"] == "baseline":
-        lines[-1] += " They are the baseline, so nothing changes."
-    elif verdict["on"] != evidence["setting"]:
-        lines[-1] += " They have no verdict of their own: the one below is on the sweep's winner."
+        why += " They are the baseline" + ("." if set_the_length else ", so nothing changes.")
+    elif evidence["verdict"]["on"] != evidence["setting"]:
+        why += " They have no verdict of their own: the one below is on the sweep's winner."
+    if set_the_length:
+        why += f" The baseline was measured with max_new_tokens={before['max_new_tokens']}, so as not to cut it off."
+    lines += ["", "## Evidence", "", *_verdict(verdict), "", why, *_parts(run, judged, verdict)]
     metric_text = f"{run.metrics[0].label} {run.metrics[0].signature}".strip()
     data = evidence["data"]
     versions = evidence["versions"]
     lines += [
-        "",
-        _as_text(verdict["sentence"]),
         "",
         f"- Model: {_as_text(model.label)}",
         f"- Metric: {_as_text(metric_text)}",
@@ -63,11 +74,48 @@ def tuning_text(run: Run, model: Identity, config: dict[str, Any]) -> str:
         "## A request",
         "",
         "```json",
-        valid_request(config["profile"]),
+        _request(run, config["profile"]),
         "```",
         CLIENTS.replace("LOCKED", json.dumps({name: defaults.get(name, OFF[name]) for name in SENT_UNASKED})),
     ]
     return "\n".join(lines) + "\n"
+
+
+def _verdict(verdict: Verdict) -> list[str]:
+    lines = [f"**{verdict.headline}:** {_as_text(verdict.advice)}"]
+    if verdict.lines:
+        lines += ["", _row("", "", _as_text(verdict.metric)), "| --- | --- | --- |"]
+    return lines + [_row(line.label, _as_text(line.text), line.score_text) for line in verdict.lines]
+
+
+def _parts(run: Run, judged: int, verdict: Verdict) -> list[str]:
+    if not run.tuned or not verdict.units:
+        return []
+    paired = paired_scores(run, judged, BASELINE, run.verdict_split)
+    found = breakdown(run.tuned, paired, judged, run.metrics[0], private=False)
+    if not found.parts:
+        return []
+    measure = {"label": "recall", "field": "right"}.get(found.kind, _as_text(verdict.metric))
+    header = _row(found.kind, "examples", measure, "the baseline's")
+    lines = ["", f"### By {found.kind}", "", header, "| --- | --- | --- | --- |"]
+    for part in found.parts[:MOST_PARTS]:
+        scores = ["" if math.isnan(score) else f"{score:.3f}" for score in (part.score, part.baseline_score)]
+        if part.name in found.never_written:
+            scores[0] += ", never written"
+        lines.append(_row(_as_text(part.name), f"{part.examples:,}", *scores))
+    if len(found.parts) > MOST_PARTS:
+        lines += ["", f"These are the {MOST_PARTS} lowest of {len(found.parts):,}."]
+    return lines
+
+
+def _request(run: Run, profile: dict[str, Any]) -> str:
+    if run.input_columns and Profile.from_dict(profile).fields == ["input"]:
+        return json.dumps({"inputs": "\n".join(f"{name}: ..." for name in run.input_columns)}, ensure_ascii=False)
+    return valid_request(profile)
+
+
+def _row(*cells: str) -> str:
+    return f"| {' | '.join(cells)} |"
 
 
 def _served(model: Identity, profile: Profile, setting: dict[str, Any]) -> dict[str, Any]:

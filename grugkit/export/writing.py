@@ -14,8 +14,11 @@ from ..backends.remote.servers import SERVERS, check_target
 from ..common import files
 from ..common.messages import check_choice, count, say, warn
 from ..evidence import run_verdict
+from ..evidence.gains import TuningGains
 from ..evidence.rows import BASELINE
 from ..evidence.run import Run
+from ..evidence.verdict import Verdict
+from ..examples.splits import TUNING
 from ..formats import CONFIG_NAME, CONFIG_VERSION, served_digest
 from ..profiles.profile import Profile
 from ..serving.checkpoint import holds_model
@@ -24,7 +27,7 @@ from ..serving.facts import valid_request
 from ..serving.parameters import AROUND_GENERATE, LIBRARY, OFF
 from ..serving.parts.nearest_shots import POOL_NAME
 from ..serving.parts.prompt_lookup import LOOKUP
-from ..space import decoding_of, key
+from ..space import RUN, decoding_of, key
 from . import for_own_handler, for_profile, for_server, pull_request
 from .checking import CHECKS_NAME
 from .destination import GENERATION_CONFIG
@@ -44,6 +47,14 @@ class Decision(NamedTuple):
     @classmethod
     def of(cls, run: Run, setting: Setting | None) -> "Decision":
         return cls(run, setting or run.settings[run_verdict.supported(run)], setting is not None)
+
+    @property
+    def judged(self) -> int:
+        """The setting whose verdict the export quotes."""
+        number = self.run.number_of(self.setting)
+        if self.by_user and number is not None and number in self.run.tried_before and number != BASELINE:
+            return number
+        return self.run.best
 
 
 class ExportOptions(NamedTuple):
@@ -80,11 +91,12 @@ def export(
     folder = folder.expanduser()
     defaults = defaults_for(run, setting)
     profile = _served_profile(run, defaults)
+    verdict = run_verdict.verdict_on(decision.run, decision.judged, private=False)
     config: dict[str, Any] = {
         "format_version": CONFIG_VERSION,
         "profile": profile.to_dict(),
         "model": run.identity.to_dict(),
-        "evidence": _evidence(decision),
+        "evidence": _evidence(decision, verdict),
     }
     destination = Destination(folder, run, bool(server), options.overwrite)
     with files.staging(folder) as staged:
@@ -98,7 +110,7 @@ def export(
             config |= for_own_handler.stage(original, setting, staged, folder)
         else:
             config |= for_profile.stage(run, setting, profile, staged, model_folder, options.handler == "full")
-            text = pull_request.tuning_text(decision.run, run.identity, config)
+            text = pull_request.tuning_text(decision.run, decision.judged, verdict, run.identity, config)
             (staged / pull_request.NAME).write_text(text, encoding="utf-8")
         if profile.nearest_shots and not server:
             _write_pool(staged / POOL_NAME, profile)
@@ -120,10 +132,13 @@ def export(
         config["evidence"]["digest"] = served_digest(config)
         _write_json(staged / CONFIG_NAME, config)
         files.move_in(staged, folder, last=CONFIG_NAME, remove=changes.to_remove)
+    destination.remove_leftovers()
 
     _tell_why(decision, config["evidence"]["exported"], folder)
     if changes.to_remove:
         say(f"It removed {', '.join(sorted(changes.to_remove))}, which went with the earlier export.")
+    if options.checks:
+        say(f"Its {CHECKS_NAME} holds {min(options.checks, len(run.examples_in(TUNING))):,} of your inputs.")
     if edited_copy:
         say(f"You had edited its {CONFIG_NAME}, so that is kept as {edited_copy}.")
     if changes.replaced_model:
@@ -155,12 +170,22 @@ def _on_picked_rows(run: Run, setting: Setting, decision: Decision) -> str:
         f"this setting needs {run.rows_picked(setting):,} of your examples, which whoever reads the export can see, "
         "and which the model may repeat. Nothing was written. Pass with_examples=True (--with-examples) to allow that."
     )
-    ranked = decision.run.table["setting"].tolist()
-    for number in ranked:
-        other = decision.run.settings[number]
-        if not (other.get("nearest_shots") or decision.run.rows_picked(other)):
-            return f"{text} The best setting that needs none is setting={number} ({decision.run.label(number)})."
-    return text
+    run = decision.run
+    is_compared = RUN in run.settings[BASELINE]  # such a run does not know whose rows a pool holds
+    numbers = []
+    for number in run.table["setting"]:
+        other = run.settings[number]
+        if not (run.rows_picked(other) or (is_compared and other.get("nearest_shots"))):
+            numbers.append(number)
+    if not numbers:
+        return text
+    gain = TuningGains(run, run.metrics[0])  # the table ranks those that a race dropped below the baseline
+    meets = run.table.set_index("setting").get("meets", {})
+    best = max(numbers, key=lambda number: (meets.get(number, True), round(gain(number, over=BASELINE), 12)))
+    text += f" The best setting that needs none is setting={best} ({run.label(best)})"
+    if best == BASELINE:
+        return f"{text}."
+    return f"{text}, which gained {gain(best, over=BASELINE):+.3f} on tuning examples. Test it with confirm({best})."
 
 
 def _served_profile(run: Run, defaults: Setting) -> Profile:
@@ -169,7 +194,7 @@ def _served_profile(run: Run, defaults: Setting) -> Profile:
     for name, value in decoding_of(defaults).items():
         if name in LIBRARY or name in run.resolver.configured or value != OFF.get(name):
             kept[name] = value
-    profile = prompted(run.resolver.profile, defaults).replace(defaults=kept, choices=())
+    profile = prompted(run.resolver.profile, defaults).replace(defaults=kept, choices=()).with_usual_reply()
     # Gemma 2's soft cap applies only in eager attention, which is the default in some versions of transformers.
     if run.identity.architecture == "gemma2" and run.description.attention == "eager":
         return profile.replace(attention="eager")
@@ -190,12 +215,9 @@ def _write_pool(path: Path, profile: Profile) -> None:
     path.write_text("[\n" + ",\n".join(rows) + "\n]\n", encoding="utf-8")
 
 
-def _evidence(decision: Decision) -> dict[str, Any]:
+def _evidence(decision: Decision, verdict: Verdict) -> dict[str, Any]:
     run = decision.run
     number = run.number_of(decision.setting)
-    judged = run.best
-    if decision.by_user and number in run.tried_before and number != BASELINE:
-        judged = number
     if number == BASELINE:
         exported = "baseline"
     elif number == run.best:
@@ -212,7 +234,7 @@ def _evidence(decision: Decision) -> dict[str, Any]:
         "metric": run.metrics[0].to_dict(),
         **_signatures(run),
         "tuning_scores": {role: scores.loc[index].to_dict() for role, index in roles.items() if index in scores.index},
-        "verdict": {"on": _without_shots(run.settings[judged]), **run_verdict.verdict_on(run, judged).to_dict()},
+        "verdict": {"on": _without_shots(run.settings[decision.judged]), **verdict.to_dict()},
         "data": {"fingerprint": run.data_fingerprint, "examples": len(run.examples)},
         "sweep": {"settings": len(run.table), **vars(run.options)},
         "versions": run.versions,
@@ -264,6 +286,8 @@ def _tell_why(decision: Decision, exported: str, folder: Path) -> None:
         why = "as the baseline breaks a bound"
     else:
         why = f"as the verdict is {verdict.outcome!r}"
+    if verdict.above_floor is False:
+        why += f". The model scores no more than {verdict.floor_name}"
     what = "setting" if exported == "other" else exported
     say(f"Exported the {what} ({run.labels(decision.setting)}) to {folder}, {why}.")
     if run.description.stand_in:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from ..serving.words import composed
-from . import calls, choices, corpus, mathematics, numbers, structured, text
+from . import calls, choices, corpus, labels, mathematics, numbers, structured, text
 
 SAMPLES = object()  # in an example that is scored, the key of all its texts under this setting
 Columns = Mapping[Any, Any]  # of one example
@@ -97,6 +97,7 @@ WITHOUT_OPTIONS = {
     "exact_match": _each(text.exact_match),
     "exact_match_strict": _each(text.exact_match_strict),
     "f1": _each(text.f1, is_graded=True),
+    "set_f1": _each(labels.set_f1, is_graded=True),
     "number_match": _each(numbers.number_match, answer=lambda prediction, _: numbers.answer_as_text(prediction)),
     "json_match": _each(structured.json_match, compares_text=False),
     "json_fields": _each(structured.json_fields, compares_text=False, is_graded=True),

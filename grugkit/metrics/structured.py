@@ -2,12 +2,14 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
+from ..examples.cells import literal
 from ..serving.words import composed
 
 OPENING = re.compile(r'\{\s*["}]|\[')
+CODE_FENCE = re.compile(r"\A```\w*|```\Z")
 UNREAD = object()  # equal to nothing, not even to itself
 
 
@@ -20,6 +22,28 @@ def parse(text: str) -> Any:
         return json.loads(text)
     except (ValueError, RecursionError):
         return UNREAD
+
+
+def container_in(text: str) -> dict[str, Any] | list[Any] | None:
+    """The object or list that the whole text spells: as JSON, in a code fence, or as Python prints it."""
+    text = CODE_FENCE.sub("", text.strip()).strip()
+    if not text.startswith(("{", "[")):
+        return None
+    value = literal(text)
+    if not isinstance(value, dict | list):
+        return None
+    try:
+        return json.loads(json.dumps(value))
+    except (TypeError, ValueError):  # it holds a set, say
+        return None
+
+
+def _read_reference(reference: str) -> Any:
+    value = parse(composed(reference))
+    if value is not UNREAD:
+        return value
+    value = container_in(composed(reference))
+    return UNREAD if value is None else value
 
 
 def _embedded(text: str) -> Iterator[Any]:
@@ -58,39 +82,62 @@ def _value_in(prediction: str, kind: type) -> Any:
 
 
 def json_match(prediction: str, reference: str) -> float:
-    expected = parse(composed(reference))
+    expected = _read_reference(reference)
     if expected is UNREAD:
         raise ValueError(f"json_match needs JSON as the reference, got {reference!r:.80}")
     return float(same(_value_in(prediction, type(expected)), expected))
 
 
 def json_fields(prediction: str, reference: str, key: str | None = None) -> float:
-    """A field that only `key` names, and the reference lacks, is right if the output lacks it too."""
+    """The share of the fields that are right, or with `key` whether that one is."""
     expected = fields_of(reference)
     predicted = _value_in(prediction, dict)
     if not isinstance(predicted, dict):
         return 0.0
+    if key is not None:
+        path = composed(key)
+        return float(same(_by_path(predicted).get(path), expected.get(path)))
+    matches = field_matches(prediction, reference)
+    if not matches:
+        return 1.0
+    return sum(matches.values()) / len(matches)
+
+
+def field_matches(prediction: str, reference: str) -> dict[str, bool]:
+    """Whether each field is right, by its path. One that the reference lacks is wrong.
+
+    A field that is null on one side and absent on the other does not count, since tables pad records with nulls.
+    """
+    expected = fields_of(reference)
+    predicted = _value_in(prediction, dict)
+    if not isinstance(predicted, dict):
+        return dict.fromkeys(_leaves(expected), False)
     found = _by_path(predicted)
-    if key is None:
-        paths = [path for path, value in expected.items() if not (value and isinstance(value, dict))]
-    else:
-        paths = [composed(key)]
-    if not paths:
-        return float(not predicted)
-    right = 0
-    for path in paths:
-        if path in expected:
-            right += same(found.get(path, UNREAD), expected[path])
-        else:
-            right += path not in found
-    return right / len(paths)
+    matches = {}
+    for path in _leaves(expected):
+        if path in found or expected[path] is not None:
+            matches[path] = same(found.get(path, UNREAD), expected[path])
+    for path in _leaves(found):
+        is_judged = path in expected or any(path.startswith(f"{parent}.") for parent in matches)
+        if not is_judged and found[path] is not None:
+            matches[path] = False
+    return matches
 
 
 def fields_of(reference: str) -> dict[str, Any]:
-    expected = parse(composed(reference))
+    expected = _read_reference(reference)
     if not isinstance(expected, dict):
         raise ValueError(f"json_fields needs a JSON object as the reference, got {reference!r:.80}; or use json_match")
     return _by_path(expected)
+
+
+def paths_in(values: Iterable[Any]) -> list[str]:
+    """The fields of those of these values that are objects."""
+    return [composed(path) for value in values if isinstance(value, dict) for path in _leaves(_by_path(value))]
+
+
+def _leaves(by_path: dict[str, Any]) -> list[str]:
+    return [path for path, value in by_path.items() if not (value and isinstance(value, dict))]
 
 
 def _by_path(record: dict[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -33,6 +33,8 @@ class Frozen(dict):
 
 
 REPLY_VALUES = ("text", "think", "answer", "full_text", "new_tokens", "requested_new_tokens")
+PLAIN_REPLY = {"generated_text": "text"}
+REASONING_REPLY = {"generated_text": "answer", "think": "think"}
 # Arguments of `apply_chat_template` itself, which a chat template never sees as options.
 NOT_CHAT_OPTIONS = {"messages", *inspect.signature(transformers.PreTrainedTokenizerBase.apply_chat_template).parameters}
 NOT_CHAT_OPTIONS -= {"documents"}
@@ -81,11 +83,11 @@ class Profile:
     temperature_samples: bool = True  # False: a request's temperature also needs do_sample
     limits: Mapping[str, int] = dataclasses.field(default_factory=dict)  # these replace the values in LIMITS
     # The reply
-    reply: Mapping[str, str] = dataclasses.field(default_factory=lambda: {"generated_text": "text"})
+    reply: Mapping[str, str] = dataclasses.field(default_factory=dict)  # empty: PLAIN_REPLY or REASONING_REPLY
     reply_in_list: bool = True
     batch_key: str | None = None  # holds the replies to a list of inputs
     strip_output: bool = False
-    think_tags: Sequence[str] = ()  # (opening, closing)
+    think_tags: Sequence[str] = ()  # (opening, closing). Without any, `gk.load` and `gk.connect` detect them
     thinking_message: str = THINKING_MESSAGE  # written before the closing tag, when a thinking_budget is spent
     # Loading
     model: str | None = None  # the model that the profile was written for
@@ -128,8 +130,6 @@ class Profile:
         are_texts = all(isinstance(text, str) and text for text in (*self.think_tags, *self.stop))
         if len(self.think_tags) not in (0, 2) or not are_texts:
             raise ValueError("think_tags takes an opening and a closing tag, and stop takes non-empty strings")
-        for values in (self.defaults, self.locked):
-            self.check_budget(values)
         has_own_message = self.thinking_message != THINKING_MESSAGE
         if has_own_message and self.think_tags and self.think_tags[1] in self.thinking_message:
             raise ValueError("thinking_message must not hold the closing tag, which is written after it")
@@ -162,6 +162,12 @@ class Profile:
         changed.pop("pool", None)
         return json.loads(json.dumps(changed))
 
+    def with_usual_reply(self) -> "Profile":
+        """Unless the profile has a `reply`, that of a model which reasons holds the answer that is scored."""
+        if self.think_tags and not self.reply:
+            return self.replace(reply=REASONING_REPLY)
+        return self
+
     def for_handler(self) -> dict[str, Any]:
         """As `to_dict`, with any pool."""
         return self.to_dict() | ({"pool": self.pool} if self.pool else {})
@@ -180,8 +186,8 @@ class Profile:
     def check_budget(self, values: Mapping[str, Any]) -> None:
         if values.get("thinking_budget") is not None and not self.think_tags:
             raise ValueError(
-                "thinking_budget needs the tags of the reasoning; load the model with gk.load or gk.connect, under a "
-                "profile with think_tags=('<think>', '</think>') or the like"
+                "thinking_budget needs the tags of the reasoning, and this model shows none; load it with gk.load or "
+                "gk.connect, under a profile with think_tags=('<think>', '</think>') or the like"
             )
 
     def check_limit(self, name: str, size: int) -> None:

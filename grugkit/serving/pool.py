@@ -11,6 +11,8 @@ from .words import WORD, folded
 
 K1 = 1.2
 B = 0.75
+OUTLIER = 8  # times the median length, from which a row is too long to be shown with a short input
+ALWAYS_SHORT = 1000  # characters
 STEM = 4  # letters, by which "cards" finds "card" in any language
 
 
@@ -23,7 +25,23 @@ class Pool(tuple):
         if tuple(fields) not in indexes:
             documents = [words_of(row.get(name) for name in fields) for row in self]
             indexes[tuple(fields)] = Index(documents, [row.get("group", -n - 1) for n, row in enumerate(self)])
-        return [self[number] for number in indexes[tuple(fields)].search(words_of(texts), most)]
+        texts = list(texts)
+        sizes = self.sizes(fields)
+        longest = max(longest_shot(sizes), 2 * sum(len(str(text)) for text in texts))
+        return [self[number] for number in indexes[tuple(fields)].search(words_of(texts), most, sizes <= longest)]
+
+    def sizes(self, fields: Sequence[str]) -> np.ndarray:
+        """The characters that each row adds to a prompt."""
+        sizes = vars(self).setdefault("sizes_by_fields", {})
+        if tuple(fields) not in sizes:
+            names = [*fields, "reference"]
+            sizes[tuple(fields)] = np.array([sum(len(str(row.get(name))) for name in names) for row in self])
+        return sizes[tuple(fields)]
+
+
+def longest_shot(sizes: Any) -> float:
+    """In characters. A long row shares words with every input, and would swell every prompt."""
+    return max(OUTLIER * float(np.median(sizes)), ALWAYS_SHORT)
 
 
 class Index:
@@ -43,13 +61,13 @@ class Index:
             rarity = math.log(1 + (len(documents) - len(pairs) + 0.5) / (len(pairs) + 0.5))
             self.weights[term] = (numbers, (1e4 * rarity * counts / (counts + damping[numbers])).astype(np.int64))
 
-    def search(self, words: tuple[str, ...], most: int) -> list[int]:
+    def search(self, words: tuple[str, ...], most: int, is_short: np.ndarray) -> list[int]:
         """A copy of the input would give its answer away in a sweep. It is never found, and nor is its group."""
         scores: np.ndarray = np.zeros(len(self.groups), np.int64)
         for term in set(terms_of(words)) & self.weights.keys():
             numbers, weights = self.weights[term]
             scores[numbers] += weights
-        allowed = np.flatnonzero(~np.isin(self.groups, self.groups[self.copies.get(words, [])]))
+        allowed = np.flatnonzero(is_short & ~np.isin(self.groups, self.groups[self.copies.get(words, [])]))
         ranks = allowed - scores[allowed] * len(scores)  # the earlier row wins a tie
         if len(ranks) > most:
             ranks = np.partition(ranks, most)[:most]

@@ -14,7 +14,7 @@ ANSWER_UNIT = regex.compile(rf"[{UNSPACED}]\p{{M}}*|[^\s{UNSPACED}]+")
 # Punctuation that only shapes a sentence. Signs that are part of a number or a name (3.5, -5, F#, A-) stay.
 PUNCTUATION = regex.compile(
     r"(?<=\d)[.,:/*](?=\d)(*SKIP)(*FAIL)|(?<!\w)\.(?=\d)(*SKIP)(*FAIL)"
-    r"|[\p{P}--[#%‰&@*/\\_\-]]|`|\*\*|(?<=\p{L}\p{M}*)-(?=\p{L})|(?<!\S)-+(?!\S)",
+    r"|[\p{P}--[#%‰&@*/\\_\-]]|`|(?<!\*)\*\*(?!\*)|(?<=\p{L}\p{M}*)-(?=\p{L})|(?<!\S)-+(?!\S)",
     regex.V1,
 )
 INSIDE_WORD = regex.compile(r"(?<=\p{L})['’](?=\p{L})|(?<=\b\p{L})\.(?=\p{L}\b)|(?<=\d),(?=\d{3}(?!\d))")

@@ -1,6 +1,6 @@
 """From a space, as the user writes it, to distinct complete settings and their labels."""
 
-from .labels import RUN, Labels, describe, varying
+from .labels import RUN, ChangeLabels, Labels, describe, varying
 from .names import FORMS, NAMED_AXES, Names, names_in
 from .prompts import PROMPT_AXES, decoding_of, own_value, prompt_of
 from .settings import (
@@ -27,6 +27,7 @@ __all__ = [
     "NAMED_AXES",
     "PROMPT_AXES",
     "RUN",
+    "ChangeLabels",
     "Grid",
     "Labels",
     "Names",

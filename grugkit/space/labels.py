@@ -123,3 +123,57 @@ class Labels:
         if axis == "json_schema":
             return f"schema {self.short(axis, value)}"
         return f"{axis} {self.short(axis, value)}"
+
+
+class ChangeLabels(Labels):
+    """Labels in plain words for what `tune` tries. Each says how a setting differs from the first, the baseline."""
+
+    def __init__(self, settings: Sequence[Setting], names: Names, choice_noun: str) -> None:
+        super().__init__(settings, names)
+        self.baseline = settings[0]
+        self.choice_noun = choice_noun
+
+    def __call__(self, setting: Setting) -> str:
+        changed = [name for name in setting | self.baseline if setting.get(name) != self.baseline.get(name)]
+        if not changed:
+            return f"as served, {describe(setting, ())}"
+        named = [name for name in (*PROMPT_AXES, *FORMS, "thinking_budget", "stop_strings") if name in changed]
+        parts = [self._change(name, setting) for name in named]
+        others = [name for name in changed if name not in named and name in setting]
+        decoding = describe(setting, others)
+        if decoding != describe(self.baseline, ()):
+            parts.append(decoding)
+        return ", ".join(dict.fromkeys(filter(None, parts)))
+
+    def _change(self, name: str, setting: Setting) -> str:
+        value: Any = setting.get(name)
+        before = self.baseline.get(name)
+        if name in ("shots", "nearest_shots") and not (setting.get("shots") or setting.get("nearest_shots")):
+            return "no examples"
+        if name == "shots":
+            number = len(value) if isinstance(value, list) else value
+            return count(number, "fixed example") if number else ""
+        if name == "nearest_shots":
+            return count(value, "nearest example") if value else ""
+        if not value and value != 0:
+            return f"no {name}"
+        if name == "pool_rows":
+            return f"a pool of {value:,}"
+        if name == "template" and before and str(value).startswith(before):
+            return f"prompt ends in {str(value).removeprefix(before).strip()!r}"
+        if name == "chat_options":
+            new = {option: each for option, each in dict(value).items() if (before or {}).get(option) != each}
+            return ", ".join(_chat_option(option, each) for option, each in new.items())
+        if name == "choices":
+            return count(len(value), self.choice_noun)
+        if name == "json_schema" and len(self._values[name]) == 1:
+            return "JSON schema"
+        if name == "stop_strings":
+            return f"stops at {' or '.join(map(repr, value))}"
+        return f"{name} {self.short(name, value)}"
+
+
+def _chat_option(name: str, value: Any) -> str:
+    if "think" in name and value is False:
+        return "thinking off"
+    return f"{name} {value}"

@@ -8,7 +8,7 @@ from ..profiles.profile import Profile
 from ..profiles.values import coerce
 from ..serving.core import Setting
 
-PROMPT_AXES = ("template", "system", "shots", "nearest_shots", "chat_options")
+PROMPT_AXES = ("template", "system", "shots", "nearest_shots", "pool_rows", "chat_options")
 
 
 def prompt_of(setting: Setting) -> Setting:
@@ -30,6 +30,8 @@ def checked_value(name: str, value: Any) -> Any:
         return _checked_shots(value)
     if name == "nearest_shots" and (value is None or str(value).isdecimal()):
         value = int(value or 0)
+    if name == "pool_rows":
+        return _checked_pool_rows(value)
     if name == "chat_options":
         return Profile(chat_options={} if value is None else value).to_dict().get(name, {})
     return getattr(Profile(**{name: value}), name)
@@ -49,5 +51,13 @@ def _checked_shots(value: Any) -> int | list[dict[str, Any]]:
     raise ValueError(f"shots must be a number of worked examples, or a list of examples, got {value!r:.80}")
 
 
+def _checked_pool_rows(value: Any) -> int:
+    if isinstance(value, bool) or not str(value).isdecimal():
+        raise ValueError(f"pool_rows is how many of the pool's first rows to look shots up in, got {value!r:.80}")
+    return int(value)
+
+
 def own_value(name: str, profile: Profile) -> Any:
+    if name == "pool_rows":
+        return len(profile.pool)
     return checked_value(name, getattr(profile, name))

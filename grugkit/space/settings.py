@@ -90,7 +90,8 @@ def with_implied(point: Setting) -> Setting:
 
 def check_values(space: Sequence[Grid], profile: Profile) -> None:
     """The checks on a space that need no model."""
-    resolver = Resolver(profile, {}, seq2seq=False)
+    may_reason = profile.replace(think_tags=profile.think_tags or ("<think>", "</think>"))  # only the model can tell
+    resolver = Resolver(may_reason, {}, seq2seq=False)
     for grid in space:
         for name, axis in grid.items():
             values = [axis.low, axis.high] if isinstance(axis, Range) else axis

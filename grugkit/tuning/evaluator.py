@@ -249,6 +249,7 @@ class Evaluator:
 
 def _row(example: Example, number: int, task: Task, outcome: Outcome) -> Row:
     generation = outcome.served
+    decoded = outcome.all_new_tokens * task.setting["num_beams"]
     row = {
         "id": example.id,
         "split": example.split,
@@ -258,7 +259,8 @@ def _row(example: Example, number: int, task: Task, outcome: Outcome) -> Row:
         "finish_reason": generation.finish_reason,
         "new_tokens": generation.new_tokens,
         "prompt_tokens": generation.prompt_tokens,
-        "cost": outcome.all_new_tokens * task.setting["num_beams"],
+        "decoded_tokens": decoded,
+        "cost": decoded + (generation.prompt_tokens or 0) - generation.cached_tokens,
     }
     if generation.think_cut_off is not None:
         row["think_cut_off"] = generation.think_cut_off

@@ -22,9 +22,10 @@ MANY = 0.2  # of the outputs
 RECITED_SHARE = 0.02  # fewer can be luck, such as a reference that nearly copies its input
 
 
-def _tell(run: Run, text: str) -> None:
-    run.notes.append(text)
-    say(text)
+def tell(run: Run, text: str | None) -> None:
+    if text:
+        run.notes.append(text)
+        say(text)
 
 
 def _caution(run: Run, text: str) -> None:
@@ -50,10 +51,10 @@ def about_the_size(run: Run, plan: SweepPlan) -> None:
         say(f"With {count(units, unit)}, there are too few for a verdict, which takes {FEWEST_UNITS}. {remedy}")
 
 
-def about_the_plan(run: Run, plan: SweepPlan, shortened: list[Any]) -> None:
+def about_the_plan(run: Run, plan: SweepPlan, shortened: list[Any], checked: int) -> None:
     if plan.listed.merged:
         merged = count(plan.listed.merged, "setting")
-        _tell(run, f"{merged} merged with an equal one once inactive parameters were dropped.")
+        tell(run, f"{merged} merged with an equal one once inactive parameters were dropped.")
 
     for caution in plan.cautions:
         _caution(run, caution)
@@ -67,13 +68,13 @@ def about_the_plan(run: Run, plan: SweepPlan, shortened: list[Any]) -> None:
         ids = ", ".join(map(repr, shortened[:5]))
         if len(shortened) > 5:
             ids += ", ..."
-        inputs = count(len(run.examples), "input")
+        inputs = count(checked, "input")
         _caution(run, f"{len(shortened):,} of {inputs} had to be shortened to fit the prompt ({ids}).")
 
 
 def about_the_examples(run: Run, prompt_columns: list[str], given: int) -> None:
     if given > len(run.examples):
-        _tell(
+        tell(
             run,
             f"{count(given - len(run.examples), 'example')} of {given:,} will not be scored: the worked examples, with "
             "any copies or others of their groups.",
@@ -91,7 +92,7 @@ def about_the_examples(run: Run, prompt_columns: list[str], given: int) -> None:
         if plain_name(name) not in BACKGROUND or name in (*prompt_columns, run.options.group):
             continue
         if any(_is_unseen(row, name) for row in rows):
-            _tell(run, f"The model never sees the column {name!r}. If it should, name {{{name}}} in the template.")
+            tell(run, f"The model never sees the column {name!r}. If it should, name {{{name}}} in the template.")
 
 
 def _is_unseen(row: dict[str, Any], name: str) -> bool:
@@ -112,7 +113,7 @@ def about_the_outputs(run: Run) -> None:
     total = len(run.rows)
     empty = [row for row in run.rows if not row["output"].strip()]
     if len(empty) >= MANY * total:
-        report = _caution if len(empty) > total / 2 else _tell
+        report = _caution if len(empty) > total / 2 else tell
         cause, _ = Counter(_why_empty(run, row) for row in empty).most_common(1)[0]
         report(run, f"{len(empty):,} of {count(total, 'output')} are empty. {cause}")
 

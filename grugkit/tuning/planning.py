@@ -5,8 +5,6 @@ from importlib.metadata import version
 from numbers import Integral
 from typing import Any, NamedTuple
 
-import pandas as pd
-
 from .. import __version__, space
 from ..backends.backend import ENGINES, Backend, Options
 from ..backends.remote import servers
@@ -17,7 +15,6 @@ from ..evidence.run import Run, RunOptions
 from ..evidence.scores import MetricSpec
 from ..examples import few_shot
 from ..examples.sameness import Example
-from ..examples.splits import split
 from ..metrics import Metric, as_metrics
 from ..metrics.corpus import FOR_ONE_EXAMPLE
 from ..profiles.profile import Profile
@@ -27,6 +24,7 @@ from ..serving.parameters import AROUND_GENERATE, NEEDS, NUMBERS, PARAMETERS
 from .search import Search, corners, has_range
 
 COLUMNS = {"id", "split", "setting", "seed", "output", "finish_reason", "new_tokens", "cost", "examples", "baseline"}
+COLUMNS |= {"decoded_tokens"}
 METHODS = ("holdout", "simultaneous")
 
 
@@ -181,7 +179,7 @@ def checked_metrics(
                 f"a metric cannot be called {each.name!r}, as a column is; rename it with gk.Metric(metric, name=...)"
             )
         numeric += [each.name, f"{each.name}_low", f"{each.name}_high"]
-    numeric += ["new_tokens", "prompt_tokens", "cost", "examples", "cut_off"]
+    numeric += ["new_tokens", "prompt_tokens", "decoded_tokens", "cost", "examples", "cut_off"]
     if profile.think_tags:
         numeric.append("think_cut_off")
     numeric += dict.fromkeys(
@@ -215,13 +213,12 @@ def check_measurable(backend: Backend, require: Mapping[str, Any] | None) -> Non
 
 
 def divide(
-    table: pd.DataFrame, plan: SweepPlan, prompt_columns: list[str], options: RunOptions
+    examples: list[Example], plan: SweepPlan, prompt_columns: list[str], options: RunOptions
 ) -> tuple[list[dict[str, Any]], list[Example]]:
-    """The few-shot examples that `shots=n` draws, and the examples to score, each in its split.
+    """The few-shot examples that `shots=n` draws, and the examples to score.
 
     No example that a prompt of the sweep shows is scored.
     """
-    examples = split(table, options.holdout, options.group, prompt_columns)
     given: dict[str, Any] = {}
     to_draw = 0
     for setting in plan.widest.settings:

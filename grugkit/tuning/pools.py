@@ -1,16 +1,14 @@
-"""The tuning examples as a pool to look up shots in, and as the yardstick of no model at all."""
+"""The tuning examples as a pool to look up shots in."""
 
 from collections.abc import Sequence
 
 from ..backends.prompts import system_columns
-from ..evidence.rows import NO_MODEL, Row
-from ..evidence.run import Run
 from ..examples.conversations import for_template
 from ..examples.sameness import Example
 from ..examples.splits import TUNING
 from ..metrics.choices import with_letters
-from ..serving.pool import Pool
-from .scoring import Scorer
+from ..profiles.profile import Profile
+from ..serving.pool import Pool, words_of
 
 
 def tuning_pool(examples: Sequence[Example], fields: Sequence[str], first_index: int | None) -> Pool:
@@ -29,14 +27,17 @@ def tuning_pool(examples: Sequence[Example], fields: Sequence[str], first_index:
     return Pool(rows)
 
 
-def copied_answers(run: Run, pool: Pool, fields: Sequence[str], scorer: Scorer) -> list[Row]:
-    """For each example of the verdict, a scored row whose output is the answer of the nearest tuning example."""
-    rows = []
-    examples = run.examples_in(run.verdict_split)
-    for example in examples:
-        columns = for_template(example.columns, [*fields, *system_columns(example.columns)])
-        nearest = pool.nearest([columns[name] for name in fields], fields, 1)
-        row = {"id": example.id, "split": example.split, "setting": NO_MODEL, "seed": None, "finish_reason": "eos"}
-        row |= {"output": nearest[0]["reference"] if nearest else "", "new_tokens": 0, "prompt_tokens": 0, "cost": 0}
-        rows.append(row)
-    return scorer(rows, {example.id: example.columns for example in examples})
+def grown_pool(profile: Profile, tuning: Pool) -> Pool:
+    """The profile's own pool, followed by the tuning rows that it lacks."""
+
+    def words_in(row: dict) -> tuple[str, ...]:
+        return words_of(row.get(name) for name in profile.fields)
+
+    known = {words_in(dict(row)): row for row in profile.pool}
+    groups = {row["group"]: known[words_in(row)].get("group") for row in tuning if words_in(row) in known}
+    added = []
+    for row in tuning:
+        if words_in(row) not in known:
+            group = groups.get(row["group"])
+            added.append(row | {"group": f"{len(profile.pool)}+{row['group']}" if group is None else group})
+    return Pool([*profile.pool, *added])

@@ -58,6 +58,11 @@ def race_settings(run: Run, evaluator: Evaluator, numbers: Sequence[int], label:
         return run.table.loc[~run.table["meets"], "setting"].tolist()
 
     settings = {number: run.settings[number] for number in (keep, *numbers)}
+    if run.metrics[0].corpus:  # it has no score for one example, by which to drop a setting
+        units = list(by_unit)
+        for start in range(0, len(units), FIRST_ROUND):
+            measure(units[start : start + FIRST_ROUND], list(settings))
+        return
     while True:  # a leader may break a bound late, and then those that were dropped for it get their turn
         rows_before = len(run.rows)
         race(list(by_unit), settings, keep, measure, barred)

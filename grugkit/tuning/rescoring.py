@@ -114,13 +114,15 @@ def _scored_again(old: Run, scorer: Scorer) -> Run:
         old,
         metrics=[MetricSpec.of(metric) for metric in scorer.metrics],
         rows=again(old.rows),
-        floor=again(old.floor),
         server_results={key: each._replace(rows=again(each.rows)) for key, each in old.server_results.items()},
         metric_notes=[_on_its_origin(old)],
         tried_before={},
-        stages=[stage | {"gain": None} for stage in old.stages],
         **{name: copy.copy(getattr(old, name)) for name in ("settings", "replays", "remarks", "notes")},
     )
+    if old.tuned:
+        stages = [stage | {"gain": None} for stage in old.tuned.stages]
+        no_model = {name: again(rows) for name, rows in old.tuned.no_model.items()}
+        run.tuned = replace(old.tuned, stages=stages, no_model=no_model)
     if not run.metrics[0].scores_as(old.metrics[0]):
         for number, before in old.tried_before.items():
             is_another = number not in (BASELINE, run.best) and not old.simultaneous
@@ -163,6 +165,6 @@ def _on_its_origin(old: Run) -> str:
     dropped = int((old.table["examples"] < old.table["examples"].max()).sum())
     if dropped:
         text += f" Its race dropped {count(dropped, 'setting')} by that metric, and those cannot win here."
-    if old.searched or old.stages:
+    if old.searched or old.tuned:
         text += " Its search chose the values to try by that metric."
     return text

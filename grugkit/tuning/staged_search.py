@@ -4,126 +4,151 @@ A setting ranks by the examples that it has run on first, so the run has a fair 
 """
 
 import contextlib
-import math
-import time
 from collections.abc import Iterator, Sequence
 
-from tqdm import tqdm
-
-from ..common.messages import count, stream
 from ..evidence.gains import TuningGains
 from ..evidence.rows import BASELINE
 from ..evidence.run import Run
+from ..evidence.tune_record import TuneRecord
 from ..evidence.verdict import FEWEST_UNITS
 from ..examples.sameness import Example
 from ..examples.splits import HOLDOUT, TUNING
 from ..serving.core import Setting
+from ..serving.parts.lengths import overlay
 from ..space import FORMS, resolve
+from .clock import Clock
 from .evaluator import Evaluator
 from .racing import FIRST_ROUND, race_settings, shuffled_units
-from .stages import Stage
+from .servable import Servable, name_of, why_no_room
+from .stages import FROM_THE_BASELINE, Stage
 
 FIRST_PASS = 36  # tuning units. Without a budget there is no other pass.
 GROWTH = 2.25  # of the units, in each further pass
 HELD_OUT_UNITS = 200  # without a budget
 VERDICT_SHARE = 0.4  # the most of a budget that is kept back
 CAUTION = 1.3  # on the forecast of the verdict's time
+LONGEST_CHECKED = 3  # examples, under each setting before it runs
 
 
 class TimeIsUp(Exception):
     """Stops the generations that are under way. Those that have finished are stored."""
 
 
-class Clock:
-    """The budget, and the bar that shows the stage and the time left."""
-
-    def __init__(self, minutes: float | None, show: bool) -> None:
-        self.start = time.monotonic()
-        self.seconds = math.inf if minutes is None else 60 * minutes
-        self.show = show
-        self.bar = tqdm(disable=True)
-
-    @property
-    def left(self) -> float:
-        return self.start + self.seconds - time.monotonic()
-
-    @contextlib.contextmanager
-    def shown(self) -> Iterator[None]:
-        layout = "{desc}: {percentage:3.0f}%|{bar:10}|{postfix}"
-        with tqdm(total=1, bar_format=layout, disable=not self.show, file=stream(), mininterval=0.5, miniters=0) as bar:
-            self.bar = bar
-            yield
-            self.tell("Done", 1)
-
-    def tell(self, stage: str, share: float) -> None:
-        """`share` is about how much of the work is done, which counts only without a budget."""
-        if self.bar.disable:
-            return
-        spent = time.monotonic() - self.start
-        if share < 1 and self.seconds < math.inf:
-            share = min(spent / self.seconds, 0.99)
-        left = tqdm.format_interval(spent / share - spent) if share else "?"
-        self.bar.set_description_str(stage, refresh=stage != self.bar.desc)
-        self.bar.set_postfix_str(f"{tqdm.format_interval(spent)} so far, about {left} left", refresh=False)
-        self.bar.update(max(share - self.bar.n, 0))
+def within_reach(examples: Sequence[Example], seed: int, clock: Clock) -> list[Example]:
+    """Those that a search may come to score."""
+    if clock.has_budget:
+        return list(examples)
+    tuning, held_out = _units_of(examples, seed)
+    return _examples(tuning[:FIRST_PASS] + held_out[:HELD_OUT_UNITS])
 
 
 class StagedSearch:
-    def __init__(self, run: Run, evaluator: Evaluator, clock: Clock) -> None:
+    def __init__(self, run: Run, record: TuneRecord, evaluator: Evaluator, servable: Servable, clock: Clock) -> None:
         self.run = run
+        self.record = record
         self.evaluator = evaluator
+        self.servable = servable
         self.clock = clock
-        self.tuning = list(shuffled_units(run.examples_in(TUNING), run.options.seed).values())
-        self.held_out = list(shuffled_units(run.examples_in(HOLDOUT), run.options.seed).values())
-        self.has_budget = clock.seconds < math.inf
-        self.began = time.monotonic()
-        self.stage = "Prompt"
+        self.tuning, self.held_out = _units_of(run.examples, run.options.seed)
+        reachable = within_reach(run.examples, run.options.seed, clock)
+        self.longest = sorted(reachable, key=lambda example: -len(str(example.columns)))[:LONGEST_CHECKED]
+        self.began = clock.spent
+        self.stage = ""
         self.planned = 2 * min(len(self.held_out), HELD_OUT_UNITS)  # generations, for the bar
         self.is_judging = False
+        self.included: dict[int, str] = {}  # for each setting, the name of the change that made it
+        self.skipped: dict[str, str] = {}  # by a change's name, the reason
 
     def search(self, stages: Sequence[Stage]) -> None:
         """Leaves the run with a winner, and with only the examples that there was time for."""
         run = self.run
         self.planned += min(len(self.tuning), FIRST_PASS) * (1 + sum(len(stage.changes) for stage in stages))
-        given = len(run.examples)
+        self.record.unfinished = [stage.name for stage in stages if stage.changes]
         self.evaluator.on_work = self._on_work
-        with self.clock.shown():
-            with contextlib.suppress(TimeIsUp):
-                for number, units in enumerate(self._pass_sizes()):
-                    self._one_pass(stages, units, is_wide=number > 0)
-            ran = {row["id"] for row in run.rows}
-            run.examples = [example for example in _examples(self.tuning) if example.id in ran]
-            run.drop_settings_without_rows()
-            self._sum_up()
-            run.examples += self._judged_in_time()
+        with contextlib.suppress(TimeIsUp):
+            for number, units in enumerate(self._pass_sizes()):
+                self._one_pass(stages, units, is_first=number == 0)
+        ran = {row["id"] for row in run.rows}
+        run.examples = [example for example in _examples(self.tuning) if example.id in ran]
+        run.drop_settings_without_rows()
+        self._sum_up()
+        run.examples += self._judged_in_time()
         self.evaluator.on_work = lambda: None
-        if len(run.examples) < given:
-            run.notes.append(
-                f"It scored {len(run.examples):,} of {count(given, 'example')}, though nearest shots come from all the "
-                f"tuning ones. {'More minutes' if self.has_budget else 'A budget in minutes='} would score more."
+
+    def notes(self) -> list[str]:
+        """What ran, and what did not and why."""
+        tried = dict.fromkeys(name for number, name in self.included.items() if number < len(self.run.settings))
+        notes = [f"It tried {', '.join(tried) or 'only the baseline'}."]
+        notes += [f"It did not try {name}: {reason}" for name, reason in self.skipped.items() if name not in tried]
+        metric = self.run.metrics[0]
+        if metric.corpus:
+            notes.append(
+                f"It dropped no setting early, since a race needs a score for each example, unlike {metric.name}."
             )
+        return notes
 
     def _pass_sizes(self) -> Iterator[int]:
+        if self.clock.has_budget:  # so that a small one reaches every stage
+            yield FIRST_ROUND
         units = FIRST_PASS
         yield units
-        while self.has_budget:
+        while self.clock.has_budget:
             units = int(units * GROWTH)
             yield units
             if units >= len(self.tuning):
                 return
 
-    def _one_pass(self, stages: Sequence[Stage], units: int, is_wide: bool) -> None:
+    def _one_pass(self, stages: Sequence[Stage], units: int, is_first: bool) -> None:
         run = self.run
         run.examples = _examples(self.tuning[:units])
-        if is_wide:
+        is_wide = units > FIRST_PASS
+        if not is_first:
             self._race("more examples", self._leaders(3))
         for stage in stages:
+            starts = [BASELINE] if stage.leaders == FROM_THE_BASELINE else self._leaders(stage.leaders)
             changes = stage.changes + stage.wider * is_wide
-            starts = [run.settings[number] for number in self._leaders(stage.leaders)]
-            settings = [start | change for start in starts for change in changes]
-            numbers = [run.include(resolve(each, run.resolver)) for each in settings if _is_worth_it(each)]
+            tried = [self._include(start, change) for start in starts for change in changes]
+            numbers = [number for number in dict.fromkeys(tried) if number is not None]
             if numbers or not run.rows:
                 self._race(stage.name, numbers)
+            if stage.name in self.record.unfinished:
+                self.record.unfinished.remove(stage.name)
+
+    def _include(self, start: int, change: Setting) -> int | None:
+        """The number of the changed setting, or None if it is not to be tried."""
+        run = self.run
+        values = overlay(run.settings[start], change)
+        reason = self._why_pointless(start, change, values) or self.servable.why_not(values)
+        if not reason:
+            setting = resolve(values, run.resolver)
+            reason = why_no_room(self.evaluator.backend, run, setting, self.longest)
+        if reason:
+            self.skipped.setdefault(name_of(change), reason)
+            return None
+        is_new = run.number_of(setting) is None
+        number = run.include(setting)
+        if is_new:
+            self.included[number] = name_of(change)
+        return None if number == start else number
+
+    def _why_pointless(self, start: int, change: Setting, values: Setting) -> str | None:
+        rows = [row for row in self.run.rows if row["setting"] == start]
+        reasons = any(row.get("think") for row in rows)
+        if values["num_beams"] > 1 and any(values.get(name) for name in FORMS):
+            return "constrained beam search falls back to generate, which is slow."
+        if change.get("thinking_budget") and rows and not reasons:
+            return "the baseline does not reason."
+        if reasons and change.get("stop_strings"):
+            return "they would end the reasoning too."
+        if reasons and change.get("num_beams", 1) > 1:
+            return "beam search over the reasoning is slow."
+        is_shorter = change.get("max_new_tokens", 0) < self.run.settings[start].get("max_new_tokens", 0)
+        if change.keys() == {"max_new_tokens"} and is_shorter:
+            if reasons:
+                return "a shorter one would cut the reasoning off."
+            if all(row["new_tokens"] <= change["max_new_tokens"] for row in rows):
+                return "a shorter one would change no output."
+        return None
 
     def _leaders(self, most: int) -> list[int]:
         if not self.run.rows:
@@ -134,21 +159,25 @@ class StagedSearch:
         run = self.run
         self.stage = name.capitalize()
         self._on_work()
-        run.stages.append({"name": name, "before": self._leaders(1)[0]})
+        self.record.stages.append({"name": name, "before": self._leaders(1)[0]})
         try:
             race_settings(run, self.evaluator, numbers, self.stage)
         finally:
-            run.stages[-1]["leader"] = self._leaders(1)[0]
+            self.record.stages[-1]["leader"] = self._leaders(1)[0]
 
     def _sum_up(self) -> None:
         """Each stage's gain over the leader before it. A later pass is listed only where it changed the leader."""
         gain = TuningGains(self.run, self.run.metrics[0])
         stages: list[dict] = []
-        for stage in self.run.stages:
-            is_first = stage["name"] not in {"more examples", *(each["name"] for each in stages)}
+        for stage in self.record.stages:
+            is_first = stage["name"] not in {
+                "more examples",
+                *self.record.unfinished,
+                *(each["name"] for each in stages),
+            }
             if is_first or stage["leader"] != stage["before"]:
                 stages.append(stage | {"gain": gain(stage["leader"], over=stage["before"])})
-        self.run.stages = stages
+        self.record.stages = stages
 
     def _on_work(self) -> None:
         """The first round of the search, and the first examples of the verdict, run whatever the time."""
@@ -159,11 +188,11 @@ class StagedSearch:
 
     def _seconds_for_the_verdict(self) -> float:
         most = VERDICT_SHARE * self.clock.seconds
-        if not self.has_budget or not self.held_out:
+        if not self.clock.has_budget or not self.held_out:
             return 0
         if not self.evaluator.generated:
             return most
-        seconds_each = (time.monotonic() - self.began) / len(self.evaluator.generated)
+        seconds_each = (self.clock.spent - self.began) / len(self.evaluator.generated)
         return min(CAUTION * seconds_each * 2 * sum(map(len, self.held_out)), most)
 
     def _judged_in_time(self) -> list[Example]:
@@ -171,27 +200,28 @@ class StagedSearch:
         self.stage = "Verdict"
         self.is_judging = True
         pair = {number: self.run.settings[number] for number in (BASELINE, self.run.best)}
-        start = time.monotonic()
+        start = self.clock.spent
         done = 0
-        size = max(FEWEST_UNITS, FIRST_ROUND) if self.has_budget else HELD_OUT_UNITS
+        size = max(FEWEST_UNITS, FIRST_ROUND) if self.clock.has_budget else HELD_OUT_UNITS
         while size > 0 and done < len(self.held_out):
             new_before = len(self.evaluator.generated)
             examples = _examples(self.held_out[done : done + size])
             self.evaluator.evaluate_held_out(self.run, examples, pair)
             done += size
-            if not self.has_budget:
+            if not self.clock.has_budget:
                 break
             if len(self.evaluator.generated) - new_before >= len(examples):  # stored ones tell nothing of the speed
-                size = min(int(self.clock.left / (time.monotonic() - start) * size), 4 * size)
+                size = min(int(self.clock.left / (self.clock.spent - start) * size), 4 * size)
             elif self.clock.left <= 0:
                 break
-            start = time.monotonic()
+            start = self.clock.spent
         return _examples(self.held_out[:done])
 
 
-def _is_worth_it(setting: Setting) -> bool:
-    """Beams under a form would leave the tree, and take longer than all else."""
-    return setting["num_beams"] == 1 or not any(setting.get(name) for name in FORMS)
+def _units_of(examples: Sequence[Example], seed: int) -> tuple[list[list[Example]], list[list[Example]]]:
+    """The tuning units and the held-out ones, each in the order in which they are scored."""
+    units = list(shuffled_units(examples, seed).values())
+    return [unit for unit in units if unit[0].split == TUNING], [unit for unit in units if unit[0].split == HOLDOUT]
 
 
 def _examples(units: Sequence[list[Example]]) -> list[Example]:

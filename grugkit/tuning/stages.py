@@ -1,6 +1,6 @@
-"""What `tune` tries on a task: changes of the prompt, then of the answer's form, then of decoding."""
+"""What `tune` tries on a task, in order. The cheap changes that are likely to gain come first."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,12 +9,17 @@ from ..backends.backend import Backend
 from ..examples.cells import transcript
 from ..examples.sameness import Example
 from ..serving.core import Setting
-from .task import TaskType
+from ..tasks import TaskType
+from .lengths import Lengths, token_counter
 
 MOST_SHOTS = 8
 SHOT_TOKENS = 600  # in a prompt, since every request pays for them
+MOST_CHARACTERS = 20_000  # of one example that are tokenised, to see how many fit
 GREEDY = {"do_sample": False, "num_beams": 1}
 CUE = "\nAnswer:"
+THINKING_BUDGETS = (128, 512)  # tokens
+WIDER_BUDGETS = (2048,)
+FROM_THE_BASELINE = 0
 
 
 class Stage(NamedTuple):
@@ -24,69 +29,92 @@ class Stage(NamedTuple):
     wider: list[Setting]  # further ones, for when there is time
 
 
-def token_counter(backend: Backend) -> Callable[[str], int]:
-    """A server's tokenizer cannot be asked, and few spend more than a token on three bytes."""
-    tokenizer = getattr(backend, "tokenizer", None)
-    if tokenizer is None:
-        return lambda text: len(text.encode()) // 3 + 1
-    return lambda text: len(tokenizer.encode(text, add_special_tokens=False, verbose=False))
-
-
-def stages_for(task: TaskType, backend: Backend, tuning: Sequence[Example]) -> list[Stage]:
+def stages_for(
+    task: TaskType, backend: Backend, baseline: Setting, lengths: Lengths, tuning: Sequence[Example], pool_rows: int
+) -> list[Stage]:
+    """`pool_rows` is the size of the profile's pool with the tuning examples added, or 0 if none were."""
     profile = backend.profile
     has_no_turns = backend.builds_prompts and (profile.chat is False or backend.describe().chats is False)
-    forms = [task.form] if task.form else []
-    if has_no_turns and not backend.resolver.seq2seq and task.end_of_an_answer and not profile.stop:
-        forms.append({"stop_strings": [task.end_of_an_answer]})
-    if task.is_one_sentence:
-        forms.append({"stop_strings": [".", "。", "\n"]})
-    prompts, more_prompts = _prompts(task, backend, tuning, has_no_turns)
+    longer: Setting = {}
+    if lengths.own is not None and lengths.own <= min(lengths.answer, lengths.ample - 1):
+        longer = {"max_new_tokens": lengths.ample}
+    constraints = _constraints(task, backend, has_no_turns)
+    first = [GREEDY, GREEDY | longer, *(GREEDY | longer | constraint for constraint in constraints)]
+    prompts, more_prompts = _prompts(task, backend, tuning, has_no_turns, pool_rows)
+    decodings, more_decodings = task.decodings()
+    if lengths.own is not None and lengths.own > lengths.ample:
+        decodings = [*decodings, {"max_new_tokens": lengths.ample}]
+
+    stages = _reasoning_stages(task, backend, baseline, lengths, longer) if profile.think_tags else []
     return [
-        Stage("prompt", 1, [GREEDY, *prompts], more_prompts),
-        Stage("form", 3, forms, []),
-        Stage("decoding", 1, *_decodings(task)),
+        *stages,
+        Stage("output constraint", 1, first, []),
+        Stage("prompt", 1, prompts, more_prompts),
+        Stage("constraint with prompt", 3, [longer | constraint for constraint in constraints], []),
+        Stage("decoding", 1, decodings, more_decodings),
     ]
 
 
+def _reasoning_stages(
+    task: TaskType, backend: Backend, baseline: Setting, lengths: Lengths, longer: Setting
+) -> list[Stage]:
+    def with_and_without_constraint(changes: list[Setting]) -> list[Setting]:
+        if not task.constraint:
+            return changes
+        return [*(change | task.constraint for change in changes), *changes]
+
+    def budgets(sizes: Sequence[int]) -> list[Setting]:
+        """They keep the baseline's way of decoding, so that they share the start of its reasoning."""
+        fitting = [size for size in sizes if lengths.own is None or size + lengths.ample < lengths.own]
+        return with_and_without_constraint([{"thinking_budget": size} for size in fitting])
+
+    switch = backend.thinking_switch()
+    chat_options = baseline.get("chat_options", backend.profile.chat_options) or {}
+    off = [GREEDY | longer | {"chat_options": {**chat_options, **switch}}] if switch else []
+    if False not in switch.values() or backend.describe().server:  # the switch may leave it reasoning
+        off.append(GREEDY | longer | {"thinking_budget": 0})
+    return [
+        Stage("thinking off", FROM_THE_BASELINE, with_and_without_constraint(off), []),
+        Stage("thinking budget", FROM_THE_BASELINE, budgets(THINKING_BUDGETS), budgets(WIDER_BUDGETS)),
+    ]
+
+
+def _constraints(task: TaskType, backend: Backend, has_no_turns: bool) -> list[Setting]:
+    constraints = [task.constraint] if task.constraint else []
+    line_stops = task.harmless(task.line_stops)
+    if has_no_turns and not backend.resolver.seq2seq and line_stops and not backend.profile.stop:
+        constraints.append({"stop_strings": line_stops[:1]})
+    if task.sentence_stops():
+        constraints.append({"stop_strings": task.sentence_stops()})
+    return constraints
+
+
 def _prompts(
-    task: TaskType, backend: Backend, tuning: Sequence[Example], has_no_turns: bool
+    task: TaskType, backend: Backend, tuning: Sequence[Example], has_no_turns: bool, pool_rows: int
 ) -> tuple[list[Setting], list[Setting]]:
-    if not task.references:
+    if not task.references.tuning:
         return [], []
     profile = backend.profile
     count_tokens = token_counter(backend)
     lengths = []
     for example in sorted(tuning, key=lambda example: example.key)[:100]:
         columns = example.columns | {"input": transcript(example.columns["input"])}
-        texts = [str(columns.get(name, "")) for name in profile.fields]
+        texts = [str(columns.get(name, ""))[:MOST_CHARACTERS] for name in profile.fields]
         lengths.append(count_tokens(" ".join([profile.template, *texts, *example.columns["references"][:1]])))
     units = len({example.unit for example in tuning})
-    most = int(np.clip(SHOT_TOKENS // np.mean(lengths), 1, min(MOST_SHOTS, units // 4)))
+    most = int(np.clip(SHOT_TOKENS // np.median(lengths), 1, min(MOST_SHOTS, units // 4)))
 
     start: dict[str, Any] = {**GREEDY, "shots": 0, "nearest_shots": 0}
     if has_no_turns and profile.template.endswith("}"):  # nothing would tell the model that the input has ended
         start["template"] = profile.template + CUE
+
+    def nearest(size: int) -> Setting:
+        change = start | {"nearest_shots": size}
+        return change | {"pool_rows": pool_rows} if pool_rows else change
+
     fixed = min(most, 4)  # these are not scored, so more would use up a small set
-    usual = [start | {"shots": fixed}, start | {"nearest_shots": most}]
+    usual = [start | {"shots": fixed}, nearest(most)]
+    if "template" in start:
+        usual.append({**GREEDY, "template": start["template"]})
     sizes = sorted({1, max(most // 2, 1), 2 * most} - {most})
-    return usual, [start | {"shots": 1}, *(start | {"nearest_shots": size} for size in sizes)]
-
-
-def _decodings(task: TaskType) -> tuple[list[Setting], list[Setting]]:
-    def beams(width: int, **more: Any) -> Setting:
-        return {"do_sample": False, "num_beams": width, **more}
-
-    def sampled(candidates: int, select: str) -> Setting:
-        return {"do_sample": True, "num_beams": 1, "temperature": 0.5, "candidates": candidates, "select": select}
-
-    if task.kind == "prose":
-        usual = [beams(3), beams(1, repetition_penalty=1.1)]
-        return usual, [
-            beams(3, length_penalty=0.5),
-            beams(5),
-            beams(1, no_repeat_ngram_size=4),
-            sampled(8, "consensus"),
-        ]
-    if task.kind == "numbers":
-        return [beams(2)], [beams(4), sampled(5, "vote_number")]
-    return [beams(3)], [beams(5), sampled(5, "vote")]
+    return usual, [start | {"shots": 1}, *map(nearest, sizes)]

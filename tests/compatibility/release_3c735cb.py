@@ -69,7 +69,9 @@ def length(text, example):
 
 def as_released(table, **options):
     """Without the columns that no release had."""
-    later = ["prompt_tokens", "precision", "weights_gb"]
+    later = ["prompt_tokens", "decoded_tokens", "precision", "weights_gb"]
+    if "decoded_tokens" in table:
+        table = table.assign(cost=table["decoded_tokens"])
     if "output" in table:
         later.append("cost")
     return json.loads(table.drop(columns=later, errors="ignore").to_json(orient="split", **options))

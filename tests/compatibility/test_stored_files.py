@@ -1,6 +1,7 @@
 """The stores and configs of each release open, resume and serve."""
 
 import contextlib
+import copy
 import json
 import re
 import shutil
@@ -11,22 +12,37 @@ import pytest
 import release_3c735cb as released
 import release_575cf40 as second_release
 import release_823c377 as third_release
+import release_a21e62a as fourth_release
 import tiny
 from handling import exported, handler_of, served
 
 import grugkit as gk
-from grugkit.evidence.run_verdict import FEW_EXAMPLES
 from grugkit.export.checking import why_evidence_is_stale
 
 FIXTURES = Path(__file__).parent / "format_1"
-LATER_SENTENCES = re.compile(rf" A request decodes .*?\.(?= |$)| {re.escape(FEW_EXAMPLES)}")
+FIGURE = re.compile(r"[-+]?\d+\.\d{3}")
+FOURTH = json.loads((fourth_release.FIXTURES / "results.json").read_text())
 THIRD = json.loads((third_release.FIXTURES / "results.json").read_text())
 SECOND = json.loads((second_release.FIXTURES / "results.json").read_text())
 
 
+def data(summary):
+    """Without the verdict, and with the decoded tokens under the name that they had."""
+    summary = copy.deepcopy(summary)
+    for table in (summary["outputs"], summary["table"]):
+        if "decoded_tokens" in table:
+            table["cost"] = table.pop("decoded_tokens")
+    return summary | {"verdict": ""}
+
+
+def figures(sentence):
+    """Releases word a verdict in other ways, and the earlier ones let an interval pass 1."""
+    numbers = [max(min(float(text), 1), -1) if text[0] in "+-" else text for text in FIGURE.findall(sentence)]
+    return sentence.partition(":")[0], numbers, re.findall(r"(\d+) (?:other candidate|held-out \w+ would)", sentence)
+
+
 def facts(summary):
-    """Releases word the shares of cut-off outputs in other ways."""
-    return summary | {"verdict": re.sub(r" Many outputs were cut off .*?'s\.", "", summary["verdict"])}
+    return data(summary) | {"verdict": figures(summary["verdict"])}
 
 
 @pytest.fixture(scope="module")
@@ -39,10 +55,10 @@ def test_a_released_store_opens_whole_and_its_sweep_resumes_without_generating(w
     store = shutil.copy(released.FIXTURES / "store.sqlite", "s.db")
     expected = json.loads((released.FIXTURES / "results.json").read_text())[which]
     opened = released.summary(gk.Results.open(store, which))
-    assert facts({**opened, "verdict": LATER_SENTENCES.sub("", opened["verdict"])}) == facts(expected)
+    assert facts(opened) == facts(expected)
     resumed = released.sweep(which, tmp_path, store)
     assert (resumed.work["tree"], resumed.work["generate"]) == (0, 0) and resumed.work["reused"] > 30
-    assert {**released.summary(resumed), "verdict": ""} == {**expected, "verdict": ""}
+    assert data(released.summary(resumed)) == data(expected)
     assert resumed.verdict.tried_before == len(released.SWEEPS) - 1  # the store knows this candidate as its own
 
 
@@ -73,7 +89,6 @@ def test_a_version_1_config_loads_whole_and_serves(full_handler, tmp_path):
 def test_the_second_releases_store_opens_whole_and_resumes_without_generating(which, tmp_path):
     store = shutil.copy(second_release.FIXTURES / "store.sqlite", "s.db")
     opened = second_release.summary(gk.Results.open(store, which))
-    opened["verdict"] = re.sub(r" (It sets|A request decodes) .*?\.(?= |$)", "", opened["verdict"])
     assert facts(opened) == facts(SECOND[which])
     with contextlib.closing(sqlite3.connect(store)) as db:
         counts = "SELECT (SELECT count(*) FROM generations), (SELECT count(*) FROM scores), count(*) FROM judged"
@@ -81,7 +96,7 @@ def test_the_second_releases_store_opens_whole_and_resumes_without_generating(wh
         resumed = second_release.sweep(which, tmp_path, store)
         assert db.execute(counts).fetchone() == before
     assert (resumed.work["tree"], resumed.work["generate"]) == (0, 0) and resumed.work["reused"] > 30
-    assert {**second_release.summary(resumed), "verdict": ""} == {**SECOND[which], "verdict": ""}
+    assert data(second_release.summary(resumed)) == data(SECOND[which])
 
 
 def test_the_second_releases_runs_are_listed_and_compared_as_they_were():
@@ -89,7 +104,7 @@ def test_the_second_releases_runs_are_listed_and_compared_as_they_were():
     then = SECOND["comparisons"]
     assert (now["runs"], now["table"]) == (then["runs"], then["table"])
     for sentence in ("verdict", "against"):  # their wording may change
-        assert re.findall(r"[-+]?\d+\.\d{3}", now[sentence]) == re.findall(r"[-+]?\d+\.\d{3}", then[sentence]) != []
+        assert figures(now[sentence])[1:] == figures(then[sentence])[1:]
 
 
 @pytest.mark.parametrize("which", second_release.EXPORTED)
@@ -100,7 +115,9 @@ def test_the_second_releases_exports_are_written_and_served_as_they_were(which, 
     folder = results.export(tmp_path / "out", setting=results.best, handler="full")
     now, then = json.loads((folder / "handler_config.json").read_text()), json.loads(saved)
     assert (now["model"], now.get("original")) == (then["model"], then.get("original"))
-    assert gk.Profile.from_dict(now["profile"]) == gk.Profile.from_dict(then["profile"] | {"shorten": None})
+    assert gk.Profile.from_dict(now["profile"]) == gk.Profile.from_dict(
+        then["profile"] | {"shorten": None, "reply": {}}
+    )
     assert now["evidence"].keys() >= then["evidence"].keys()
     assert now["evidence"]["verdict"].keys() >= then["evidence"]["verdict"].keys()
     for config in (json.dumps(now), saved):
@@ -123,7 +140,7 @@ def test_the_third_releases_store_opens_whole_resumes_and_exports(which, tmp_pat
     out_of_reach = opened.export("before", setting=last, with_examples=True)  # its model's folder is made below
     resumed = third_release.sweep(which, tmp_path, store)
     assert (resumed.work["tree"], resumed.work["generate"]) == (0, 0) and resumed.work["reused"] > 15
-    assert {**third_release.summary(resumed), "verdict": ""} == {**THIRD[which], "verdict": ""}
+    assert data(third_release.summary(resumed)) == data(THIRD[which])
     within_reach = opened.export("after", setting=last, with_examples=True)
     for folder in (out_of_reach, within_reach):
         assert list(map(served(folder), third_release.REQUESTS)) == THIRD[f"{which} full"]
@@ -149,3 +166,35 @@ def test_the_second_releases_run_exports_for_its_target():
     store = shutil.copy(second_release.FIXTURES / "store.sqlite", "s.db")
     folder = gk.Results.open(store, "target").export("out", setting={"temperature": 0.8})
     assert "--temp 0.8" in (folder / "serve.sh").read_text()
+
+
+@pytest.mark.parametrize("which", fourth_release.RUNS)
+def test_the_fourth_releases_store_opens_whole_and_resumes(which, tmp_path):
+    store = shutil.copy(fourth_release.FIXTURES / "store.sqlite", "s.db")
+    opened = gk.Results.open(store, which)
+    found = data(fourth_release.summary(opened) | {"best": opened.best})
+    assert found | {"notes": len(found["notes"])} == data(FOURTH[which]) | {"notes": len(FOURTH[which]["notes"])}
+    assert (opened.table["cost"] > opened.table["prompt_tokens"]).all()
+    resumed = fourth_release.run(which, tmp_path, store)
+    assert resumed.work["reused"] > 30
+    assert which != "nearest shots" or resumed.work["tree"] == 0  # the others now try, or choose, other settings
+
+
+def test_the_fourth_releases_tune_keeps_its_floor_and_exports(tmp_path):
+    store = shutil.copy(fourth_release.FIXTURES / "store.sqlite", "s.db")
+    with contextlib.closing(sqlite3.connect(store, isolation_level=None)) as db:
+        db.execute("UPDATE runs SET record = replace(record, '/models', ?)", [str(tmp_path)])
+    shutil.copytree(released.FIXTURES / "model", tmp_path / "model")
+    opened = gk.Results.open(store, "tune")
+    assert (opened.verdict.outcome, opened.verdict.floor) == ("unclear", FOURTH["floor"])
+    folder = opened.export("out", setting=opened.best)
+    assert list(map(served(folder), fourth_release.REQUESTS)) == FOURTH["replies"]
+
+
+def test_a_stored_bound_on_the_cost_still_means_the_decoded_tokens():
+    store = shutil.copy(fourth_release.FIXTURES / "store.sqlite", "s.db")
+    with contextlib.closing(sqlite3.connect(store, isolation_level=None)) as db:
+        db.execute("""UPDATE runs SET record = json_set(record, '$.options.require', json('{"cost": "<= 3"}'))""")
+    table = gk.Results.open(store, "nearest shots").table
+    assert table["meets"].tolist() == (table["decoded_tokens"] <= 3).tolist()
+    assert table["meets"].any()

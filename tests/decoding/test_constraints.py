@@ -115,6 +115,7 @@ def test_a_budget_equals_generate(kind, opened):
 )
 def test_the_ending_follows_a_whole_character_and_only_reasoning_that_is_still_open(script, budget, start):
     profile = Profile(template="{input}<t>", think_tags=["<t>", "</t>"], thinking_message=MESSAGE)
+    profile = profile.replace(reply={"generated_text": "text"})
     server = handler(*tiny.scripted(tiny.model(), tiny.tokenizer(chat=None), script), profile)
     assert server({"inputs": "Hi", "parameters": {"thinking_budget": budget}})[0]["generated_text"].startswith(start)
 

@@ -32,16 +32,16 @@ def test_the_winner_is_the_best_setting_within_the_bounds(model, examples):
 
 
 def test_a_baseline_that_breaks_a_bound_gives_way_at_a_stated_cost(model, examples):
-    results = sweep(model, examples, {"cost": "<5"})
+    results = sweep(model, examples, {"decoded_tokens": "<5"})
     assert results.verdict.required and results.verdict.worse and exported(results)["max_new_tokens"] == 4
-    assert "breaks cost < 5 (it has 8), so export writes the winner, at a cost of 4.000 length" in str(results.verdict)
+    assert "< 5 (it has 8), so export writes the winner, at a cost of 4.000 length" in results.verdict.sentence
     assert "Stay with" not in str(results.verdict)
 
 
 def test_when_nothing_meets_the_bounds_the_nearest_is_named_and_the_baseline_kept(model, examples):
     results = sweep(model, examples, {"new_tokens": "<= 1"})
     assert results.verdict.outcome == "keep" and exported(results)["max_new_tokens"] == 8
-    assert "The nearest (greedy, max_new_tokens 2) breaks new_tokens <= 1 (it has 2)" in str(results.verdict)
+    assert "The nearest (greedy, max_new_tokens 2) breaks new_tokens <= 1 (it has 2)" in results.verdict.sentence
 
 
 def test_a_bound_that_breaks_only_on_the_held_out_side_is_reported(model, examples):
@@ -60,7 +60,9 @@ def test_a_race_goes_back_for_those_dropped_in_favour_of_a_leader_that_breaks_a_
 
 
 def test_a_search_is_drawn_to_the_inside_of_the_bounds(model, examples):
-    results = sweep(model, examples[:8], {"cost": "<= 20"}, {"max_new_tokens": gk.Range(1, 120)}, trials=48, holdout=0)
+    results = sweep(
+        model, examples[:8], {"new_tokens": "<= 20"}, {"max_new_tokens": gk.Range(1, 120)}, trials=48, holdout=0
+    )
     assert 17 <= results.best["max_new_tokens"] <= 20
 
 

@@ -60,7 +60,7 @@ def test_every_setting_runs_on_every_example_and_the_interval_is_wider_than_a_pl
     assert scores.shape == (48, 8) and scores.notna().all(axis=None) and results.best["max_new_tokens"] == 3
     assert (verdict.outcome, verdict.units, verdict.tried_before) == ("better", 48, 0)
     assert 1.25 < np.ptp(verdict.interval) / (plain.high - plain.low) < 1.6
-    assert "simultaneous interval" in str(verdict) and "held-out" not in str(verdict)
+    assert "simultaneous CI" in str(verdict) and "held-out" not in str(verdict)
     assert gk.Results.open("s.db").verdict == verdict == sweep(model, examples, verdict="simultaneous").verdict
     assert results.confirm({"max_new_tokens": 2}).tried_before == 0
 

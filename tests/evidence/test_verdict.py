@@ -6,13 +6,13 @@ import pytest
 from scipy import stats as scipy_stats
 
 from grugkit.evidence import stats
+from grugkit.evidence.explaining import Parties, judge
 from grugkit.evidence.scores import MetricSpec
-from grugkit.evidence.verdict import Parties, judge
 
 
 def outcome(candidate, baseline, scale=None):
     tables = [
-        pd.DataFrame({"m": scores, "new_tokens": 5.0, "cost": 5.0, "prompt_tokens": 9.0})
+        pd.DataFrame({"m": scores, "new_tokens": 5.0, "decoded_tokens": 5.0, "cost": 14.0, "prompt_tokens": 9.0})
         for scores in (candidate, baseline)
     ]
     return judge(*tables, [scale or MetricSpec("m")], Parties("the winner"))

@@ -130,25 +130,27 @@ def test_bounds_on_a_parameter_that_is_off_and_on_shots(model, echo):
     assert results.verdict.required and "(it has 0)" in str(results.verdict)
     results = sweep(model, space={"shots": {"one": 1, "two": ROWS[:2]}}, require={"shots": "<= 1"})
     assert results.table.set_index("setting")["meets"].to_dict() == {0: True, 1: True, 2: False}
-    assert "breaks shots > 5 (it has 2)" in str(sweep(model, space={"shots": [1, 2]}, require={"shots": "> 5"}).verdict)
+    assert (
+        "breaks shots > 5 (it has 2)" in sweep(model, space={"shots": [1, 2]}, require={"shots": "> 5"}).verdict.advice
+    )
 
 
 def test_against_says_what_it_tested_and_which_run_to_ship(model, echo):
     old = sweep(model, space=[], name="t5 (fp32)")
     new = sweep(model, space=[], baseline={"max_new_tokens": 7}, name="t5 (cheap)")
-    assert str(new.against(old, margin=0.2)).startswith("No worse: ship t5 (cheap). On ")
-    assert str(new.against(old, margin=0.05)).startswith("Worse: stay with t5 (fp32). On ")
-    assert str(old.against(new, margin=0.05)).startswith("Better: ship t5 (fp32). On ")
-    plain = str(new.against(old))
+    assert str(new.against(old, margin=0.2)).startswith("No worse: ship t5 (cheap). ")
+    assert str(new.against(old, margin=0.05)).startswith("Worse: stay with t5 (fp32). ")
+    assert str(old.against(new, margin=0.05)).startswith("Better: ship t5 (fp32). ")
+    plain = new.against(old).sentence
     assert plain.endswith("Stay with t5 (fp32).") or "Stay with t5 (fp32). " in plain
     assert "best setting of t5 (cheap) (greedy, max_new_tokens 7)" in plain and "(greedy, max_new_tokens 8)" in plain
     comparison = gk.compare({"new": new, "old": old})
-    assert "the baseline of 'new' (greedy, max_new_tokens 7)" in str(comparison.verdict)
+    assert "Baseline: new: greedy, max_new_tokens 7" in comparison.verdict.sentence
 
 
 def test_a_verdict_lists_the_values_that_a_label_leaves_implied(model, echo):
     results = sweep(model, space={"num_beams": [2], "max_new_tokens": [12]}, baseline={"temperature": 0.7})
-    assert "It sets do_sample=False, num_beams=2, max_new_tokens=12." in str(results.verdict)
+    assert "Sets: do_sample=False, num_beams=2, max_new_tokens=12." in results.verdict.sentence
 
 
 def random_sweep(rng):

@@ -238,6 +238,8 @@ def test_the_bundled_sets():
 def test_the_public_sets_need_no_options(public_data):
     for file in public_data.glob("*.jsonl"):
         records = [json.loads(line) for line in file.read_text().split("\n") if line]
+        if "premise" in records[0]:  # its input is two columns
+            continue
         table = gk.read_examples(file)
         assert table["input"].tolist() == [record.get("input") or record["messages"] for record in records]
         assert table["references"].tolist() == [

@@ -24,7 +24,7 @@ def sweep(model, examples, metric, **options):
 
 
 def facts(verdict):
-    return replace(verdict, tried_before=0, explanation="").to_dict()
+    return replace(verdict, tried_before=0, advice="", lines=()).to_dict()
 
 
 @pytest.mark.parametrize("options", [{}, {"verdict": "simultaneous"}, {"holdout": 0, "samples": 2}])

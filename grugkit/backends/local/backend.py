@@ -33,6 +33,7 @@ from ...serving.texts import as_ids
 from ..backend import Backend, Generation, Options, Task
 from ..description import Description
 from ..prompts import given_for, prompt_columns, prompted
+from ..reasoning import SWITCHES, think_tags_of
 from ..tokens import (
     FIXED_DAY,
     end_of_turn,
@@ -64,10 +65,12 @@ class LocalBackend(Backend):
         self.identity = loaded.identity
         self.resolver = resolver_for(self.model, profile)
         self.prompt_columns = prompt_columns(profile)
+        self.context = model_facts(self.model, self.tokenizer, profile.to_dict())["context"]
         self.fingerprint = self._fingerprint()
         self._chat_template = str(profile.chat_template or self.tokenizer.chat_template)
         self._handlers: dict[str, FullHandler] = {}  # for each prompt that a setting has named
         self._jobs: weakref.WeakKeyDictionary[Task, Job] = weakref.WeakKeyDictionary()
+        self._prefixes: dict[Any, tuple[int, ...]] = {}  # by the handler, and the request's system turns and tools
         self._last_input: Any = None
         self._last_prompts: dict[Any, Prompt] = {}  # of that input, by the handler and, where it counts, the room
 
@@ -217,7 +220,20 @@ class LocalBackend(Backend):
         values = self._handler({}).read(job, record)
         reason = finish_reason(job, record, self.tokenizer)
         reasoning = (values.get("think_cut_off"), values["think"])
-        return Generation(values["answer"], reason, len(record), *reasoning, len(job.prompt.ids))
+        cached = self._cached_tokens(task, job)
+        return Generation(values["answer"], reason, len(record), *reasoning, len(job.prompt.ids), cached)
+
+    def _cached_tokens(self, task: Task, job: Job) -> int:
+        handler = self._handler(task.setting, shortcuts=True)
+        question = task.example["input"]
+        system = [turn for turn in question if turn["role"] == "system"] if isinstance(question, list) else None
+        key = (handler, repr(system), repr(task.example.get("tools")))
+        if key not in self._prefixes:
+            self._prefixes[key] = handler.opening(handler.read_input(self._given(task)))
+        prefix = self._prefixes[key]
+        if job.prompt.ids[: len(prefix)] != prefix or job.keywords.get(LOOKUP) or not handler.takes_shortcuts(job):
+            return 0
+        return len(prefix)
 
     def key(self, task: Task) -> str:
         job = self._job(task)
@@ -248,6 +264,18 @@ class LocalBackend(Backend):
             weights_bytes=None if main_device(self.model).type == "meta" else hardware.weights_bytes(self.model),
             stand_in=self._loaded.stands_in,
         )
+
+    def detected_think_tags(self) -> Sequence[str]:
+        return think_tags_of(self.tokenizer, self.profile)
+
+    def thinking_switch(self) -> Mapping[str, Any]:
+        def prompt_under(options: Mapping[str, Any]) -> str:
+            handler = self._handler({"chat_options": {**self.profile.chat_options, **options}})
+            return handler.chat_text([{"role": "user", "content": "Hello"}], None)
+
+        if self.profile.chat is False or not self._handler({}).facts["chats"]:
+            return {}
+        return next((options for options in SWITCHES if prompt_under(options) != prompt_under({})), {})
 
     # For `Model`
 

@@ -20,7 +20,7 @@ def resolver_for(model: Any, profile: Profile) -> Resolver:
 def handler_for(model: Any, tokenizer: Any, profile: Profile) -> FullHandler:
     """An export replaces its model's generation config. This model is shared, so each call cancels that config."""
     resolver = resolver_for(model, profile)
-    fields = profile.for_handler() | {"defaults": resolver.defaults}
+    fields = profile.with_usual_reply().for_handler() | {"defaults": resolver.defaults}
     keywords = {name: NEUTRAL.get(name) for name in resolver.configured}
     keywords |= {name: value for name, value in PLUMBING.items() if getattr(model.generation_config, name)}
     keywords |= token_ids(model, tokenizer, fields)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from ... import space
-from ...profiles.profile import Profile
+from ...profiles.profile import PLAIN_REPLY, Profile
 from ...serving.core import Setting
 from ...serving.parameters import IN_REQUESTS
 from .. import forms
@@ -54,7 +54,7 @@ class EndpointBackend(RemoteBackend):
         return []
 
     def key_parts(self, task: Task) -> list[Any]:
-        return [self.post(task, self.named), self.field, self.profile.reply]
+        return [self.post(task, self.named), self.field, self.profile.reply or PLAIN_REPLY]
 
     def describe(self) -> Description:
         return replace(super().describe(), form=self.form)

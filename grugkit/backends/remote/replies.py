@@ -3,7 +3,8 @@
 import json
 from typing import Any
 
-from ...profiles.profile import Profile
+from ...profiles.profile import PLAIN_REPLY, Profile
+from ...serving.parts.reasoning import around_closing_tag
 from ...serving.texts import before_stop
 from .. import forms
 from ..backend import Generation
@@ -85,7 +86,7 @@ def from_handler(reply: Any, profile: Profile, field: str | None) -> Record:
         item = {}
     if item.get("error"):
         raise Unusable
-    keys = {value: key for key, value in profile.reply.items()}
+    keys = {value: key for key, value in (profile.reply or PLAIN_REPLY).items()}
     if field:
         routes = forms.routes_called(reply, field)
     else:
@@ -103,7 +104,7 @@ def generation(record: Record, profile: Profile, starts_in_reasoning: bool) -> G
     is_cut_off = None
     if profile.think_tags:
         opening, closing = profile.think_tags
-        before, closed, answer = text.partition(closing)
+        before, closed, answer = around_closing_tag(text, closing)
         if closed:
             is_cut_off = False
         elif think:  # the server has split it off

@@ -3,7 +3,7 @@
 import json
 import re
 import threading
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +14,7 @@ from ...serving.core import Setting
 from ..backend import Generation, Task
 from ..description import Description
 from ..prompts import as_example, prompted
+from ..reasoning import SWITCHES, Tags, is_switched_off, think_tags_in
 from . import bodies, replies, servers
 from .backend import RemoteBackend
 from .bodies import NO_EFFECT, Post
@@ -37,11 +38,13 @@ class ServerBackend(RemoteBackend):
         self.tunable = SERVERS[kind].names
         self.refused: set[str] = set()  # fields that the server does not take, and that a request can do without
         self.is_ollama = False
+        self._tags_seen: Tags = ()
         super().__init__(client, kind, {"id": model}, profile)
 
     def _identify(self) -> None:
         self.served = _served_model(self.client, self.served["id"])
         self.identity = replace(self.identity, name=self.served["id"])
+        self.context = self.served.get("max_model_len")
         super()._identify()
 
     def post(self, task: Task, named: Collection[str] = ()) -> Post:
@@ -56,6 +59,7 @@ class ServerBackend(RemoteBackend):
         def read(reply: Any) -> Record:
             record = replies.from_server(reply, asks_how_it_ended)
             self.is_ollama = reply.get("system_fingerprint") == "fp_ollama"
+            self._tags_seen = self._tags_seen or think_tags_in(record)
             return record
 
         while True:
@@ -116,8 +120,14 @@ class ServerBackend(RemoteBackend):
         body = self.post(task).body
         if "prompt" in body:
             return body["prompt"].rstrip().endswith(opening)
-        is_switched_off = any("think" in name and value is False for name, value in profile.chat_options.items())
-        return not is_switched_off and opening in (profile.chat_template or opening)
+        return not is_switched_off(profile.chat_options) and opening in (profile.chat_template or opening)
+
+    def detected_think_tags(self) -> Sequence[str]:
+        return self._tags_seen
+
+    def thinking_switch(self) -> Mapping[str, Any]:
+        """Its chat template cannot be seen, so this is the usual one."""
+        return SWITCHES[0]
 
     def describe(self) -> Description:
         return replace(super().describe(), refused=sorted(self.refused))

@@ -12,6 +12,7 @@ from ...serving.parts.candidates import without_candidates
 from ...serving.penalties import PENALTIES
 from ...space import decoding_of
 from ..description import HANDLER, Description
+from ..reasoning import is_switched_off
 
 LARGEST_PENALTY = 2  # of presence and frequency, in OpenAI's API
 WHOLE_CONTEXT = 262_144  # tokens for llama.cpp's penalties to look back over; only its older builds take -1 for that
@@ -172,7 +173,7 @@ def check(kind: str, settings: Sequence[Setting], profile: Profile) -> list[str]
         reason = server.refuses(translated(kind, setting, profile))
         if "choices" in values and "json_schema" in values:
             reason = "both choices and a json_schema"
-        if "choices" in values and profile.think_tags and kind == "llama.cpp":
+        if "choices" in values and profile.think_tags and kind == "llama.cpp" and not is_switched_off(chat_options):
             reason = "choices after reasoning, since its grammar binds the whole reply"
         if reason:
             raise ValueError(f"{server.title} cannot serve {reason}; {remedy}.")

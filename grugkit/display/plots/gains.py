@@ -6,10 +6,10 @@ import numpy as np
 
 from ...common.messages import count
 from ...evidence import run_verdict, side_by_side, slicing
+from ...evidence.explaining import interval_in_words
 from ...evidence.rows import BASELINE
 from ...evidence.run import Run
 from ...evidence.scores import MetricSpec, gain_of
-from ...evidence.verdict import interval_in_words
 from ...examples.splits import SPLIT_NAMES
 from .canvas import BASE, FAINT, OTHER, WINNER, Plot, new_figure, text, tidy
 

@@ -99,7 +99,9 @@ def cost(run: Run, metric: MetricSpec) -> Plot:
         )
     label = textwrap.fill(f"baseline: {run.label(BASELINE)}", 110)
     axes.scatter(base["cost"], base[metric.name], color=BASE, marker="D", zorder=4, label=text(label))
-    axes.set(xlabel="tokens decoded per request (in all beams and candidates)", ylabel=text(metric.label))
+    axes.set(
+        xlabel="tokens per request: the prompt's uncached ones, and all that are decoded", ylabel=text(metric.label)
+    )
     axes.set_xlim(left=0)
     axes.margins(y=0.1)
     tidy(axes, "both")

@@ -54,6 +54,7 @@ def labelled(rows: list[SourceRow], features: Mapping[str, Any]) -> list[SourceR
             return None
         label = Label(value)
         label.text = names[value]
+        label.declared = names
         return label
 
     for column, feature in features.items():

@@ -20,6 +20,7 @@ class Label(int):
     """A class's number, with its name."""
 
     text: str
+    declared: Sequence[str]  # the names of all the classes
 
 
 @functools.lru_cache(maxsize=1024, typed=True)

@@ -48,7 +48,7 @@ class AfterReasoning:
             return self.answer.after(token)
         reasoning = self.reasoning.after(token)
         if reasoning is None:
-            return self.answer
+            return before_answer(self.reasoning.tokenizer, self.reasoning.gap, self.answer)
         return AfterReasoning(reasoning, self.answer)
 
     def _towards_the_opening_tag(self) -> int | torch.Tensor | None:
@@ -60,6 +60,39 @@ class AfterReasoning:
         mask = resized(self.answer.mask, len(reasoning.tokenizer)).clone()
         mask[opening[0]] = True
         return mask
+
+
+@dataclasses.dataclass(frozen=True)
+class BeforeAnswer:
+    """A constraint that allows the answer, or first some of the white space in `gap`."""
+
+    tokenizer: Any = dataclasses.field(repr=False)
+    gap: str
+    answer: Answer
+
+    def allowed(self) -> torch.Tensor:
+        mask = resized(self.answer.mask, len(self.tokenizer)).clone()
+        mask[list(self._rests())] = True
+        return mask
+
+    def after(self, token: int) -> Constraint | None:
+        rests = self._rests()
+        if token in rests:
+            return before_answer(self.tokenizer, rests[token], self.answer)
+        return self.answer.after(token)
+
+    def _rests(self) -> dict[int, str]:
+        """For each token that spells a start of the gap, what is then left of it."""
+        rests = {}
+        for end in range(1, len(self.gap) + 1):
+            for token in self.tokenizer.encode(self.gap[:end], add_special_tokens=False):
+                if self.tokenizer.decode([token]) == self.gap[:end]:
+                    rests[token] = self.gap[end:]
+        return rests
+
+
+def before_answer(tokenizer: Any, gap: str, answer: Answer) -> Constraint:
+    return BeforeAnswer(tokenizer, gap, answer) if gap else answer
 
 
 @functools.lru_cache(maxsize=64)

@@ -23,6 +23,8 @@ class Budget(Constraining):
             message = "" if budget is None else self.profile.get("thinking_message", THINKING_MESSAGE)
             opened = opens_reasoning(prompt.text, tags)
             setting["reasoning"] = {"tags": tags, "opened": opened, "budget": budget, "message": message}
+            if is_bound and self.facts["chats"] and self.profile.get("chat") is not False:
+                setting["reasoning"]["gap"] = "\n\n"
         return super().job(prompt, setting, seed)
 
     def constraint(self, job: Job) -> Constraint | None:
@@ -40,17 +42,20 @@ class Thinking:
     budget: int | None
     ending: tuple[int, ...]  # the message and the closing tag
     opened_at: int | None  # the number of new tokens up to the end of the opening tag
+    gap: str = ""  # the white space that a chat model may put between the closing tag and a constrained answer
     tokens: tuple[int, ...] = ()
     ending_written: int = 0
 
     @classmethod
-    def start(cls, tokenizer: Any, tags: Any, opened: bool, budget: int | None, message: str) -> "Thinking":
+    def start(
+        cls, tokenizer: Any, tags: Any, opened: bool, budget: int | None, message: str, gap: str = ""
+    ) -> "Thinking":
         """`opened`: the prompt has the opening tag."""
         opening, closing = tags
         ending = tuple(tokenizer.encode(message + closing, add_special_tokens=False))
         if closing not in tokenizer.decode(ending):
             raise ValueError(f"this tokenizer cannot write the closing tag {closing!r}; correct think_tags")
-        return cls(tokenizer, (opening, closing), budget, ending, 0 if opened else None)
+        return cls(tokenizer, (opening, closing), budget, ending, 0 if opened else None, gap)
 
     def allowed(self) -> int | None:
         if self.ending_written or self._is_spent():

@@ -11,6 +11,11 @@ import transformers
 from ..core import PARTS, EndpointHandler, Job, Prompt, Setting
 from ..texts import before_stop, opens_reasoning, special_tokens_for, without
 
+# How gpt-oss starts an answer or a tool call, with or without reasoning before it.
+HARMONY_ANSWER = re.compile(
+    r"(<\|end\|><\|start\|>assistant)?(<\|channel\|>final.*?<\|message\|>|(?=<\|channel\|>commentary to=))"
+)
+
 
 class Reasoning(EndpointHandler):
     serves = {"think_tags"}
@@ -52,7 +57,7 @@ class Reasoning(EndpointHandler):
         if not tags:
             return values
         text, _ = self.tagged(job, tokens)
-        think, closed, answer = text.partition(tags[1])
+        think, closed, answer = around_closing_tag(text, tags[1])
         values["think_cut_off"] = not closed and (tags[0] in text or opens_reasoning(job.prompt.text, tags))
         if not closed and not values["think_cut_off"]:
             think = ""
@@ -61,10 +66,18 @@ class Reasoning(EndpointHandler):
         return values | {"think": markup.sub("", think).strip(), "answer": markup.sub("", answer).strip()}
 
 
+def around_closing_tag(text: str, closing: str) -> tuple[str, str, str]:
+    """As `str.partition`. gpt-oss spells its tag in several ways."""
+    found = HARMONY_ANSWER.search(text) if HARMONY_ANSWER.fullmatch(closing) else None
+    if found:
+        return text[: found.start()], closing, text[found.end() :]
+    return text.partition(closing)
+
+
 def before_stop_in_answer(text: str, stops: Sequence[str], tags: Sequence[str], opened: bool) -> str:
     """The answer begins after the reasoning and any blank lines. `opened`: the prompt has the opening tag."""
     opening, closing = tags
-    _, closed, answer = text.partition(closing)
+    _, closed, answer = around_closing_tag(text, closing)
     if not closed:
         is_reasoning = opened or opening in text or opening.startswith(text.lstrip())
         answer = "" if is_reasoning else text

@@ -1,114 +1,50 @@
-"""`tune`: what it reads, what it tries, its budget, and that nothing leaks into its verdict."""
+"""The search of `tune`: what it tries, its budget, and that nothing leaks into its verdict."""
 
-import json
+import os
 import random
 import re
 import types
 
-import jsonschema
 import pandas as pd
 import pytest
 import tiny
 from mock_server import serving
+from scripted import LABELS, ROWS, answering, answers_shown, tune
 from test_own_handler import write
 
 import grugkit as gk
-from grugkit.backends.local.backend import LocalBackend
 from grugkit.cli import main
-from grugkit.examples.splits import split
-from grugkit.tuning import staged_search
-from grugkit.tuning.task import METRICS, read_task
-
-LABELS = ["red", "green", "blue"]
-ROWS = [{"input": f"item{n} shade{n % 3}", "reference": LABELS[n % 3]} for n in range(60)]
+from grugkit.tuning import clock as clocks
 
 
 @pytest.fixture
-def parrot(model, monkeypatch):
+def parrot(monkeypatch):
     """It repeats the answer of its last shot, or without one guesses a label. Each generation takes a second."""
     clock = types.SimpleNamespace(now=0.0, interrupt_at=None, generations=0)
 
-    def run(backend, tasks, on_progress):
-        for task in tasks:
-            prompt = backend._job(task).prompt.text
-            answers = re.findall(r"<\|assistant\|>(\w+)", prompt)
-            text = answers[-1] if answers else random.Random(prompt).choice(LABELS)
-            if clock.generations == clock.interrupt_at:
-                clock.interrupt_at = None
-                raise KeyboardInterrupt
-            clock.now += 1
-            clock.generations += 1
-            yield task, [*model.tokenizer.encode(text, add_special_tokens=False), tiny.EOS]
-            on_progress(0)
+    def answer(prompt, task):
+        if clock.generations == clock.interrupt_at:
+            clock.interrupt_at = None
+            raise KeyboardInterrupt
+        clock.now += 1
+        clock.generations += 1
+        return [random.Random(prompt).choice(LABELS), *answers_shown(prompt)][-1]
 
-    monkeypatch.setattr(LocalBackend, "run", run)
-    monkeypatch.setattr(staged_search, "time", types.SimpleNamespace(monotonic=lambda: clock.now))
+    answering(monkeypatch, answer)
+    monkeypatch.setattr(clocks, "time", types.SimpleNamespace(monotonic=lambda: clock.now))
     return clock
 
 
-def tune(model, rows=ROWS, **options):
-    return gk.tune(model, rows, **{"progress": False, "store": None, **options})
-
-
-def task_of(references, **columns):
-    rows = [{"input": f"q{n}", "reference": text, **columns} for n, text in enumerate(references)]
-    return read_task(split(gk.read_examples(rows), 0, None))
-
-
-@pytest.mark.parametrize(
-    ("references", "metric"),
-    [
-        (["spam", "ham"] * 9, "exact_match"),
-        (["正面", "负面", "中立"] * 6, "exact_match"),
-        (["1", "2", "3", "4", "5"] * 4, "exact_match"),
-        (["7", "1,250", "-3.5", "3/4"], "number_match"),
-        (["Nine and nine.\n#### 18", "Two twos.\n#### 4"], "number_match"),
-        (['{"a": 1}', '{"a": 2}'], "json_fields"),
-        (["[1]", "[]"], "json_match"),
-        (["Paris", "the Seven Years' War", "1756", "six years"], "f1"),
-        (["北京", "一九四九年", "中华人民共和国"], "f1"),
-        (["กรุงเทพมหานคร", "สงครามเจ็ดปี"], "f1"),
-        (
-            ["The library will close for six weeks.", "Rain flooded forty shops on the high street."],
-            "rougeL",
-        ),
-        (["图书馆将从周一起关闭六周以便更换屋顶。", "一夜大雨淹没了商业街上的四十家店铺。"], "rougeL"),
-    ],
-)
-def test_the_references_give_the_metric(references, metric):
-    assert METRICS[task_of(references).kind] == metric
-
-
-def test_only_answers_of_one_sentence_may_be_stopped_after_it():
-    assert task_of(["It costs 3.5 euros.", "Paris", "北京很大。"]).is_one_sentence
-    assert not task_of(["It rained. Shops shut.", "Paris"]).is_one_sentence
-    assert not task_of(["1.5", "2"]).is_one_sentence
-
-
-def test_options_and_tools_give_theirs():
-    assert task_of(["0", "1"], choices=["x", "y"]).kind == "options"
-    assert task_of(['{"name": "f"}', "No."], tools=[{"name": "f"}]).kind == "tool calls"
-
-
-def test_the_schema_passes_every_reference_and_holds_none_of_their_texts():
-    values = [{"title": f"secret {n}", "score": [1, 2.5, None][n % 3], "tags": ["t"] * (n % 2)} for n in range(12)]
-    values[0]["to"] = values[1]["to"] = {"city": "secret"}
-    schema = task_of(map(json.dumps, values)).form["json_schema"]
-    validator = jsonschema.Draft202012Validator(schema)
-    assert all(map(validator.is_valid, values)) and "secret" not in json.dumps(schema)
-    assert not any(map(validator.is_valid, [{}, values[2] | {"score": "1"}, values[2] | {"more": 1}, "text"]))
-
-
-def test_it_says_its_plan_first_and_finds_the_shots_that_help(llama, parrot, capsys):
+def test_it_says_its_task_first_and_finds_the_shots_that_help(llama, parrot, capsys):
     results = tune(llama, progress=True, store="s.db")
     said = capsys.readouterr().err
-    assert said.index("The references are 3 labels. It ranks by exact_match under max_new_tokens=32") < said.index("%|")
-    assert all(re.search(rf"{stage}: .* about .* left", said) for stage in ("Prompt", "Form", "Verdict"))
+    steps = ["Reading", "The task is 'classification', with 3 labels", "Output constraint", "Prompt", "Verdict"]
+    assert sorted(steps, key=said.index) == steps
     assert results.best["nearest_shots"] == 8 and results.baseline["max_new_tokens"] == results.best["max_new_tokens"]
     verdict = results.verdict
     assert (verdict.outcome, verdict.score, verdict.floor, verdict.tried_before) == ("better", 1, 1, 0)
-    assert "scores 1.000, and this setting does not beat that" in verdict.sentence
-    assert re.search(r"prompt \+0\.\d+ \(8 nearest shots, greedy\); form nothing", " ".join(results.notes))
+    assert verdict.headline == "No better than no model"
+    assert re.search(r"constraint nothing; prompt \+0\.\d+ \(8 nearest examples\)", " ".join(results.notes))
     assert set(results.outputs.query("split == 'holdout'")["setting"]) == {0, results.table["setting"][0]}
 
     reopened = gk.Results.open("s.db")
@@ -118,11 +54,17 @@ def test_it_says_its_plan_first_and_finds_the_shots_that_help(llama, parrot, cap
     assert tune(llama, store="s.db").table.equals(results.table) and parrot.generations == before
 
 
+def test_a_budget_that_ends_in_the_first_stage_tells_what_did_not_run(model, parrot):
+    results = tune(model, minutes=0.1)
+    assert "It tried allowed answers." in results.notes
+    assert "before these stages were done: prompt, constraint with" in results.verdict.sentence
+
+
 def test_a_length_that_the_user_set_stays(model, parrot):
     assert tune(model).baseline["max_new_tokens"] == 8
 
 
-@pytest.mark.parametrize(("copies", "runs"), [(1, 12), (2, 3)])
+@pytest.mark.parametrize(("copies", "runs"), [(1, int(os.environ.get("GRUGKIT_RUNS", 4))), (2, 3)])
 def test_shuffled_references_and_copied_inputs_give_no_gain(model, parrot, copies, runs):
     """A leak would make every run better, since the parrot repeats the answer of any copy that it is shown."""
     outcomes = []
@@ -131,7 +73,8 @@ def test_shuffled_references_and_copied_inputs_give_no_gain(model, parrot, copie
         rows = [{"input": f"item{seed}x{n} shade{n % 3}", "reference": rng.choice(LABELS)} for n in range(56)]
         rows += [row | {"input": row["input"].upper()} for row in rows] if copies > 1 else []
         outcomes.append(tune(model, rows * copies).verdict.outcome)
-    assert outcomes.count("better") <= runs // 10
+    print(f"better in {outcomes.count('better')} of {runs} runs")
+    assert outcomes.count("better") <= runs // 20
 
 
 def test_held_out_references_change_nothing_that_is_tried(model, parrot):
@@ -174,6 +117,7 @@ def test_bounds_hold(model, parrot):
         (ROWS[:15], {}, "tune needs 12 distinct examples"),
         (ROWS[:5] * 20, {}, "tune needs 12 distinct examples"),
         ([{"input": f"q{n}", "tag": "a"} for n in range(60)], {}, "the other columns are: tag.*metric="),
+        (ROWS, {"task": "clasification"}, "did you mean"),
         (ROWS, {"minutes": 0}, "minutes must be"),
         (ROWS, {"metric": "rougel"}, "did you mean"),
     ],
@@ -186,9 +130,11 @@ def test_bad_input_is_refused_before_the_model_loads(rows, options, message):
 def test_it_leaves_out_what_cannot_be_served_and_says_why(model, parrot):
     results = tune(model, target="ollama")
     assert "choices" not in results.table and results.table[["num_beams", "nearest_shots"]].max().tolist() == [1, 0]
-    assert "It does not try nearest shots: Ollama does not look up" in " ".join(results.notes)
+    assert "It did not try nearest examples: Ollama does not look up" in " ".join(results.notes)
     odd = [row | {"reference": row["reference"] + "<|end|>"} for row in ROWS]
-    assert "not try the labels as choices: this tokenizer cannot write" in " ".join(tune(model, odd).notes)
+    assert "not try allowed answers: this tokenizer cannot write" in " ".join(
+        tune(model, odd, task="classification").notes
+    )
     with pytest.raises(ValueError, match="Ollama cannot serve num_beams"):
         tune(model, target="ollama", baseline={"num_beams": 2})
 
@@ -214,5 +160,5 @@ def test_the_command_on_a_real_engine(kind, reference, tmp_path, capsys):
 @pytest.mark.filterwarnings("ignore")
 def test_a_handler_of_your_own_is_tuned_on_its_decoding():
     results = tune(gk.load_handler(write("top_level")), ROWS[:40])
-    assert "It does not try shots: this handler builds its own prompts." in results.notes
+    assert "It did not try nearest examples: this handler builds its own prompts." in results.notes
     assert 3 in set(results.table["num_beams"]) and results.export("out").exists()
