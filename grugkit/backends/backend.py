@@ -114,8 +114,8 @@ class Backend(ABC):
         """The tags between which the model seems to reason, whatever its profile says."""
         return ()
 
-    def thinking_switch(self) -> Mapping[str, Any]:
-        """The chat options under which it reasons least, if any make a difference."""
+    def thinking_switch(self) -> Mapping[str, Any] | None:
+        """The chat options under which it reasons least, if it has any. None if its thinking is off already."""
         return {}
 
     # For `Model`

@@ -72,8 +72,8 @@ class TuneFindings(NamedTuple):
     def with_words(self, verdict: Verdict) -> Verdict:
         if verdict.above_floor is False:
             first = (
-                f"{self.floor_name} scores {verdict.floor:.3f}, and this model {verdict.score:.3f}. Do without the "
-                "model, or try a stronger one."
+                f"{self.floor_name} scores {verdict.floor:.3f}, and this model {verdict.score:.3f}. Try a better "
+                "prompt or a stronger model, or do without one."
             )
             verdict = replace(verdict, advice=followed_by(first, verdict.advice))
         kinds = {"label": self._on_labels, "field": self._on_fields, "input length": self._on_lengths}

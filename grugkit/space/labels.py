@@ -8,7 +8,7 @@ import pandas as pd
 
 from ..common.messages import count
 from ..serving.core import Setting
-from ..serving.parameters import OFF, WHOLE_NUMBERS, is_active
+from ..serving.parameters import LIBRARY, OFF, WHOLE_NUMBERS, is_active
 from .names import FORMS, NAMED_AXES, Names, name_of
 from .prompts import PROMPT_AXES
 
@@ -140,9 +140,9 @@ class ChangeLabels(Labels):
         named = [name for name in (*PROMPT_AXES, *FORMS, "thinking_budget", "stop_strings") if name in changed]
         parts = [self._change(name, setting) for name in named]
         others = [name for name in changed if name not in named and name in setting]
-        decoding = describe(setting, others)
-        if decoding != describe(self.baseline, ()):
-            parts.append(decoding)
+        shown = [name for name in others if name in self.baseline or setting[name] != LIBRARY.get(name)]
+        as_before = describe(self.baseline, ()).split(", ")
+        parts += [part for part in describe(setting, shown).split(", ") if part not in as_before]
         return ", ".join(dict.fromkeys(filter(None, parts)))
 
     def _change(self, name: str, setting: Setting) -> str:

@@ -67,9 +67,8 @@ class ShortAnswer(TaskType):
 
     def sentence_stops(self) -> list[str]:
         stops = self.harmless([".", "。", "\n"])
-        if not self.references.tuning or stops == ["。"]:
-            return []
-        return stops
+        ends_sentences = "." in stops or ("。" in stops and any("。" in text for text in self.references.texts))
+        return stops if ends_sentences and self.references.tuning else []
 
 
 class Text(ShortAnswer):

@@ -138,6 +138,8 @@ class StagedSearch:
             return "constrained beam search falls back to generate, which is slow."
         if change.get("thinking_budget") and rows and not reasons:
             return "the baseline does not reason."
+        if change.get("thinking_budget") and rows and self._leader_is_perfect():
+            return "the leader is right on every tuning example."
         if reasons and change.get("stop_strings"):
             return "they would end the reasoning too."
         if reasons and change.get("num_beams", 1) > 1:
@@ -149,6 +151,11 @@ class StagedSearch:
             if all(row["new_tokens"] <= change["max_new_tokens"] for row in rows):
                 return "a shorter one would change no output."
         return None
+
+    def _leader_is_perfect(self) -> bool:
+        metric = self.run.metrics[0]
+        leader = self.run.table.iloc[0]
+        return metric.is_a_share and metric.sign * leader[metric.name] == 1 and leader.get("meets", True)
 
     def _leaders(self, most: int) -> list[int]:
         if not self.run.rows:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..backends.backend import Backend
+from ..backends.reasoning import is_switched_off
 from ..examples.cells import transcript
 from ..examples.sameness import Example
 from ..serving.core import Setting
@@ -69,9 +70,11 @@ def _reasoning_stages(
         return with_and_without_constraint([{"thinking_budget": size} for size in fitting])
 
     switch = backend.thinking_switch()
+    if switch is None:
+        return []
     chat_options = baseline.get("chat_options", backend.profile.chat_options) or {}
     off = [GREEDY | longer | {"chat_options": {**chat_options, **switch}}] if switch else []
-    if False not in switch.values() or backend.describe().server:  # the switch may leave it reasoning
+    if not is_switched_off(switch) or backend.describe().server:  # the switch may leave it reasoning
         off.append(GREEDY | longer | {"thinking_budget": 0})
     return [
         Stage("thinking off", FROM_THE_BASELINE, with_and_without_constraint(off), []),

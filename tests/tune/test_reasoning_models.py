@@ -113,16 +113,23 @@ def test_a_wordy_model_gains_by_an_answer_that_is_bound_outside_its_reasoning(mo
     results = tune(reasoning_model(monkeypatch, SHAPES[name], "So {}", needs_to_think=False), FEW_ROWS)
     assert results.outputs.query("setting == 0")["output"].str.fullmatch(r"So \w+").all()
     assert (results.verdict.outcome, results.verdict.score) == ("better", 1)
+    assert (results.verdict.lines[0].text == "3 allowed labels") == (name == "off unless asked")
     assert results.verdict.decoded_tokens < results.verdict.baseline_decoded_tokens
     assert_served_as_scored(results)
 
 
-@pytest.mark.parametrize("name", ["the model opens", "no switch", "channels"])
+@pytest.mark.parametrize("name", ["the model opens", "channels"])
 def test_a_model_that_needs_its_reasoning_keeps_it(monkeypatch, name):
     results = tune(reasoning_model(monkeypatch, SHAPES[name], "{}", needs_to_think=True), FEW_ROWS)
     assert (results.verdict.outcome, results.verdict.score) == ("keep", 1)
     assert results.table["exact_match"].min() < 1  # it did try without
     assert_served_as_scored(results)
+
+
+def test_a_budget_is_tried_where_thinking_off_is_not_enough(monkeypatch):
+    results = tune(reasoning_model(monkeypatch, SHAPES["the prompt opens"], "So {}", needs_to_think=True), FEW_ROWS)
+    assert (results.best["thinking_budget"], results.best["choices"]) == (128, sorted(LABELS))
+    assert (results.verdict.outcome, results.verdict.score) == ("better", 1)
 
 
 def test_the_profiles_tags_and_reply_come_first(monkeypatch):

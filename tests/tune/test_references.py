@@ -199,7 +199,8 @@ def test_the_nulls_that_pad_a_record_are_not_scored():
     ("references", "stops"),
     [
         (["Paris.", "six years", "北京很大。"], [".", "。", "\n"]),
-        (["4.5 mg", "Paris", "six years", "a pill"], ["。", "\n"]),
+        (["4.5 mg", "Paris", "six years", "a pill"], []),
+        (["4.5毫克。", "北京。"], ["。", "\n"]),
         (["It rained. Shops shut.\nAll did.", "Paris"], []),
     ],
 )

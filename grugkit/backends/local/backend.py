@@ -33,7 +33,7 @@ from ...serving.texts import as_ids
 from ..backend import Backend, Generation, Options, Task
 from ..description import Description
 from ..prompts import given_for, prompt_columns, prompted
-from ..reasoning import SWITCHES, think_tags_of
+from ..reasoning import SWITCHES, is_switched_off, think_tags_of
 from ..tokens import (
     FIXED_DAY,
     end_of_turn,
@@ -268,14 +268,19 @@ class LocalBackend(Backend):
     def detected_think_tags(self) -> Sequence[str]:
         return think_tags_of(self.tokenizer, self.profile)
 
-    def thinking_switch(self) -> Mapping[str, Any]:
+    def thinking_switch(self) -> Mapping[str, Any] | None:
         def prompt_under(options: Mapping[str, Any]) -> str:
             handler = self._handler({"chat_options": {**self.profile.chat_options, **options}})
             return handler.chat_text([{"role": "user", "content": "Hello"}], None)
 
         if self.profile.chat is False or not self._handler({}).facts["chats"]:
             return {}
-        return next((options for options in SWITCHES if prompt_under(options) != prompt_under({})), {})
+        for options in SWITCHES:
+            if prompt_under(options) != prompt_under({}):
+                return options
+            if is_switched_off(options) and prompt_under(dict.fromkeys(options, True)) != prompt_under({}):
+                return None
+        return {}
 
     # For `Model`
 
