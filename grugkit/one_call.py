@@ -28,7 +28,7 @@ from .profiles.profile import Profile
 from .results import Results
 from .sweeps import Given, finished, started
 from .tasks import TaskType
-from .tuning import no_model, notes, planning
+from .tuning import no_model, planning
 from .tuning.clock import Clock
 from .tuning.lengths import Lengths
 from .tuning.pools import grown_pool, tuning_pool
@@ -108,7 +108,8 @@ def tune(
         taken = _within_budget(every_example, options.seed, clock)
         references = tasks.References(taken, table.attrs.get(DECLARED_LABELS, ()))
         found = tasks.task_for(references, task, own_metrics[0].name if own_metrics else None)
-        given = Given(table, [_as_read_by(found, example) for example in taken])
+        as_read = [_as_read_by(found, example) for example in taken]
+        given = Given(table, as_read, [*found.notes, on_own_split(table, holdout, every_example)])
         metrics = own_metrics or as_metrics(found.metric)
         _check_references(found, metrics, table)
 
@@ -116,10 +117,7 @@ def tune(
             clock.tell("Loading")
             model = load(model, profile)
         clock.tell("Planning")
-        first_notes = [*found.notes, on_own_split(table, holdout, every_example)]
-        return _search(
-            model.backend, found, given, metrics, baseline or {}, options, backend_options, store, clock, first_notes
-        )
+        return _search(model.backend, found, given, metrics, baseline or {}, options, backend_options, store, clock)
 
 
 def _search(
@@ -132,7 +130,6 @@ def _search(
     backend_options: Options,
     store: str | os.PathLike | None,
     clock: Clock,
-    first_notes: list[str | None],
 ) -> Results:
     lengths = Lengths.of(backend, baseline, task)
     baseline = dict(baseline)
@@ -151,13 +148,12 @@ def _search(
     plan = _plan(servable, stages)
     metrics = planning.checked_metrics(metrics, plan.widest.settings, plan.resolver.profile, options)
 
+    given = given._replace(notes=[_on_the_task(task, metrics[0], lengths), *given.notes])
     reachable = within_reach(given.examples, options.seed, clock)
     checked = sorted(reachable, key=lambda example: -len(str(example.columns)))[:MOST_CHECKED]
     with started(backend, plan, metrics, given, options, backend_options, store, False, checked) as (run, evaluator):
         record = TuneRecord(task.name, task.labels, sorted(task.public_names), lengths.is_added)
         run.tuned = record
-        for note in [_on_the_task(task, metrics[0], lengths), *first_notes]:
-            notes.tell(run, note)
         asked = within_reach(run.examples, options.seed, clock)
         asked = [example for example in asked if example.split == run.verdict_split]
         answers = no_model.answers_without_a_model(task, run, given.examples, asked)

@@ -110,9 +110,9 @@ def sweep(
     holdout = 0 if verdict == "simultaneous" else chosen_holdout(table, holdout)
     options = RunOptions(holdout, group, seed, samples, name, bool(as_served), require or None, verdict, target)
     metrics = planning.checked_metrics(metric, plan.widest.settings, plan.resolver.profile, options, race)
-    given = Given(table, split(table, holdout, group, prompt_columns))
+    in_splits = split(table, holdout, group, prompt_columns)
+    given = Given(table, in_splits, [on_own_split(table, holdout, in_splits)])
     with started(model.backend, plan, metrics, given, options, backend_options, store, progress) as (run, evaluator):
-        notes.tell(run, on_own_split(table, holdout, given.examples))
         notes.about_the_size(run, plan)
         listed = dict(enumerate(run.settings))
         if race:
@@ -129,6 +129,7 @@ class Given(NamedTuple):
 
     table: pd.DataFrame
     examples: list[Example]  # each in its split
+    notes: list[str | None]  # on how they were read and split
 
 
 @contextlib.contextmanager
@@ -176,6 +177,8 @@ def started(
         run.drew_pool = draws_pool
         run.input_columns = given.table.attrs.get(INPUT_COLUMNS, [])
         run.notes += given.table.attrs.get(NOTES, [])
+        for note in given.notes:
+            notes.tell(run, note)
         notes.about_the_plan(run, plan, shortened, len(checked))
         notes.about_the_examples(run, prompt_columns, len(given.examples))
         notes.about_the_references(run, misfits(given.table, metrics))
