@@ -72,7 +72,7 @@ class TuneFindings(NamedTuple):
     def with_words(self, verdict: Verdict) -> Verdict:
         if verdict.above_floor is False:
             first = (
-                f"{self.floor_name} scores {verdict.floor:.3f}, and this model {verdict.score:.3f}. Try a better "
+                f"{self.floor_name} scores {verdict.floor:.3f}, and this setting {verdict.score:.3f}. Try a better "
                 "prompt or a stronger model, or do without one."
             )
             verdict = replace(verdict, advice=followed_by(first, verdict.advice))
@@ -130,7 +130,7 @@ class TuneFindings(NamedTuple):
         return [Line("records", text)]
 
     def _on_lengths(self) -> list[Line]:
-        if len(self.parts.parts) < 2:
+        if len({part.score for part in self.parts.parts}) < 2:
             return []
         weakest = min(self.parts.parts, key=lambda part: self.run.metrics[0].sign * part.score)
         return [Line("weakest", f"{weakest.score:.3f} on the {count(weakest.examples, 'input')} of {weakest.name}")]

@@ -90,8 +90,7 @@ def _as_python(text: str) -> str:
     for token in TOKEN.findall(text):
         if token.startswith(",") and token != ",":  # ", dtype=object"
             continue
-        if token == "array(":
-            token = "("
+        token = {"array(": "(", "nan": "None"}.get(token, token)
         if tokens and tokens[-1] not in "([{,:" and token not in ")]},:":
             tokens.append(",")
         tokens.append(token)

@@ -8,7 +8,7 @@ import regex
 from ..serving.words import normalised
 from .structured import container_in
 
-WHOLE_FLOAT = regex.compile(r"\A(-?\d+)\.0+\Z")
+WHOLE_FLOAT = regex.compile(r"\A(-?\d+)\.0\Z")
 SEPARATOR = regex.compile(r" *(?:[;|\n，、；]|(?<!\d),|,(?!\d{3}(?!\d))) *")  # the comma of 1,250 is none
 
 

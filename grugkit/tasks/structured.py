@@ -4,6 +4,7 @@ import contextlib
 import graphlib
 import itertools
 import json
+import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
@@ -12,6 +13,7 @@ from ..common.messages import count
 from ..metrics.structured import UNREAD, container_in, parse, paths_in
 from .base import FEW_ONE_OFFS, References, TaskType
 
+RECORD = re.compile(r"""\[?\s*\{\s*['"]""")
 JSON_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", type(None): "null"}
 
 
@@ -38,7 +40,8 @@ class Json(TaskType):
 
     @classmethod
     def fits(cls, references: References) -> bool:
-        return references.share(lambda text: container_in(text) is not None) > 0.5
+        """Records that cannot be read count too, so that they are reported, and not scored as text."""
+        return references.share(lambda text: container_in(text) is not None or RECORD.match(text)) > 0.5
 
     def _values(self, references: list[str]) -> list[Any]:
         """Those that can be read. A real list of texts or numbers was read as several references."""
@@ -64,7 +67,7 @@ class Json(TaskType):
     def answer_length(self, count_tokens: Callable[[str], int]) -> int:
         """The longest, since JSON that is cut off is worth nothing."""
         texts = sorted((json.dumps(value, ensure_ascii=False) for value in self.values), key=len)
-        return max(map(count_tokens, texts[-20:]))
+        return max(map(count_tokens, texts[-20:]), default=0)
 
 
 class ToolCall(TaskType):
