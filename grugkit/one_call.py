@@ -175,7 +175,7 @@ def _check_size(examples: Sequence[Example], options: RunOptions) -> None:
     units = {side: len({each.unit for each in examples if each.split == side}) for side in (TUNING, HOLDOUT)}
     if units[TUNING] >= FEWEST_TO_TUNE and (units[HOLDOUT] >= FEWEST_UNITS or not options.holdout):
         return
-    remedy = "Add examples: 50 are enough to start."
+    remedy = "Add examples: 50 are usually enough to start."
     if isinstance(options.holdout, str):
         remedy = f"It held out the rows of the split {options.holdout!r}. Add examples, or pass holdout=0.3."
     raise ValueError(

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -45,7 +46,11 @@ def staging(folder: Path) -> Iterator[Path]:
 
 def abandoned_stagings(folder: Path) -> list[Path]:
     """The places that `staging` made in this folder, and that a killed process could not remove."""
-    return sorted(path for path in folder.glob(".grugkit-*/new") if path.is_dir() and not path.parent.is_symlink())
+    found = []
+    for scratch in sorted(folder.glob(".grugkit-*")):
+        if scratch.is_dir() and all(re.fullmatch(r"new|old-\d+", path.name) for path in scratch.iterdir()):
+            found.append(scratch / "new")
+    return found
 
 
 def move_in(staged: Path, folder: Path, last: str, remove: Iterable[str] = ()) -> None:

@@ -42,7 +42,8 @@ class ModelJudge:
         changes = {}
         if backend.builds_prompts:
             bare: dict[str, Any] = {"template": "{input}", "system": None, "shots": (), "shorten": "middle"}
-            if not backend.profile.think_tags:  # a model that reasons keeps its own decoding, and its room
+            reasons = backend.profile.think_tags and backend.thinking_switch() is not None
+            if not reasons:  # a model that reasons keeps its own decoding, and its room
                 bare |= {"defaults": {}, "locked": {}}
                 changes = GREEDY
             backend = backend.with_profile(backend.profile.replace(**bare))

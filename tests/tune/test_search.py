@@ -71,6 +71,8 @@ def test_shuffled_references_and_copied_inputs_give_no_gain(model, parrot, copie
     for seed in range(runs):
         rng = random.Random(seed)
         rows = [{"input": f"item{seed}x{n} shade{n % 3}", "reference": rng.choice(LABELS)} for n in range(56)]
+        if copies == 1:  # a hash may hold out too few
+            rows = [row | {"split": "test" if n < 24 else "train"} for n, row in enumerate(rows)]
         rows += [row | {"input": row["input"].upper()} for row in rows] if copies > 1 else []
         outcomes.append(tune(model, rows * copies).verdict.outcome)
     print(f"better in {outcomes.count('better')} of {runs} runs")
