@@ -47,7 +47,9 @@ def verdict_on(run: Run, number: int, private: bool = True) -> Verdict:
     if number == run.best and not required:
         no_winner = _why_none_meets_the_bounds(run) or ranking.why_all_tie(run)
     if no_winner:
-        verdict = replace(verdict, outcome="keep", needed=None, advice=no_winner).with_lines(floor_line(verdict))
+        verdict = replace(verdict, outcome="keep", needed=None, advice=no_winner)
+        if findings:
+            verdict = verdict.with_lines(Line("model", run.label(number), verdict.score), floor_line(verdict))
     elif number == BASELINE:
         outcome = "unconfirmed" if design.examples is None else "keep"
         verdict = replace(verdict, outcome=outcome, needed=None, interval=(0.0, 0.0), no_worse=True, meets=meets)

@@ -118,7 +118,8 @@ class StagedSearch:
         """The number of the changed setting, or None if it is not to be tried."""
         run = self.run
         values = overlay(run.settings[start], change)
-        reason = self._why_pointless(start, change, values) or self.servable.why_not(values)
+        changed = {name: value for name, value in values.items() if value != run.settings[BASELINE].get(name)}
+        reason = self._why_pointless(start, change, values) or self.servable.why_not(changed)
         if not reason:
             setting = resolve(values, run.resolver)
             reason = why_no_room(self.evaluator.backend, run, setting, self.longest)
@@ -177,11 +178,8 @@ class StagedSearch:
         gain = TuningGains(self.run, self.run.metrics[0])
         stages: list[dict] = []
         for stage in self.record.stages:
-            is_first = stage["name"] not in {
-                "more examples",
-                *self.record.unfinished,
-                *(each["name"] for each in stages),
-            }
+            listed = [each["name"] for each in stages]
+            is_first = stage["name"] not in ("more examples", *self.record.unfinished, *listed)
             if is_first or stage["leader"] != stage["before"]:
                 stages.append(stage | {"gain": gain(stage["leader"], over=stage["before"])})
         self.record.stages = stages

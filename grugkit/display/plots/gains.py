@@ -1,5 +1,6 @@
 """Figures of one setting's paired gains over the baseline."""
 
+import dataclasses
 import textwrap
 
 import numpy as np
@@ -31,7 +32,10 @@ def verdict(run: Run, metric: MetricSpec, setting: int | None) -> Plot:
     if number == BASELINE:
         subject = "the baseline won" if run.best == BASELINE else "this is the baseline"
         subject += ", so nothing differs"
-    title = textwrap.fill(f"{found.headline}: {subject}", 90)
+    if found.above_floor is False:
+        subject += f". With no model, {found.floor_name} scores as much or more"
+    headline = dataclasses.replace(found, above_floor=None).headline  # of the comparison that is drawn
+    title = textwrap.fill(f"{headline}: {subject}", 90)
     figure = new_figure(run, title, 8, 4.4, count(len(gains), f"{SPLIT_NAMES[side]} {run.unit_name}"))
     top, bottom = figure.subplots(2, sharex=True, height_ratios=[4, 1])
     limit = 1.04 * (float(np.abs(gains).max()) or 1.0)
