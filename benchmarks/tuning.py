@@ -1,6 +1,6 @@
 """What `tune` gains on six public sets, beside the default sweep and no model at all; and what a large pool costs.
 
-    python benchmarks/tuning.py gains --data FOLDER      # about half an hour on two cores; it resumes from its store
+    python benchmarks/tuning.py gains --data FOLDER      # about an hour on one core; it resumes from its store
     python benchmarks/tuning.py sweeps                   # after that, the default sweep on the same examples
     python benchmarks/tuning.py exports                  # each winner's export, where grugkit cannot be imported
     python benchmarks/tuning.py budgets --data FOLDER
