@@ -18,11 +18,13 @@ demo: install
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
+OLDEST_TESTS ?= tests/decoding tests/compatibility tests/backends/test_contract.py tests/backends/test_loading.py
+
 # The decoding tests under the oldest transformers that pyproject.toml allows.
 test-oldest: .venv-oldest/installed
 	PYTHONPATH=$(CURDIR)/.venv-oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/pytest -p xdist.plugin --numprocesses 2 \
 		-m "not hub" -k "not [ray]" --ignore tests/decoding/test_cards.py \
-		tests/decoding tests/compatibility tests/backends/test_contract.py tests/backends/test_loading.py
+		$(OLDEST_TESTS)
 
 .venv-oldest/installed: .venv/installed
 	$(BIN)/pip install --quiet --upgrade --no-deps --target .venv-oldest \
