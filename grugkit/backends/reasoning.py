@@ -3,19 +3,18 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ..profiles.profile import Profile
+from ..profiles.profile import USUAL_THINK_TAGS, Profile
 
 Tags = tuple[str, ...]  # the opening and the closing one, or none
 
-USUAL_TAGS = ("<think>", "</think>")
 KNOWN_TAGS = {  # by a text that only such a chat template holds
     "<|channel|>analysis": ("<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final<|message|>"),
     "<channel|>": ("<|channel>thought", "<channel|>"),  # Gemma 4
     "[THINK]": ("[THINK]", "[/THINK]"),  # Ministral and Magistral
     "</seed:think>": ("<seed:think>", "</seed:think>"),
     "<|START_THINKING|>": ("<|START_THINKING|>", "<|END_THINKING|>"),
-    "<think>": USUAL_TAGS,
-    "</think>": USUAL_TAGS,
+    "<think>": USUAL_THINK_TAGS,
+    "</think>": USUAL_THINK_TAGS,
 }
 SWITCHES = ({"enable_thinking": False}, {"thinking": False}, {"reasoning_effort": "low"})  # chat options
 
@@ -38,7 +37,7 @@ def think_tags_of(tokenizer: Any, profile: Profile) -> Tags:
 def think_tags_in(record: Mapping[str, Any]) -> Tags:
     """Those that a server's reply shows. One that splits the reasoning off hides its tags, so any will do."""
     if record.get("reasoning"):
-        return USUAL_TAGS
+        return USUAL_THINK_TAGS
     return next((tags for tags in KNOWN_TAGS.values() if record["output"].lstrip().startswith(tags[0])), ())
 
 

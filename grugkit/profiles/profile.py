@@ -33,6 +33,7 @@ class Frozen(dict):
 
 
 REPLY_VALUES = ("text", "think", "answer", "full_text", "new_tokens", "requested_new_tokens")
+USUAL_THINK_TAGS = ("<think>", "</think>")
 PLAIN_REPLY = {"generated_text": "text"}
 REASONING_REPLY = {"generated_text": "answer", "think": "think"}
 # Arguments of `apply_chat_template` itself, which a chat template never sees as options.

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ..common.messages import suggestion
-from ..profiles.profile import Profile
+from ..profiles.profile import USUAL_THINK_TAGS, Profile
 from ..profiles.resolver import Resolver
 from ..profiles.schemas import check_binds
 from ..profiles.values import coerce_change, spell_out
@@ -90,7 +90,7 @@ def with_implied(point: Setting) -> Setting:
 
 def check_values(space: Sequence[Grid], profile: Profile) -> None:
     """The checks on a space that need no model."""
-    may_reason = profile.replace(think_tags=profile.think_tags or ("<think>", "</think>"))  # only the model can tell
+    may_reason = profile.replace(think_tags=profile.think_tags or USUAL_THINK_TAGS)  # only the model can tell
     resolver = Resolver(may_reason, {}, seq2seq=False)
     for grid in space:
         for name, axis in grid.items():

@@ -12,12 +12,12 @@ from ..examples.conversations import HISTORY_COLUMN, SYSTEM_COLUMNS, taken_apart
 from ..examples.files.rows import plain_name
 from ..examples.splits import TUNING, dependence
 from ..metrics import answer_column
+from ..profiles.profile import USUAL_THINK_TAGS
 from .planning import SweepPlan
 
 LONG_REFERENCE = 80  # characters that a model is unlikely to match by skill
 BACKGROUND = {"context", "contexts", "passage", "document", "instruction", "choices", "options"}  # columns
 BACKGROUND |= {*SYSTEM_COLUMNS, HISTORY_COLUMN}
-USUAL_THINK_TAGS = ["<think>", "</think>"]
 MANY = 0.2  # of the outputs
 RECITED_SHARE = 0.02  # fewer can be luck, such as a reference that nearly copies its input
 
@@ -128,7 +128,7 @@ def about_unread_reasoning(run: Run) -> None:
         _caution(
             run,
             f"{tagged:,} of {count(len(run.rows), 'output')} hold reasoning, which was scored with the answer. "
-            f"To score only the answer, give the profile think_tags={USUAL_THINK_TAGS}.",
+            f"To score only the answer, give the profile think_tags={list(USUAL_THINK_TAGS)}.",
         )
 
 
