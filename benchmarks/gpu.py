@@ -23,7 +23,7 @@ from measuring import REFERENCE, Case, machine, now, plain_loop, settings_of, ti
 from torch.nn.attention import sdpa_kernel
 
 import grugkit as gk
-from grugkit.backends.local.handlers import handler_for
+from grugkit.backends.local.handlers import LoadedHandler
 from grugkit.backends.tokens import AS_SERVED
 from grugkit.decoding import hardware
 from grugkit.decoding.kernels import ATTENTION
@@ -71,9 +71,8 @@ def shortcuts(model: Any, small: bool) -> str:
     (opening,) = gk.read_examples(shapes.examples(1, *(80, 81) if small else (400, 401)))["input"]
     inputs = gk.read_examples(shapes.examples(3 if small else 16, 16, 32))["input"].tolist()
     profile = gk.Profile(system=opening, defaults={"min_new_tokens": 10, "max_new_tokens": 10})
-    quick = handler_for(model.model, model.tokenizer, profile)
-    plain = handler_for(model.model, model.tokenizer, profile)
-    plain.facts["shortcuts_up_to"] = 0
+    quick = LoadedHandler(model.model, model.tokenizer, profile)
+    plain = LoadedHandler(model.model, model.tokenizer, profile, speedups=False)
 
     def seconds(handler: Any, requests: list[Any]) -> float:
         handler({"inputs": requests[0]})  # warm-up

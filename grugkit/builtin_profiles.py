@@ -9,7 +9,7 @@ from types import MappingProxyType
 from .common.messages import suggestion
 from .formats import read_config
 from .profiles.profile import Profile
-from .serving.parts.nearest_shots import POOL_NAME
+from .serving.handler_features.few_shot import POOL_NAME
 
 # Not Gemma 4's stock template: the model was trained with these markers, and with a system turn even when empty.
 DRIVETHRU_TURNS = (

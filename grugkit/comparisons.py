@@ -14,7 +14,7 @@ from .evidence.run import Run, SettingLike
 from .evidence.verdict import Verdict
 from .export import writing
 from .results import Results
-from .serving.core import Setting
+from .serving.handler import Setting
 from .tuning.store import DEFAULT_PATH, Store
 
 if TYPE_CHECKING:

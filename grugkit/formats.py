@@ -11,21 +11,44 @@ from .common.fingerprints import fingerprint
 from .profiles.profile import DEFAULT, PLAIN_REPLY, Profile
 
 CONFIG_NAME = "handler_config.json"
-CONFIG_VERSION = 1
+RECORD_NAME = "tuning.json"
+CONFIG_VERSION = 2
 
 
 def read_config(path: str | os.PathLike) -> dict[str, Any]:
     """A handler config with a valid profile, from its file or its folder."""
-    file = Path(path)
-    if file.is_dir():
-        file /= CONFIG_NAME
+    config, _ = _read_config(Path(path) / CONFIG_NAME if Path(path).is_dir() else Path(path))
+    return config
+
+
+def read_record(folder: Path) -> dict[str, Any]:
+    """The evidence of the export in this folder, its model, and the digests of its files. Empty if it has none."""
+    if (folder / CONFIG_NAME).is_file():
+        _, record = _read_config(folder / CONFIG_NAME)
+        if record is not None:
+            return record
+    return read_record_file(folder)
+
+
+def read_record_file(folder: Path) -> dict[str, Any]:
+    """Empty if there is none, or if the file of that name is somebody else's."""
+    try:
+        record = json.loads((folder / RECORD_NAME).read_bytes())
+    except (OSError, ValueError):
+        return {}
+    is_an_exports = isinstance(record, dict) and record.keys() >= {"evidence", "model", "files", "config_digest"}
+    return record if is_an_exports else {}
+
+
+def _read_config(file: Path) -> tuple[dict[str, Any], dict[str, Any] | None]:
+    """The config, and the record if that is in the same file."""
     try:
         config = json.loads(file.read_bytes())
         version = config["format_version"]
         if not isinstance(version, int) or version > CONFIG_VERSION:
             raise ValueError(f"it has format version {version!r}, and this code reads up to {CONFIG_VERSION}")
         Profile.from_dict(config["profile"])
-        return upgraded(config)
+        return _from_format_1(config) if version == 1 else (config, None)
     except KeyError as error:
         cause = f"it has no {error}"
     except (ValueError, TypeError, RecursionError) as error:
@@ -35,18 +58,41 @@ def read_config(path: str | os.PathLike) -> dict[str, Any]:
     )
 
 
-def upgraded(stored: dict[str, Any]) -> dict[str, Any]:
-    """A handler config or a run's record, as this release writes it. A field with a default may still be absent."""
-    if "format_version" in stored:
-        stored["model"] = {"name": None, **stored.get("model", {})}
-        if "plain" in stored:
-            stored["facts"] = stored.pop("plain")
-        if "evidence" in stored and "digest" not in stored["evidence"]:
-            stored["evidence"]["digest"] = None if edited_values(stored) else served_digest(stored)
-        if stored["profile"].get("think_tags") and "reply" not in stored["profile"]:
-            _keep_the_plain_reply(stored)
-        return stored
+def _from_format_1(stored: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """One file held both. Its `facts` are dropped, since only the handler.py of its own export reads those."""
+    model = {"name": None, **stored.get("model", {})}
+    config: dict[str, Any] = {"format_version": CONFIG_VERSION, "profile": dict(stored["profile"]), "model": model}
+    config |= {name: stored[name] for name in ("original", "target") if name in stored}
+    if stored["profile"].get("think_tags"):  # its clients get the reasoning and the answer as one text
+        config["profile"].setdefault("reply", dict(PLAIN_REPLY))
+    record = {"model": model, "files": stored.get("files", {}), "config_digest": None}
+    if "evidence" in stored:
+        record["evidence"] = dict(stored["evidence"])
+        digest = record["evidence"].pop("digest", None)
+        served = [stored["profile"], stored.get("facts", stored.get("plain")), stored.get("original")]
+        if digest == fingerprint(served) or not (digest or edited_values(config, record)):
+            record["config_digest"] = fingerprint(config)
+    return config, record
 
+
+def was_edited(config: Mapping[str, Any], record: Mapping[str, Any]) -> bool:
+    """Also true of a config that no export wrote."""
+    return record.get("config_digest") != fingerprint(config)
+
+
+def edited_values(config: Mapping[str, Any], record: Mapping[str, Any]) -> list[str]:
+    """How a config's profile departs from the setting that the evidence is for."""
+    profile = {**config["profile"], **config["profile"].get("defaults", {})}
+    edits = []
+    for name, measured in record["evidence"].get("setting", {}).items():
+        if name not in ("run", "shots", "template") and profile.get(name, measured) != measured:
+            edits.append(f"{name} is {profile[name]!r}, and {measured!r} was measured")
+    return edits
+
+
+def upgraded(stored: dict[str, Any]) -> dict[str, Any]:
+    """A run's record, as this release writes it. A field with a default may still be absent."""
+    stored["description"].pop("facts", None)  # they were for a config of format 1
     columns = stored["rows"]
     stored["rows"] = [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
     for rows in (stored["rows"], *(result["rows"] for result in stored.get("served", {}).values())):
@@ -62,14 +108,6 @@ def upgraded(stored: dict[str, Any]) -> dict[str, Any]:
         _add_the_tune_record(stored)
         _count_the_prompt_in_the_cost(stored)
     return stored
-
-
-def _keep_the_plain_reply(config: dict[str, Any]) -> None:
-    """Its clients get the reasoning and the answer as one text. An export now always states such a model's reply."""
-    is_as_measured = config.get("evidence", {}).get("digest") == served_digest(config)
-    config["profile"]["reply"] = dict(PLAIN_REPLY)
-    if is_as_measured:
-        config["evidence"]["digest"] = served_digest(config)
 
 
 def _add_the_tune_record(record: dict[str, Any]) -> None:
@@ -90,21 +128,6 @@ def _count_the_prompt_in_the_cost(record: dict[str, Any]) -> None:
     require = record["options"].get("require") or {}
     if "cost" in require:
         require["decoded_tokens"] = require.pop("cost")
-
-
-def served_digest(config: Mapping[str, Any]) -> str:
-    """Of the sections of a config that decide what is served. Its evidence holds it, which shows a later edit."""
-    return fingerprint([config.get(name) for name in ("profile", "facts", "original")])
-
-
-def edited_values(config: Mapping[str, Any]) -> list[str]:
-    """How a config's profile departs from the setting that its evidence is for."""
-    profile = {**config["profile"], **config["profile"].get("defaults", {})}
-    edits = []
-    for name, measured in config["evidence"].get("setting", {}).items():
-        if name not in ("run", "shots", "template") and profile.get(name, measured) != measured:
-            edits.append(f"{name} is {profile[name]!r}, and {measured!r} was measured")
-    return edits
 
 
 def as_in_keys(profile: Profile) -> dict[str, Any]:

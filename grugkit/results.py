@@ -16,7 +16,7 @@ from .evidence.rows import BASELINE
 from .evidence.run import Run, SettingLike
 from .evidence.verdict import Verdict
 from .export import live, writing
-from .serving.core import Setting
+from .serving.handler import Setting
 from .tuning import rescoring
 from .tuning.confirming import confirm, save
 from .tuning.evaluator import Evaluator
@@ -272,7 +272,7 @@ class Results:
         Args:
             folder: Where to write them. It may be your model's own folder.
             setting: What to serve. None follows the verdict: the winner if it is better, or else the baseline.
-            handler: "plain" holds the parts that this profile and setting need. "full" holds every part, for callers
+            handler: "plain" holds the features that this profile and setting need. "full" holds all, for callers
                 who switch features on by request.
             generation_config: Also write `generation_config.json`.
             checks: Save this many of your inputs with their replies, for `grugkit check` to replay.

@@ -15,7 +15,7 @@ from filelock import FileLock
 import grugkit as gk
 from grugkit.backends.local.backend import LocalBackend
 from grugkit.export.requirements import PINNED_TRANSFORMERS
-from grugkit.serving.parts.quantize import import_bitsandbytes
+from grugkit.serving.handler_features.quantization import import_bitsandbytes
 
 ROOT = Path(__file__).parent.parent
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"

@@ -1,23 +1,38 @@
-"""The handler with every part, in this process, and an export's."""
+"""The handler with every feature, in this process, and an export's."""
 
+import json
 from pathlib import Path
 
 import tiny
 
 import grugkit as gk
-from grugkit.backends.local.handlers import handler_for, resolver_for
+from grugkit.backends.local.handlers import LoadedHandler, resolver_for
 from grugkit.backends.own_handler.endpoint import Endpoint
+from grugkit.serving.handler import build_prompt, make_job
 
 
-def handler(built, words, profile):
+def handler(built, words, profile, speedups=True):
     """The code that a sweep runs, with the `resolver` that completes a sweep's settings."""
-    made = handler_for(built, words, profile)
+    made = LoadedHandler(built, words, profile, speedups)
     made.resolver = resolver_for(built, profile)
     return made
 
 
 def handler_of(model):
     return handler(model.model, model.tokenizer, model.profile)
+
+
+def job_for(serve, given, setting=None, seed=None):
+    setting = setting or serve.resolver.setting({})
+    return make_job(serve.config, build_prompt(serve.tokenizer, serve.config, given, setting), setting, seed)
+
+
+def features_of(folder):
+    return {file.stem for file in Path(folder).glob("handler_features/*.py")}
+
+
+def record_of(folder):
+    return json.loads(Path(folder, "tuning.json").read_text())
 
 
 def served(folder):
@@ -33,14 +48,14 @@ def exported(model, folder="out", rows=({"input": "Hi"},), **options):
 def replies_with_shortcuts(built, are_on):
     """To requests that between them take every shortcut, if those are on and the model allows."""
     profile = gk.Profile(system="Be brief. " * 9, stop=["e"], defaults={"max_new_tokens": 6, "presence_penalty": 1})
-    serve = handler(built, tiny.tokenizer(), profile)
-    if not are_on:
-        serve.facts["shortcuts_up_to"] = 0
+    serve = handler(built, tiny.tokenizer(), profile, are_on)
     requests = [
         {"inputs": "Hi", "parameters": {"num_beams": 2}},
         {"inputs": ["a", "abab ab"], "parameters": {"no_repeat_ngram_size": 2}},
         {"inputs": "abab ab", "parameters": {"prompt_lookup_num_tokens": 3}},
     ]
     replies = [serve(request) for request in requests]
-    assert all(passed for name, passed in vars(serve).items() if name.startswith("can_")), "a trial failed"
+    if are_on:
+        trials = vars(serve.speedups.prefix_cache) | vars(serve.speedups.batcher)
+        assert all(passed for name, passed in trials.items() if name.startswith("can_")), "a trial failed"
     return replies

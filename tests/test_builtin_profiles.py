@@ -11,10 +11,11 @@ import tiny
 import torch
 import transformers as hf
 from conftest import ROOT, serve_elsewhere
-from handling import handler, handler_of, served
+from handling import handler, handler_of, job_for, served
 
 import grugkit as gk
-from grugkit.serving.parts.base_weights import TOKEN_VARIABLES
+from grugkit.serving.handler import read_request
+from grugkit.serving.handler_features.base_weights import TOKEN_VARIABLES
 
 USER = [{"role": "user", "content": "Hi"}]
 TALK = [
@@ -291,23 +292,22 @@ def test_clamps():
     for name, asked, allowed in [("grug", 99999, 8192), ("mongolian", "9000", 512), ("mongolian", -3, 1)]:
         request = {"inputs": "x", "parameters": {"max_new_tokens": asked}}
         serve = scripted_server(name, "a")
-        assert serve.changes(request) == {"max_new_tokens": allowed}
+        assert read_request(request, serve.config)[1] == {"max_new_tokens": allowed}
         assert name == "grug" or serve(request)["requested_new_tokens"] == int(asked)
 
 
 def test_drivethru_stops_at_the_end_of_the_turn():
     serve = scripted_server("drivethru", " One tea. <end_of_turn>and on and on")
-    setting = serve.setting({})
-    values = serve.answer(serve.job(serve.prompt("x", setting), setting), setting)
-    assert (values["text"], values["new_tokens"]) == ("One tea.", len(" One tea. <end_of_turn>"))
+    (tokens,) = serve.generate([job_for(serve, "x")])
+    assert (serve({"inputs": "x"})[0]["generated_text"], len(tokens)) == ("One tea.", len(" One tea. <end_of_turn>"))
 
 
 def test_atmic_keeps_the_assistant_marker_and_stays_in_the_context(exports):
     server = handler_of(exports["atmic"].model)
     setting = server.resolver.setting({"max_new_tokens": 2000})
-    job = server.job(server.prompt(RAW.replace("Hi", "x" * 5000), setting), setting)
+    job = job_for(server, RAW.replace("Hi", "x" * 5000), setting)
     assert job.prompt.text.startswith("<|system|>") and job.prompt.text.endswith("<|end|>\n<|assistant|>\n")
-    assert (len(job.prompt.ids), job.keywords["max_new_tokens"]) == (3500, 596)
+    assert (len(job.prompt.ids), job.setting["max_new_tokens"]) == (3500, 596)
 
 
 def test_mongolian_shortens_the_article_by_the_budget_of_each_setting(exports):
@@ -331,7 +331,7 @@ def test_mongolian_shortens_the_article_by_the_budget_of_each_setting(exports):
     assert results.outputs["output"].tolist() == expected
 
 
-def test_safety_shows_a_valid_request(exports):
+def test_safety_shows_a_example_request(exports):
     with pytest.raises(ValueError, match=r'\{"inputs": \{"messages": \['):
         handler_of(exports["safety"].model)({"inputs": "Hi"})
 

@@ -18,7 +18,7 @@ import grugkit as gk
 from grugkit.backends.own_handler.endpoint import Endpoint
 from grugkit.cli import main
 from grugkit.metrics.text import exact_match
-from grugkit.serving.parts.candidates import SELECTORS
+from grugkit.serving.handler_features.best_of import select as select_by
 
 pytestmark = pytest.mark.filterwarnings("ignore:The endpoint's transformers", "ignore:.*outputs are empty")
 THINKS = gk.Profile(
@@ -60,7 +60,7 @@ def vote(texts):
     ],
 )
 def test_each_rule_on_cases_worked_out_by_hand(rule, answers, number, share):
-    assert SELECTORS[rule](answers) == (number, pytest.approx(share))
+    assert select_by(rule, answers) == (number, pytest.approx(share))
 
 
 @pytest.mark.parametrize(
@@ -277,7 +277,7 @@ def test_a_real_model_writes_valid_ratings(public_data):
     ],
 )
 def test_a_blank_has_no_vote(rule, answers, number):
-    assert SELECTORS[rule](answers).number == number
+    assert select_by(rule, answers).number == number
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import random
 
 import pytest
 import tiny
+from handling import record_of
 
 import grugkit as gk
 from grugkit.cli import main
@@ -70,9 +71,8 @@ def test_compare_judges_the_best_of_all_runs_against_the_first_baseline(model, e
     )
     config = json.loads((comparison.export("out") / "handler_config.json").read_text())
     assert config["model"]["name"].endswith("other") and config["profile"]["template"] == "Say {input}"
-    assert (
-        config["profile"]["defaults"]["max_new_tokens"] == 12 and config["evidence"]["verdict"]["gain"] == verdict.gain
-    )
+    assert config["profile"]["defaults"]["max_new_tokens"] == 12
+    assert record_of("out")["evidence"]["verdict"]["gain"] == verdict.gain
     assert len(comparison.plot().axes[0].get_yticklabels()) == 4 and "new: greedy" in repr(comparison)
 
 

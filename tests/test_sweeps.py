@@ -230,7 +230,7 @@ def test_nothing_stale_is_reused(examples, tmp_path):
 
 
 def test_another_hub_revision_is_not_reused(examples, llama, monkeypatch):
-    from grugkit.serving import checkpoint
+    from grugkit.backends import checkpoint
 
     counts = []
     for commit in "aab":

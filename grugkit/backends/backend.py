@@ -10,7 +10,7 @@ from ..common.progress import ProgressCallback, no_progress
 from ..common.work import Work
 from ..profiles.profile import Profile
 from ..profiles.resolver import Resolver
-from ..serving.core import Setting
+from ..serving.handler import Setting
 from .description import Description, Identity
 
 if TYPE_CHECKING:
@@ -27,6 +27,7 @@ class Task:
     setting: Setting
     seed: int | None = None
     as_served: bool = False  # by itself, as a request runs, wherever a batch could change the text
+    is_measured: bool = True  # so that a copy of its input must not be among its few-shot examples
 
 
 class Generation(NamedTuple):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from ..serving.parts.candidates import SELECTORS, Selection, candidate_seeds
+from ..serving.handler_features.best_of import Selection, candidate_seeds, select
 from .backend import Generation, Task
 
 
@@ -36,4 +36,4 @@ def outcome_of(task: Task, candidates: Sequence[Generation]) -> Outcome:
     if len(candidates) == 1:
         return Outcome(candidates, Selection(0, 1.0))
     answers = [None if each.think_cut_off else each.text for each in candidates]
-    return Outcome(candidates, SELECTORS[task.setting["select"]](answers))
+    return Outcome(candidates, select(task.setting["select"], answers))

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from ..profiles.profile import DEFAULT, Profile
-from ..serving.checkpoint import Checkpoint
-from ..serving.core import Setting
+from ..serving.handler import Setting
+from .checkpoint import Checkpoint
 
 HANDLER = "handler"  # as a kind of server, an Inference Endpoint; as a target, a handler.py
 
@@ -84,7 +84,7 @@ class Description:
     profile: Profile
     token_ids: Setting = field(default_factory=dict)
     # A model under a profile
-    facts: dict[str, Any] | None = None  # for its handler
+    for_handler: dict[str, Any] | None = None  # the `model` and the `tokenizer` of its handler's config
     tokenizer: str | None = None  # a fingerprint
     chats: bool | None = None  # whether it has a chat template
     quantiser: str | None = None

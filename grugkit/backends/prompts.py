@@ -1,7 +1,7 @@
 """From a setting and an example to what a handler is given."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import pandas as pd
 
@@ -10,8 +10,9 @@ from ..examples.conversations import SYSTEM_COLUMNS, for_template
 from ..examples.files.rows import plain_name
 from ..examples.table import read_shot
 from ..profiles.profile import DEFAULT, Profile
-from ..serving.core import FIELD, Setting
-from ..serving.pool import Pool
+from ..serving import handler
+from ..serving.handler import Setting
+from ..serving.handler_features.bm25 import Pool
 from ..space import prompt_of
 
 
@@ -31,6 +32,22 @@ def prompted(profile: Profile, setting: Setting) -> Profile:
     shots = [shot if shot in profile.shots else read_shot(shot) for shot in shots]
     shots = [for_template(shot, [*bare.fields, *system_columns(shot)]) for shot in shots]
     return bare.replace(shots=[{name: shot[name] for name in kept if name in shot} for shot in shots])
+
+
+class PoolWithoutCopies(NamedTuple):
+    """Finds neither a copy of the input nor its group, which would give the answer away."""
+
+    pool: Pool
+
+    def nearest(self, texts: Iterable[Any], fields: list[str], most: int) -> list[dict]:
+        return self.pool.nearest(texts, fields, most, leave_out=True)
+
+
+def pool_for(profile: Profile, is_measured: bool) -> Any:
+    """Where a handler's config looks up the nearest shots."""
+    if profile.pool and is_measured:
+        return PoolWithoutCopies(cast(Pool, profile.pool))
+    return profile.pool
 
 
 def system_columns(shot: Mapping[str, Any]) -> list[str]:
@@ -69,7 +86,7 @@ def prompt_columns(profile: Profile) -> list[str]:
 
 def given_for(example: Mapping[str, Any], profile: Mapping[str, Any], can_chat: bool = True) -> Any:
     """The `inputs` of a request to the handler that has this profile."""
-    names = [name for name in FIELD.findall(profile.get("template", "{input}")) if name]
+    names = handler.template_fields(dict(profile))
     accepts = profile.get("accepts", DEFAULT.accepts)
     takes_turns = can_chat and profile.get("chat") is not False and "messages" in accepts
     example = for_template(example, names, takes_turns)

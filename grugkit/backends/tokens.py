@@ -9,10 +9,9 @@ import torch
 from ..common.fingerprints import fingerprint
 from ..decoding import hardware
 from ..decoding.noise import random_sample
-from ..serving.core import Job, main_device
-from ..serving.parts.reasoning import answer_stop
-from ..serving.parts.stops import stop_criteria
-from ..serving.texts import as_ids
+from ..profiles.parameters import as_ids
+from ..serving.handler import Job, main_device, stop_criteria
+from ..serving.handler_features.reasoning import answer_stop
 from .backend import Backend, Task
 from .description import Identity
 
@@ -65,7 +64,7 @@ def on_other_random_numbers(store: "Store", backend: Backend, tasks: Sequence[Ta
 
 def finish_reason(job: Job, tokens: Any, tokenizer: Any) -> str:
     """Why a generation ended: "eos", "stop" (a stop string), or "length" when the limit cut it off."""
-    keywords = job.keywords
+    keywords = job.setting
     at_limit = len(tokens) >= keywords["max_new_tokens"]
     if tokens and tokens[-1] in as_ids(keywords.get("eos_token_id")):
         if at_limit and keywords.get("forced_eos_token_id") is not None:
@@ -73,10 +72,10 @@ def finish_reason(job: Job, tokens: Any, tokenizer: Any) -> str:
         return "eos"
     if not at_limit:
         return "stop"
-    criteria = stop_criteria(job, tokenizer)
+    criteria = stop_criteria(tokenizer, *keywords.get("stop_strings") or ())
     if criteria and criteria(torch.tensor([tokens]), None)[0]:
         return "stop"
-    in_answer = answer_stop(job, tokenizer)
+    in_answer = answer_stop(tokenizer, job)
     if in_answer and in_answer.has_ended(tokens):
         return "stop"
     return "length"

@@ -147,8 +147,8 @@ def _finish(results: "gk.Results", out: Path, **export: Any) -> None:
     with replacing(figure) as draft:
         results.plot().savefig(draft, dpi=150)
     results.report(report)
-    results.export(out / "endpoint", **export)
-    print(f"Wrote {', '.join(OUTPUTS)} and endpoint/ in {out}.")
+    is_exported = results.export(out / "endpoint", **export) == (out / "endpoint").expanduser()
+    print(f"Wrote {', '.join(OUTPUTS)}{' and endpoint/' if is_exported else ''} in {out}.")
 
 
 def audit(args: argparse.Namespace) -> int:
@@ -172,7 +172,7 @@ def check(args: argparse.Namespace) -> int:
     if checks[0].expected is not None:
         print(f"{passed} of {len(checks)} replies are as they were at export.")
         if any(not result.passed and not result.error for result in checks):
-            print("Other weights, hardware, dtypes or library versions can change the text: see handler_config.json.")
+            print("Other weights, hardware, dtypes or library versions can change the text: see tuning.json.")
     elif passed:
         print(
             f"The handler loads and answers: {checks[0].got!r:.300}\nNo replies were saved to compare with; export "

@@ -43,9 +43,9 @@ def prompt_flags(args: argparse.Namespace) -> dict[str, str]:
 
 
 def load(args: argparse.Namespace) -> "gk.Model":
+    from ..backends.checkpoint import holds_model
     from ..builtin_profiles import as_profile
-    from ..formats import CONFIG_NAME, read_config
-    from ..serving.checkpoint import holds_model
+    from ..formats import CONFIG_NAME, read_config, read_record
 
     prompt = prompt_flags(args)
     if is_url(args.model):
@@ -73,11 +73,11 @@ def load(args: argparse.Namespace) -> "gk.Model":
     revision = args.revision
     profile = as_profile(args.profile)
     if (folder / CONFIG_NAME).is_file() and not (args.profile or args.ignore_handler):  # an export: tune it again
-        config = read_config(folder)
+        tuned = read_config(folder).get("model") or read_record(folder).get("model", {})
         profile = as_profile(folder)
-        if not holds_model(folder) and config["model"]["name"]:
-            name = config["model"]["name"]
-            revision = revision or config["model"].get("revision")
+        if not holds_model(folder) and tuned.get("name"):
+            name = tuned["name"]
+            revision = revision or tuned.get("revision")
     device = args.device
     if not device and args.command == "sweep" and (args.workers or args.cluster):
         device = "meta"

@@ -62,7 +62,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("--form", metavar="JSON", help="your handler's request, as in the sweep")
     add("--field", help="the field of your handler's reply, as in the sweep")
     add("--out", help="a folder for the table, figure, report and the export, endpoint/")
-    add("--handler", choices=("plain", "full"), default="plain", help="full holds every part, needed or not")
+    add("--handler", choices=("plain", "full"), default="plain", help="full holds every feature, needed or not")
     add("--overwrite", action="store_true", help="replace files that grugkit did not write")
     add("--with-examples", action="store_true", help="let the export hold rows of yours that were picked as shots")
 
@@ -149,7 +149,7 @@ def _add_tuning_arguments(add: Callable[..., Any]) -> None:
     add("--same-model", action="store_true", help="resume even if the server's answer to its probe has changed")
     add("--concurrency", type=_positive, default=4, help="requests to the server at once (default: %(default)s)")
     add("--timeout", type=float, default=120.0, help="seconds to wait for a reply (default: %(default)s)")
-    add("--handler", choices=("plain", "full"), default="plain", help="full holds every part, needed or not")
+    add("--handler", choices=("plain", "full"), default="plain", help="full holds every feature, needed or not")
     add("--generation-config", action="store_true", help="also export generation_config.json")
     add("--checks", type=_positive, default=0, metavar="N", help="save N inputs and replies for `grugkit check`")
     add("--overwrite", action="store_true", help="replace files that grugkit did not write")

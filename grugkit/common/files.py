@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 
@@ -53,9 +53,9 @@ def abandoned_stagings(folder: Path) -> list[Path]:
     return found
 
 
-def move_in(staged: Path, folder: Path, last: str, remove: Iterable[str] = ()) -> None:
-    """Put the staged files in place, `last` last, and delete `remove`. An error restores what was there."""
-    names = sorted(files_in(staged), key=lambda name: name == last)
+def move_in(staged: Path, folder: Path, last: Sequence[str], remove: Iterable[str] = ()) -> None:
+    """Put the staged files in place, ending with `last`, and delete `remove`. An error restores what was there."""
+    names = [*(name for name in files_in(staged) if name not in last), *last]
     touched = []
     try:
         for index, name in enumerate([*remove, *names]):
@@ -74,6 +74,9 @@ def move_in(staged: Path, folder: Path, last: str, remove: Iterable[str] = ()) -
             target.unlink(missing_ok=True)
             if os.path.lexists(backup):
                 os.rename(backup, target)
+            elif target.parent != folder:
+                with contextlib.suppress(OSError):  # it holds other files
+                    target.parent.rmdir()
         raise
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from ..serving.parts.constraints import Constraint, resized
+from ..serving.handler_features.constraints import Constraint, resized
 from .sampling_params import SamplingParams, TokenPairs
 from .searches import Sequences
 from .tree import NO_TOKEN, Forest

@@ -12,11 +12,10 @@ import torch
 
 from ..common.progress import ProgressCallback, no_progress
 from ..common.work import Work
-from ..serving import FullHandler
-from ..serving.core import Job, main_device
-from ..serving.facts import rotary_limit
-from ..serving.parts.reasoning import answer_stop
-from ..serving.parts.stops import stop_criteria
+from ..serving.handler import Job, main_device, stop_criteria
+from ..serving.handler_features.constraints import first_constraint
+from ..serving.handler_features.reasoning import answer_stop
+from ..serving.handler_features.speedups import Speedups
 from . import fallback
 from .batch import Batch
 from .constraints import Constraints
@@ -46,16 +45,12 @@ class Engine:
         self._device = main_device(model)
         self.max_rows = max_rows or for_device(MAX_ROWS, self._device)
         self._model_reason = fallback.reason_for_model(model)
-        self._rotary_limit = rotary_limit(model.config)
+        self._rotary_limit = fallback.rotary_limit(model.config)
         self._validated: set[str] = set()
 
     @property
     def model(self) -> Any:
         return self._model()
-
-    def _handler(self) -> FullHandler:
-        """It needs no profile, since a job holds all that generating takes."""
-        return FullHandler(self.model, self.tokenizer, {}, {})
 
     def fallback_reason(self, job: Job) -> str | None:
         """Why `job` goes to plain `generate`, as far as can be told without running the model."""
@@ -96,11 +91,11 @@ class Engine:
                 reasons = [reason or failure for reason in reasons]
 
         done = reasons.count(None)
-        handler = self._handler()
+        speedups = Speedups(self.model, self.tokenizer)
         for index, reason in enumerate(reasons):
             if not reason:
                 continue
-            if tokens := unless_out_of_memory(run_generate, handler, jobs[index]):
+            if tokens := unless_out_of_memory(run_generate, speedups, jobs[index]):
                 self.work.generate += 1
                 self.work.reasons[reason] += 1
                 yield index, tokens
@@ -117,17 +112,18 @@ class Engine:
 
     def _validate(self, job: Job) -> None:
         """Only `generate` can judge the values of its rarer parameters, so ask it for one token first."""
-        rare = {name: job.keywords[name] for name in fallback.not_implemented(job)}
+        rare = {name: job.setting[name] for name in fallback.not_implemented(job)}
         if not rare:
             return
-        key = json.dumps([rare, job.keywords["do_sample"], job.keywords["num_beams"]])
+        key = json.dumps([rare, job.setting["do_sample"], job.setting["num_beams"]])
         if key in self._validated:
             return
         self._validated.add(key)
-        prompt = job.prompt._replace(ids=job.prompt.ids[-8:], opening=0)
-        keywords = {**job.keywords, "max_new_tokens": 1, "min_new_tokens": 0}
+        prompt = job.prompt._replace(ids=job.prompt.ids[-8:])
+        keywords = {**job.setting, "max_new_tokens": 1, "min_new_tokens": 0}
         try:
-            run_generate(self._handler(), Job(prompt, keywords, seed=0))
+            short = Job(prompt, keywords, 0, min(job.start, len(prompt.ids)), job.reasoning)
+            run_generate(Speedups(self.model, self.tokenizer), short)
         except (ValueError, TypeError, IndexError, AttributeError, KeyError) as error:
             raise ValueError(f"generate refuses {rare}: {error}") from error
 
@@ -142,8 +138,8 @@ class Engine:
     def _run_trees(self, jobs: Sequence[Job], probed: ProbeResult, on_progress: ProgressCallback) -> Iterator[Finished]:
         """Run a `Batch`, and a smaller one each time that memory runs out."""
         stop_tests = _stop_tests(jobs, self.tokenizer)
-        answer_stops = [answer_stop(job, self.tokenizer) for job in jobs]
-        params = SamplingParams([job.keywords for job in jobs], stop_tests, probed.vocab_size, answer_stops)
+        answer_stops = [answer_stop(self.tokenizer, job) for job in jobs]
+        params = SamplingParams([job.setting for job in jobs], stop_tests, probed.vocab_size, answer_stops)
         kernels = Kernels(self.model)
         prompts = [job.prompt.ids for job in jobs]
         runner = probed.runner(self.model, probed.layout, kernels, prompts)
@@ -151,7 +147,7 @@ class Engine:
         memory[runner.device] = less_working_memory(memory[runner.device], params, runner.device)
         devices = list(memory.values())
         scheduler = Scheduler(prompts, params, devices, self.max_rows, runner.capabilities, self._at_risk())
-        first_constraints = map(self._handler().first_constraint, jobs)
+        first_constraints = (first_constraint(self.tokenizer, job) for job in jobs)
         constraints = {index: constraint for index, constraint in enumerate(first_constraints) if constraint}
         positions_before = self.work.positions
 
@@ -181,9 +177,9 @@ class Engine:
             yield from finished
 
 
-def run_generate(handler: FullHandler, job: Job) -> tuple[int, ...]:
+def run_generate(speedups: Speedups, job: Job) -> tuple[int, ...]:
     """The new tokens of one call of `generate`, as the handler makes it."""
-    return tuple(handler.generate(job)[0])
+    return tuple(speedups.generate_one(job))
 
 
 def _stop_tests(jobs: Sequence[Job], tokenizer: Any) -> list[StopTest | None]:
@@ -200,7 +196,7 @@ def _stop_tests(jobs: Sequence[Job], tokenizer: Any) -> list[StopTest | None]:
 
         return StopTest(criteria.maximum_token_len, matches)
 
-    return [as_test(stop_criteria(job, tokenizer)) for job in jobs]
+    return [as_test(stop_criteria(tokenizer, *job.setting.get("stop_strings") or ())) for job in jobs]
 
 
 def unless_out_of_memory(work: Callable[..., Any], *arguments: Any) -> Any:

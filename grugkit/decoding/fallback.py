@@ -1,15 +1,15 @@
 """Why a model or a job must go to plain `generate`: what the trees cannot decode exactly as it would."""
 
 import inspect
+import math
 from typing import Any
 
 import torch
 import transformers
 
-from ..serving.core import Job
-from ..serving.parameters import OFF, PLUMBING
-from ..serving.parts.opening import cache_keyword
-from ..serving.texts import as_ids
+from ..profiles.parameters import OFF, PLUMBING, as_ids
+from ..serving.handler import Job
+from ..serving.handler_features.prefix_cache import cache_keyword
 from .noise import noise_matches_multinomial
 from .sampling_params import IMPLEMENTED
 
@@ -35,11 +35,11 @@ def reason_for_model(model: Any) -> str | None:
 
 def reason_for_job(job: Job, device: torch.device, max_length: float) -> str | None:
     """`max_length` is the model's `rotary_limit`."""
-    keywords = job.keywords
+    keywords = job.setting
     has_beams = keywords["num_beams"] > 1
     if keywords["do_sample"] and has_beams:
         return "beam sampling"
-    if has_beams and (keywords.get("reasoning") or keywords.get("json_schema")):
+    if has_beams and any(keywords.get(name) is not None for name in ("thinking_budget", "json_schema")):
         return "beams under a json_schema or a thinking_budget"
     if has_beams and keywords.get("choices"):
         return "beams under choices"
@@ -62,6 +62,22 @@ def not_implemented(job: Job) -> list[str]:
     """The parameters in effect that only `generate` knows."""
     return [
         name
-        for name, value in job.keywords.items()
+        for name, value in job.setting.items()
         if name not in IMPLEMENTED and value is not None and value != NO_EFFECT.get(name)
     ]
+
+
+def rotary_limit(config: Any) -> float:
+    """Past this length, a row's positions depend on the longest row of its batch."""
+    if config.is_encoder_decoder:
+        return math.inf
+    config = config.get_text_config(decoder=True)
+    rope = getattr(config, "rope_parameters", None) or {}
+    by_layer_type = [value for value in rope.values() if isinstance(value, dict)]
+    limits = [getattr(config, "original_max_position_embeddings", None)]
+    for parameters in (rope, *by_layer_type):
+        if parameters.get("rope_type") == "longrope":
+            limits.append(parameters["original_max_position_embeddings"])
+        elif parameters.get("rope_type") == "dynamic":
+            limits.append(config.max_position_embeddings)
+    return min(filter(None, limits), default=math.inf)

@@ -11,16 +11,35 @@ from typing import Any
 import psutil
 import torch
 
-from ..serving.core import main_device
-from ..serving.parts.half_precision import choose_device, supports_bfloat16
+from ..serving.handler import main_device
 
 DTYPES = ("float32", "bfloat16", "float16")
 OUT_OF_MEMORY = re.compile("out of memory|allocate memory|not enough memory|_ALLOC_FAILED|invalid buffer size", re.I)
+OVERFLOW = (
+    "the model's scores are not finite numbers, as when it overflows in float16; load it with dtype='bfloat16', or "
+    "with dtype='float32' on a card without that (and quantize='4bit' if it then does not fit)"
+)
 CGROUP = Path("/sys/fs/cgroup")
 CGROUP_FILES = (  # versions 2 and 1
     ("memory.max", "memory.current", ""),
     ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", "total_"),
 )
+
+
+def choose_device() -> str:
+    if torch.cuda.is_available():
+        return "cuda"
+    if torch.backends.mps.is_available():
+        return "mps"
+    return "cpu"
+
+
+def supports_bfloat16(device: str) -> bool:
+    if device.startswith("cuda"):
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    if device == "mps":
+        return torch.backends.mps.is_macos_or_newer(14, 0)
+    return True
 
 
 def device_name(device: Any) -> str:

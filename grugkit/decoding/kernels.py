@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import sdpa_kernel
 
-from ..serving.core import ATTENTION
+from ..serving.handler import ATTENTION
 
 SMALLEST_FOR_ONEDNN = 1 << 16  # weights in a layer
 ROW_STEPS = {16: 1, 256: 8, 512: 16, math.inf: 64}  # up to so many rows, they are padded to a multiple of this

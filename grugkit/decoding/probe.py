@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..serving.parts.shortcuts import tolerance
+from ..serving.handler_features.speedups import tolerance
 from . import hardware
 from .cache_rows import DecoderRows
 from .kernels import Kernels

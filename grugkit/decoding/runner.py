@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ..serving.core import main_device
-from ..serving.parts.opening import cache_keyword
+from ..serving.handler import main_device
+from ..serving.handler_features.prefix_cache import cache_keyword
 from .kernels import Kernels
 from .scheduler import Capabilities, Limits
 from .transfer import TransferBuffer

@@ -11,10 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..serving.parts.half_precision import OVERFLOW
 from .attention import concatenate
 from .constraints import NO_MASK, Restrictions
-from .hardware import for_device
+from .hardware import OVERFLOW, for_device
 from .noise import Noise
 from .sampling_params import SamplingParams, TokenPairs
 from .scheduler import Memory

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..serving.parameters import OFF
+from ..profiles.parameters import OFF
 from .tree import NO_TOKEN, Forest, padded
 
 # The keywords that the trees implement. A job that uses any other goes to plain `generate`.
@@ -13,11 +13,11 @@ IMPLEMENTED = {
     *("do_sample", "temperature", "top_k", "top_p", "min_p"),
     *("num_beams", "length_penalty", "early_stopping"),
     *("repetition_penalty", "presence_penalty", "frequency_penalty", "no_repeat_ngram_size"),
-    *("min_new_tokens", "max_new_tokens", "stop_strings", "answer_stop"),
-    *("reasoning", "json_schema", "choices"),
+    *("min_new_tokens", "max_new_tokens", "stop_strings"),
+    *("thinking_budget", "json_schema", "choices"),
     *("suppress_tokens", "forced_bos_token_id", "forced_eos_token_id"),
     *("eos_token_id", "pad_token_id", "bos_token_id", "use_cache"),
-    "lookup",  # which changes no text
+    "prompt_lookup_num_tokens",  # which changes no text
 }
 
 

@@ -15,7 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_outputs import BaseModelOutput
 
-from ..serving.texts import as_ids
+from ..profiles.parameters import as_ids
 from .attention import AttentionOptions, AttentionOverride, attend, pad_blocks
 from .cache_rows import CacheRows
 from .hardware import for_device

@@ -5,7 +5,7 @@ import difflib
 import regex
 
 from ..common.markup import Html, escape, styled
-from ..serving.words import UNSPACED
+from ..serving.handler_features.words import UNSPACED
 
 # With the space before it. A word is never split, since the letters of some scripts join.
 WORD = regex.compile(rf"\s*(?:[{UNSPACED}]\p{{M}}*|[^\s{UNSPACED}]+)|\s+")

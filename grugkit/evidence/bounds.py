@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from ..common.messages import suggestion
-from ..serving.core import Setting
-from ..serving.parameters import NUMBERS, OFF, is_active
+from ..profiles.parameters import NUMBERS, OFF, is_active
+from ..serving.handler import Setting
 
 TESTS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt, "==": operator.eq}
 SPELLINGS = {"≤": "<=", "≥": ">=", "=": "=="}

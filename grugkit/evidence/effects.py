@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from ..serving.parameters import OFF, is_active
+from ..profiles.parameters import OFF, is_active
 from ..space import FORMS, PROMPT_AXES, RUN
 from .gains import TuningGains
 from .rows import BASELINE

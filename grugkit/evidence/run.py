@@ -19,9 +19,9 @@ from ..examples.splits import HOLDOUT, TUNING
 from ..formats import upgraded
 from ..metrics.choices import with_letters
 from ..metrics.corpus import statistics_column
+from ..profiles.parameters import PARAMETERS
 from ..profiles.resolver import Resolver
-from ..serving.core import Setting
-from ..serving.parameters import PARAMETERS
+from ..serving.handler import Setting
 from ..space import PROMPT_AXES, RUN, ChangeLabels, Labels, Names, in_order, own_value, resolve
 from . import bounds, ranking, stats
 from .rows import BASELINE, COUNTS, SHARES, Row

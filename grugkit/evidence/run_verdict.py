@@ -23,7 +23,8 @@ FEW_EXAMPLES = 'For the next sweep on so few examples, verdict="simultaneous" fi
 def verdict_on(run: Run, number: int, private: bool = True) -> Verdict:
     """The verdict on the setting with this number. The facts come first, and the words are made from them.
 
-    Without `private` it is fit for others to read, and quotes nothing that only one example has.
+    Without `private` it is fit for others to read, and quotes nothing that only one example has. Nor do its lines then
+    say what to do next.
     """
     if run.awaits_confirming(number):
         return _before_confirming(run, number)
@@ -58,6 +59,9 @@ def verdict_on(run: Run, number: int, private: bool = True) -> Verdict:
         verdict = replace(verdict, tried_before=run.tried_before.get(number, 0), required=required, meets=meets)
         verdict = _on_a_candidate(run, number, verdict, design, findings.reservations() if findings else [])
         notes += _on_the_method(run, verdict)
+        if private:
+            verdict = verdict.with_lines(_on_picked_rows(run, number))
+            notes.append(_on_few_examples(run, verdict))
 
     if findings:
         verdict = findings.with_words(verdict)
@@ -65,10 +69,10 @@ def verdict_on(run: Run, number: int, private: bool = True) -> Verdict:
     if paired.server:
         notes.append(f"Both ran on {paired.server}.")
     else:
-        notes.append(on_batches(run, {number, BASELINE}))
+        notes.append(on_batches(run, {number, BASELINE}, with_advice=private))
         notes.append(run.remarks.get(str(number), ""))
     if run.description.stand_in:
-        notes.append(STAND_IN)
+        notes.append(STAND_IN if private else "This holds for the stand-in only.")
     return verdict.with_lines(Line("bounds", _on_bounds(run, verdict, broken_bounds))).with_notes(*notes)
 
 
@@ -141,9 +145,6 @@ def _on_the_baseline(run: Run, verdict: Verdict, design: Design) -> Verdict:
 
 def _on_a_candidate(run: Run, number: int, verdict: Verdict, design: Design, reservations: list[str]) -> Verdict:
     verdict = explained(verdict, run.metrics[0], _parties(run, number, verdict, reservations), design)
-    picked = run.rows_picked(run.settings[number])
-    if picked:
-        verdict = verdict.with_lines(Line("needs", f"{picked:,} of your examples in the export: with_examples=True"))
     if not verdict.required:
         return verdict
     price = "at no measured cost"
@@ -152,6 +153,11 @@ def _on_a_candidate(run: Run, number: int, verdict: Verdict, design: Design, res
     broken = bounds.breaches(run.bounds, ranking.summary_of(run, BASELINE))
     first = f"the baseline breaks {broken}, so export writes the winner, {price}."
     return replace(verdict, advice=followed_by(first, verdict.advice))
+
+
+def _on_picked_rows(run: Run, number: int) -> Line:
+    picked = run.rows_picked(run.settings[number])
+    return Line("needs", f"{picked:,} of your examples in the export: with_examples=True" if picked else "")
 
 
 def _parties(run: Run, number: int, verdict: Verdict, reservations: list[str]) -> Parties:
@@ -212,12 +218,15 @@ def _on_the_method(run: Run, verdict: Verdict) -> list[str]:
         )
     elif run.metric_switched:
         sentences.append("These rows have judged it by another metric before, and each try raises the odds of luck.")
-    if verdict.outcome == "unclear" and not (run.simultaneous or run.method_switched or run.tuned):
-        sentences.append(FEW_EXAMPLES)
     return sentences
 
 
-def on_batches(run: Run, numbers: Iterable[int]) -> str:
+def _on_few_examples(run: Run, verdict: Verdict) -> str:
+    is_worth_trying = verdict.outcome == "unclear" and not (run.simultaneous or run.method_switched or run.tuned)
+    return FEW_EXAMPLES if is_worth_trying else ""
+
+
+def on_batches(run: Run, numbers: Iterable[int], with_advice: bool = True) -> str:
     """Empty unless one of these settings was judged on outputs from 16-bit batches."""
     batched = [number for number in numbers if number in run.replays]
     if not batched:
@@ -225,10 +234,10 @@ def on_batches(run: Run, numbers: Iterable[int]) -> str:
     agreed = [same for number in batched for same in run.replays[number]]
     examples = "held-out examples" if run.options.holdout else "examples"
     rounding = "rounding" if run.identity.dtype == "float32" else "16-bit rounding"
+    advice = " as_served=True runs them all that way." if with_advice else ""
     return (
         f"The {examples} ran in batches, whose {rounding} changes single outputs but favours no setting: "
-        f"{sum(agreed)} of {count(len(agreed), 'request')} replayed through the handler gave the same text. "
-        "as_served=True runs them all that way."
+        f"{sum(agreed)} of {count(len(agreed), 'request')} replayed through the handler gave the same text.{advice}"
     )
 
 

@@ -22,7 +22,7 @@ class TuneFindings(NamedTuple):
     run: Run
     tuned: TuneRecord
     parts: Breakdown
-    private: bool  # whether it may name what only one example has
+    private: bool  # whether it may name what only one example has, and say what to do next
     floor_name: str | None = None
     over_floor: Verdict | None = None  # the setting against the best baseline without a model
     wins_and_losses: tuple[int, int] = (0, 0)  # against that baseline
@@ -81,7 +81,8 @@ class TuneFindings(NamedTuple):
         if not self.tuned.unfinished:
             return verdict
         stages = ", ".join(self.tuned.unfinished)
-        return verdict.with_lines(Line("time", f"It ran out before these stages were done: {stages}. Raise minutes=."))
+        advice = " Raise minutes=." if self.private else ""
+        return verdict.with_lines(Line("time", f"It ran out before these stages were done: {stages}.{advice}"))
 
     def _on_the_lead(self) -> str:
         if not self.over_floor:

@@ -5,7 +5,7 @@ from typing import Any
 
 from ..common.fingerprints import unit_interval
 from ..common.messages import count
-from ..serving.pool import longest_shot
+from ..serving.handler_features.bm25 import longest_shot
 from .sameness import Example, not_shown
 from .splits import TUNING
 

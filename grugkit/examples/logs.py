@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from ..common.messages import count
-from ..serving.parameters import PARAMETERS
+from ..profiles.parameters import PARAMETERS
 from .cells import is_blank, literal, plain
 from .files import SourceRow
 from .files.rows import follow, plain_name, steps_of

@@ -5,7 +5,7 @@ import copy
 import json
 import os
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,9 +14,9 @@ import torch
 
 from ..backends.forms import text_at
 from ..backends.own_handler.endpoint import Endpoint, handler_file, seeded
-from ..formats import CONFIG_NAME, edited_values, read_config, served_digest
-from ..serving.facts import valid_request
-from ..serving.parts.half_precision import choose_device
+from ..decoding.hardware import choose_device
+from ..formats import CONFIG_NAME, edited_values, read_config, read_record, was_edited
+from ..serving.handler_features.client_formats import example_request
 
 CHECKS_NAME = "handler_checks.json"
 
@@ -47,7 +47,7 @@ def check(folder: str | os.PathLike) -> list[Check]:
     if file.with_name(CONFIG_NAME).exists():
         config = read_config(file.parent)
         original = config.get("original", {})
-        sample = original.get("sample_request") or json.loads(valid_request(config["profile"]))
+        sample = original.get("sample_request") or json.loads(example_request(config["profile"]))
         fields = original.get("fields", ())
     results = []
     with tempfile.TemporaryDirectory() as elsewhere, contextlib.chdir(elsewhere), ThreadPoolExecutor(1) as worker:
@@ -71,17 +71,15 @@ def _saved_pairs(file: Path) -> list[tuple[Any, Any]]:
         raise ValueError(f"{file} is damaged ({error}); export again with checks=") from None
 
 
-def was_edited(config: Mapping[str, Any]) -> bool:
-    """Also true of a config that no export wrote."""
-    return config.get("evidence", {}).get("digest") != served_digest(config)
-
-
 def why_evidence_is_stale(folder: str | os.PathLike) -> str | None:
-    file = handler_file(folder).with_name(CONFIG_NAME)
-    config = read_config(file) if file.exists() else {}
-    if "evidence" not in config or not was_edited(config):
+    folder = handler_file(folder).parent
+    record = read_record(folder)
+    if "evidence" not in record or not (folder / CONFIG_NAME).exists():
         return None
-    edits = "; ".join(edited_values(config)) or "its prompt or its profile is not the one that was measured"
+    config = read_config(folder)
+    if not was_edited(config, record):
+        return None
+    edits = "; ".join(edited_values(config, record)) or "its prompt or its profile is not the one that was measured"
     return (
         f"{CONFIG_NAME} was edited after the export: {edits}. So its evidence is for another setting than the one that "
         "is served. Sweep this folder to measure it."

@@ -7,10 +7,10 @@ from typing import Any
 
 import safetensors
 
+from ..backends.checkpoint import Checkpoint, holds_model
 from ..backends.tokens import tokenizer_fingerprint
 from ..common.fingerprints import file_digest
 from ..evidence.run import Run
-from ..serving.checkpoint import Checkpoint, holds_model
 
 GENERATION_CONFIG = "generation_config.json"
 WEIGHTS = ("model*.safetensors*", "pytorch_model*.bin*", "adapter_model.*")

@@ -9,14 +9,8 @@ from ..backends.own_handler import wrapper
 from ..backends.own_handler.settings import ORIGINAL_NAME, wrapper_section
 from ..common.fingerprints import file_digest
 from ..common.messages import warn
-from ..serving.core import Setting
-from .joining import joined, with_their_imports
+from ..serving.handler import Setting
 from .requirements import PINNED_TRANSFORMERS, unlike_pinned
-
-OPENING = """Serve the handler that lies beside this file, with the tuned defaults of `handler_config.json`.
-
-Whatever a request could set before, it still can. The original handler is unchanged, and does all the rest.
-"""
 
 
 def stage(original: Original, setting: Setting, staged: Path, folder: Path) -> dict[str, Any]:
@@ -27,7 +21,7 @@ def stage(original: Original, setting: Setting, staged: Path, folder: Path) -> d
     if file is None:
         raise ValueError(f"{source} has changed or moved since the sweep; load it and sweep again")
     shutil.copyfile(file, staged / ORIGINAL_NAME)
-    (staged / "handler.py").write_text(joined(with_their_imports([Path(wrapper.__file__)]), OPENING), encoding="utf-8")
+    shutil.copyfile(wrapper.__file__, staged / "handler.py")
     requirements = source.with_name("requirements.txt")
     if requirements.is_file() and source.parent != folder.resolve():
         shutil.copyfile(requirements, staged / requirements.name)

@@ -1,96 +1,80 @@
-"""The export of a model under a profile: the core of the handler with its parts, and the facts that they read."""
+"""The export of a model under a profile: the handler, the features that it needs, and what its config says of them."""
 
-import contextlib
-import inspect
+import shutil
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from ..backends.prompts import given_for
+from ..backends.local.metadata import model_metadata, tokenizer_metadata
 from ..evidence.run import Run
 from ..profiles.profile import Profile
-from ..serving import ALL_PARTS, FullHandler, core
-from ..serving.core import Setting
-from ..serving.facts import model_facts, request_facts
-from ..serving.parameters import USUAL, WITH_A_PART
+from ..serving import handler
+from ..serving.handler import PROFILE_FIELDS, Config, Setting
+from . import features
 from .destination import has_lfs_pointers
-from .joining import docstring_of, joined, with_their_imports
+from .features import FEATURES_FOLDER
 from .requirements import requirements
 
-MOST_OPENINGS_TRIED = 50
+
+class Served(NamedTuple):
+    """What the exported handler will work with."""
+
+    config: Config
+    tokenizer: Any  # None if the model's files are out of reach
+
+    @classmethod
+    def of(cls, run: Run, profile: Profile, folder: Path | None) -> "Served":
+        """`folder` holds the model that the handler will load, if it does not go by the model's name."""
+        identity = run.identity
+        fields = profile.to_dict()
+        try:
+            checkpoint = identity.checkpoint(profile, str(folder) if folder else None)
+        except OSError as error:
+            if not run.description.for_handler:
+                raise ValueError(
+                    f"exporting this run, which an earlier release stored, needs the configs and the tokenizer of its "
+                    f"model: {error}. Nothing was written. Export it into the model's folder, or put that back."
+                ) from None
+            sections = dict(run.description.for_handler)
+            tokenizer = None
+        else:
+            tokenizer = checkpoint.tokenizer
+            sections = checkpoint.loading()
+            sections["model"] |= model_metadata(checkpoint.skeleton(), tokenizer, fields)
+            sections["tokenizer"] |= tokenizer_metadata(tokenizer, fields)
+        model = {"name": identity.name, **sections["model"], "dtype": identity.dtype}
+        if "digest" not in model or (folder and has_lfs_pointers(folder)):
+            model["digest"] = None if "base" in model else identity.digest
+        token_ids = run.description.token_ids.items()
+        model["generation_config"] = {name: ids for name, ids in token_ids if ids is not None or name == "eos_token_id"}
+        takes_tools = sections["tokenizer"]["takes_tools"] or run.has_tools
+        pinned = {"revision": identity.revision}
+        return cls(
+            Config(fields, model | pinned, sections["tokenizer"] | pinned | {"takes_tools": takes_tools}), tokenizer
+        )
 
 
-def stage(
-    run: Run, setting: Setting, profile: Profile, staged: Path, served: Path | None, full: bool
-) -> dict[str, Any]:
-    """Write the files, and return further sections for the config. `served` is a folder whose model it will load."""
-    facts = _model_facts(run, profile, served)
-    needs = _needs(run, profile, facts, served)
-    files = _files([part for part in ALL_PARTS if full or part.serves & needs])
-    (staged / "handler.py").write_text(joined(files, docstring_of(files[0])), encoding="utf-8")
+def stage(run: Run, setting: Setting, profile: Profile, served: Served, staged: Path, full: bool) -> dict[str, Any]:
+    """Write the files, and return further sections for the config."""
+    names = features.ALL if full else features.needed(run, profile, *served)
+    shutil.copyfile(handler.__file__, staged / "handler.py")
+    for name in names:
+        (staged / FEATURES_FOLDER).mkdir(exist_ok=True)
+        shutil.copyfile(features.SOURCE / f"{name}.py", staged / FEATURES_FOLDER / f"{name}.py")
     (staged / "requirements.txt").write_text("\n".join(requirements(run, setting, profile)) + "\n")
-    if facts is None:
-        return {}
-    parts = [part for part in ALL_PARTS if Path(inspect.getfile(part)) in files]  # with those that they import
-    return {"facts": facts | request_facts(profile.to_dict(), parts)}
+
+    required = features.in_the_config(names, profile)
+    fields, model, tokenizer, _ = served.config
+    read = PROFILE_FIELDS.union(*required.values())
+    model = model | {"derived_from": {name: value for name, value in fields.items() if name not in read}}
+    if "rare_parameters" not in names:
+        del model["vocab_size"]
+    if "speedups" not in names:
+        model.pop("speedups_up_to", None)
+    if "speedups" not in names or model["is_encoder_decoder"]:
+        model.pop("full_attention_up_to", None)
+    tokenizer = tokenizer | {"takes_tools": tokenizer["takes_tools"] or full}
+    return _stated({"features": required, "model": _stated(model), "tokenizer": _stated(tokenizer)})
 
 
-def _files(parts: list[Any]) -> list[Path]:
-    """The parts come in their own order, which is that of their steps."""
-    needed = with_their_imports(Path(inspect.getfile(each)) for each in (core, *parts))
-    in_order = [Path(inspect.getfile(each)) for each in (core, *ALL_PARTS)]
-    return with_their_imports(file for file in in_order if file in needed)
-
-
-def _model_facts(run: Run, profile: Profile, served: Path | None) -> dict[str, Any] | None:
-    """None if the run recorded none and the model's files are out of reach. The handler then works them out itself."""
-    if run.description.facts and not served:
-        return run.description.facts
-    try:
-        checkpoint = run.identity.checkpoint(profile, str(served) if served else None)
-    except OSError:
-        return None
-    facts = model_facts(checkpoint.skeleton(), checkpoint.tokenizer, checkpoint.profile)
-    loading = checkpoint.loading()
-    if served and has_lfs_pointers(served):
-        loading["digest"] = None if checkpoint.adapter else run.identity.digest
-    return facts | {"keywords": run.description.token_ids, "loading": loading}
-
-
-def _needs(run: Run, profile: Profile, facts: dict[str, Any] | None, served: Path | None) -> set[str]:
-    """The fields, the parameters and the traits of the model that call for a part, as its `serves` names them."""
-    parameters = {*profile.defaults, *profile.locked, *profile.clamps, *profile.aliases.values(), *profile.top_level}
-    parameters -= {*profile.aliases, "messages", "seed", "return_full_text"}
-    traits = {
-        "a rare parameter": parameters - USUAL.keys() - WITH_A_PART.keys(),
-        "select=vote_number": profile.defaults.get("select") == "vote_number",
-        "a chat template": not facts or facts["chats"],
-        "tools in its template": not facts or facts["takes_tools"] or run.has_tools,
-        "16 bits or fewer": run.identity.rounds_in_batches,
-        "quantised weights": run.identity.quantize or run.description.quantiser,
-        "an adapter": run.identity.adapter,
-        "weights that lie elsewhere": profile.weights,
-        "a config without facts": not facts,
-        "a long opening": not facts or _has_a_long_opening(run, profile, facts, served),
-        "lists of inputs": not facts or (facts.get("shortcuts_up_to") and profile.limits.get("batch") != 1),
-    }
-    return {*profile.to_dict(), *parameters, *(trait for trait, applies in traits.items() if applies)}
-
-
-def _has_a_long_opening(run: Run, profile: Profile, facts: dict[str, Any], served: Path | None) -> bool:
-    """Whether the part would find one in the first example, or in one that may bring tools or a system turn."""
-    if not facts.get("shortcuts_up_to") or not facts["is_decoder"]:
-        return False
-    try:
-        tokenizer = run.identity.checkpoint(profile, str(served) if served else None).tokenizer
-    except OSError:  # the part then decides by itself
-        return True
-    fields = profile.for_handler()
-    handler = FullHandler(None, tokenizer, fields, facts | request_facts(fields, ALL_PARTS))
-    first, *others = (example.columns for example in run.examples)
-    with_turns = [example for example in others if example.get("tools") or isinstance(example["input"], list)]
-    for example in [first, *with_turns[:MOST_OPENINGS_TRIED]]:
-        with contextlib.suppress(ValueError):  # the template was not swept, and needs other fields
-            input = handler.read_input(given_for(example, fields, facts["chats"]))
-            if handler.opening(input):
-                return True
-    return False
+def _stated(values: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not False and value not in (None, {}, [])}

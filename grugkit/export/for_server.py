@@ -9,6 +9,7 @@ from typing import Any
 
 from ..backends import forms
 from ..backends.backend import Task
+from ..backends.checkpoint import holds_model
 from ..backends.description import HANDLER
 from ..backends.prompts import prompted
 from ..backends.remote import bodies, servers
@@ -16,9 +17,8 @@ from ..backends.remote.servers import SERVERS
 from ..common.messages import say, warn
 from ..evidence.run import Run
 from ..profiles.profile import Profile
-from ..serving.checkpoint import holds_model
-from ..serving.core import Setting
-from ..serving.penalties import PENALTIES
+from ..serving.handler import Setting
+from ..serving.handler_features.penalties import PENALTIES
 
 REQUEST = "request.json"
 SCRIPT = "serve.sh"

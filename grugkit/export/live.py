@@ -9,8 +9,8 @@ import pandas as pd
 from ..backends.backend import Backend, Task
 from ..evidence.run import Run
 from ..examples.splits import TUNING
-from ..serving.core import Setting
-from ..serving.parts.lengths import overlay
+from ..serving.handler import Setting
+from ..serving.handler_features.lengths import overlay
 
 
 def defaults_for(run: Run, setting: Setting) -> Setting:

@@ -1,6 +1,6 @@
 """Which files of a folder an export may replace or remove.
 
-An export owns a file only if it made that file for itself, and lists those in its config, each with a digest. Without
+An export owns a file only if it made that file for itself, and lists those in tuning.json, each with a digest. Without
 `overwrite`, it touches no other file. It never leaves a folder that would serve something else than was measured.
 """
 
@@ -10,18 +10,19 @@ import shutil
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ..backends.checkpoint import holds_model
 from ..backends.description import Identity
 from ..backends.own_handler.settings import ORIGINAL_NAME
 from ..common.files import abandoned_stagings, files_in
-from ..common.fingerprints import file_digest
+from ..common.fingerprints import file_digest, fingerprint
 from ..evidence.run import Run
-from ..formats import CONFIG_NAME, read_config
+from ..formats import CONFIG_NAME, RECORD_NAME, read_config, read_record, read_record_file, was_edited
 from ..profiles.profile import Profile
-from ..serving.checkpoint import holds_model
-from ..serving.parts.nearest_shots import POOL_NAME
+from ..serving.handler_features.few_shot import POOL_NAME
 from . import pull_request
-from .checking import CHECKS_NAME, was_edited
+from .checking import CHECKS_NAME
 from .destination import GENERATION_CONFIG, WEIGHTS, model_files, why_another_model
+from .features import FEATURES_FOLDER
 from .for_server import FILES
 
 Digests = dict[str, str]  # by the file's name
@@ -50,6 +51,7 @@ class Destination:
         self.for_server = for_server
         self.overwrite = overwrite
         self.earlier = self._earlier_config()
+        self.record = read_record(folder) if self.earlier else read_record_file(folder)
         self.leftovers = abandoned_stagings(folder)
         self.owned = self._owned_files()
         self.saves_model = run.identity.name is None
@@ -79,14 +81,16 @@ class Destination:
         The copy is theirs, so this comes after `plan_changes`.
         """
         file = self.folder / CONFIG_NAME
-        if self.overwrite or not self.earlier or not was_edited(self.earlier):
+        if self.overwrite or not self.earlier or not was_edited(self.earlier, self.record):
+            return None
+        if any(read_record_file(staged).get("config_digest") == fingerprint(self.earlier) for staged in self.leftovers):
             return None
         names = (f"handler_config.edited-{number}.json" for number in itertools.count(1))
         name = next(name for name in names if not (self.folder / name).exists())
         shutil.copyfile(file, staged / name)
         return name
 
-    def keep_checks(self, staged: Path, config: dict[str, Any]) -> None:
+    def keep_checks(self, staged: Path, config: dict[str, Any], model: dict[str, Any]) -> None:
         """Stage the earlier export's checks again, if this one serves the same."""
         if CHECKS_NAME not in self.owned or self.for_server or self.saves_model:
             return
@@ -94,16 +98,13 @@ class Destination:
             return
         has_same_profile = Profile.from_dict(self.earlier["profile"]) == Profile.from_dict(config["profile"])
         has_same_pool = not (staged / POOL_NAME).exists() or file_digest(staged / POOL_NAME) == self._digest(POOL_NAME)
-        if (
-            has_same_profile
-            and has_same_pool
-            and all(self.earlier.get(key) == config.get(key) for key in ("model", "original"))
-        ):
+        has_same_model = self.record.get("model") == model and self.earlier.get("original") == config.get("original")
+        if has_same_profile and has_same_pool and has_same_model:
             shutil.copyfile(self.folder / CHECKS_NAME, staged / CHECKS_NAME)
 
     def _owned_files(self) -> Digests:
         """The files of the earlier export that are unchanged, and that are still only an export's."""
-        listed = [*self.earlier.get("files", {}).items(), *self._files_of_killed_exports()]
+        listed = [*self.record.get("files", {}).items(), *self._files_of_killed_exports()]
         owned = {name: digest for name, digest in listed if self._digest(name) == digest}
         if "original" in self.earlier and self.earlier["original"]["folder"] is None:
             owned.pop(ORIGINAL_NAME, None)  # it was the user's handler.py in this folder
@@ -115,18 +116,21 @@ class Destination:
         return owned
 
     def _files_of_killed_exports(self) -> list[tuple[str, str]]:
-        """An export moves its config in last, so that of a killed one still lists the files that it had moved."""
+        """An export moves its record in last, so that of a killed one still lists the files that it had moved."""
         listed = []
         for staged in self.leftovers:
             with contextlib.suppress(OSError, ValueError):  # it was killed before it moved any
-                files = read_config(staged / CONFIG_NAME).get("files", {})
+                files = read_record(staged).get("files", {})
                 listed += [(name, digest) for name, digest in files.items() if not (staged / name).exists()]
         return listed
 
     def remove_leftovers(self) -> None:
-        """Those of killed exports, which may hold the user's examples."""
+        """Those of killed exports, which may hold the user's examples, and what Python compiled of removed features."""
         for staged in self.leftovers:
             shutil.rmtree(staged.parent, ignore_errors=True)
+        shutil.rmtree(self.folder / FEATURES_FOLDER / "__pycache__", ignore_errors=True)
+        with contextlib.suppress(OSError):  # it is in use, or there is none
+            (self.folder / FEATURES_FOLDER).rmdir()
 
     def _digest(self, name: str) -> str | None:
         file = self.folder / name
@@ -161,6 +165,8 @@ class Destination:
         new = {name: file_digest(staged / name) for name in files_in(staged)}
         users = {name: self._digest(name) for name in new if name not in self.owned and (self.folder / name).is_file()}
         in_the_way = sorted(name for name, digest in users.items() if digest not in (new[name], replaceable.get(name)))
+        if (self.folder / RECORD_NAME).is_file() and not read_record_file(self.folder):
+            in_the_way.append(RECORD_NAME)
         if in_the_way and not self.overwrite:
             raise FileExistsError(
                 f"{self.folder} already holds {', '.join(in_the_way)}, which grugkit did not write or which changed "
@@ -182,7 +188,7 @@ class Destination:
         return Changes(dict(sorted(owned.items())), kept, to_remove, self._replaced_model(new))
 
     def _outdated(self) -> set[str]:
-        names = set(ABOUT_THE_DEFAULTS)
+        names = ABOUT_THE_DEFAULTS | {name for name in self.owned if name.startswith(f"{FEATURES_FOLDER}/")}
         if self.keeps_model:
             names -= model_files(names)
         elif self.saves_model or self.drops_model:
@@ -194,13 +200,13 @@ class Destination:
         return names
 
     def _replaced_model(self, new: Digests) -> str | None:
-        if "architecture" not in self.earlier.get("model", {}):
+        if "architecture" not in self.record.get("model", {}):
             return None
-        before = Identity(**self.earlier["model"])
+        before = Identity(**self.record["model"])
         now = self.run.identity
         if before.name is None:
-            weights = model_files(self.earlier.get("files", {}), WEIGHTS)
-            is_same = self.keeps_model or all(new.get(name) == self.earlier["files"][name] for name in weights)
+            weights = model_files(self.record["files"], WEIGHTS)
+            is_same = self.keeps_model or all(new.get(name) == self.record["files"][name] for name in weights)
         else:
             is_same = (before.name, before.digest) == (now.name, now.digest)
         return None if is_same else before.label

@@ -1,5 +1,6 @@
 """TUNING.md: the text for the pull request that brings an export into a model's repository."""
 
+import contextlib
 import json
 import math
 import re
@@ -8,56 +9,52 @@ from typing import Any
 from .. import __version__
 from ..backends.description import Identity
 from ..common.messages import count
+from ..evidence.explaining import followed_by
 from ..evidence.paired_scores import paired_scores
 from ..evidence.parts import breakdown
 from ..evidence.rows import BASELINE
 from ..evidence.run import Run
 from ..evidence.verdict import Verdict
+from ..examples.cells import transcript
+from ..profiles.parameters import LIBRARY
 from ..profiles.profile import DEFAULT, Profile
-from ..serving.facts import valid_request
-from ..serving.parameters import LIBRARY, OFF
+from ..serving import handler
+from ..serving.handler_features.client_formats import example_request
+from .for_profile import Served
 
-CLIENTS = """
-A request's parameters override these defaults, and some clients send their own unasked. LangChain's would replace the
-tuned setting, so switch them off:
-
-    llm = HuggingFaceEndpoint(endpoint_url=URL)
-    llm = llm.bind(do_sample=None, temperature=None, top_p=None, typical_p=None, max_new_tokens=None)
-
-To hold a value whatever clients send, repeat it under `locked` in the `profile` of handler_config.json, as in
-`"locked": LOCKED`."""
-SENT_UNASKED = ("do_sample", "temperature", "top_p", "typical_p", "max_new_tokens")
 NAME = "TUNING.md"
 MOST_PARTS = 50  # rows of the table of labels or fields
 WHY = {"verdict": "These defaults follow from that verdict.", "user override": "These defaults were picked by hand."}
+FINDINGS = {
+    "better": "the gain over the baseline is beyond luck.",
+    "unclear": "no gain over the baseline is shown beyond luck.",
+    "keep": "there is no gain over the baseline.",
+    "unconfirmed": "nothing was held out, so part of any gain is luck.",
+}
 
 
-def tuning_text(run: Run, judged: int, verdict: Verdict, model: Identity, config: dict[str, Any]) -> str:
+def tuning_text(
+    run: Run, judged: int, verdict: Verdict, record: dict[str, Any], profile: Profile, served: Served | None
+) -> str:
     """`run` is the one that decided, and describes what is served today. `verdict` is on its setting `judged`.
 
-    The text holds nothing that only one of the examples has.
+    `served` is None for a handler of the user's own. The text holds nothing that only one of the examples has.
     """
-    evidence = config["evidence"]
-    defaults = config["profile"]["defaults"]
-    before = _served(run.identity, run.resolver.profile.with_usual_reply(), evidence["baseline"])
-    after = _served(model, Profile.from_dict(config["profile"]), evidence["setting"])
-    set_the_length = bool(run.tuned and run.tuned.set_the_length)
-    lines = ["# Tuned generation defaults", "", "| parameter | before | after | |", "| --- | --- | --- | --- |"]
-    for name in before | after:
-        cells = [_cell(name, before), _cell(name, after)]
-        if name == "max_new_tokens" and set_the_length:
-            cells[0] = f"not set, so {LIBRARY[name]}"
-        mark = "changed" if cells[0] != cells[1] else ""
-        if mark or name in evidence["baseline"] | evidence["setting"]:
-            lines.append(_row(name, *cells, mark))
+    evidence = record["evidence"]
+    model = Identity(**record["model"])
+    lines = ["# Tuned generation defaults", "", "## What changes", "", *_changes(run, model, profile, evidence)]
+    if run.input_columns or profile.fields != run.resolver.profile.fields:
+        lines += ["", "A request looks like this:", "", *_code(_request(run, profile), "json")]
+    lines += ["", "## The prompt", "", *_prompt(profile, served)]
 
     why = WHY[evidence["chosen_by"]]
     if evidence["exported"] == "baseline":
-        why += " They are the baseline" + ("." if set_the_length else ", so nothing changes.")
+        why += " They are the baseline."
     elif evidence["verdict"]["on"] != evidence["setting"]:
-        why += " They have no verdict of their own: the one below is on the sweep's winner."
-    if set_the_length:
-        why += f" The baseline was measured with max_new_tokens={before['max_new_tokens']}, so as not to cut it off."
+        why += " They have no verdict of their own: this one is on the sweep's winner."
+    if run.tuned and run.tuned.set_the_length:
+        length = evidence["baseline"]["max_new_tokens"]
+        why += f" The baseline was measured with max_new_tokens={length}, so as not to cut it off."
     lines += ["", "## Evidence", "", *_verdict(verdict), "", why, *_parts(run, judged, verdict)]
     metric_text = f"{run.metrics[0].label} {run.metrics[0].signature}".strip()
     data = evidence["data"]
@@ -70,19 +67,59 @@ def tuning_text(run: Run, judged: int, verdict: Verdict, model: Identity, config
         f"- Settings tried: {evidence['sweep']['settings']:,}",
         f"- Measured with transformers {versions['transformers']} and torch {versions['torch']}",
         f"- Exported by grugkit {__version__}",
-        "",
-        "## A request",
-        "",
-        "```json",
-        _request(run, config["profile"]),
-        "```",
-        CLIENTS.replace("LOCKED", json.dumps({name: defaults.get(name, OFF[name]) for name in SENT_UNASKED})),
     ]
     return "\n".join(lines) + "\n"
 
 
+def _changes(run: Run, model: Identity, profile: Profile, evidence: dict[str, Any]) -> list[str]:
+    before = _served(run.identity, run.resolver.profile.with_usual_reply(), evidence["baseline"])
+    after = _served(model, profile, evidence["setting"])
+    rows = []
+    for name in before | after:
+        old, new = _cell(name, before), _cell(name, after)
+        if name == "max_new_tokens" and run.tuned and run.tuned.set_the_length:
+            old = f"not set, so {LIBRARY[name]}"
+        if old != new:
+            rows.append(_row(name, old, new))
+    if not rows:
+        return ["Nothing: the prompt and the parameters stay as they are."]
+    return [_row("parameter", "before", "after"), "| --- | --- | --- |", *rows]
+
+
+def _prompt(profile: Profile, served: Served | None) -> list[str]:
+    """With names in braces for the input and for the few-shot examples, which are the user's data."""
+    if not served:
+        return ["The original handler builds it, as before."]
+    names = [f"example {number + 1}" for number in range(len(profile.shots))]
+    names += [f"nearest example {number}" for number in range(profile.nearest_shots, 0, -1)]
+    shots = [{field: f"{{{name}: {field}}}" for field in (*profile.fields, "reference")} for name in names]
+    fields = {name: f"{{{name}}}" for name in profile.fields}
+    messages = None if "text" in profile.accepts else [{"role": "user", "content": "{input}"}]
+    input = handler.Input(fields, messages, shots=shots)
+    if not handler.is_chat(served.config, input):
+        return _code(handler.as_text(served.config, input))
+    if served.tokenizer:
+        with contextlib.suppress(ValueError):  # the chat template takes only other turns
+            return _code(handler.render_prompt(served.tokenizer, served.config, input).text)
+    turns = handler.as_messages(served.config, input)
+    return ["The chat template renders these turns:", "", *_code(transcript(turns))]
+
+
+def _code(text: str, language: str = "text") -> list[str]:
+    """A block that nothing in the text can close."""
+    fence = max(["``", *re.findall("`+", text)], key=len) + "`"
+    return [fence + language, text, fence]
+
+
 def _verdict(verdict: Verdict) -> list[str]:
-    lines = [f"**{verdict.headline}:** {_as_text(verdict.advice)}"]
+    """Its findings. Its advice is for whoever ran the sweep."""
+    finding = FINDINGS[verdict.outcome]
+    if verdict.required:
+        finding = followed_by("the baseline breaks a requirement that these defaults meet.", finding)
+    if verdict.above_floor is False:
+        first = f"{verdict.floor_name} scores {verdict.floor:.3f}, and this setting {verdict.score:.3f}."
+        finding = followed_by(first, finding)
+    lines = [f"**{verdict.headline}:** {_as_text(finding)}"]
     if verdict.lines:
         lines += ["", _row("", "", _as_text(verdict.metric)), "| --- | --- | --- |"]
     return lines + [_row(line.label, _as_text(line.text), line.score_text) for line in verdict.lines]
@@ -108,10 +145,10 @@ def _parts(run: Run, judged: int, verdict: Verdict) -> list[str]:
     return lines
 
 
-def _request(run: Run, profile: dict[str, Any]) -> str:
-    if run.input_columns and Profile.from_dict(profile).fields == ["input"]:
+def _request(run: Run, profile: Profile) -> str:
+    if run.input_columns and profile.fields == ["input"]:
         return json.dumps({"inputs": "\n".join(f"{name}: ..." for name in run.input_columns)}, ensure_ascii=False)
-    return valid_request(profile)
+    return example_request(profile.to_dict())
 
 
 def _row(*cells: str) -> str:

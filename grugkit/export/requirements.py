@@ -5,10 +5,10 @@ from pathlib import Path
 
 from ..common.messages import warn
 from ..evidence.run import Run
+from ..profiles.parameters import AROUND_GENERATE
 from ..profiles.profile import Profile
-from ..serving.core import Setting
-from ..serving.parameters import AROUND_GENERATE
-from ..serving.penalties import PENALTIES
+from ..serving.handler import Setting
+from ..serving.handler_features.penalties import PENALTIES
 from ..space import PROMPT_AXES
 
 PINNED_TRANSFORMERS = "4.51.3"  # by huggingface-inference-toolkit 0.5.6

@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 from ..backends.backend import Backend
-from ..backends.description import HANDLER
+from ..backends.checkpoint import holds_model
+from ..backends.description import HANDLER, Original
 from ..backends.local.backend import LocalBackend
 from ..backends.prompts import prompted
 from ..backends.remote.servers import SERVERS, check_target
 from ..common import files
+from ..common.fingerprints import fingerprint
 from ..common.messages import check_choice, count, say, warn
 from ..evidence import run_verdict
 from ..evidence.gains import TuningGains
@@ -19,14 +21,13 @@ from ..evidence.rows import BASELINE
 from ..evidence.run import Run
 from ..evidence.verdict import Verdict
 from ..examples.splits import TUNING
-from ..formats import CONFIG_NAME, CONFIG_VERSION, served_digest
+from ..formats import CONFIG_NAME, CONFIG_VERSION, RECORD_NAME
+from ..profiles.parameters import AROUND_GENERATE, LIBRARY, OFF
 from ..profiles.profile import Profile
-from ..serving.checkpoint import holds_model
-from ..serving.core import Setting
-from ..serving.facts import valid_request
-from ..serving.parameters import AROUND_GENERATE, LIBRARY, OFF
-from ..serving.parts.nearest_shots import POOL_NAME
-from ..serving.parts.prompt_lookup import LOOKUP
+from ..serving.handler import Setting
+from ..serving.handler_features.client_formats import example_request
+from ..serving.handler_features.few_shot import POOL_NAME
+from ..serving.handler_features.speedups import LOOKUP
 from ..space import RUN, decoding_of, key
 from . import for_own_handler, for_profile, for_server, pull_request
 from .checking import CHECKS_NAME
@@ -34,6 +35,7 @@ from .destination import GENERATION_CONFIG
 from .live import defaults_for, recorded_pairs
 from .ownership import Destination
 
+ALWAYS_STATED = ("do_sample", "num_beams", "max_new_tokens")
 READ_BY_VLLM = {"do_sample", "eos_token_id", *(name for name, its in SERVERS["vllm"].names.items() if its.default)}
 
 
@@ -81,36 +83,38 @@ def export(
     server = _server(run, options)
     if run.rows_picked(setting) and not options.with_examples:
         raise ValueError(_on_picked_rows(run, setting, decision))
+    folder = folder.expanduser()
     original = run.description.original
+    if original and not server and not run.resolver.baseline and _changes_nothing(original, decision, folder):
+        _tell_why_not(decision)
+        return Path(original.source).parent
     if original and key(setting) not in original.requests:
         get_backend("exporting a setting that the sweep did not try").check_settings([setting], [], [])
     in_memory = run.identity.name is None  # nothing else holds these weights
     if options.checks or in_memory:
         backend = get_backend("saving checks, or a model that was in memory,")
 
-    folder = folder.expanduser()
     defaults = defaults_for(run, setting)
     profile = _served_profile(run, defaults)
     verdict = run_verdict.verdict_on(decision.run, decision.judged, private=False)
-    config: dict[str, Any] = {
-        "format_version": CONFIG_VERSION,
-        "profile": profile.to_dict(),
-        "model": run.identity.to_dict(),
-        "evidence": _evidence(decision, verdict),
-    }
+    config: dict[str, Any] = {"format_version": CONFIG_VERSION, "profile": profile.to_dict()}
+    record: dict[str, Any] = {"evidence": _evidence(decision, verdict), "model": run.identity.to_dict()}
     destination = Destination(folder, run, bool(server), options.overwrite)
     with files.staging(folder) as staged:
         model_folder = folder if destination.keeps_model else None
         if in_memory:
             cast(LocalBackend, backend).save(staged)
             model_folder = staged
+        served = None
         if server:
             config |= for_server.stage(run, run.with_shots(setting), server, staged, folder)
         elif original:
             config |= for_own_handler.stage(original, setting, staged, folder)
         else:
-            config |= for_profile.stage(run, setting, profile, staged, model_folder, options.handler == "full")
-            text = pull_request.tuning_text(decision.run, decision.judged, verdict, run.identity, config)
+            served = for_profile.Served.of(run, profile, model_folder)
+            config |= for_profile.stage(run, setting, profile, served, staged, options.handler == "full")
+        if not server:
+            text = pull_request.tuning_text(decision.run, decision.judged, verdict, record, profile, served)
             (staged / pull_request.NAME).write_text(text, encoding="utf-8")
         if profile.nearest_shots and not server:
             _write_pool(staged / POOL_NAME, profile)
@@ -119,22 +123,21 @@ def export(
         if options.checks:
             _write_json(staged / CHECKS_NAME, recorded_pairs(run, backend, defaults, options.checks))
         else:
-            destination.keep_checks(staged, json.loads(json.dumps(config)))
+            destination.keep_checks(staged, json.loads(json.dumps(config)), record["model"])
         changes = destination.plan_changes(staged)
         if GENERATION_CONFIG in changes.kept and server:
             say(f"{folder} keeps the {GENERATION_CONFIG} of an earlier export, which this server does not read.")
-        elif GENERATION_CONFIG in changes.kept and "config.json" not in destination.earlier["files"]:
+        elif GENERATION_CONFIG in changes.kept and "config.json" not in destination.record["files"]:
             warn(
                 f"{folder} keeps the {GENERATION_CONFIG} of an earlier export; pass generation_config=True to update it"
             )
         edited_copy = destination.keep_edited_config(staged)
-        config["files"] = changes.owned
-        config["evidence"]["digest"] = served_digest(config)
         _write_json(staged / CONFIG_NAME, config)
-        files.move_in(staged, folder, last=CONFIG_NAME, remove=changes.to_remove)
+        _write_json(staged / RECORD_NAME, record | {"files": changes.owned, "config_digest": fingerprint(config)})
+        files.move_in(staged, folder, last=(CONFIG_NAME, RECORD_NAME), remove=changes.to_remove)
     destination.remove_leftovers()
 
-    _tell_why(decision, config["evidence"]["exported"], folder)
+    _tell_why(decision, record["evidence"]["exported"], folder)
     if changes.to_remove:
         say(f"It removed {', '.join(sorted(changes.to_remove))}, which went with the earlier export.")
     if options.checks:
@@ -165,6 +168,26 @@ def _server(run: Run, options: ExportOptions) -> str | None:
     return server
 
 
+def _changes_nothing(original: Original, decision: Decision, folder: Path) -> bool:
+    """Whether the verdict keeps what the user's own handler serves, and the folder holds no export of anything else."""
+    if decision.by_user or decision.run.number_of(decision.setting) != BASELINE:
+        return False
+    return folder.resolve() == Path(original.source).parent or not (folder / CONFIG_NAME).exists()
+
+
+def _tell_why_not(decision: Decision) -> None:
+    run = decision.run
+    outcome = run_verdict.verdict_on(run, run.best).outcome
+    say(f"Nothing was exported: your handler serves the baseline already, and the verdict is {outcome!r}.")
+    if outcome == "unclear":
+        _tell_how_to_export_the_winner(run)
+
+
+def _tell_how_to_export_the_winner(run: Run) -> None:
+    flag = " (--export best)" if run.variable_name == "results" else ""
+    say(f"To export the winner anyway, pass setting={run.variable_name}.best{flag}.")
+
+
 def _on_picked_rows(run: Run, setting: Setting, decision: Decision) -> str:
     text = (
         f"this setting needs {run.rows_picked(setting):,} of your examples, which whoever reads the export can see, "
@@ -189,10 +212,10 @@ def _on_picked_rows(run: Run, setting: Setting, decision: Decision) -> str:
 
 
 def _served_profile(run: Run, defaults: Setting) -> Profile:
-    """A parameter that is switched off is left out, unless the model's own value would come back in a later sweep."""
+    """A parameter at transformers' default is left out, unless the model's own would come back in a later sweep."""
     kept = {}
     for name, value in decoding_of(defaults).items():
-        if name in LIBRARY or name in run.resolver.configured or value != OFF.get(name):
+        if name in ALWAYS_STATED or name in run.resolver.configured or value != LIBRARY.get(name, OFF.get(name)):
             kept[name] = value
     profile = prompted(run.resolver.profile, defaults).replace(defaults=kept, choices=()).with_usual_reply()
     # Gemma 2's soft cap applies only in eager attention, which is the default in some versions of transformers.
@@ -293,8 +316,7 @@ def _tell_why(decision: Decision, exported: str, folder: Path) -> None:
     if run.description.stand_in:
         say("It serves the stand-in, so do not deploy it.")
     elif verdict.outcome == "unclear" and not (decision.by_user or verdict.required):
-        flag = " (--export best)" if run.variable_name == "results" else ""
-        say(f"To export the winner anyway, pass setting={run.variable_name}.best{flag}.")
+        _tell_how_to_export_the_winner(run)
 
 
 def _tell_of_the_prompt(profile: Profile, before: Profile, generation_config: bool) -> None:
@@ -306,7 +328,7 @@ def _tell_of_the_prompt(profile: Profile, before: Profile, generation_config: bo
     if profile.nearest_shots:
         say(f"Its {POOL_NAME} holds {count(len(profile.pool), 'example')} of yours, so keep the folder private.")
     if set(profile.fields) != set(before.fields):
-        warn(f"The exported template needs other fields, so clients must now send {valid_request(profile.to_dict())}")
+        warn(f"The exported template needs other fields, so clients must now send {example_request(profile.to_dict())}")
     if generation_config and profile.to_dict() != before.to_dict():
         warn("generation_config.json cannot carry the tuned prompt; only the exported handler applies it.")
 

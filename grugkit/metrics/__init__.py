@@ -11,7 +11,7 @@ from ..common.messages import warn
 from ..examples.cells import as_references, is_record
 from ..examples.reading import read_examples
 from ..examples.table import REFERENCE_COLUMNS
-from ..serving.words import UNSPACED
+from ..serving.handler_features.words import UNSPACED
 from .metric import Metric, answer_column, as_metrics
 
 __all__ = ["BATCH", "Metric", "answer_column", "as_metrics", "misfits", "score"]

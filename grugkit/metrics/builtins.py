@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from ..serving.words import composed
+from ..serving.handler_features.words import composed
 from . import calls, choices, corpus, labels, mathematics, numbers, structured, text
 
 SAMPLES = object()  # in an example that is scored, the key of all its texts under this setting

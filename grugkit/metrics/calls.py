@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from ..serving.words import composed
+from ..serving.handler_features.words import composed
 from .structured import OPENING, UNREAD, Untyped, parse, same
 
 ToolCall = list[Any]  # name and arguments; one that cannot be read holds UNREAD

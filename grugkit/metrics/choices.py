@@ -10,8 +10,8 @@ import regex
 from ..examples.cells import literal, plain
 from ..examples.files.rows import plain_name
 from ..examples.table import read_shot
-from ..serving.answers import final_answer, is_denied, without_lead_in
-from ..serving.words import UNSPACED
+from ..serving.handler_features.answers import final_answer, is_denied, without_lead_in
+from ..serving.handler_features.words import UNSPACED
 from .text import exact_match
 
 Columns = Mapping[str, Any]

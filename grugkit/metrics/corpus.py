@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..serving.words import normalised
+from ..serving.handler_features.words import normalised
 
 CLASSES = {"corpus_bleu": "BLEU", "corpus_chrf": "CHRF"}
 FOR_ONE_EXAMPLE = {"corpus_bleu": "sentence_bleu", "corpus_chrf": "sentence_chrf", "macro_f1": "exact_match"}

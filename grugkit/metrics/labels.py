@@ -5,7 +5,7 @@ import unicodedata
 
 import regex
 
-from ..serving.words import normalised
+from ..serving.handler_features.words import normalised
 from .structured import container_in
 
 WHOLE_FLOAT = regex.compile(r"\A(-?\d+)\.0\Z")

@@ -11,8 +11,8 @@ from typing import Any
 import regex
 
 from ..common.messages import import_extra
-from ..serving.answers import BOX, final_answer, is_denied
-from ..serving.numbers import NUMBER, NumberReader, plainly, value_of
+from ..serving.handler_features.answers import BOX, final_answer, is_denied
+from ..serving.handler_features.numbers import NUMBER, NumberReader, plainly, value_of
 from .numbers import as_text
 
 INLINE = r"(?<!\\)\$((?:\\.|[^$\\])+)\$(?!\d)"  # and not "$5 or $6"

@@ -3,7 +3,7 @@
 from decimal import Decimal
 from fractions import Fraction
 
-from ..serving.numbers import number_in
+from ..serving.handler_features.numbers import number_in
 
 
 def answer_as_text(text: str) -> str | None:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ..examples.cells import literal
-from ..serving.words import composed
+from ..serving.handler_features.words import composed
 
 OPENING = re.compile(r'\{\s*["}]|\[')
 CODE_FENCE = re.compile(r"\A```\w*|```\Z")

@@ -6,7 +6,7 @@ from typing import Any
 
 import regex
 
-from ..serving.words import ARTICLE, WORD, answer_words, composed, folded, normalised
+from ..serving.handler_features.words import ARTICLE, WORD, answer_words, composed, folded, normalised
 
 SENTENCE_END = regex.compile(
     r"(?<=[.!?…।؟][\"'”’)]*)(?<!\b(?:Mr|Mrs|Ms|Dr|Prof|St|vs|e\.g|i\.e|\p{Lu})\.)\s+|(?<=[。！？])"

@@ -10,11 +10,10 @@ from typing import Any, NoReturn
 import transformers
 
 from ..common.messages import suggestion
-from ..serving.core import FIELD
-from ..serving.facts import LIMITS
-from ..serving.parameters import NUMBERS, PARAMETERS
-from ..serving.parts.budget import THINKING_MESSAGE
-from ..serving.pool import Pool
+from ..serving.handler import template_fields
+from ..serving.handler_features.bm25 import Pool
+from ..serving.handler_features.reasoning import THINKING_MESSAGE
+from .parameters import LIMITS, NUMBERS, PARAMETERS
 from .values import coerce, coerce_change
 
 LOADING_FIELDS = ("weights", "loader", "attention", "quantize")  # these take effect only when a model is loaded
@@ -182,7 +181,7 @@ class Profile:
     @property
     def fields(self) -> list[str]:
         """The names that the template fills in."""
-        return list(dict.fromkeys(name for name in FIELD.findall(self.template) if name))
+        return template_fields({"template": self.template})
 
     def check_budget(self, values: Mapping[str, Any]) -> None:
         if values.get("thinking_budget") is not None and not self.think_tags:

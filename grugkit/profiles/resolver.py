@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ..serving.core import Setting
-from ..serving.parameters import AROUND_GENERATE, LIBRARY, OFF, PARAMETERS, is_active
-from ..serving.parts.lengths import SAME_LENGTH, overlay
-from ..serving.parts.rare_parameters import TOKEN_IDS
-from ..serving.penalties import PENALTIES
+from ..serving.handler import Setting, resolve_setting
+from ..serving.handler_features.lengths import SAME_LENGTH, overlay
+from ..serving.handler_features.penalties import PENALTIES
+from ..serving.handler_features.rare_parameters import TOKEN_IDS
+from .parameters import AROUND_GENERATE, LIBRARY, OFF, PARAMETERS, is_active
 from .profile import Profile
 from .values import coerce, spell_out
 
@@ -43,8 +43,8 @@ class Resolver:
 
     def setting(self, changes: Mapping[str, Any]) -> Setting:
         """Every active parameter with its value. `changes` must have been through `spell_out`."""
-        values = overlay(self.defaults, self._in_new_tokens(changes))
-        values = overlay(values, self.profile.locked)
+        served = {"defaults": self.defaults, "locked": self.profile.locked, "temperature_samples": False}
+        values = resolve_setting(served, self._in_new_tokens(changes))
         self.profile.check_limit("num_beams", values["num_beams"])
         self.profile.check_budget(values)
         if is_active("select", values):

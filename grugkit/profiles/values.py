@@ -4,11 +4,10 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from ..serving import core
-from ..serving.core import Setting
-from ..serving.parameters import DATA, OFF, TABLE, Parameter
-from ..serving.parts.candidates import checked_rule
-from ..serving.parts.rare_parameters import as_data
+from ..serving.handler import Setting, infer_decoding_mode, parse
+from ..serving.handler_features.more_parameters import selection_rule
+from ..serving.handler_features.rare_parameters import as_data
+from .parameters import OFF, RANGES
 from .schemas import as_schema
 
 
@@ -19,9 +18,9 @@ def coerce(name: str, value: Any) -> Any:
     if value is None and name not in ("max_new_tokens", "max_length"):
         return OFF.get(name)
     if name == "seed":
-        return core.parsed(name, value, "a whole number", 0, 2**64 - 1)
+        return parse(name, value, int, 0, 2**64 - 1)
     if name == "select":
-        return checked_rule(value)
+        return selection_rule(value)
     if name == "json_schema":
         value = as_schema(value)
     elif name == "choices":
@@ -31,10 +30,9 @@ def coerce(name: str, value: Any) -> Any:
             value = [value]
         if not isinstance(value, list | tuple) or not all(isinstance(text, str) and text for text in value):
             raise ValueError(f"stop_strings must be a list of non-empty strings, got {value!r:.80}")
-    row = TABLE.get(name, Parameter())
-    if row.kind == DATA:
-        return as_data(name, value)
-    return core.parsed(name, value, *row.rule)
+    if name in RANGES:
+        return parse(name, value, *RANGES[name])
+    return as_data(name, value)
 
 
 def coerce_change(name: str, value: Any) -> Any:
@@ -71,4 +69,4 @@ def spell_out(changes: Mapping[str, Any], temperature_samples: bool = True) -> S
     """As for a request. A temperature or a number of beams that is None is switched off, and implies nothing."""
     switched_off = {name: OFF[name] for name in ("temperature", "num_beams") if changes.get(name, 0) is None}
     stated = {name: value for name, value in changes.items() if name not in switched_off}
-    return core.spell_out(stated, temperature_samples) | switched_off
+    return infer_decoding_mode(stated, temperature_samples) | switched_off

@@ -7,8 +7,8 @@ from typing import Any
 import pandas as pd
 
 from ..common.messages import count
-from ..serving.core import Setting
-from ..serving.parameters import LIBRARY, OFF, WHOLE_NUMBERS, is_active
+from ..profiles.parameters import LIBRARY, OFF, WHOLE_NUMBERS, is_active
+from ..serving.handler import Setting
 from .names import FORMS, NAMED_AXES, Names, name_of
 from .prompts import PROMPT_AXES
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ..profiles.values import coerce
-from ..serving.core import Setting
+from ..serving.handler import Setting
 from .prompts import PROMPT_AXES, are_dicts, checked_value
 
 FORMS = ("json_schema", "choices")  # of the answer. A setting without one need not say so.

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..profiles.profile import Profile
 from ..profiles.values import coerce
-from ..serving.core import Setting
+from ..serving.handler import Setting
 
 PROMPT_AXES = ("template", "system", "shots", "nearest_shots", "pool_rows", "chat_options")
 

@@ -8,14 +8,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ..common.messages import suggestion
+from ..profiles.parameters import OWN_TOKENS, PARAMETERS, is_active
 from ..profiles.profile import USUAL_THINK_TAGS, Profile
 from ..profiles.resolver import Resolver
 from ..profiles.schemas import check_binds
 from ..profiles.values import coerce_change, spell_out
-from ..serving.core import Setting
-from ..serving.facts import OWN_TOKENS
-from ..serving.parameters import PARAMETERS, is_active
-from ..serving.parts.clamps import clamp
+from ..serving.handler import Setting
+from ..serving.handler_features.client_formats import clamp
 from .names import NAMED_AXES, as_axis, comparable
 from .prompts import PROMPT_AXES, checked_value, decoding_of, own_value, prompt_of
 

@@ -12,8 +12,8 @@ import regex
 from ..examples.sameness import Example
 from ..examples.splits import TUNING
 from ..metrics.labels import label_key
-from ..serving.core import Setting
-from ..serving.words import UNSPACED, WORD
+from ..serving.handler import Setting
+from ..serving.handler_features.words import UNSPACED, WORD
 from .baselines import COMMONEST_ANSWER, NEAREST_ANSWER, NoModelBaseline
 
 FEW_ONE_OFFS = 0.2  # of the examples. Their share estimates how often a new input needs an answer not seen before.

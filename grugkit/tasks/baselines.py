@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..examples.cells import transcript
-from ..serving.pool import Pool
+from ..serving.handler_features.bm25 import Pool
 
 Fields = Mapping[str, Any]  # an input, as the values of the template's fields
 MOST_CHARACTERS = 20_000  # that are read of one input
@@ -26,7 +26,7 @@ def _commonest_answer(rows: Pool, inputs: Sequence[Fields]) -> list[str]:
 def _nearest_answer(rows: Pool, inputs: Sequence[Fields]) -> list[str]:
     answers = []
     for fields in inputs:
-        nearest = rows.nearest(fields.values(), list(fields), 1)
+        nearest = rows.nearest(fields.values(), list(fields), 1, leave_out=True)
         answers.append(nearest[0]["reference"] if nearest else "")
     return answers
 

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 import regex
 
 from ..metrics.labels import WHOLE_FLOAT
-from ..serving.core import Setting
-from ..serving.numbers import NUMBER, number_in, plainly
+from ..serving.handler import Setting
+from ..serving.handler_features.numbers import NUMBER, number_in, plainly
 from .base import FEW_ONE_OFFS, References, TaskType, beams, best_of, word_count
 from .baselines import COMMONEST_ANSWER, INPUT_UNCHANGED, NEAREST_ANSWER
 

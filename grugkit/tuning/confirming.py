@@ -14,7 +14,7 @@ from ..examples.sameness import Example, matching
 from ..examples.splits import HOLDOUT, TUNING
 from ..formats import as_in_keys
 from ..profiles.profile import LOADING_FIELDS
-from ..serving.core import Setting
+from ..serving.handler import Setting
 from ..space import decoding_of, in_order
 from .evaluator import REPLAYS, Evaluator, Settings
 from .planning import check_measurable

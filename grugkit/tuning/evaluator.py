@@ -17,7 +17,7 @@ from ..evidence.run import Run
 from ..examples.sameness import Example
 from ..examples.splits import TUNING
 from ..metrics import Metric
-from ..serving.core import Setting
+from ..serving.handler import Setting
 from ..space import Labels, prompt_of
 from .earlier_keys import under_earlier_keys
 from .scoring import ScoreBuffer, Scorer

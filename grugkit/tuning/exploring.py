@@ -12,7 +12,7 @@ from ..common.markup import TextFrame
 from ..common.messages import warn
 from ..profiles.profile import Profile
 from ..profiles.values import coerce
-from ..serving.core import Setting
+from ..serving.handler import Setting
 from ..space import Labels, Space, grids
 from .evaluator import Evaluator
 from .planning import plan_sweep

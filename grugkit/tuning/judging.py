@@ -9,7 +9,7 @@ from ..backends.backend import Backend, Options, Task
 from ..common.messages import count
 from ..examples.cells import transcript
 from ..metrics.builtins import Columns
-from ..serving.core import FIELD
+from ..serving.handler import FIELD
 from ..space import resolve
 from .evaluator import MOST_TASKS, Evaluator
 from .store import Store

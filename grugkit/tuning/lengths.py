@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from .. import space
 from ..backends.backend import Backend
 from ..backends.description import HANDLER
-from ..serving.parts.clamps import clamp
+from ..serving.handler_features.client_formats import clamp
 from ..tasks import TaskType
 
 TOKENS_TO_REASON = 4096

@@ -17,10 +17,10 @@ from ..examples import few_shot
 from ..examples.sameness import Example
 from ..metrics import Metric, as_metrics
 from ..metrics.corpus import FOR_ONE_EXAMPLE
+from ..profiles.parameters import AROUND_GENERATE, NEEDS, NUMBERS, PARAMETERS
 from ..profiles.profile import Profile
 from ..profiles.resolver import Resolver
-from ..serving.core import Setting
-from ..serving.parameters import AROUND_GENERATE, NEEDS, NUMBERS, PARAMETERS
+from ..serving.handler import Setting
 from .search import Search, corners, has_range
 
 COLUMNS = {"id", "split", "setting", "seed", "output", "finish_reason", "new_tokens", "cost", "examples", "baseline"}

@@ -8,7 +8,7 @@ from ..examples.sameness import Example
 from ..examples.splits import TUNING
 from ..metrics.choices import with_letters
 from ..profiles.profile import Profile
-from ..serving.pool import Pool, words_of
+from ..serving.handler_features.bm25 import Pool, words_of
 
 
 def tuning_pool(examples: Sequence[Example], fields: Sequence[str], first_index: int | None) -> Pool:

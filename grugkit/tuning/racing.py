@@ -12,7 +12,7 @@ from ..evidence.rows import BASELINE
 from ..evidence.run import Run
 from ..examples.sameness import Example
 from ..examples.splits import TUNING
-from ..serving.core import Setting
+from ..serving.handler import Setting
 from ..space import prompt_of
 from .evaluator import Evaluator
 

@@ -9,10 +9,10 @@ from ..evidence.gains import TuningGains
 from ..evidence.rows import BASELINE
 from ..evidence.run import Run
 from ..examples.splits import TUNING
+from ..profiles.parameters import NUMBERS, WHOLE_NUMBERS
 from ..profiles.resolver import Resolver
-from ..serving.core import Setting
-from ..serving.parameters import NUMBERS, WHOLE_NUMBERS
-from ..serving.parts.clamps import clamp
+from ..serving.handler import Setting
+from ..serving.handler_features.client_formats import clamp
 from ..space import Grid, Range, resolve
 from .evaluator import Evaluator
 from .racing import race_settings

@@ -8,8 +8,8 @@ from ..backends.backend import Backend, Task
 from ..backends.remote.servers import refuse_what_needs_a_handler
 from ..evidence.run import Run
 from ..examples.sameness import Example
-from ..serving.core import Setting
-from ..serving.parameters import OFF
+from ..profiles.parameters import OFF
+from ..serving.handler import Setting
 from . import planning
 
 NAMES = {  # a change is called after the first of these that it sets

@@ -13,8 +13,8 @@ from ..evidence.tune_record import TuneRecord
 from ..evidence.verdict import FEWEST_UNITS
 from ..examples.sameness import Example
 from ..examples.splits import HOLDOUT, TUNING
-from ..serving.core import Setting
-from ..serving.parts.lengths import overlay
+from ..serving.handler import Setting
+from ..serving.handler_features.lengths import overlay
 from ..space import FORMS, resolve
 from .clock import Clock
 from .evaluator import Evaluator

@@ -9,7 +9,7 @@ from ..backends.backend import Backend
 from ..backends.reasoning import is_switched_off
 from ..examples.cells import transcript
 from ..examples.sameness import Example
-from ..serving.core import Setting
+from ..serving.handler import Setting
 from ..tasks import TaskType
 from .lengths import Lengths, token_counter
 

@@ -8,9 +8,9 @@ import torch
 import transformers
 
 import grugkit as gk
+from grugkit.backends.checkpoint import Checkpoint
 from grugkit.backends.local.loading import read_weights
 from grugkit.decoding import hardware
-from grugkit.serving.checkpoint import Checkpoint
 
 
 @pytest.mark.parametrize(

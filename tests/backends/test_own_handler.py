@@ -232,5 +232,5 @@ def test_an_edited_handler_or_new_weights_reuse_nothing(examples):
 def test_the_commands_take_a_handlers_folder(examples, capsys):
     Path("data.json").write_text(json.dumps(examples[:6]))
     assert cli.main(["audit", str(write("literals"))]) == 1 and "doubled BOS" in capsys.readouterr().out
-    assert cli.main(["sweep", "literals", "data.json", "--out", "run", "--checks", "2"]) == 0
+    assert cli.main(["sweep", "literals", "data.json", "--out", "run", "--checks", "2", "--export", "best"]) == 0
     assert len(pd.read_csv("run/table.csv")) > 3 and cli.main(["check", "run/endpoint"]) == 0

@@ -13,12 +13,12 @@ from handlers import HANDLERS, HEAD
 
 import grugkit as gk
 from grugkit.backends import tokens
+from grugkit.backends.checkpoint import Checkpoint
 from grugkit.backends.local import sizes
 from grugkit.backends.own_handler.endpoint import Endpoint
 from grugkit.cli import main
 from grugkit.decoding import hardware
 from grugkit.decoding.hardware import choose_dtype
-from grugkit.serving.checkpoint import Checkpoint
 from grugkit.tuning.store import Store
 
 pytestmark = pytest.mark.filterwarnings("ignore:MatMul8bitLt")
@@ -156,8 +156,6 @@ def test_both_handlers_refuse_an_overflow(overflowing, examples, handler):
 def test_an_export_in_bfloat16_on_a_card_without_it(llama, examples, handler, monkeypatch, caplog):
     results = sweep(gk.load(llama, PROFILE, device="cpu", dtype="bfloat16"), examples[:1], holdout=0)
     folder = results.export("out", handler=handler).resolve()
-    file = folder / "handler_config.json"
-    file.write_text(file.read_text().replace('"device": "cpu"', '"device": "cuda"'))
     asked = {}
 
     def from_pretrained(*_, output_loading_info=False, **options):

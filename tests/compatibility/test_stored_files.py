@@ -18,6 +18,8 @@ from handling import exported, handler_of, served
 
 import grugkit as gk
 from grugkit.export.checking import why_evidence_is_stale
+from grugkit.formats import read_record
+from grugkit.profiles.parameters import LIBRARY
 
 FIXTURES = Path(__file__).parent / "format_1"
 FIGURE = re.compile(r"[-+]?\d+\.\d{3}")
@@ -45,9 +47,10 @@ def facts(summary):
     return data(summary) | {"verdict": figures(summary["verdict"])}
 
 
-@pytest.fixture(scope="module")
-def full_handler(llama, tmp_path_factory):
-    return exported(gk.load(llama), tmp_path_factory.mktemp("full"), handler="full") / "handler.py"
+def in_full(profile):
+    """A config of format 1 also states the defaults that are transformers' own."""
+    profile = gk.Profile.from_dict(profile)
+    return profile.replace(defaults=LIBRARY | profile.defaults)
 
 
 @pytest.mark.parametrize("which", released.SWEEPS)
@@ -68,19 +71,22 @@ def test_a_version_1_store_opens_whole():
     assert results.best == expected["best"] and results.outputs["output"].tolist() == expected["outputs"]
     assert results.table["rougeL"].tolist() == pytest.approx(expected["rougeL"])
     assert (results.verdict.outcome, results.verdict.gain) == (expected["outcome"], pytest.approx(expected["gain"]))
+
+
+@pytest.mark.hub
+def test_a_version_1_store_exports_as_it_did():
+    results = gk.Results.open(shutil.copy(FIXTURES / "store.sqlite", "s.db"))
     again = json.loads((results.export("out") / "handler_config.json").read_text())
     then = json.loads((FIXTURES / "handler_config.json").read_text())
-    assert gk.Profile.from_dict(again["profile"]) == gk.Profile.from_dict(then["profile"])
+    assert in_full(again["profile"]) == in_full(then["profile"])
 
 
-def test_a_version_1_config_loads_whole_and_serves(full_handler, tmp_path):
+def test_a_version_1_config_loads_whole_and_serves(tmp_path):
     saved = json.loads((FIXTURES / "handler_config.json").read_text())["profile"]
     folder = tiny.save(tmp_path / "m")
     model = gk.load(folder, FIXTURES / "handler_config.json")
     assert json.loads(json.dumps(vars(model.profile))).items() >= saved.items()
-    shutil.copy(FIXTURES / "handler_config.json", folder)
-    shutil.copy(full_handler, folder)
-    reply = served(folder)({"inputs": "Hi", "parameters": {"seed": 5}})
+    reply = served(exported(model))({"inputs": "Hi", "parameters": {"seed": 5}})
     prompt = "<bos><|user|>Summarize: Hi<|end|><|assistant|>"
     assert reply == [{"generated_text": tiny.text_of(folder, prompt, 5, do_sample=True, top_p=0.95, max_new_tokens=24)}]
 
@@ -114,15 +120,14 @@ def test_the_second_releases_exports_are_written_and_served_as_they_were(which, 
     results = second_release.sweep(which, tmp_path, shutil.copy(second_release.FIXTURES / "store.sqlite", "s.db"))
     folder = results.export(tmp_path / "out", setting=results.best, handler="full")
     now, then = json.loads((folder / "handler_config.json").read_text()), json.loads(saved)
-    assert (now["model"], now.get("original")) == (then["model"], then.get("original"))
-    assert gk.Profile.from_dict(now["profile"]) == gk.Profile.from_dict(
-        then["profile"] | {"shorten": None, "reply": {}}
-    )
-    assert now["evidence"].keys() >= then["evidence"].keys()
-    assert now["evidence"]["verdict"].keys() >= then["evidence"]["verdict"].keys()
+    record = read_record(folder)
+    assert (record["model"], now.get("original")) == (then["model"], then.get("original"))
+    assert in_full(now["profile"]) == in_full(then["profile"] | {"shorten": None, "reply": {}})
+    assert record["evidence"].keys() >= then["evidence"].keys()
+    assert record["evidence"]["verdict"].keys() >= then["evidence"]["verdict"].keys()
+    assert list(map(served(folder), second_release.REQUESTS)) == SECOND["replies"][which]
     for config in (json.dumps(now), saved):
         (folder / "handler_config.json").write_text(config)
-        assert list(map(served(folder), second_release.REQUESTS)) == SECOND["replies"][which]
         assert why_evidence_is_stale(folder) is None
 
 
@@ -137,29 +142,29 @@ def test_the_third_releases_store_opens_whole_resumes_and_exports(which, tmp_pat
     assert not [note for note in opened.rescore(released.length).notes if "number_match" in note]
 
     last = len(opened.table) - 1
-    out_of_reach = opened.export("before", setting=last, with_examples=True)  # its model's folder is made below
+    with pytest.raises(ValueError, match="needs the configs and the tokenizer of its model"):
+        opened.export("out", setting=last, with_examples=True)  # its model's folder is made below
     resumed = third_release.sweep(which, tmp_path, store)
     assert (resumed.work["tree"], resumed.work["generate"]) == (0, 0) and resumed.work["reused"] > 15
     assert data(third_release.summary(resumed)) == data(THIRD[which])
-    within_reach = opened.export("after", setting=last, with_examples=True)
-    for folder in (out_of_reach, within_reach):
-        assert list(map(served(folder), third_release.REQUESTS)) == THIRD[f"{which} full"]
-    assert ["class Discovery" in (each / "handler.py").read_text() for each in (out_of_reach, within_reach)] == [1, 0]
+    folder = opened.export("out", setting=last, with_examples=True)
+    assert list(map(served(folder), third_release.REQUESTS)) == THIRD[f"{which} full"]
 
 
 @pytest.mark.parametrize(("which", "handler"), third_release.EXPORTS)
-def test_the_third_releases_configs_load_and_serve(which, handler, full_handler, tmp_path):
+def test_the_third_releases_configs_load_and_serve(which, handler, tmp_path):
     model = shutil.copytree(released.FIXTURES / "model", tmp_path / "model")
     saved = (third_release.FIXTURES / f"{which}_{handler}_config.json").read_text()
     Path("out").mkdir()
     Path("out/handler_config.json").write_text(saved.replace("/models", str(tmp_path)))
-    shutil.copy(full_handler, "out")
+    Path("out/handler.py").touch()
     expected = THIRD[f"{which} {handler}"]
-    assert list(map(served("out"), third_release.REQUESTS)) == expected
     loaded = gk.load(model, "out")
     assert list(map(handler_of(loaded), third_release.REQUESTS)) == expected
     assert loaded.profile.shorten == {"plain": None, "full": "end"}[handler]  # as each served a long input
     assert why_evidence_is_stale("out") is None
+    assert read_record(Path("out"))["evidence"]["setting"] == json.loads(saved)["evidence"]["setting"]
+    assert list(map(served(exported(loaded, "again")), third_release.REQUESTS)) == expected
 
 
 def test_the_second_releases_run_exports_for_its_target():

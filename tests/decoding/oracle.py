@@ -9,6 +9,7 @@ from grugkit.decoding import engine as engine_module
 from grugkit.decoding.engine import Engine
 from grugkit.profiles.profile import Profile
 from grugkit.profiles.values import spell_out
+from grugkit.serving.handler import make_job, read_input, render_prompt
 
 TEXTS = ["a", "the cat sat on the mat, the cat sat", "Why is the sky blue? " * 3, "the cat sat on the hat"]
 
@@ -39,11 +40,11 @@ def random_changes(rng):
 def make_jobs(server, texts, changes):
     settings = [server.resolver.setting(spell_out(change)) for change in changes]
     cases = [
-        (server.render(server.read_input(text), room=2000), setting, seed)
+        (render_prompt(server.tokenizer, server.config, read_input(server.config, text)), setting, seed)
         for seed, text in enumerate(texts)
         for setting in settings
     ]
-    return cases, [server.job(*case) for case in cases]
+    return cases, [make_job(server.config, *case) for case in cases]
 
 
 def run(server, jobs, kind="tree", **options):

@@ -12,6 +12,7 @@ from oracle import TEXTS, make_jobs, run
 
 from grugkit.decoding.engine import run_generate
 from grugkit.profiles.profile import Profile
+from grugkit.serving.handler import read_output
 
 KINDS = ["llama", "qwen3_5", "bart"]
 WAYS = [{}, {"repetition_penalty": 1.4}, {"temperature": 1.2, "top_k": 20}]
@@ -69,7 +70,7 @@ def without(setting, *names):
 
 def closing_after(budget, server, start, opened):
     """Both tags are one token."""
-    (opening,), (closing,) = (encoded(server, tag) for tag in server.profile["think_tags"])
+    (opening,), (closing,) = (encoded(server, tag) for tag in server.config.profile["think_tags"])
     ending = [*encoded(server, MESSAGE), closing]
 
     def process(ids, scores):
@@ -100,7 +101,7 @@ def test_a_budget_equals_generate(kind, opened):
         plain = without(setting, "thinking_budget")
         expected.append(tiny.generate(server.model, prompt.ids, seed, logits_processor=[processor], **plain))
     assert run(server, jobs)[0] == expected
-    assert [run_generate(server, job) for job in jobs[-9:]] == expected[-9:]
+    assert [run_generate(server.speedups, job) for job in jobs[-9:]] == expected[-9:]
     assert sum(f"{MESSAGE}~" in server.tokenizer.decode(tokens) for tokens in expected) >= 3
 
 
@@ -170,7 +171,7 @@ def test_every_output_that_was_not_cut_off_is_valid(name):
     assert len(finished) > len(outputs) / 2
     for tokens in finished:
         jsonschema.validate(json.loads(server.tokenizer.decode(tokens[:-1])), SCHEMAS[name])
-    assert [run_generate(server, job) for job in jobs[:4]] == outputs[:4]
+    assert [run_generate(server.speedups, job) for job in jobs[:4]] == outputs[:4]
 
 
 @pytest.mark.parametrize("template", ["{input}<t>", "{input}"])
@@ -179,7 +180,9 @@ def test_under_think_tags_a_schema_binds_the_answer_alone(template):
     change = {"json_schema": PET, "thinking_budget": 6, "max_new_tokens": 70, "min_new_tokens": 20, "temperature": 2.0}
     _, jobs = make_jobs(server, [*TEXTS, *"bcdefghi"], [change])
     outputs, _ = run(server, jobs)
-    replies = [server.read(job, tokens) for job, tokens in zip(jobs, outputs, strict=True)]
-    assert all(reply["answer"] in PETS for reply in replies)
-    assert any(reply["think"].endswith(MESSAGE) for reply in replies)
-    assert [run_generate(server, job) for job in jobs[:4]] == outputs[:4]
+    replies = [
+        read_output(server.tokenizer, server.config, job, tokens) for job, tokens in zip(jobs, outputs, strict=True)
+    ]
+    assert all(reply.answer in PETS for reply in replies)
+    assert any(reply.think.endswith(MESSAGE) for reply in replies)
+    assert [run_generate(server.speedups, job) for job in jobs[:4]] == outputs[:4]

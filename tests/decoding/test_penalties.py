@@ -9,11 +9,11 @@ from handling import handler_of
 from oracle import TEXTS, make_jobs, random_changes, run, tiny_server
 
 import grugkit as gk
+from grugkit.backends.own_handler.wrapper import penalised
 from grugkit.decoding.engine import run_generate
-from grugkit.serving.penalties import penalised
 
 
-def test_both_penalties_by_hand():
+def test_the_wrappers_penalties_by_hand():
     (penalise,) = penalised({"presence_penalty": 0.5, "frequency_penalty": 0.25}, start=2)["logits_processor"]
     assert penalise(torch.tensor([[0, 1, 1, 2, 2, 2]]), torch.ones(1, 4)).tolist() == [[1, 0.25, -0.25, 1]]
 
@@ -44,7 +44,7 @@ def test_the_tree_equals_the_handler(kind):
     names, values = ("presence_penalty", "frequency_penalty"), [0, -0.7, 0.4, 2]
     changes = [random_changes(rng) | {name: rng.choice(values) for name in names} for _ in range(24)]
     _, jobs = make_jobs(server, TEXTS[1:3], changes)
-    assert run(server, jobs)[0] == [run_generate(server, job) for job in jobs]
+    assert run(server, jobs)[0] == [run_generate(server.speedups, job) for job in jobs]
 
 
 def test_a_generation_config_that_holds_them_for_other_servers_is_not_the_baseline(tmp_path):

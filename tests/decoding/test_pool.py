@@ -11,6 +11,7 @@ from grugkit.decoding import hardware, pool, scheduler, states
 from grugkit.decoding.pool import Pool
 from grugkit.decoding.probe import try_runners
 from grugkit.decoding.slots import HIGH, LOW, POSITION, SLOT, Slots
+from grugkit.serving.handler import make_job
 
 OPENING = "Longer than any window. "
 TEXTS = [OPENING + text for text in ("a", "the cat sat, the cat sat", "Why is it? " * 4, "the cat ran", "b c", "zz")]
@@ -127,7 +128,7 @@ def test_a_wide_tree_costs_attention_in_step_with_its_rows(monkeypatch):
     for count in (50, 500):
         cases, _ = make_jobs(server, ["Hi"], [{"max_new_tokens": 12, "min_new_tokens": 12, "temperature": 9.0}])
         scores.append(0)
-        run(server, [server.job(*cases[0][:2], seed) for seed in range(count)])
+        run(server, [make_job(server.config, *cases[0][:2], seed) for seed in range(count)])
     assert scores[1] < 15 * scores[0]
 
 

@@ -88,7 +88,7 @@ def test_a_long_translation_does_not_run_alone():
     in_four_batches = 4 * (1 + 60)
     assert len(calls) <= in_four_batches / 2
     for job, output in list(zip(jobs, outputs, strict=True))[::4]:
-        assert output == tiny.generate(server.model, job.prompt.ids, **job.keywords)
+        assert output == tiny.generate(server.model, job.prompt.ids, **job.setting)
 
 
 @pytest.mark.parametrize("top_k", [0, 50])

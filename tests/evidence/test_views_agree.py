@@ -31,7 +31,7 @@ def reopened(results):
 
 
 def exported(results):
-    return json.loads((results.export("out", overwrite=True, with_examples=True) / "handler_config.json").read_text())[
+    return json.loads((results.export("out", overwrite=True, with_examples=True) / "tuning.json").read_text())[
         "evidence"
     ]
 

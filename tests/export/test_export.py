@@ -6,6 +6,7 @@ import pytest
 import tiny
 import transformers
 from conftest import serve_elsewhere
+from handling import record_of
 
 import grugkit as gk
 from grugkit import cli
@@ -21,7 +22,7 @@ def sweep(model, examples, space=None, **options):
 
 
 def contents(folder):
-    return {file.name: file.is_file() and file.read_bytes() for file in Path(folder).iterdir()}
+    return {str(file.relative_to(folder)): file.is_file() and file.read_bytes() for file in Path(folder).rglob("*")}
 
 
 def config(folder):
@@ -92,29 +93,35 @@ def test_the_verdict_decides_and_the_config_is_the_next_baseline(model, examples
     monkeypatch.setenv("HF_TOKEN", "hf_secret")
     options = {"space": {"max_new_tokens": [12]}, "metric": lambda text, _: len(text)}
     results = sweep(model, examples, **options)
-    evidence = config(results.export("out"))["evidence"]
+    evidence = record_of(results.export("out"))["evidence"]
     assert (evidence["verdict"]["outcome"], evidence["exported"], evidence["chosen_by"]) == (
         "unclear",
         "baseline",
         "verdict",
     )
     assert "setting=results.best" in capsys.readouterr().err
-    evidence = config(results.export("out", setting=results.best))["evidence"]
+    evidence = record_of(results.export("out", setting=results.best))["evidence"]
     assert (evidence["exported"], evidence["chosen_by"], evidence["versions"]["transformers"]) == (
         "winner",
         "user override",
         transformers.__version__,
     )
     assert sweep(gk.load(llama, "out/handler_config.json"), examples).baseline == results.best
-    evidence = config(sweep(model, examples, holdout=0, **options).export("out"))["evidence"]
+    evidence = record_of(sweep(model, examples, holdout=0, **options).export("out"))["evidence"]
     assert (evidence["verdict"]["outcome"], evidence["exported"]) == ("unconfirmed", "winner")
     assert not any(b"hf_secret" in file.read_bytes() for file in Path().rglob("*") if file.is_file())
-    assert not any(b"question" in data for name, data in contents("out").items() if name != "handler.py")
+    assert not any(b"question" in data for name, data in contents("out").items() if data and name[-3:] != ".py")
 
 
 @pytest.mark.parametrize(
     ("name", "after_export"),
-    [("handler.py", False), ("requirements.txt", False), ("handler_config.json", False), ("handler.py", True)],
+    [
+        ("handler.py", False),
+        ("requirements.txt", False),
+        ("handler_config.json", False),
+        ("tuning.json", False),
+        ("handler.py", True),
+    ],
 )
 def test_other_peoples_files_are_not_overwritten(model, examples, name, after_export):
     results, out = sweep(model, examples), Path("out")
@@ -145,7 +152,7 @@ def test_export_is_all_or_nothing(model, examples, monkeypatch, failing):
     assert contents("out") == before and not Path("new").exists()
 
 
-@pytest.mark.parametrize("text", ['{"format_version": 2, "profile": {}}', '{"format_version": 1, "prof', "[]"])
+@pytest.mark.parametrize("text", ['{"format_version": 3, "profile": {}}', '{"format_version": 1, "prof', "[]"])
 def test_a_newer_or_damaged_config_is_refused_and_left(model, examples, llama, text):
     Path("out").mkdir()
     Path("out/handler_config.json").write_text(text)

@@ -48,16 +48,26 @@ def hf_serve(folder):
         server.wait()
 
 
-def test_it_answers_what_the_inference_client_sends(model, llama):
+def test_an_export_with_features_answers_the_inference_client(model):
+    reply = {"generated_text": "text", "summary_text": "text"}
+    labelling = model.with_profile(model.profile.replace(choices=["x", "y"], reply=reply, shorten="end"))
+    with hf_serve(exported(labelling)) as url:
+        client = InferenceClient(url, token="unused")
+        assert client.text_generation("Hi") == labelling.generate("Hi")
+        assert client.summarization("Hi").summary_text == labelling.generate("Hi")
+
+
+def test_an_export_without_features_answers_what_the_inference_client_sends(model, llama):
     def written(**setting):
         return tiny.text_of(llama, PROMPT, 3, **{"max_new_tokens": 8, **setting})
 
-    with hf_serve(exported(model)) as url:
+    with hf_serve(exported(model.with_profile(model.profile.replace(limits={"batch": 1})))) as url:
         client = InferenceClient(url, token="unused")
         assert client.text_generation("Hi") == written()
         assert client.text_generation("Hi", temperature=1.5, seed=3) == written(do_sample=True, temperature=1.5)
         assert client.text_generation("Hi", stop=[written()[2]]) == written()[:3]
-        assert client.summarization("Hi").summary_text == client.translation("Hi").translation_text == written()
+        assert client.summarization("Hi", generate_parameters={}).summary_text == written()
+        assert client.translation("Hi", generate_parameters={}).translation_text == written()
         shorter = {"generate_parameters": {"max_new_tokens": 3, "num_beams": 2}}
         assert client.summarization("Hi", **shorter).summary_text == written(**shorter["generate_parameters"])
         assert client.translation("Hi", **shorter).translation_text == written(**shorter["generate_parameters"])

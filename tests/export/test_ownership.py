@@ -60,11 +60,11 @@ def test_a_users_file_stays_theirs_when_an_export_would_write_the_same(examples,
     results.export("out", target="llama.cpp")
     results.export("out")
     assert Path("out/chat_template.jinja").read_text() == tiny.CHAT
-    assert "chat_template.jinja" not in json.loads(Path("out/handler_config.json").read_text())["files"]
+    assert "chat_template.jinja" not in json.loads(Path("out/tuning.json").read_text())["files"]
 
 
 def contents(folder):
-    return {file.name: file.read_bytes() for file in Path(folder).glob("*")}
+    return {str(file.relative_to(folder)): file.read_bytes() for file in Path(folder).rglob("*") if file.is_file()}
 
 
 def assert_refused(results, folder, cause, **options):
@@ -113,8 +113,8 @@ def test_a_handler_that_was_wrapped_in_place_stays_the_users(examples, llama):
     mine, other = (
         gk.sweep(gk.load_handler(name), examples[:2], [], metric="f1", holdout=0) for name in ("mine", "other")
     )
-    mine.export("mine")
-    assert_refused(other, "mine", "original_handler.py")
+    mine.export("mine", setting=0)
+    assert_refused(other, "mine", "original_handler.py", setting=0)
 
 
 @pytest.mark.parametrize(
@@ -144,7 +144,7 @@ def test_one_servers_export_after_anothers(examples, llama):
     results = sweep(llama, examples)
     results.export("out", target="vllm")
     results.export("out", target="llama.cpp")
-    assert sorted(contents("out")) == ["handler_config.json", "request.json", "serve.sh"]
+    assert sorted(contents("out")) == ["handler_config.json", "request.json", "serve.sh", "tuning.json"]
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

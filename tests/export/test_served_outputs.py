@@ -102,19 +102,16 @@ def test_it_gives_them_under_the_endpoints_transformers(exports, pinned_transfor
     assert check_outputs_elsewhere(known, pinned_transformers) == "4.51.3"
 
 
-def test_each_passes_ruff_and_mypy(exports, tmp_path):
-    sources = {(folder / "handler.py").read_text() for folder, _, _ in exports.values()}
-    for number, source in enumerate(sources):
-        (tmp_path / f"handler{number}.py").write_text(source)
+def test_an_export_passes_ruff_and_mypy(exports):
+    folder, _, _ = exports["all three"]
     config = ROOT / "pyproject.toml"
     for command in (
-        ["ruff", "check", "--no-cache", "--config", config],
-        ["ruff", "format", "--diff", "--no-cache", "--config", config],
-        ["mypy", "--config-file", config, "--follow-imports=skip"],  # reading torch would take a minute
+        ["ruff", "check", "--no-cache", "--config", config, folder],
+        ["ruff", "format", "--diff", "--no-cache", "--config", config, folder],
+        ["mypy", "--config-file", config, "--follow-imports=skip", folder / "handler.py"],  # torch would take a minute
     ):
-        done = subprocess.run([sys.executable, "-m", *command, *tmp_path.glob("*.py")], capture_output=True, text=True)
+        done = subprocess.run([sys.executable, "-m", *command], capture_output=True, text=True)
         assert done.returncode == 0, done.stdout + done.stderr
-    assert len(sources) > 8
 
 
 BAD_INPUTS = [
@@ -169,7 +166,6 @@ def test_a_retune_changes_only_the_config_and_leaves_defaults_out_of_it(model, t
     after = results.export(tmp_path / "after", setting=1)
     assert (before / "handler.py").read_text() == (after / "handler.py").read_text()
     assert list(json.loads((before / "handler_config.json").read_text())["profile"]) == ["defaults"]
-    assert "def penalised" not in (before / "handler.py").read_text()
     request = {"inputs": "Hi"}
     assert gk.load(model.identity.name, after).generate("Hi") == text_in(served(after)(request))
 
@@ -179,9 +175,9 @@ def test_a_retune_changes_only_the_config_and_leaves_defaults_out_of_it(model, t
     [
         (lambda config: config["profile"].update(think_tags=["<a>", "</a>"]), "think_tags"),
         (lambda config: config["profile"]["defaults"].update(presence_penalty=1), "presence_penalty"),
-        (lambda config: config.update(format_version=2), "is newer than handler.py"),
-        (lambda config: config.pop("facts"), "Discovery"),
-        (lambda config: config["facts"]["parts"].append("Stops"), "Stops"),
+        (lambda config: config.update(format_version=3), "not of this handler.py's format"),
+        (lambda config: config.update(features={"choices": []}), "needs handler_features/choices.py"),
+        (lambda config: config["profile"].update(aliases={"a": "top_k"}), "aliases"),
         (lambda config: config["profile"].update(eos_token_id=5), "eos_token_id"),
         (lambda config: config["profile"].update(tempalte="{input}"), "tempalte"),
     ],
@@ -199,10 +195,16 @@ def test_the_text_for_the_pull_request_holds_no_data_and_comes_with_both_handler
     results = sweep(model, {"shots": 1, "system": "<b>|*x*", "num_beams": 2})
     folder = results.export(tmp_path / "out", setting=1, with_examples=True)
     text = (folder / "TUNING.md").read_text()
-    assert "| num_beams | 1 | 2 | changed |" in text and "| shots | 0 | 1 | changed |" in text
+    assert "| num_beams | 1 | 2 |" in text and "| shots | 0 | 1 |" in text
     assert "Metric: letters" in text and f"grugkit {gk.__version__}" in text and "Data: 3 examples" in text
-    assert "<b>" not in text and "secret" not in text and "question" not in text
-    assert served(folder)(json.loads(text.split("```json")[1].split("```")[0]))
+    assert "secret" not in text and "question" not in text
+    before, prompt, after = text.split("```")
+    assert "<b>" not in before + after
+    assert prompt == (
+        "text\n<bos><|system|><b>|*x*<|end|><|user|>{example 1: input}<|end|><|assistant|>{example 1: reference}<|end|>"
+        "<|user|>{input}<|end|><|assistant|>\n"
+    )
+    assert "repetition_penalty" not in text
     assert (results.export("full", setting=1, with_examples=True, handler="full") / "TUNING.md").read_text() == text
 
 

@@ -32,7 +32,7 @@ def export(model):
         prompted = model.with_profile(model.profile.replace(template="Say {input}", system=system))
         sweep(prompted, {name: [value] for name, value in TUNED.items()}, target=target)
         folder = gk.Results.open().export("an export", setting=1)
-        config, request = (json.loads((folder / name).read_text()) for name in ("handler_config.json", "request.json"))
+        config, request = (json.loads((folder / name).read_text()) for name in ("tuning.json", "request.json"))
         assert config["evidence"]["setting"].items() >= TUNED.items() and not (folder / "handler.py").exists()
         assert request["body"].pop("messages") == [
             {"role": "system", "content": system},

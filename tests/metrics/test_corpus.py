@@ -141,10 +141,7 @@ def test_it_bounds_compares_draws_and_carries_its_signature(translator, tmp_path
     assert gk.compare({"old": old, "new": new}).verdict.gain == pytest.approx(new.verdict.gain)
     signature = f"nrefs:1|case:mixed|eff:no|tok:13a|smooth:exp|version:{sacrebleu.__version__}"
     assert signature in new.report("report.html").read_text()
-    assert (
-        json.loads((new.export("out") / "handler_config.json").read_text())["evidence"]["metric"]["signature"]
-        == signature
-    )
+    assert json.loads((new.export("out") / "tuning.json").read_text())["evidence"]["metric"]["signature"] == signature
     by_characters = sweep(translator, examples, metric=gk.Metric("corpus_bleu", options={"tokenize": "char"}))
     assert by_characters.verdict.tried_before > new.verdict.tried_before
     with pytest.raises(ValueError, match="was not scored with corpus_bleu.*tok:char"):

@@ -18,6 +18,8 @@ logging.disable()
 warnings.simplefilter("ignore")
 USER = [{"role": "user", "content": "Hi"}]
 NAMES = sorted({*vars(transformers.GenerationConfig()), "stop", "seed", "max_cache_len", "custom_generate", "streamer"})
+TAKEN = sorted({*handler.RANGES, *handler.feature("more_parameters").RANGES, "stop", "select"})
+TAKEN += sorted(handler.feature("rare_parameters").RARE & handler.OF_GENERATE)
 VALUES = [
     *(None, True, False, 0, 1, 2, 3, -1, 0.5, 1.5, 1e-45, 1e38, 10**9, 10**30, float("nan"), float("inf")),
     *("", "x", "2", "0.7", "true", "static", "quantized", "high", "\ud83d", "[[1]]"),
@@ -42,7 +44,7 @@ HUGE = [
 def odd(count):
     rng = random.Random(0)
     for _ in range(count):
-        names = sorted(endpoint.facts["rules"]) if rng.random() < 0.7 else NAMES  # any other is refused at once
+        names = TAKEN if rng.random() < 0.7 else NAMES  # any other is refused at once
         values = VALUES if rng.random() < 0.7 else [0, 1, 2, 0.5]  # which more parameters take
         parameters = {name: rng.choice(values) for name in rng.sample(names, rng.choice([1, 1, 1, 2, 2, 4]))}
         parameters |= rng.choice([{}, {}, {"do_sample": True}, {"num_beams": 2}])
@@ -61,7 +63,11 @@ for request in HUGE if huge else odd(int(sys.argv[2])):
         assert all(isinstance(reply["generated_text"], str) for reply in endpoint(request))
         counts["replies"] += 1
     except ValueError as error:
-        causes = ["over the limit", "from 0 to 1024"] if huge else [*request["parameters"], "input", "message", "tools"]
+        causes = (
+            ["over the limit", "must be a whole"]
+            if huge
+            else [*request["parameters"], "limits.ngram", "input", "message", "tools"]
+        )
         assert any(cause in str(error) for cause in causes) and "allocate" not in str(error), (request, error)
         str(error).encode()
         counts["errors"] += 1

@@ -51,9 +51,9 @@ def test_a_token_that_runs_past_a_stop_is_cut():
 
 def test_a_prompt_that_is_too_long_is_refused_unless_the_profile_asks_for_shortening(kind, llama):
     profile = gk.Profile(defaults=LENGTH, context=40, chat=False, shots=[{"input": "a", "reference": "b"}])
-    with pytest.raises(ValueError, match=r"106 tokens, and 28 fit \(the limit is 40\).*shorten='end'"):
+    with pytest.raises(ValueError, match="106 tokens, and 28 fit; send less input$"):
         text(served(exported(gk.load(llama, profile), handler=kind)), "x" * 100)
-    with pytest.raises(ValueError, match="example 0: the prompt has 106 tokens"):
+    with pytest.raises(ValueError, match="example 0: the prompt has 106 tokens.*shorten='end'"):
         exported(gk.load(llama, profile), rows=[{"input": "x" * 100}])
     shortening = served(exported(gk.load(llama, profile.replace(shorten="end")), handler=kind))
     assert text(shortening, "x" * 100) == tiny.text_of(llama, "<bos>" + "x" * 27, **LENGTH)
@@ -102,7 +102,7 @@ def test_replaced_weights_are_logged(kind, tmp_path, caplog):
     assert "tuned for other weights" in caplog.text
 
 
-@pytest.mark.parametrize("parameters", [{}, {"generate_parameters": {}, "truncation": "do_not_truncate"}])
+@pytest.mark.parametrize("parameters", [{"generate_parameters": {}}, {"truncation": "do_not_truncate"}])
 def test_clients_for_summaries_and_translations_find_their_fields(parameters, serve):
     fields = ("generated_text", "summary_text", "translation_text")
     assert serve({"inputs": "Hi", "parameters": parameters}) == [dict.fromkeys(fields, text(serve))]
@@ -145,16 +145,16 @@ def test_a_value_that_asks_for_nothing_passes_and_an_unknown_name_is_logged(serv
     assert text(serve, colour="red") == text(serve) and "'colour'" in caplog.text
 
 
-def test_the_manual_and_the_export_show_how_to_keep_the_tuned_setting_from_langchain(kind, llama):
+def test_the_manual_shows_how_to_keep_the_tuned_setting_from_langchain(kind, llama):
     folder = exported(gk.load(llama, gk.Profile(defaults={"temperature": 1.4, **LENGTH})), handler=kind)
     tuned = text(served(folder))
     assert text(served(folder), **LANGCHAIN) != tuned
-    for page in (folder / "TUNING.md", ROOT / "docs" / "deploying.md"):
-        switched_off = re.findall(r"(\w+)=None", page.read_text().split("llm.bind(")[1].split(")")[0])
-        assert text(served(folder), **LANGCHAIN | dict.fromkeys(switched_off)) == tuned
-        assert '"locked": {' in page.read_text()
+    page = (ROOT / "docs" / "deploying.md").read_text()
+    switched_off = re.findall(r"(\w+)=None", page.split("llm.bind(")[1].split(")")[0])
+    assert text(served(folder), **LANGCHAIN | dict.fromkeys(switched_off)) == tuned
+    assert '"locked": {' in page
 
     config = json.loads((folder / "handler_config.json").read_text())
-    config["profile"] |= json.loads("{" + re.search(r'`("locked": .*)`', (folder / "TUNING.md").read_text())[1] + "}")
+    config["profile"]["locked"] = {"do_sample": True, "temperature": 1.4, "top_p": 1.0, "typical_p": 1.0, **LENGTH}
     (folder / "handler_config.json").write_text(json.dumps(config))
     assert text(served(folder), **LANGCHAIN) == tuned

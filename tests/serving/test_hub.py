@@ -9,7 +9,6 @@ import subprocess
 import sys
 import threading
 
-import pytest
 import tiny
 from handling import exported, served
 
@@ -17,11 +16,12 @@ import grugkit as gk
 
 # Prints, for each repository, whether it is found to hold an adapter, or the error.
 FIND = """
-import json, sys, time, handler
+import json, sys, time
+from grugkit.backends import checkpoint
 time.sleep = lambda seconds: None  # between retries
 def outcome(name):
     try:
-        return handler.find_weights(handler.find_place(name), None)[1]
+        return checkpoint.find_weights(checkpoint.find_place(name), None)[1]
     except OSError as error:
         return str(error)
 print(json.dumps([outcome(name) for name in sys.argv[1:]]))
@@ -50,16 +50,13 @@ class Hub(http.server.BaseHTTPRequestHandler):
         pass
 
 
-@pytest.mark.parametrize("pinned", [False, pytest.param(True, marks=pytest.mark.hub)])
-def test_a_hub_that_does_not_answer_is_not_taken_for_a_missing_adapter(pinned, model, tmp_path, request):
-    exported(model, tmp_path, handler="full")
+def test_a_hub_that_does_not_answer_is_not_taken_for_a_missing_adapter(tmp_path):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
         threading.Thread(target=hub.serve_forever, daemon=True).start()
         environment = {
             "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
             "HF_HOME": str(tmp_path / "cache"),
             "HF_HUB_DISABLE_TELEMETRY": "1",
-            "PYTHONPATH": str(request.getfixturevalue("pinned_transformers") if pinned else ""),
             "PATH": os.defpath,
         }
         command = [sys.executable, "-c", FIND, "a/200", "a/404", "mirror/404", "a/429", "a/503"]

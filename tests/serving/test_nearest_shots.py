@@ -31,10 +31,10 @@ def shown(model, pool, text, most=2, **fields):
         (["the the the", "the cat", "the card", "the end"], "the cards", [0, 2]),
         (["今天天气很好", "我的信用卡丢了", "卡车来了", "你好"], "信用卡找不到", [2, 1]),
         (["วันนี้อากาศดี", "บัตรเครดิตหาย", "บัตรจอดรถ", "สวัสดี"], "ทำบัตรเครดิตใหม่", [2, 1]),
-        (["Lost card!", "lost  CARD", "lost dog", "a card", "rain"], "lost card", [3, 2]),
+        (["Lost card!", "lost  CARD", "lost dog", "a card", "rain"], "lost card", [1, 0]),
     ],
 )
-def test_the_nearest_comes_last_and_a_copy_never(model, pool, text, order):
+def test_the_nearest_comes_last_and_a_live_request_sees_its_own_copy(model, pool, text, order):
     assert shown(model, pool, text) == order
 
 
@@ -69,10 +69,10 @@ def test_the_export_gives_the_sweeps_text_and_is_the_next_baseline(kind, chat, t
     sweep(model, {"nearest_shots": [2]}, group="user").confirm(1)
     results = gk.Results.open()
     folder = results.export("out", setting=1, with_examples=True)
-    rows = results.outputs.query("setting == 1").merge(results.examples, on="id")
+    rows = results.outputs.query("setting == 1").merge(results.examples, on=["id", "split"]).query("split != 'tuning'")
     (replies,) = serve_elsewhere({folder: [{"inputs": text} for text in rows["input"]]})["replies"]
-    assert [reply[0]["generated_text"] for reply in replies] == rows["output"].tolist() and len(rows) == 30
-    assert model.with_profile(folder).generate(rows["input"][0]) == rows["output"][0]
+    assert [reply[0]["generated_text"] for reply in replies] == rows["output"].tolist() and len(rows) > 5
+    assert model.with_profile(folder).generate(rows["input"].iloc[0]) == rows["output"].iloc[0]
 
     pool = json.loads((folder / "pool.json").read_text())
     assert {row["input"] for row in pool} == set(results.examples.query("split == 'tuning'")["input"])
@@ -96,9 +96,9 @@ def test_no_row_that_was_picked_leaves_without_the_word(model, echo, space, rows
     with pytest.raises(ValueError, match=rf"needs {rows} of your examples.*with_examples=True.*setting=0 \("):
         results.export("out", setting=1, target=target)
     assert not Path("out").exists()
-    files = results.export("out", setting=0, target=target).iterdir()
+    files = results.export("out", setting=0, target=target).rglob("*.*")
     assert not any(re.search(r"secret\d|answer\d", file.read_text()) for file in files)
-    files = results.export("out", setting=1, target=target, with_examples=True).iterdir()
+    files = results.export("out", setting=1, target=target, with_examples=True).rglob("*.*")
     holders = {file.name for file in files if re.search(r"secret\d", file.read_text())}
     assert holders and "TUNING.md" not in holders
 

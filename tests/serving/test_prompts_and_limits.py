@@ -4,11 +4,12 @@ import pytest
 import tiny
 import torch
 import transformers
-from handling import handler
+from handling import handler, job_for
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 
 from grugkit import Profile
+from grugkit.serving.handler import read_request
 
 USER = [{"role": "user", "content": "Hi"}]
 
@@ -19,7 +20,7 @@ def server(built=None, **fields):
 
 def rendered(given, budget=1000, **fields):
     serve = server(**{"max_input_tokens": budget, "shorten": "end", **fields})
-    prompt = serve.prompt(given, serve.setting({}))
+    prompt = job_for(serve, given).prompt
     assert len(prompt.ids) <= budget
     return serve.tokenizer.decode(prompt.ids)
 
@@ -96,7 +97,7 @@ def test_a_seed_does_not_fix_later_requests():
 
 def test_parameters_are_coerced(caplog):
     given = {"temperature": 2, "top_k": "5", "top_p": None, "do_sample": "false", "seed": "7", "custom_generate": "a/b"}
-    changes = server().changes({"inputs": "x", "parameters": given})
+    _, changes = read_request({"inputs": "x", "parameters": given}, server().config)
     assert changes == {"temperature": 2.0, "top_k": 5, "do_sample": False, "seed": 7}
     assert type(changes["temperature"]) is float and "custom_generate" in caplog.text
 

@@ -6,9 +6,10 @@ from typing import Annotated, Literal
 import pydantic
 import pytest
 import tiny
-from handling import handler
+from handling import handler, job_for
 
 import grugkit as gk
+from grugkit.serving.handler_features.constraints import first_constraint
 
 OBJECT = {"type": "object", "properties": {"name": {"type": "string"}}, "required": ["name"]}
 
@@ -51,8 +52,7 @@ class Zoo(pydantic.BaseModel):
 def can_write(schema, value):
     words = tiny.tokenizer()
     serve = handler(tiny.model(), words, gk.Profile(defaults={"json_schema": schema}))
-    setting = serve.setting({})
-    constraint = serve.constraint(serve.job(serve.prompt("Hi", setting), setting))
+    constraint = first_constraint(serve.tokenizer, job_for(serve, "Hi"))
     for token in words.encode(json.dumps(value), add_special_tokens=False):
         if not constraint.takes(token):
             return False

@@ -1,7 +1,6 @@
 """A cached opening, batches and prompt lookup save work, and leave the text of `generate` as it is."""
 
 import contextlib
-import json
 import logging
 import random
 import threading
@@ -11,10 +10,10 @@ import pytest
 import tiny
 import torch
 from conftest import serve_elsewhere
-from handling import exported, handler, served
+from handling import exported, features_of, handler, served
 
 import grugkit as gk
-from grugkit.serving.parts import batches, opening
+from grugkit.serving.handler_features import batching, prefix_cache
 
 SYSTEM = "You answer the questions of people who have come a long way to ask them. Be brief."
 TEXTS = ["a", "aa a", "What is it?", "abab abab ab", "Where does the road go, and when?", "Hi"]
@@ -46,10 +45,6 @@ def by_generate(built, words, inputs, system=None, **setting):
         ids = words.apply_chat_template(turns, add_generation_prompt=True)["input_ids"]
         texts.append(words.decode(tiny.generate(built, ids, **LENGTH | setting), skip_special_tokens=True))
     return texts
-
-
-def parts_of(folder):
-    return set(json.loads((folder / "handler_config.json").read_text())["facts"]["parts"])
 
 
 # For each: whether it reads an opening once, runs a list in a batch, and does both at once.
@@ -121,8 +116,7 @@ def test_with_and_without_shortcuts_the_replies_are_the_same(fields):
         if "think_tags" in fields:
             defaults["thinking_budget"] = 3
         profile = gk.Profile(system=system, reply=reply, add_special_tokens=False, **fields | {"defaults": defaults})
-        quick, plain = handler(built, words, profile), handler(built, words, profile)
-        plain.facts["shortcuts_up_to"] = 0
+        quick, plain = handler(built, words, profile), handler(built, words, profile, speedups=False)
         for _ in range(3):
             parameters = {name: rng.choice(PARAMETERS[name]) for name in rng.sample(list(PARAMETERS), 3)}
             if kind != "llama" or "nearest_shots" in fields:
@@ -138,14 +132,14 @@ def test_the_opening_is_read_at_the_start_and_exported_only_where_it_is_long(lla
     with forward_calls(serve.handler.model) as shapes:
         assert texts_of(serve, "Hi") == by_generate(model.model, model.tokenizer, ["Hi"], SYSTEM)
     assert shapes[0] == (1, len(["<|user|>", "H", "i", "<|end|>", "<|assistant|>"]))
-    assert "Opening" in parts_of(folder)
+    assert "prefix_cache" in features_of(folder)
 
     short = model.with_profile(model.profile.replace(system="Be brief."))
-    assert "Opening" not in parts_of(exported(short, "short"))
+    assert "prefix_cache" not in features_of(exported(short, "short"))
     with_tools = [{"input": "Hi", "tools": [{"name": "f", "description": SYSTEM}]}]
-    assert "Opening" in parts_of(exported(short, "tools", [{"input": "Ho"}, *with_tools]))
+    assert "prefix_cache" in features_of(exported(short, "tools", [{"input": "Ho"}, *with_tools]))
     t5 = gk.load(tiny.save(tmp_path / "t5", "t5", chat=None), model.profile.replace(limits={"batch": 1}))
-    assert parts_of(exported(t5, "encoder")) == set()
+    assert features_of(exported(t5, "encoder")) == set()
 
 
 def test_an_opening_that_requests_bring_is_read_once_and_only_a_few_are_kept():
@@ -156,14 +150,14 @@ def test_an_opening_that_requests_bring_is_read_once_and_only_a_few_are_kept():
         expected = by_generate(built, words, ["Hi"], turns[0]["content"])
         with forward_calls(built) as shapes:
             assert texts_of(serve, turns) == expected
-    assert shapes[0][1] < 10 and len(serve.caches) == opening.OPENINGS_KEPT
+    assert shapes[0][1] < 10 and len(serve.speedups.prefix_cache.caches) == prefix_cache.PREFIXES_KEPT
 
 
 def test_a_batch_leaves_no_positions_behind_for_the_next_request():
     built, words = tiny.model("qwen3_5"), tiny.tokenizer()
     serve = handler(built, words, gk.Profile(system=SYSTEM, defaults=LENGTH))
     expected = by_generate(built, words, ["Hi"], SYSTEM)
-    assert texts_of(serve, "Hi") == expected and serve.can_copy_cache
+    assert texts_of(serve, "Hi") == expected and serve.speedups.prefix_cache.can_copy_cache
     texts_of(serve, [[{"role": "system", "content": "S"}, {"role": "user", "content": text}] for text in "abc"])
     assert texts_of(serve, "Hi") == expected
 
@@ -195,7 +189,7 @@ def test_a_model_that_fails_a_trial_goes_without_and_the_log_says_so(caplog):
         for system in (None, SYSTEM):
             serve = handler(built, words, gk.Profile(system=system, defaults=LENGTH))
             assert texts_of(serve, TEXTS) == by_generate(built, words, TEXTS, system)
-    assert "without a cache of the prompt's opening" in caplog.text and "without batches, as a trial" in caplog.text
+    assert "without a prefix cache" in caplog.text and "without batches, as a trial" in caplog.text
 
 
 def test_batches_are_bounded_and_survive_running_out_of_memory(monkeypatch):
@@ -206,7 +200,7 @@ def test_batches_are_bounded_and_survive_running_out_of_memory(monkeypatch):
     texts_of(serve, inputs)
     with forward_calls(built) as shapes:
         assert texts_of(serve, inputs) == expected
-        monkeypatch.setattr(batches, "BATCH_TOKENS", 3 * 6)
+        monkeypatch.setattr(batching, "BATCH_TOKENS", 3 * 6)
         assert texts_of(serve, inputs) == expected
     assert shapes == [(5, 5), (1, 704), (3, 5), (2, 5), (1, 704)]
 
@@ -243,7 +237,7 @@ def quoting_model(step=1):
 def test_padding_forms_no_banned_ngram():
     built, words = quoting_model(step=0)
     serve = handler(built, words, gk.Profile(add_special_tokens=False, defaults={"max_new_tokens": 1}))
-    assert texts_of(serve, ["b", "abcd"], no_repeat_ngram_size=2) == ["b", "d"] and serve.can_pad
+    assert texts_of(serve, ["b", "abcd"], no_repeat_ngram_size=2) == ["b", "d"] and serve.speedups.batcher.can_pad
 
 
 @pytest.mark.parametrize(
@@ -270,8 +264,8 @@ def test_a_sweep_generates_nothing_for_prompt_lookup_and_latency_measures_it(mod
         patch.setattr(model.model, "generate", lambda **given: sent.append(given) or generate(**given))
         results.latency({"prompt_lookup_num_tokens": 4}, requests=1)
     assert [each.get("prompt_lookup_num_tokens") for each in sent] == [None, 4] * 2
-    assert "PromptLookup" in parts_of(results.export("quick", setting=1))
-    assert "PromptLookup" not in parts_of(results.export("plain", setting=0))
+    assert "prompt_lookup" in features_of(results.export("quick", setting=1))
+    assert "prompt_lookup" not in features_of(results.export("plain", setting=0))
 
 
 def test_prompt_lookup_is_named_where_it_can_do_nothing(examples):
@@ -300,9 +294,7 @@ def test_the_text_is_the_same_under_the_endpoints_transformers(tmp_path, pinned_
         folder = tiny.save(tmp_path / kind, kind, generation={"eos_token_id": list(range(20, 100, 9))})
         model = gk.load(folder, gk.Profile(system=SYSTEM, defaults=LENGTH))
         quick, plain = (exported(model, f"{kind} {name}", handler="full") for name in ("quick", "plain"))
-        config = json.loads((plain / "handler_config.json").read_text())
-        config["facts"]["shortcuts_up_to"] = 0
-        (plain / "handler_config.json").write_text(json.dumps(config))
+        (plain / "handler_features" / "speedups.py").unlink()
         jobs |= {quick: requests, plain: requests}
     replies = serve_elsewhere(jobs, pinned_transformers)["replies"]
     assert replies[::2] == replies[1::2]

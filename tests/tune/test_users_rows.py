@@ -108,7 +108,7 @@ def test_the_best_setting_without_examples_is_named(needs_examples):
         needs_examples.export("out")
 
 
-@pytest.mark.parametrize("moves", range(5))
+@pytest.mark.parametrize("moves", [0, 3, 7, 8, 9, 10])
 def test_the_pool_of_a_killed_export_is_gone_after_one_without(needs_examples, monkeypatch, moves):
     def replace(source, target):
         if len(moved) == moves:
@@ -122,7 +122,7 @@ def test_the_pool_of_a_killed_export_is_gone_after_one_without(needs_examples, m
         needs_examples.export("out", with_examples=True)
     assert marked_files("killed") == ["pool.json"]
     needs_examples.export("killed", setting=0)
-    assert sorted(os.listdir("killed")) == ["TUNING.md", "handler.py", "handler_config.json", "requirements.txt"]
+    assert files.files_in(Path("killed")) == files.files_in(needs_examples.export("fresh", setting=0))
 
 
 def test_tuning_an_export_again_adds_the_new_rows_to_its_pool(llama, needs_examples, monkeypatch):

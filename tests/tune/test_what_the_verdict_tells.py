@@ -51,7 +51,7 @@ def test_after_keep_the_export_serves_the_models_own_length(tmp_path, own):
 def test_a_length_that_nothing_set_is_shown_as_a_change(llama, monkeypatch):
     answering(monkeypatch, lambda _, task: reference_of(task))
     text = tuning_text(tune(llama))
-    assert "| max_new_tokens | not set, so 20 | 32 | changed |" in text
+    assert "| max_new_tokens | not set, so 20 | 32 |" in text
     assert "nothing changes" not in text
 
 

@@ -50,7 +50,7 @@ def test_without_the_model_a_new_winner_waits_to_be_confirmed(model, llama, exam
     again = old.rescore(short)
     assert again.best["max_new_tokens"] == 2 and again.verdict.outcome == "unclear"
     assert "rescore(model=model)" in again.verdict.sentence and again.report("report.html").exists()
-    config = json.loads((again.export("out") / "handler_config.json").read_text())
+    config = json.loads((again.export("out") / "tuning.json").read_text())
     assert config["evidence"]["exported"] == "baseline"
     assert gk.runs()["outcome"].tolist() == [old.verdict.outcome, "unclear"]
     with pytest.raises(ValueError, match="has not run on the held-out"):

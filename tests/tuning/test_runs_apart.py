@@ -87,11 +87,11 @@ def test_a_comparison_says_how_many_examples_it_left_out_and_why(model, echo, op
 @pytest.mark.parametrize(
     ("changes", "row"),
     [
-        ({"template": "Q: {input}"}, '| template | "{input}" | "Q: {input}" | changed |'),
-        ({"system": "Be brief."}, '| system | null | "Be brief." | changed |'),
-        ({"shots": [{"input": "secret", "reference": "b"}]}, "| shots | 0 | 1 | changed |"),
-        ({"chat": False}, "| chat | null | false | changed |"),
-        ({"strip_output": True}, "| strip_output | false | true | changed |"),
+        ({"template": "Q: {input}"}, '| template | "{input}" | "Q: {input}" |'),
+        ({"system": "Be brief."}, '| system | null | "Be brief." |'),
+        ({"shots": [{"input": "secret", "reference": "b"}]}, "| shots | 0 | 1 |"),
+        ({"chat": False}, "| chat | null | false |"),
+        ({"strip_output": True}, "| strip_output | false | true |"),
     ],
 )
 def test_the_export_of_a_comparison_shows_how_the_runs_differ(model, echo, changes, row, tmp_path):
@@ -99,7 +99,7 @@ def test_the_export_of_a_comparison_shows_how_the_runs_differ(model, echo, chang
     comparison = gk.compare({"today": sweep(model, space=[]), "new": sweep(other)})
     text = (comparison.export("out") / "TUNING.md").read_text()
     assert row in text and "- Model: other\n" in text and "secret" not in text
-    assert f'| model | "{model.identity.label}" | "other" | changed |' in text
+    assert f'| model | "{model.identity.label}" | "other" |' in text
 
 
 @pytest.mark.parametrize(

@@ -21,16 +21,19 @@ from ...common.messages import warn
 from ...common.progress import ProgressCallback, no_progress
 from ...decoding import hardware
 from ...decoding.engine import Engine
+from ...profiles.parameters import as_ids
 from ...profiles.profile import LOADING_FIELDS, Profile
 from ...profiles.values import coerce, spell_out
-from ...serving import FullHandler
-from ...serving.checkpoint import check_fit
-from ...serving.core import Job, Prompt, Setting, main_device
-from ...serving.facts import model_facts
-from ...serving.parameters import OFF
-from ...serving.parts.prompt_lookup import LOOKUP
-from ...serving.texts import as_ids
+from ...serving import handler
+from ...serving.handler import Config, Job, Prompt, Setting, main_device
+from ...serving.handler_features import speedups
+from ...serving.handler_features.best_of import without_candidates
+from ...serving.handler_features.constraints import first_constraint
+from ...serving.handler_features.prefix_cache import prefix_of
+from ...serving.handler_features.rare_parameters import check_token_ids
+from ...serving.handler_features.speedups import LOOKUP
 from ..backend import Backend, Generation, Options, Task
+from ..checkpoint import check_fit
 from ..description import Description
 from ..prompts import given_for, prompt_columns, prompted
 from ..reasoning import SWITCHES, is_switched_off, think_tags_of
@@ -43,10 +46,12 @@ from ..tokens import (
     stored_apart,
     tokenizer_fingerprint,
 )
-from .handlers import handler_for, resolver_for
+from .handlers import LoadedHandler, build_prompt, config_for, resolver_for
 from .loading import Loaded, without_loading_noise
+from .metadata import model_metadata, tokenizer_metadata
 from .ray import Cluster
 from .sizes import quantiser_of
+from .store_keys import as_stored
 
 if TYPE_CHECKING:
     from ...tuning.store import Store
@@ -65,14 +70,14 @@ class LocalBackend(Backend):
         self.identity = loaded.identity
         self.resolver = resolver_for(self.model, profile)
         self.prompt_columns = prompt_columns(profile)
-        self.context = model_facts(self.model, self.tokenizer, profile.to_dict())["context"]
+        self.context = model_metadata(self.model, self.tokenizer, profile.to_dict())["context"]
         self.fingerprint = self._fingerprint()
         self._chat_template = str(profile.chat_template or self.tokenizer.chat_template)
-        self._handlers: dict[str, FullHandler] = {}  # for each prompt that a setting has named
+        self._configs: dict[str, Config] = {}  # for each prompt that a setting has named
         self._jobs: weakref.WeakKeyDictionary[Task, Job] = weakref.WeakKeyDictionary()
-        self._prefixes: dict[Any, tuple[int, ...]] = {}  # by the handler, and the request's system turns and tools
+        self._prefixes: dict[Any, tuple[int, ...]] = {}  # by the config's id, and the request's system turns and tools
         self._last_input: Any = None
-        self._last_prompts: dict[Any, Prompt] = {}  # of that input, by the handler and, where it counts, the room
+        self._last_prompts: dict[Any, Prompt] = {}  # of that input, by the config's id and the length
 
     @property
     def model(self) -> Any:
@@ -84,6 +89,10 @@ class LocalBackend(Backend):
     @property
     def tokenizer(self) -> Any:
         return self._loaded.tokenizer
+
+    @property
+    def _chats(self) -> bool:
+        return self.profile.chat is not False and bool(self.profile.chat_template or self.tokenizer.chat_template)
 
     def _require_weights(self) -> None:
         if main_device(self.model).type == "meta":
@@ -103,23 +112,20 @@ class LocalBackend(Backend):
 
     # From a task to a job
 
-    def _handler(self, setting: Setting, chat_template: str | None = None, shortcuts: bool = False) -> FullHandler:
-        """The handler with the setting's prompt. It holds the model weakly, so that closing frees the weights."""
-        model = self.model
-        key = repr((space.prompt_of(setting), chat_template, shortcuts))
-        if key not in self._handlers:
+    def _config(self, setting: Setting, chat_template: str | None = None) -> Config:
+        """That of a handler with the setting's prompt."""
+        key = repr((space.prompt_of(setting), chat_template))
+        if key not in self._configs:
             profile = prompted(self.profile, setting).replace(chat_template=chat_template or self.profile.chat_template)
-            self._handlers[key] = handler_for(weakref.proxy(model), self.tokenizer, profile)
-            if not shortcuts:
-                self._handlers[key].facts["shortcuts_up_to"] = 0
-        return self._handlers[key]
+            self._configs[key] = config_for(self.model, self.tokenizer, profile, is_measured=True)
+        return self._configs[key]
 
     def _given(self, task: Task) -> Any:
         """The `inputs` of a request for this task."""
         if task.example.get("tools") and "tools" not in self._chat_template:
             warn("the chat template leaves tools out, so the model never sees them; set `chat_template` in the profile")
-        handler = self._handler(task.setting)
-        return given_for(task.example, handler.profile, handler.facts["chats"])
+        config = self._config(task.setting)
+        return given_for(task.example, config.profile, config.tokenizer["has_chat_template"])
 
     def _job(self, task: Task) -> Job:
         if task not in self._jobs:
@@ -127,19 +133,24 @@ class LocalBackend(Backend):
         return self._jobs[task]
 
     def _new_job(self, task: Task, chat_template: str | None = None) -> Job:
-        """The handler's shortcuts change only the rounding, so a job has them only where that must be a request's."""
-        handler = self._handler(task.setting, chat_template, stored_apart(task, self.identity, self._engine))
-        given = self._given(task)
-        if self._last_input != given:  # an input comes once for each setting, in a row
+        """The handler's speed-ups change only the rounding, so a job has them only where that must be a request's."""
+        config = self._config(task.setting, chat_template)
+        setting = without_candidates(space.decoding_of(task.setting))
+        job = handler.make_job(config, self._prompt(config, self._given(task), setting), setting, task.seed)
+        if stored_apart(task, self.identity, self._engine):
+            return speedups.planned(self.tokenizer, config, job)
+        job.setting.pop(LOOKUP, None)
+        return job
+
+    def _prompt(self, config: Config, given: Any, setting: Setting) -> Prompt:
+        """An input comes once for each setting, in a row, so the prompts of the last one are kept."""
+        if self._last_input != given:
             self._last_input = copy.deepcopy(given)
             self._last_prompts = {}
-        room = handler.room(task.setting)
-        prompt = self._last_prompts.get((handler, None))
-        if not prompt or len(prompt.ids) > room:
-            prompt = self._last_prompts.get((handler, room)) or handler.prompt(given, task.setting)
-            depends_on_room = prompt.shortened or "nearest_shots" in handler.profile
-            self._last_prompts[handler, room if depends_on_room else None] = prompt
-        return handler.job(prompt, space.decoding_of(task.setting), task.seed)
+        key = (id(config), setting.get("max_new_tokens"))
+        if key not in self._last_prompts:
+            self._last_prompts[key] = build_prompt(self.tokenizer, config, given, setting)
+        return self._last_prompts[key]
 
     # For a sweep
 
@@ -147,9 +158,10 @@ class LocalBackend(Backend):
         """The handler honours whatever the profile has not locked. A tokenizer or a chat template may not."""
         options: set[str] = set()
         for setting in settings:
-            handler = self._handler(setting | {"shots": 0})
-            handler.constraint(handler.job(Prompt("", ()), space.decoding_of(setting)))
-            options.update(handler.profile.get("chat_options", ()))
+            config = self._config(setting | {"shots": 0})
+            check_token_ids(setting, config.model["vocab_size"])
+            first_constraint(self.tokenizer, handler.make_job(config, Prompt("", ()), space.decoding_of(setting)))
+            options.update(config.profile.get("chat_options", ()))
         cautions = [
             f"No chat template reads {name!r} here, so that entry of chat_options has no effect."
             for name in sorted(options)
@@ -158,18 +170,19 @@ class LocalBackend(Backend):
         return cautions + self._on_the_end_of_turn(settings[0]) + self._on_prompt_lookup(settings, axes)
 
     def _on_prompt_lookup(self, settings: Sequence[Setting], axes: Sequence[str]) -> list[str]:
-        if any(setting.get(LOOKUP) for setting in settings) and not self._handler({}).facts["full_attention_up_to"]:
+        metadata = self._config({}).model
+        cannot_look_up = metadata["is_encoder_decoder"] or metadata.get("full_attention_up_to") == 0
+        if cannot_look_up and any(setting.get(LOOKUP) for setting in settings):
             return [f"{LOOKUP} has no effect on this model: it needs a decoder that has only attention layers."]
         if LOOKUP in axes:
             return [f"{LOOKUP} changes time and not text, so its values tie. Time them with results.latency(setting)."]
         return []
 
     def _on_the_end_of_turn(self, baseline: Setting) -> list[str]:
-        facts = self._handler({}).facts
-        if self.profile.chat is False or not facts["chats"]:
+        if not self._chats:
             return []
         token = end_of_turn(self.tokenizer, self.profile.chat_template)
-        eos = as_ids(baseline.get("eos_token_id") or facts["keywords"]["eos_token_id"])
+        eos = as_ids(baseline.get("eos_token_id") or self._config({}).model["generation_config"]["eos_token_id"])
         if token is None or token in eos:
             return []
         marker = self.tokenizer.decode([token])
@@ -217,21 +230,25 @@ class LocalBackend(Backend):
 
     def read(self, task: Task, record: Any) -> Generation:
         job = self._job(task)
-        values = self._handler({}).read(job, record)
+        output = handler.read_output(self.tokenizer, self._config({}), job, record)
         reason = finish_reason(job, record, self.tokenizer)
-        reasoning = (values.get("think_cut_off"), values["think"])
+        reasoning = (output.think_cut_off, output.think)
         cached = self._cached_tokens(task, job)
-        return Generation(values["answer"], reason, len(record), *reasoning, len(job.prompt.ids), cached)
+        return Generation(output.answer, reason, len(record), *reasoning, len(job.prompt.ids), cached)
 
     def _cached_tokens(self, task: Task, job: Job) -> int:
-        handler = self._handler(task.setting, shortcuts=True)
+        config = self._config(task.setting)
         question = task.example["input"]
         system = [turn for turn in question if turn["role"] == "system"] if isinstance(question, list) else None
-        key = (handler, repr(system), repr(task.example.get("tools")))
+        key = (id(config), repr(system), repr(task.example.get("tools")))
         if key not in self._prefixes:
-            self._prefixes[key] = handler.opening(handler.read_input(self._given(task)))
+            self._prefixes[key] = prefix_of(self.tokenizer, config, job.prompt.input)
         prefix = self._prefixes[key]
-        if job.prompt.ids[: len(prefix)] != prefix or job.keywords.get(LOOKUP) or not handler.takes_shortcuts(job):
+        if (
+            job.prompt.ids[: len(prefix)] != prefix
+            or task.setting.get(LOOKUP)
+            or not speedups.allows_speedups(config, job)
+        ):
             return 0
         return len(prefix)
 
@@ -241,24 +258,23 @@ class LocalBackend(Backend):
             template = self.tokenizer.get_chat_template(self.profile.chat_template, task.example.get("tools"))
             template = TODAY.sub(lambda call: repr(FIXED_DAY.strftime(call[2])), template)
             job = self._new_job(task, template)
-        keywords = {name: value for name, value in job.keywords.items() if value is not None and value != OFF.get(name)}
-        if job.prompt.opening:
-            keywords["opening"] = job.prompt.opening
-        apart = stored_apart(task, self.identity, self._engine)
-        return fingerprint(self.fingerprint, (job.prompt.ids, keywords, job.seed), apart)
+        return fingerprint(self.fingerprint, as_stored(job), stored_apart(task, self.identity, self._engine))
 
     def recognise(self, store: "Store", tasks: Sequence[Task]) -> list[str]:
         return on_other_random_numbers(store, self, tasks, main_device(self.model))
 
     def describe(self) -> Description:
-        facts = model_facts(self.model, self.tokenizer, self.profile.to_dict())
+        fields = self.profile.to_dict()
+        loading = self._loaded.loading or {"model": {}, "tokenizer": {}}
+        model = loading["model"] | model_metadata(self.model, self.tokenizer, fields)
+        tokenizer = loading["tokenizer"] | tokenizer_metadata(self.tokenizer, fields)
         return Description(
             self.identity,
             self.profile,
-            facts["keywords"],
-            facts=facts | {"loading": self._loaded.loading},
+            model["generation_config"],
+            for_handler={"model": model, "tokenizer": tokenizer},
             tokenizer=tokenizer_fingerprint(self.tokenizer),
-            chats=facts["chats"],
+            chats=tokenizer["has_chat_template"],
             quantiser="bitsandbytes" if self.identity.quantize else quantiser_of(self.model.config),
             attention=getattr(self.model.config, "_attn_implementation", None),
             weights_bytes=None if main_device(self.model).type == "meta" else hardware.weights_bytes(self.model),
@@ -270,10 +286,11 @@ class LocalBackend(Backend):
 
     def thinking_switch(self) -> Mapping[str, Any] | None:
         def prompt_under(options: Mapping[str, Any]) -> str:
-            handler = self._handler({"chat_options": {**self.profile.chat_options, **options}})
-            return handler.chat_text([{"role": "user", "content": "Hello"}], None)
+            config = self._config({"chat_options": {**self.profile.chat_options, **options}})
+            plain = config._replace(profile=config.profile | {"template": "{input}", "system": None})
+            return handler.render_prompt(self.tokenizer, plain, handler.Input({"input": "Hello"})).text
 
-        if self.profile.chat is False or not self._handler({}).facts["chats"]:
+        if not self._chats:
             return {}
         for options in SWITCHES:
             if prompt_under(options) != prompt_under({}):
@@ -287,18 +304,23 @@ class LocalBackend(Backend):
     def generate(self, input: Any, seed: int | None, parameters: Mapping[str, Any]) -> str:
         given = {name: value for name, value in parameters.items() if value is not None or name == "system"}
         changes = space.checked(given, self.resolver)
-        handler = handler_for(self.model, self.tokenizer, prompted(self.profile, changes))  # it may keep a cache
+        live = LoadedHandler(self.model, self.tokenizer, prompted(self.profile, changes), speedups=False)
         changes = space.decoding_of(changes)
         setting = self.resolver.setting(spell_out(changes, self.profile.temperature_samples))
         unused = [name for name, value in changes.items() if not space.has_effect(name, value, setting)]
         if unused:
             warn(f"{', '.join(unused)} had no effect: {space.describe(setting, ())} decoding does not use it")
         self._require_weights()
-        job = handler.job(handler.prompt(input, setting), setting, coerce("seed", seed))
-        return handler.answer(job, setting)["answer"]
+        check_token_ids(setting, live.config.model["vocab_size"])
+        prompt = build_prompt(self.tokenizer, live.config, input, setting)
+        if prompt.shortened:
+            warn(f"the input was shortened to fit a prompt of {len(prompt.ids):,} tokens")
+        job = handler.make_job(live.config, prompt, setting, coerce("seed", seed))
+        return handler.read_output(self.tokenizer, live.config, job, *live.generate([job])).answer
 
     def prompt(self, input: Any) -> str:
-        return self._handler({}).prompt(input, self.resolver.setting({})).text
+        config = config_for(self.model, self.tokenizer, self.profile)
+        return build_prompt(self.tokenizer, config, input, self.resolver.setting({})).text
 
     def with_profile(self, profile: Profile) -> "LocalBackend":
         loaded_with = {name: getattr(self.profile, name) for name in LOADING_FIELDS}
@@ -310,13 +332,13 @@ class LocalBackend(Backend):
     def serving(self, defaults: Setting) -> Callable[[Task], tuple[Any, Any]]:
         self._require_weights()
         profile = prompted(self.profile, defaults).replace(defaults=space.decoding_of(defaults))
-        handler = handler_for(self.model, self.tokenizer, profile)
+        live = LoadedHandler(self.model, self.tokenizer, profile)
 
         def exchange(task: Task) -> tuple[Any, Any]:
             request = {"inputs": self._given(task)}
             if task.seed is not None:
                 request["parameters"] = {"seed": task.seed}
-            return request, handler(request)
+            return request, live(request)
 
         return exchange
 

@@ -2,12 +2,14 @@
 
 from typing import Any
 
+from ...profiles.parameters import LIBRARY, OFF, PLUMBING
 from ...profiles.profile import Profile
 from ...profiles.resolver import Resolver, configured_parameters
-from ...serving import ALL_PARTS, FullHandler
-from ...serving.facts import model_facts, request_facts, token_ids
-from ...serving.parameters import LIBRARY, OFF, PLUMBING
-from ...serving.parts.prompt_lookup import LOOKUP
+from ...serving import handler
+from ...serving.handler import Config, EndpointHandler, Prompt, Setting
+from ...serving.handler_features.speedups import LOOKUP, Speedups
+from ..prompts import pool_for
+from .metadata import model_metadata, token_ids, tokenizer_metadata
 
 # What cancels a value of the model's generation config. A parameter that is not named here takes None.
 NEUTRAL = {**OFF, **LIBRARY, "min_p": None, "min_length": None, LOOKUP: None}
@@ -17,12 +19,39 @@ def resolver_for(model: Any, profile: Profile) -> Resolver:
     return Resolver(profile, configured_parameters(model.generation_config), bool(model.config.is_encoder_decoder))
 
 
-def handler_for(model: Any, tokenizer: Any, profile: Profile) -> FullHandler:
+def config_for(model: Any, tokenizer: Any, profile: Profile, is_measured: bool = False) -> Config:
     """An export replaces its model's generation config. This model is shared, so each call cancels that config."""
     resolver = resolver_for(model, profile)
-    fields = profile.with_usual_reply().for_handler() | {"defaults": resolver.defaults}
-    keywords = {name: NEUTRAL.get(name) for name in resolver.configured}
-    keywords |= {name: value for name, value in PLUMBING.items() if getattr(model.generation_config, name)}
-    keywords |= token_ids(model, tokenizer, fields)
-    facts = model_facts(model, tokenizer, fields) | request_facts(fields, ALL_PARTS) | {"keywords": keywords}
-    return FullHandler(model, tokenizer, fields, facts)
+    fields = profile.with_usual_reply().to_dict() | {"defaults": resolver.defaults}
+    cancelling = {name: NEUTRAL.get(name) for name in resolver.configured}
+    cancelling |= {name: value for name, value in PLUMBING.items() if getattr(model.generation_config, name)}
+    return Config(
+        fields,
+        model_metadata(model, tokenizer, fields)
+        | {"generation_config": cancelling | token_ids(model, tokenizer, fields)},
+        tokenizer_metadata(tokenizer, fields) | {"takes_tools": True},
+        pool_for(profile, is_measured),
+    )
+
+
+def build_prompt(tokenizer: Any, config: Config, given: Any, setting: Setting) -> Prompt:
+    """The handler's messages are for an API's caller. These also say what the profile's owner can do."""
+    try:
+        return handler.build_prompt(tokenizer, config, given, setting)
+    except ValueError as error:
+        message = str(error)
+    if message.endswith("send less input"):
+        message += ", or set shorten='end' in the profile"
+    elif message.startswith("the chat template cannot render") and config.profile.get("system") is not None:
+        message += ". If it takes no system turn, use profile.replace(system=None, template='Be brief. {input}')"
+    raise ValueError(message)
+
+
+class LoadedHandler(EndpointHandler):
+    """It has every feature."""
+
+    def __init__(self, model: Any, tokenizer: Any, profile: Profile, speedups: bool = True) -> None:
+        self.model = model
+        self.tokenizer = tokenizer
+        self.config = config_for(model, tokenizer, profile)
+        self.speedups = Speedups(model, tokenizer, self.config) if speedups else None

@@ -15,9 +15,9 @@ from ...common.fingerprints import fingerprint
 from ...common.messages import say, warn
 from ...decoding import hardware
 from ...profiles.profile import Profile
-from ...serving.checkpoint import WEIGHT_FILES, Checkpoint
-from ...serving.parts.adapter import with_adapter
-from ...serving.parts.quantize import import_bitsandbytes, quantization_config
+from ...serving.handler import Config, load_model
+from ...serving.handler_features.base_weights import hub_token
+from ..checkpoint import WEIGHT_FILES, Checkpoint
 from ..description import Identity
 from ..tokens import identity_of
 from . import sizes
@@ -33,7 +33,7 @@ class Loaded:
     tokenizer: Any
     identity: Identity
     stamp: str | None  # changes whenever the files do; None if nothing vouches for the weights
-    loading: dict[str, Any] | None = None  # the facts by which a handler loads its files, if it has files
+    loading: dict[str, Any] | None = None  # how a handler loads its files, if it has files
     stands_in: bool = False  # for a profile's real model, which does not fit here
 
 
@@ -106,24 +106,12 @@ def _without_weights(checkpoint: Checkpoint, dtype: str) -> Loaded:
 
 
 def read_weights(checkpoint: Checkpoint, device: str, dtype: torch.dtype) -> Any:
-    base = checkpoint.base
-    options = {"dtype": dtype, "attn_implementation": checkpoint.profile.get("attention"), **checkpoint.trust}
-    if checkpoint.profile.get("quantize"):
-        options["quantization_config"] = quantization_config(checkpoint.profile["quantize"], dtype)
-    elif checkpoint.is_quantised:
-        import_bitsandbytes()
+    """As an exported handler does, but onto this device."""
+    options = {"token": hub_token(), **checkpoint.trust}
     if device != "cpu" or checkpoint.is_quantised:  # which would go to a GPU by itself
         options["device_map"] = sizes.device_map(checkpoint, device, dtype)
-    model, report = checkpoint.loader.from_pretrained(base.name, output_loading_info=True, **options, **base.options)
-    missing = sorted(report["missing_keys"])
-    if missing:
-        raise ValueError(
-            f"{base.name} lacks {len(missing)} of the weights of {type(model).__name__}, such as {missing[0]}, which "
-            "would stay random; name the class that saved it as the profile's `loader`"
-        )
-    if checkpoint.adapter:
-        model = with_adapter(model, checkpoint.own.name, checkpoint.is_quantised, **checkpoint.own.options)
-    return model.eval()
+    config = Config(checkpoint.profile, **checkpoint.loading())
+    return load_model(config, checkpoint.own.name, hardware.dtype_name(dtype), **options)
 
 
 def read_checkpoint(checkpoint: Checkpoint, device: str, dtype: torch.dtype) -> Loaded:

@@ -16,7 +16,7 @@ from ...common.work import Work
 from ...decoding import hardware
 from ...decoding.engine import Engine
 from ...profiles.profile import Profile
-from ...serving.core import Job
+from ...serving.handler import Job
 from ..backend import Options
 from ..description import Identity
 from ..tokens import NO_WORKERS

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ...decoding import hardware
-from ...serving.checkpoint import Checkpoint
+from ..checkpoint import Checkpoint
 
 QUANTIZE_BITS = {"4bit": 4.5, "8bit": 8}  # for a weight, with its share of the scales
 ROOM_TO_WORK = 1.25  # times the weights

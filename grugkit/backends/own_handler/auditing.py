@@ -11,7 +11,7 @@ from ...common import markup
 from ...decoding import hardware
 from ...profiles.profile import Profile
 from ...profiles.resolver import Resolver
-from ...serving.core import Setting
+from ...serving.handler import Setting
 from .. import forms
 from .findings import Finding, find
 from .probing import ProbedHandler

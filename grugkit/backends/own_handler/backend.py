@@ -16,14 +16,14 @@ from ...common.patching import replaced
 from ...common.progress import ProgressCallback, no_progress
 from ...decoding import hardware
 from ...examples.conversations import for_template
+from ...profiles.parameters import AROUND_GENERATE, NEEDS, OFF
 from ...profiles.profile import Profile
 from ...profiles.resolver import Resolver
-from ...serving.core import Job, Setting, main_device
-from ...serving.facts import own_token_ids
-from ...serving.parameters import AROUND_GENERATE, NEEDS, OFF
+from ...serving.handler import Job, Setting, main_device
 from .. import forms
 from ..backend import Backend, Generation, Options, Task
 from ..description import Description, Identity, Original
+from ..local.metadata import own_token_ids
 from ..tokens import FIXED_DAY, NO_WORKERS, identity_of, on_other_random_numbers, reason_to_run_alone, stored_apart
 from . import wrapper
 from .endpoint import earlier_export

@@ -13,7 +13,7 @@ import torch
 import transformers
 
 from ...common.fingerprints import file_digest
-from ...formats import CONFIG_NAME, read_config
+from ...formats import CONFIG_NAME, read_config, read_record
 
 # Errors by which transformers 5 refuses what 4 took, and the change that runs under both.
 REMOVED_IN_VERSION_5 = {
@@ -52,10 +52,9 @@ def earlier_export(folder: Path) -> dict[str, Any]:
     """The `original` section, if `folder` is an export whose wrapper is still in place."""
     if not (folder / CONFIG_NAME).is_file():
         return {}
-    config = read_config(folder)
-    if config.get("files", {}).get("handler.py") != file_digest(folder / "handler.py"):
+    if read_record(folder).get("files", {}).get("handler.py") != file_digest(folder / "handler.py"):
         return {}
-    return config.get("original", {})
+    return read_config(folder).get("original", {})
 
 
 def has_own_handler(folder: Path) -> bool:

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
-from ...serving.core import Setting
-from ...serving.parts.lengths import SAME_LENGTH
-from ...serving.texts import as_ids
+from ...profiles.parameters import as_ids
+from ...serving.handler import Setting
+from ...serving.handler_features.lengths import SAME_LENGTH
 from .. import forms
 from .probing import ASKED, PROBES, WRITTEN, ProbedHandler, active
 

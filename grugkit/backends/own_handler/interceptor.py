@@ -12,14 +12,13 @@ import transformers
 from torch.nn.attention import sdpa_kernel
 
 from ...common.patching import replaced
+from ...decoding.hardware import OVERFLOW
+from ...profiles.parameters import AROUND_GENERATE, LIBRARY, OFF, PARAMETERS, PLUMBING, as_ids
 from ...profiles.values import coerce
-from ...serving.core import ATTENTION, Job, Prompt, Setting, main_device
-from ...serving.parameters import AROUND_GENERATE, LIBRARY, OFF, PARAMETERS, PLUMBING
-from ...serving.parts.half_precision import refusing_overflow
-from ...serving.parts.lengths import SAME_LENGTH
-from ...serving.parts.rare_parameters import TOKEN_IDS
-from ...serving.penalties import PENALTIES
-from ...serving.texts import as_ids
+from ...serving.handler import ATTENTION, Job, Prompt, Setting, main_device
+from ...serving.handler_features.lengths import SAME_LENGTH
+from ...serving.handler_features.penalties import PENALTIES
+from ...serving.handler_features.rare_parameters import TOKEN_IDS
 from . import wrapper
 
 GENERATE = transformers.GenerationMixin.generate
@@ -75,7 +74,8 @@ class GenerateCall:
         for new, total in SAME_LENGTH.items():
             if total in keywords:
                 keywords[new] = max(keywords.pop(total) - len(self.ids), 0)
-        return Job(Prompt("", self.ids), keywords, self.seed if keywords["do_sample"] else None)
+        start = 1 if self.model.config.is_encoder_decoder else len(self.ids)
+        return Job(Prompt("", self.ids), keywords, self.seed if keywords["do_sample"] else None, start)
 
     def fallback_reason(self) -> str | None:
         """Why the tree cannot answer this call in `generate`'s place, or None."""
@@ -91,7 +91,7 @@ class GenerateCall:
             return "the handler sends a batch or padding to generate"
         if self.model.training or self.autocast:
             return "the handler runs in training mode or under autocast"
-        keywords = self.job().keywords
+        keywords = self.job().setting
         if keywords["do_sample"] and not keywords["temperature"]:
             return "the handler samples at temperature 0"
         if keywords["do_sample"] and self.seed is None:
@@ -117,7 +117,7 @@ class GenerateCall:
             criteria = [*(keywords.get("stopping_criteria") or ()), _StopAt(start + max_steps)]
             keywords.update(stopping_criteria=transformers.StoppingCriteriaList(criteria), streamer=None)
         try:
-            with sdpa_kernel(ATTENTION), refusing_overflow(self.model, self.values):
+            with sdpa_kernel(ATTENTION), _refusing_overflow(self.model, self.values):
                 output = wrapper.run(GENERATE, self.model, (), keywords)
         except Exception as error:
             self.error = error
@@ -155,6 +155,19 @@ class _StopAt(transformers.StoppingCriteria):
 
     def __call__(self, input_ids: torch.Tensor, scores: Any, **kwargs: Any) -> torch.Tensor:
         return torch.full((len(input_ids),), input_ids.shape[1] >= self.length, device=input_ids.device)
+
+
+@contextlib.contextmanager
+def _refusing_overflow(model: Any, keywords: Setting) -> Iterator[None]:
+    """`generate` would take the argmax of NaN and give an empty reply, unless it is asked to fix such scores."""
+
+    def refuse(module: Any, inputs: Any, output: Any) -> None:
+        logits = getattr(output, "logits", None)
+        if logits is not None and not keywords.get("remove_invalid_values") and not logits[:, -1].max().isfinite():
+            raise FloatingPointError(OVERFLOW)
+
+    with model.register_forward_hook(refuse):
+        yield
 
 
 def _values_of(generation_config: Any) -> Setting:

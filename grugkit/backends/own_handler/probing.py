@@ -12,8 +12,8 @@ import torch
 import transformers
 
 from ...common.patching import replaced
-from ...serving.core import Setting, main_device
-from ...serving.parameters import AROUND_GENERATE, OFF, PARAMETERS, is_active
+from ...profiles.parameters import AROUND_GENERATE, OFF, PARAMETERS, is_active
+from ...serving.handler import Setting, main_device
 from .. import forms
 from ..local.loading import without_loading_noise
 from . import endpoint, state

@@ -12,7 +12,7 @@ from ...common.progress import ProgressCallback
 from ...common.work import Work
 from ...decoding.engine import Engine, unless_out_of_memory
 from ...decoding.hardware import is_out_of_memory
-from ...serving.core import Job
+from ...serving.handler import Job
 from .. import forms
 from ..tokens import finish_reason
 from .interceptor import GenerateCall

@@ -6,9 +6,9 @@ The values go into the request where the handler reads them. In any case they al
 from typing import Any
 
 from ... import space
-from ...serving.core import Setting
-from ...serving.parameters import OFF
-from ...serving.parts.lengths import SAME_LENGTH
+from ...profiles.parameters import OFF
+from ...serving.handler import Setting
+from ...serving.handler_features.lengths import SAME_LENGTH
 from ..description import Original
 from .probing import ASKED, PROBES, ProbedHandler, active
 from .wrapper import Overrides

@@ -1,4 +1,8 @@
-"""Tuned values go into the request where the handler reads them, and override those in its call of `generate`."""
+"""Serves the handler that lies beside this file, with the tuned defaults of `handler_config.json`.
+
+The tuned values go into the request where that handler reads them, and override those in its call of `generate`.
+Whatever a request could set before, it still can. The original handler is unchanged, and does all the rest.
+"""
 
 import contextlib
 import json
@@ -9,11 +13,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 
-from ...serving.penalties import penalised
-
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 LENGTHS = {"max_new_tokens", "max_tokens", "max_length"}
 MIN_LENGTHS = {"min_new_tokens", "min_length"}
 BEAMS = {"num_beams", "length_penalty", "early_stopping"}
@@ -95,6 +98,23 @@ class Overrides:
         if samples is False:
             pinned = {**pinned, "do_sample": False}
         return keywords | {name: value for name, value in pinned.items() if name not in left_alone}
+
+
+def penalised(keywords: dict[str, Any], start: int) -> dict[str, Any]:
+    """Replace the presence and frequency penalties by a logits processor, which counts from position `start` on."""
+    keywords = dict(keywords)
+    presence = keywords.pop("presence_penalty", None) or 0.0
+    frequency = keywords.pop("frequency_penalty", None) or 0.0
+
+    def penalise(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        new = ids[:, start:]
+        counts = torch.zeros_like(scores).scatter_add_(1, new, torch.ones_like(new, dtype=scores.dtype))
+        return scores - (frequency * counts + presence * counts.sign())
+
+    if presence or frequency:
+        others = keywords.get("logits_processor") or ()
+        keywords["logits_processor"] = transformers.LogitsProcessorList([penalise, *others])
+    return keywords
 
 
 def run(generate: Callable[..., Any], model: Any, args: Sequence[Any], keywords: dict[str, Any]) -> Any:

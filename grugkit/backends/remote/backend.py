@@ -16,7 +16,7 @@ from ...common.work import Work
 from ...profiles.profile import Profile
 from ...profiles.resolver import Resolver
 from ...profiles.values import coerce
-from ...serving.core import Setting
+from ...serving.handler import Setting
 from ..backend import Backend, Generation, Options, Task
 from ..candidates import candidate_tasks, outcome_of
 from ..description import Description, Identity
@@ -218,7 +218,7 @@ class RemoteBackend(Backend):
 
     def generate(self, input: Any, seed: int | None, parameters: Mapping[str, Any]) -> str:
         given = {name: value for name, value in parameters.items() if value is not None or name == "system"}
-        task = Task(as_example(input), space.resolve(given, self.resolver), coerce("seed", seed))
+        task = Task(as_example(input), space.resolve(given, self.resolver), coerce("seed", seed), is_measured=False)
         for note in self.check([task.setting]):
             warn(note)
         named = space.checked(given, self.resolver)

@@ -6,16 +6,16 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from ...examples.conversations import for_template
+from ...profiles.parameters import LIBRARY, OFF
 from ...profiles.profile import Profile
-from ...serving import FullHandler
-from ...serving.facts import LIMITS
-from ...serving.parameters import LIBRARY, OFF
-from ...serving.parts.candidates import without_candidates
-from ...serving.parts.tools import with_arguments_as_objects
+from ...serving import handler
+from ...serving.handler_features.best_of import without_candidates
+from ...serving.handler_features.few_shot import nearest_shots
+from ...serving.handler_features.tool_calls import with_arguments_as_objects
 from ...space import decoding_of
 from .. import forms
 from ..backend import Task
-from ..prompts import given_for, prompted
+from ..prompts import given_for, pool_for, prompted
 from .servers import SERVERS, translated
 
 WAY_OF_DECODING = {"do_sample", "num_beams", "temperature"}  # each of them implies something for the others
@@ -67,15 +67,18 @@ def for_server(kind: str, model: str, profile: Profile, task: Task) -> Post:
     if task.seed is not None:
         values["seed"] = task.seed
 
-    handler = FullHandler(None, None, profile.for_handler(), {"chats": True, "limits": LIMITS})  # the server tokenises
-    input = handler.read_input(given_for(task.example, handler.profile))
-    prompt = handler.compose(input)
+    traits = {"has_chat_template": True, "takes_tools": True}  # the server renders and tokenises
+    config = handler.Config(profile.to_dict(), {}, traits, pool_for(profile, task.is_measured))
+    input = handler.read_input(config, given_for(task.example, config.profile))
+    nearest = nearest_shots(config, input) if profile.nearest_shots else []
+    input = input._replace(shots=[*config.profile.get("shots", ()), *nearest])
+    prompt = handler.as_messages(config, input) if handler.is_chat(config, input) else handler.as_text(config, input)
     is_chat = isinstance(prompt, list)
     if isinstance(prompt, list):
         prompt = with_arguments_as_objects(prompt) if kind == "ollama" else _with_openai_calls(prompt)
     body: dict[str, Any] = {"model": model, "messages" if is_chat else "prompt": prompt}
-    if "tools" in input:
-        body["tools"] = input["tools"]
+    if input.tools:
+        body["tools"] = input.tools
     if is_chat and profile.chat_options:
         body[str(server.chat_options)] = dict(profile.chat_options)
 

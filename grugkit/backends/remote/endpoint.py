@@ -7,9 +7,9 @@ from dataclasses import replace
 from typing import Any
 
 from ... import space
+from ...profiles.parameters import IN_REQUESTS
 from ...profiles.profile import PLAIN_REPLY, Profile
-from ...serving.core import Setting
-from ...serving.parameters import IN_REQUESTS
+from ...serving.handler import Setting
 from .. import forms
 from ..backend import Task
 from ..description import HANDLER, Description

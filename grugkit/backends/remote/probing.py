@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from ...serving.core import Setting
+from ...serving.handler import Setting
 from ...space import FORMS, varying
 from .client import REFUSED, ServerError
 

@@ -4,8 +4,7 @@ import json
 from typing import Any
 
 from ...profiles.profile import PLAIN_REPLY, Profile
-from ...serving.parts.reasoning import around_closing_tag
-from ...serving.texts import before_stop
+from ...serving.handler_features.reasoning import around_closing_tag
 from .. import forms
 from ..backend import Generation
 
@@ -114,6 +113,9 @@ def generation(record: Record, profile: Profile, starts_in_reasoning: bool) -> G
         if closed or is_cut_off:
             think = think or before.replace(opening, "")
             text = answer
-        text = before_stop(text.lstrip(), profile.stop).strip()
+        text = text.lstrip()
+        for stop in profile.stop:
+            text = text.partition(stop)[0]
+        text = text.strip()
     ending = (record["finish_reason"], record["new_tokens"])
     return Generation(text, *ending, is_cut_off, think.strip(), record.get("prompt_tokens"))

@@ -10,7 +10,7 @@ from typing import Any
 from ... import space
 from ...examples.cells import transcript
 from ...profiles.profile import Profile
-from ...serving.core import Setting
+from ...serving.handler import Setting
 from ..backend import Generation, Task
 from ..description import Description
 from ..prompts import as_example, prompted
@@ -134,7 +134,7 @@ class ServerBackend(RemoteBackend):
 
     def prompt(self, input: Any) -> str:
         """The server renders a chat template itself, so these are the turns."""
-        body = self.post(Task(as_example(input), self.resolver.setting({}))).body
+        body = self.post(Task(as_example(input), self.resolver.setting({}), is_measured=False)).body
         return transcript(body.get("messages") or body["prompt"])
 
 

@@ -4,12 +4,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ...common.messages import check_choice
+from ...profiles.parameters import OFF
 from ...profiles.profile import Profile
-from ...serving.core import Setting
-from ...serving.parameters import OFF
-from ...serving.parts.base_weights import TOKEN_VARIABLES
-from ...serving.parts.candidates import without_candidates
-from ...serving.penalties import PENALTIES
+from ...serving.handler import Setting
+from ...serving.handler_features.base_weights import TOKEN_VARIABLES
+from ...serving.handler_features.best_of import without_candidates
+from ...serving.handler_features.penalties import PENALTIES
 from ...space import decoding_of
 from ..description import HANDLER, Description
 from ..reasoning import is_switched_off

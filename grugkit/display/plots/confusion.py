@@ -10,7 +10,7 @@ from ...evidence import side_by_side
 from ...evidence.run import Run
 from ...evidence.scores import MetricSpec
 from ...examples.splits import SPLIT_NAMES
-from ...serving.words import normalised
+from ...serving.handler_features.words import normalised
 from .canvas import BASE, WINNER, Plot, new_figure, text
 
 MOST_LABELS = 20

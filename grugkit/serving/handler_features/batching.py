@@ -1,0 +1,131 @@
+"""The inputs of a list run together, each with the logits processors and stopping criteria that it has alone."""
+
+import functools
+from collections import defaultdict
+from typing import Any
+
+import torch
+import transformers
+
+from ..handler import IS_VERSION_4, Config, Job, Setting, call_model, generation_kwargs, log, main_device
+from .speedups import TRIAL, agree, allows_speedups, bare_call, is_within, new_tokens, passes
+
+BATCH_TOKENS = 16_384  # of prompt and output, in all beams: about what one long request takes
+MOST_TO_READ_ON_A_CPU = 4096  # tokens of prompts in a batch; a CPU reads more of them faster one by one
+MOST_PADDING = 1024  # tokens in a batch; more would cost more than another batch does
+
+
+class Batcher:
+    def __init__(self, model: Any, tokenizer: Any, config: Config, prefix_cache: Any) -> None:
+        self.model = model
+        self.tokenizer = tokenizer
+        self.config = config
+        self.prefix_cache = prefix_cache
+
+    def generate(self, jobs: list[Job]) -> dict[int, list[int]]:
+        """The new tokens of those jobs that can run in batches, by their numbers."""
+        generated: dict[int, list[int]] = {}
+        for numbers in self.batches(jobs):
+            try:
+                generated |= zip(numbers, self.generate_together([jobs[number] for number in numbers]), strict=True)
+            except torch.cuda.OutOfMemoryError:
+                log.warning("A batch of %d ran out of memory, so its inputs run one by one.", len(numbers))
+        return generated
+
+    def batches(self, jobs: list[Job]) -> list[list[int]]:
+        """The numbers of jobs that can run together, shortest prompt first."""
+        setting = jobs[0].setting
+        # transformers 4 goes on with a finished beam search until the others in its batch have finished too.
+        stops_early = setting.get("early_stopping") is True and not setting.get("choices")
+        if IS_VERSION_4 and setting["num_beams"] > 1 and not stops_early:
+            return []
+        alike: dict[Any, list[list[int]]] = defaultdict(lambda: [[]])
+        for number, job in sorted(enumerate(jobs), key=lambda pair: len(pair[1].prompt.ids)):
+            if job.seed is not None or not allows_speedups(self.config, job):  # a batch shares one random stream
+                continue
+            prefix = job.prompt.ids[: job.prefix_length]
+            batches = alike[prefix, job.setting["max_new_tokens"], job.setting.get("min_new_tokens")]
+            if batches[-1] and not self.can_join(job, [jobs[other] for other in batches[-1]]):
+                batches.append([])
+            batches[-1].append(number)
+        return [batch for batches in alike.values() for batch in batches if len(batch) > 1]
+
+    def can_join(self, job: Job, others: list[Job]) -> bool:
+        length = len(job.prompt.ids)
+        tokens = (len(others) + 1) * job.setting["num_beams"] * (length + job.setting["max_new_tokens"])
+        padding = sum(length - len(other.prompt.ids) for other in others)
+        if tokens > BATCH_TOKENS or padding > MOST_PADDING:
+            return False
+        to_read = (len(others) + 1) * (length - job.prefix_length)
+        if to_read > MOST_TO_READ_ON_A_CPU and main_device(self.model).type == "cpu":
+            return False
+        if not padding:
+            return True
+        if job.prefix_length:  # its padding comes after the prefix, where a sliding window would count it
+            return is_within(self.config, "full_attention_up_to", job) and self.can_pad_inside
+        return self.can_pad
+
+    def generate_together(self, jobs: list[Job]) -> list[list[int]]:
+        width = max(len(job.prompt.ids) for job in jobs)
+        prefix = jobs[0].prefix_length
+        rows, masks = zip(*(self.padded(job.prompt.ids, width, prefix) for job in jobs), strict=True)
+        own = [self.own_kwargs(job) for job in jobs]
+
+        def by_job(all_ids: torch.Tensor) -> list[torch.Tensor]:
+            """Each job's beams, without padding."""
+            parts = list(all_ids.chunk(len(jobs)))
+            if self.model.config.is_encoder_decoder:
+                return parts
+            rests = [prefix + width - len(job.prompt.ids) for job in jobs]
+            return [torch.cat([part[:, :prefix], part[:, rest:]], 1) for part, rest in zip(parts, rests, strict=True)]
+
+        def process(all_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+            parts = zip(own, by_job(all_ids), scores.chunk(len(jobs)), strict=True)
+            return torch.cat([each["logits_processor"](beams, part) for each, beams, part in parts])
+
+        def has_stopped(all_ids: torch.Tensor, scores: Any, **options: Any) -> torch.Tensor:
+            parts = zip(own, by_job(all_ids), strict=True)
+            return torch.cat([each["stopping_criteria"](beams, None) for each, beams in parts])
+
+        kwargs = own[0] | {
+            "attention_mask": torch.tensor(masks, device=main_device(self.model)),
+            "logits_processor": [process] if any(each["logits_processor"] for each in own) else [],
+            "stopping_criteria": [has_stopped] if any(each["stopping_criteria"] for each in own) else [],
+        }
+        if self.prefix_cache:
+            kwargs |= self.prefix_cache.kwargs_for(jobs[0], masks, kwargs["num_beams"])
+        outputs = zip(jobs, by_job(call_model(self.model, rows, kwargs)), own, strict=True)
+        return [new_tokens(job, output, each["stopping_criteria"]) for job, output, each in outputs]
+
+    def own_kwargs(self, job: Job) -> Setting:
+        """A decoder's n-gram ban would read the padding, so it becomes one of the job's own processors."""
+        kwargs = generation_kwargs(self.tokenizer, job)
+        processors = transformers.LogitsProcessorList(kwargs["logits_processor"])
+        if kwargs.get("no_repeat_ngram_size") and not self.model.config.is_encoder_decoder:
+            processors.insert(0, transformers.NoRepeatNGramLogitsProcessor(kwargs["no_repeat_ngram_size"]))
+            kwargs["no_repeat_ngram_size"] = 0
+        criteria = transformers.StoppingCriteriaList(kwargs["stopping_criteria"])
+        return kwargs | {"logits_processor": processors, "stopping_criteria": criteria}
+
+    def padded(self, ids: tuple[int, ...], width: int, prefix: int) -> tuple[list[int], list[int]]:
+        """The tokens and their mask. The padding repeats a token of the prompt, so that no new one is penalised."""
+        place = len(ids) if self.model.config.is_encoder_decoder else prefix
+        size = width - len(ids)
+        tokens = [*ids[:place], *ids[:1] * size, *ids[place:]]
+        return tokens, [1] * place + [0] * size + [1] * (len(ids) - place)
+
+    @functools.cached_property
+    def can_pad(self) -> bool:
+        return passes("batches", lambda: self.ignores_padding(prefix=0))
+
+    @functools.cached_property
+    def can_pad_inside(self) -> bool:
+        return passes("batches after a cached prefix", lambda: self.ignores_padding(prefix=2))
+
+    def ignores_padding(self, prefix: int) -> bool:
+        short = TRIAL[:4]
+        tokens, mask = self.padded(short, len(TRIAL), prefix)
+        masks = torch.tensor([mask, [1] * len(TRIAL)], device=main_device(self.model))
+        together = bare_call(self.model, [tokens, TRIAL], steps=2, attention_mask=masks)
+        alone = bare_call(self.model, [short], steps=2)
+        return agree(self.model, torch.stack(together.logits)[:, 0], torch.stack(alone.logits)[:, 0])
