@@ -85,7 +85,7 @@ def edited_values(config: Mapping[str, Any], record: Mapping[str, Any]) -> list[
     profile = {**config["profile"], **config["profile"].get("defaults", {})}
     edits = []
     for name, measured in record["evidence"].get("setting", {}).items():
-        if name not in ("run", "shots", "template") and profile.get(name, measured) != measured:
+        if name not in ("run", "shots", "template", "calibrate") and profile.get(name, measured) != measured:
             edits.append(f"{name} is {profile[name]!r}, and {measured!r} was measured")
     return edits
 

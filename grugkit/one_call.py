@@ -21,7 +21,7 @@ from .evidence.verdict import FEWEST_UNITS
 from .examples.reading import read_for_templates
 from .examples.sameness import Example
 from .examples.splits import HOLDOUT, TUNING, chosen_holdout, on_own_split, split
-from .examples.table import DECLARED_LABELS
+from .examples.table import DECLARED_LABELS, INPUT_COLUMNS, REFERENCE_COLUMNS
 from .metrics import Metric, as_metrics
 from .model import Model, load
 from .profiles.profile import Profile
@@ -30,12 +30,13 @@ from .sweeps import Given, finished, started
 from .tasks import TaskType
 from .tuning import no_model, planning
 from .tuning.clock import Clock
+from .tuning.instructing import CUE, Layout, checked_instructions, instruction_templates
 from .tuning.lengths import Lengths
 from .tuning.pools import grown_pool, tuning_pool
 from .tuning.racing import shuffled_units
 from .tuning.servable import Servable, as_grid
 from .tuning.staged_search import StagedSearch, within_reach
-from .tuning.stages import CUE, Stage, stages_for
+from .tuning.stages import Stage, has_no_turns, stages_for
 from .tuning.store import DEFAULT_PATH
 
 FEWEST_TO_TUNE = 12  # units
@@ -49,6 +50,7 @@ def tune(
     examples: Any,
     *,
     task: str | None = None,
+    instruction: str | Sequence[str] | None = None,
     metric: Any = None,
     minutes: float | None = None,
     profile: Profile | str | os.PathLike | None = None,
@@ -73,6 +75,8 @@ def tune(
         examples: As `gk.read_examples` takes them.
         task: "classification", "multi_label", "multiple_choice", "number", "json", "tool_call", "short_answer" or
             "text". None takes the only one that fits the references.
+        instruction: Your own sentence on what the model is to do, or several. Each is tried before and after the input,
+            beside those that grugkit writes.
         metric: As for `gk.sweep`. None takes the task's.
         minutes: A budget for the whole call, in which it searches more widely. None is a short search.
         profile: How the model is served today, as for `gk.load`.
@@ -91,6 +95,7 @@ def tune(
     """
     _check_minutes(minutes)
     tasks.check_name(task)
+    instructions = checked_instructions(instruction)
     backend_options = Options(max_rows=max_rows)
     planning.check_options(backend_options, seed)
     group = planning.one_column(group)
@@ -106,10 +111,12 @@ def tune(
         every_example = split(table, holdout, group, columns)
         _check_size(every_example, options)
         taken = _within_budget(every_example, options.seed, clock)
-        references = tasks.References(taken, table.attrs.get(DECLARED_LABELS, ()))
+        references = tasks.References(
+            taken, table.attrs.get(DECLARED_LABELS, ()), table.attrs.get(REFERENCE_COLUMNS, "")
+        )
         found = tasks.task_for(references, task, own_metrics[0].name if own_metrics else None)
         as_read = [_as_read_by(found, example) for example in taken]
-        given = Given(table, as_read, [*found.notes, on_own_split(table, holdout, every_example)])
+        given = Given(table, as_read, [*found.notes, on_own_split(table, holdout, every_example)], bool(found.labels))
         metrics = own_metrics or as_metrics(found.metric)
         _check_references(found, metrics, table)
 
@@ -117,12 +124,15 @@ def tune(
             clock.tell("Loading")
             model = load(model, profile)
         clock.tell("Planning")
-        return _search(model.backend, found, given, metrics, baseline or {}, options, backend_options, store, clock)
+        return _search(
+            model.backend, found, instructions, given, metrics, baseline or {}, options, backend_options, store, clock
+        )
 
 
 def _search(
     backend: Backend,
     task: TaskType,
+    instructions: list[str],
     given: Given,
     metrics: list[Metric],
     baseline: Mapping[str, Any],
@@ -143,9 +153,18 @@ def _search(
         baseline.setdefault("pool_rows", own_pool)
         pool_rows = len(backend.profile.pool)
     tuning = [example for example in given.examples if example.split == TUNING]
-    stages = stages_for(task, backend, baseline, lengths, tuning, pool_rows)
+    if instructions and not backend.builds_prompts:
+        raise ValueError(
+            "this handler builds its own prompts, so it takes no instruction=; describe it as a gk.Profile"
+        )
+    profile = backend.profile.replace(template=baseline.get("template", backend.profile.template))
+    layout = Layout.of(profile, is_base_model=has_no_turns(backend) and not backend.resolver.seq2seq)
+    fields = given.table.attrs.get(INPUT_COLUMNS) or profile.fields
+    written = task.instructions(fields) if task.references.tuning else []
+    templates = instruction_templates(layout, instructions, written, task.answer_format() if written else "")
+    stages = stages_for(task, backend, baseline, lengths, tuning, pool_rows, templates.values())
     servable = Servable(backend, baseline, options.target)
-    plan = _plan(servable, stages)
+    plan = _plan(servable, stages, templates)
     metrics = planning.checked_metrics(metrics, plan.widest.settings, plan.resolver.profile, options)
 
     given = given._replace(notes=[_on_the_task(task, metrics[0], lengths), *given.notes])
@@ -158,7 +177,7 @@ def _search(
         asked = [example for example in asked if example.split == run.verdict_split]
         answers = no_model.answers_without_a_model(task, run, given.examples, asked)
         scorable = len(run.examples)
-        search = StagedSearch(run, record, evaluator, servable, clock)
+        search = StagedSearch(run, record, evaluator, servable, clock, layout)
         search.search(stages)
         run.notes += search.notes() + _on_the_size(run, given, scorable, clock)
         record.no_model = no_model.scored(answers, run, evaluator.scorer)
@@ -228,7 +247,7 @@ def _with_the_new_rows(backend: Backend, examples: Sequence[Example], metrics: S
     return backend.with_profile(profile.replace(pool=pool))
 
 
-def _plan(servable: Servable, stages: Sequence[Stage]) -> planning.SweepPlan:
+def _plan(servable: Servable, stages: Sequence[Stage], templates: dict[str, str]) -> planning.SweepPlan:
     """It lists only the baseline, and prepares for every change that can be served."""
     backend = servable.backend
     changes = [change for stage in stages for change in stage.changes + stage.wider]
@@ -236,6 +255,7 @@ def _plan(servable: Servable, stages: Sequence[Stage]) -> planning.SweepPlan:
     plan = planning.plan_sweep(backend, grids, servable.baseline, target=servable.target)
     if any("template" in grid for grid in grids):
         plan.names["template"] = {"as is": backend.profile.template, "with a cue": backend.profile.template + CUE}
+        plan.names["template"] |= templates
     return plan._replace(listed=space.plan([], plan.resolver))
 
 

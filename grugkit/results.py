@@ -235,7 +235,8 @@ class Results:
         - "heatmap": the scores over two parameters, `x` and `y`;
         - "slices": the gain for each value of the column `x`, as `slices` gives it;
         - "cost": the score against the tokens that a request reads and decodes;
-        - "confusion": which labels the winner or `setting` mistakes for which.
+        - "confusion": which labels the winner or `setting` mistakes for which;
+        - "coverage": under `calibrate`, the score against the share of the inputs that is answered, the surest first.
         """
         from .display import plots
 

@@ -130,6 +130,7 @@ class Given(NamedTuple):
     table: pd.DataFrame
     examples: list[Example]  # each in its split
     notes: list[str | None]  # on how they were read and split
+    has_labels: bool = False  # which drawn shots then cover
 
 
 @contextlib.contextmanager
@@ -150,7 +151,7 @@ def started(
     """
     planning.check_measurable(backend, options.require)
     prompt_columns = backend.prompt_columns + template_fields(plan.widest.settings)
-    shots, examples = planning.divide(given.examples, plan, prompt_columns, options)
+    shots, examples = planning.divide(given.examples, plan, prompt_columns, options, given.has_labels)
     metrics = planning.fitted_metrics(metrics, shots, examples)
     first_index = planning.first_index(metrics)
     profile = backend.profile

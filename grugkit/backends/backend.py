@@ -38,6 +38,7 @@ class Generation(NamedTuple):
     think: str = ""
     prompt_tokens: int | None = None  # None where that is not known
     cached_tokens: int = 0  # those of them in the prefix that an export keeps a KV cache of
+    confidence: float | None = None  # the probability of the answer under `calibrate`
 
 
 class Options(NamedTuple):

@@ -20,12 +20,14 @@ TUNE_FLAGS = ("holdout", "group", "seed", "name", "target", "as_served", "max_ro
 SWEEP_FLAGS = (*TUNE_FLAGS, "samples", "verdict", "race", "trials", "engine", "workers", "cluster", "gpus_per_worker")
 EXPORT_FLAGS = ("handler", "overwrite", "with_examples")
 DEMO_MODEL = "google/flan-t5-small"
+DEMO_PROMPT = "Ticket: {input}\n\nIs this about billing, cancel, defect, delivery, login or refund?"
 
 
 def demo(args: argparse.Namespace) -> int:
     out = Path(args.out)
     _claim(out, overwrite=False)
-    results = gk.tune(DEMO_MODEL, gk.read_examples("tickets").iloc[: args.limit], store=out / STORE_NAME)
+    examples = gk.read_examples("tickets").iloc[: args.limit]
+    results = gk.tune(DEMO_MODEL, examples, profile=gk.Profile(template=DEMO_PROMPT), store=out / STORE_NAME)
     _finish(results, out, checks=3, with_examples=True)
     return 0
 
@@ -34,10 +36,8 @@ def tune(args: argparse.Namespace) -> int:
     from .metrics import parse_metrics
 
     metrics = parse_metrics(args.metric) if args.metric else None
-    flags = {name: getattr(args, name) for name in TUNE_FLAGS}
-    return _tune_and_export(
-        args, functools.partial(gk.tune, metric=metrics, minutes=args.minutes, task=args.task, **flags), []
-    )
+    flags = {name: getattr(args, name) for name in (*TUNE_FLAGS, "minutes", "task", "instruction")}
+    return _tune_and_export(args, functools.partial(gk.tune, metric=metrics, **flags), [])
 
 
 def sweep(args: argparse.Namespace) -> int:

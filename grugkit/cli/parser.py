@@ -27,6 +27,7 @@ def build_parser() -> argparse.ArgumentParser:
     add = command("tune", "Find the best prompt and settings for your examples, and export the handler.").add_argument
     _add_tuning_arguments(add)
     add("--metric", action="append", help=f"{METRIC_HELP} (default: what suits the references)")
+    add("--instruction", action="append", help="your own sentence on what the model is to do; repeat it for several")
     add("--task", choices=TASKS, help="what the references are (default: the only one that fits them)")
     add("--minutes", type=float, help="a budget, in which it searches more widely (default: a short search)")
 

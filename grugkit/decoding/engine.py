@@ -13,6 +13,7 @@ import torch
 from ..common.progress import ProgressCallback, no_progress
 from ..common.work import Work
 from ..serving.handler import Job, main_device, stop_criteria
+from ..serving.handler_features.calibration import log_likelihoods
 from ..serving.handler_features.constraints import first_constraint
 from ..serving.handler_features.reasoning import answer_stop
 from ..serving.handler_features.speedups import Speedups
@@ -56,6 +57,8 @@ class Engine:
         """Why `job` goes to plain `generate`, as far as can be told without running the model."""
         if self.kind == "generate":
             return "engine='generate'"
+        if job.setting.get("calibrate"):
+            return "calibrate, which scores the choices and generates nothing"
         reason = self._model_reason or fallback.reason_for_job(job, self._device, self._rotary_limit)
         if reason:
             self._check_may_fall_back(reason)
@@ -113,7 +116,7 @@ class Engine:
     def _validate(self, job: Job) -> None:
         """Only `generate` can judge the values of its rarer parameters, so ask it for one token first."""
         rare = {name: job.setting[name] for name in fallback.not_implemented(job)}
-        if not rare:
+        if not rare or job.setting.get("calibrate"):
             return
         key = json.dumps([rare, job.setting["do_sample"], job.setting["num_beams"]])
         if key in self._validated:
@@ -177,8 +180,10 @@ class Engine:
             yield from finished
 
 
-def run_generate(speedups: Speedups, job: Job) -> tuple[int, ...]:
-    """The new tokens of one call of `generate`, as the handler makes it."""
+def run_generate(speedups: Speedups, job: Job) -> tuple[Any, ...]:
+    """The new tokens of one call of `generate`, as the handler makes it, or under `calibrate` the choices' scores."""
+    if job.setting.get("calibrate"):
+        return tuple(log_likelihoods(speedups.model, speedups.tokenizer, job, speedups.prefix_cache))
     return tuple(speedups.generate_one(job))
 
 

@@ -22,7 +22,7 @@ from ..metrics.corpus import statistics_column
 from ..profiles.parameters import PARAMETERS
 from ..profiles.resolver import Resolver
 from ..serving.handler import Setting
-from ..space import PROMPT_AXES, RUN, ChangeLabels, Labels, Names, in_order, own_value, resolve
+from ..space import PROMPT_AXES, RUN, ChangeLabels, Labels, Names, in_order, own_value, prompt_of, resolve
 from . import bounds, ranking, stats
 from .rows import BASELINE, COUNTS, SHARES, Row
 from .scores import MetricSpec, combined, spread_statistics
@@ -34,6 +34,7 @@ STORED_AS = {  # the fields that a record holds as they are, and their keys ther
     **{name: name for name in ("settings", "versions", "notes", "metric_notes", "judge_notes", "work", "names")},
     **{name: name for name in ("searched", "remarks", "model_fingerprint", "tries_under_other_metrics")},
     **{name: name for name in ("first_index", "metric_switched", "drew_pool", "input_columns", "ties_by")},
+    "calibrations": "calibrations",
     "few_shot": "worked",
     "method_switched": "switched",
 }
@@ -52,6 +53,10 @@ class RunOptions:
     require: Mapping[str, Any] | None = None
     verdict: str = "holdout"
     target: str = HANDLER
+
+
+def calibration_key(setting: Setting) -> str:
+    return fingerprint(prompt_of(setting), setting.get("choices"))
 
 
 class ServerResult(NamedTuple):
@@ -81,6 +86,7 @@ class Run:
     replays: dict[int, list[bool]] = field(default_factory=dict)  # for those judged in 16-bit batches: which agreed
     names: Names = field(default_factory=dict)  # of prompts and schemas
     few_shot: list[dict[str, Any]] = field(default_factory=list)  # `shots=n` stands for the first n of these
+    calibrations: dict[str, Any] = field(default_factory=dict)  # what `calibrate=True` stands for, by `calibration_key`
     first_index: int | None = None  # if references are indices into options, which shots then show as letters
     drew_pool: bool = False  # whether the profile's pool is the tuning examples, and not the user's own
     input_columns: list[str] = field(default_factory=list)  # if the input is several of them, a line each
@@ -110,7 +116,7 @@ class Run:
             "resolver": {"configured": resolver.configured, "seq2seq": resolver.seq2seq, "baseline": resolver.baseline},
             "scales": [metric.to_dict() for metric in self.metrics],
             "cases": [{"example": e.columns, "key": e.key, "unit": e.unit, "split": e.split} for e in self.examples],
-            "rows": {name: [row[name] for row in self.rows] for name in self.rows[0]},
+            "rows": {name: [row.get(name) for row in self.rows] for name in self.frame},
             "tried_before": list(self.tried_before.items()),
             "replays": list(self.replays.items()),
         }
@@ -205,6 +211,8 @@ class Run:
         """How many of the user's examples this setting needs, that grugkit picked and the user did not write."""
         shots = setting.get("shots")
         picked = shots if isinstance(shots, int) else 0
+        if self.tuned:
+            picked += self.tuned.proposed.get(setting.get("template", ""), 0)
         if not setting.get("nearest_shots", self.resolver.profile.nearest_shots):
             return picked
         pool_rows = setting.get("pool_rows", len(self.resolver.profile.pool))
@@ -260,6 +268,9 @@ class Run:
         return resolve(given, self.resolver)
 
     def with_shots(self, setting: Setting) -> Setting:
+        """The setting as a back end takes it: with its shots, and with the fitted map of `calibrate`."""
+        if setting.get("calibrate") is True:
+            setting = setting | {"calibrate": self.calibrations.get(calibration_key(setting), True)}
         return with_letters(with_shots(setting, self.few_shot), self.first_index, self.resolver.profile.shots)
 
     @property

@@ -60,7 +60,7 @@ def verdict_on(run: Run, number: int, private: bool = True) -> Verdict:
         verdict = _on_a_candidate(run, number, verdict, design, findings.reservations() if findings else [])
         notes += _on_the_method(run, verdict)
         if private:
-            verdict = verdict.with_lines(_on_picked_rows(run, number))
+            verdict = verdict.with_lines(_on_the_prompt(run, number), _on_picked_rows(run, number))
             notes.append(_on_few_examples(run, verdict))
 
     if findings:
@@ -153,6 +153,13 @@ def _on_a_candidate(run: Run, number: int, verdict: Verdict, design: Design, res
     broken = bounds.breaches(run.bounds, ranking.summary_of(run, BASELINE))
     first = f"the baseline breaks {broken}, so export writes the winner, {price}."
     return replace(verdict, advice=followed_by(first, verdict.advice))
+
+
+def _on_the_prompt(run: Run, number: int) -> Line:
+    """One that `tune` wrote."""
+    template = run.settings[number].get("template")
+    is_new = run.tuned and template != run.settings[BASELINE].get("template")
+    return Line("prompt", repr(template) if is_new else "")
 
 
 def _on_picked_rows(run: Run, number: int) -> Line:

@@ -14,4 +14,5 @@ class TuneRecord:
     set_the_length: bool = False  # nothing else did, so the baseline got an ample one
     stages: list[dict[str, Any]] = field(default_factory=list)  # each one's name, leader and gain
     unfinished: list[str] = field(default_factory=list)  # the stages for which the time did not suffice
+    proposed: dict[str, int] = field(default_factory=dict)  # templates that the model wrote, from so many examples
     no_model: dict[str, list[Row]] = field(default_factory=dict)  # each such baseline's rows for the verdict

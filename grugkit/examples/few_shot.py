@@ -1,5 +1,6 @@
 """Few-shot examples. They go into prompts, and are therefore scored under no setting."""
 
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -20,8 +21,13 @@ def without(
     return rest
 
 
-def draw(examples: Sequence[Example], number: int, seed: int) -> tuple[list[dict[str, Any]], list[Example]]:
-    """`number` shots, from as few units of the tuning split as can be, and the examples of all other units."""
+def draw(
+    examples: Sequence[Example], number: int, seed: int, has_labels: bool = False
+) -> tuple[list[dict[str, Any]], list[Example]]:
+    """`number` shots, from as few units of the tuning split as can be, and the examples of all other units.
+
+    With `has_labels`, the shots cover the labels as far as their number allows.
+    """
     if not number:
         return [], list(examples)
     by_content = sorted(examples, key=lambda example: example.content)  # of several copies, always the same one
@@ -31,7 +37,10 @@ def draw(examples: Sequence[Example], number: int, seed: int) -> tuple[list[dict
     shuffled = sorted(tuning.values(), key=lambda example: unit_interval("shots", seed, example.key))
     for example in sorted(shuffled, key=lambda example: _size(example) > longest):
         by_unit.setdefault(example.unit, []).append(example)
-    drawn = [example for members in by_unit.values() for example in members][:number]
+    drawn = [example for members in by_unit.values() for example in members]
+    if has_labels:
+        drawn = _covering_the_labels(drawn)
+    drawn = drawn[:number]
     units = {example.unit for example in drawn}
     if units == by_unit.keys():
         raise ValueError(
@@ -44,6 +53,16 @@ def draw(examples: Sequence[Example], number: int, seed: int) -> tuple[list[dict
                 f"a worked example needs a reference, and example {example.id!r} has none; give shots as a list"
             )
     return [example.columns for example in drawn], [example for example in examples if example.unit not in units]
+
+
+def _covering_the_labels(examples: list[Example]) -> list[Example]:
+    """One of each label in turn, the commonest label first. A label's only example comes last, to be learnt from."""
+    by_label: dict[Any, list[Example]] = {}
+    for example in examples:
+        by_label.setdefault(tuple(example.columns["references"][:1]), []).append(example)
+    groups = sorted(by_label.values(), key=len, reverse=True)
+    rounds = itertools.zip_longest(*(own for own in groups if len(own) > 1))
+    return [*filter(None, itertools.chain(*rounds)), *(own[0] for own in groups if len(own) == 1)]
 
 
 def _size(example: Example) -> int:

@@ -39,13 +39,15 @@ def needed(run: Run, profile: Profile, config: Config, tokenizer: Any) -> list[s
     if profile.reply == REASONING_REPLY:
         del fields["reply"]
     parameters = {*profile.defaults, *profile.locked, *profile.clamps, *profile.aliases.values(), *profile.top_level}
-    is_constrained = parameters & {"choices", "json_schema", "thinking_budget"}
+    is_constrained = parameters & {"choices", "json_schema", "thinking_budget", "calibrate"}
     has_candidates = parameters & {"candidates", "select"}
     chat_template = str(profile.chat_template or (tokenizer.chat_template if tokenizer else "tool_calls"))
+    has_batches = has_candidates or profile.limits.get("batch") != 1
     allows_speedups = config.model.get("speedups_up_to") != 0
     is_needed = {name: fields.keys() & served for name, served in FIELDS.items()} | {
         "constraints": is_constrained,
         "choices": "choices" in parameters,
+        "calibration": profile.defaults.get("calibrate"),
         "json_schema": "json_schema" in parameters,
         "thinking_budget": is_constrained and profile.think_tags,
         "best_of": has_candidates,
@@ -58,7 +60,7 @@ def needed(run: Run, profile: Profile, config: Config, tokenizer: Any) -> list[s
         "base_weights": "base" in config.model,
         "adapter": config.model.get("adapter"),
         "quantization": config.model.get("quantized"),
-        "batching": allows_speedups and (has_candidates or profile.limits.get("batch") != 1),
+        "batching": allows_speedups and has_batches and not profile.defaults.get("calibrate"),
         "prefix_cache": allows_speedups and _has_a_long_prefix(run, config, tokenizer),
         "prompt_lookup": LOOKUP in parameters,
     }

@@ -159,6 +159,7 @@ def _served(model: Identity, profile: Profile, setting: dict[str, Any]) -> dict[
     """All that two runs can differ in. Shots are the user's examples, so they are only counted."""
     fields = {name: getattr(DEFAULT, name) for name in vars(DEFAULT)} | profile.to_dict()
     del fields["defaults"]
+    fields["calibrate"] = False
     fields |= {"model": model.label, "precision": model.precision, "shots": len(profile.shots)}
     return json.loads(json.dumps(fields | setting, default=dict))
 

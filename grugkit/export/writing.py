@@ -83,6 +83,8 @@ def export(
     server = _server(run, options)
     if run.rows_picked(setting) and not options.with_examples:
         raise ValueError(_on_picked_rows(run, setting, decision))
+    if run.with_shots(setting).get("calibrate") is True:
+        raise ValueError("calibrate has not been fitted for this setting; call results.confirm(setting) first")
     folder = folder.expanduser()
     original = run.description.original
     if original and not server and not run.resolver.baseline and _changes_nothing(original, decision, folder):
@@ -252,12 +254,12 @@ def _evidence(decision: Decision, verdict: Verdict) -> dict[str, Any]:
     return {
         "exported": exported,
         "chosen_by": "user override" if decision.by_user else "verdict",
-        "setting": _without_shots(decision.setting),
-        "baseline": _without_shots(run.settings[BASELINE]),
+        "setting": _without_examples(run, decision.setting),
+        "baseline": _without_examples(run, run.settings[BASELINE]),
         "metric": run.metrics[0].to_dict(),
         **_signatures(run),
         "tuning_scores": {role: scores.loc[index].to_dict() for role, index in roles.items() if index in scores.index},
-        "verdict": {"on": _without_shots(run.settings[decision.judged]), **verdict.to_dict()},
+        "verdict": {"on": _without_examples(run, run.settings[decision.judged]), **verdict.to_dict()},
         "data": {"fingerprint": run.data_fingerprint, "examples": len(run.examples)},
         "sweep": {"settings": len(run.table), **vars(run.options)},
         "versions": run.versions,
@@ -271,10 +273,15 @@ def _signatures(run: Run) -> dict[str, Any]:
     return {"signatures": signatures}
 
 
-def _without_shots(setting: Setting) -> Setting:
-    """Shots are the user's data, so they stand only in the profile, and only when they are served."""
+def _without_examples(run: Run, setting: Setting) -> Setting:
+    """What holds the user's data or was made from it stands only in the profile, and only when it is served."""
+    setting = dict(setting)
     if isinstance(setting.get("shots"), list):
-        return {**setting, "shots": len(setting["shots"])}
+        setting["shots"] = len(setting["shots"])
+    if setting.get("calibrate"):
+        setting["calibrate"] = True
+    if run.tuned and setting.get("template") in run.tuned.proposed:
+        setting["template"] = run.labels.short("template", setting["template"])
     return setting
 
 

@@ -37,11 +37,16 @@ OFF: Setting = {
     **dict.fromkeys(("presence_penalty", "frequency_penalty"), 0.0),
     **dict.fromkeys(("typical_p", "encoder_repetition_penalty"), 1.0),
     **dict.fromkeys(("candidates", "num_beam_groups"), 1),
-    **dict.fromkeys(("renormalize_logits", "remove_invalid_values"), False),
+    **dict.fromkeys(("renormalize_logits", "remove_invalid_values", "calibrate"), False),
     "select": "consensus",
 }
-NEEDS = dict.fromkeys(FOR_SAMPLING, "sampling") | dict.fromkeys(FOR_BEAMS, "beams") | {LOOKUP: "greedy"}
-AROUND_GENERATE = ("candidates", "select", "thinking_budget", "json_schema", "choices")  # which does not know them
+NEEDS = (
+    dict.fromkeys(FOR_SAMPLING, "sampling")
+    | dict.fromkeys(FOR_BEAMS, "beams")
+    | {LOOKUP: "greedy", "calibrate": "greedy"}
+)
+# `generate` does not know these.
+AROUND_GENERATE = ("candidates", "select", "thinking_budget", "json_schema", "choices", "calibrate")
 OWN_TOKENS = ("eos_token_id", "pad_token_id", "bos_token_id")  # a profile may name these
 # These decide what `generate` returns, not what it writes. The handler needs them at these values.
 PLUMBING = {
@@ -63,7 +68,9 @@ def is_active(name: str, values: Mapping[str, Any]) -> bool:
     """Whether this parameter can change anything under the decoding mode in `values`."""
     if name == "select":
         return values["do_sample"] and values.get("candidates", 1) > 1
-    if name == LOOKUP:
+    if name == "calibrate" and not values.get("choices"):
+        return False
+    if name in (LOOKUP, "calibrate"):
         return not values["do_sample"] and values["num_beams"] == 1
     if name in ("length_penalty", "early_stopping") and values.get("choices"):
         return False

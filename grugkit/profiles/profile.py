@@ -31,7 +31,7 @@ class Frozen(dict):
         return Frozen, (dict(self),)
 
 
-REPLY_VALUES = ("text", "think", "answer", "full_text", "new_tokens", "requested_new_tokens")
+REPLY_VALUES = ("text", "think", "answer", "full_text", "new_tokens", "requested_new_tokens", "confidence")
 USUAL_THINK_TAGS = ("<think>", "</think>")
 PLAIN_REPLY = {"generated_text": "text"}
 REASONING_REPLY = {"generated_text": "answer", "think": "think"}

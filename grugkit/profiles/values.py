@@ -19,6 +19,8 @@ def coerce(name: str, value: Any) -> Any:
         return OFF.get(name)
     if name == "seed":
         return parse(name, value, int, 0, 2**64 - 1)
+    if name == "calibrate" and not (isinstance(value, Mapping) and value.keys() == {"choices", "weights", "bias"}):
+        return parse(name, value, bool, 0, 1)  # and not the map of an export
     if name == "select":
         return selection_rule(value)
     if name == "json_schema":

@@ -51,7 +51,7 @@ OF_GENERATE = {*vars(transformers.GenerationConfig()), "logits_processor", "stop
 REFUSED = {*OF_GENERATE, *OF_PIPELINES, *NO_EFFECT, "choices", "json_schema"} - {"use_cache"}
 REFUSED |= {"stream", "max_tokens", "max_completion_tokens", "return_full_text", "return_tensors", "prefix", "echo"}
 REFUSED |= {"adapter_id", "decoder_input_details", "details", "grammar", "truncate", "watermark", "logprobs"}
-REFUSED |= {"logit_bias", "response_format", "select", "thinking_budget"}
+REFUSED |= {"logit_bias", "response_format", "select", "thinking_budget", "calibrate"}
 LIMITS = {"request_chars": 8_000_000, "input_chars": 2_000_000, "stop_chars": 4_096, "nesting": 32, "batch": 256}
 LIMITS |= {"work": 4_000_000, "num_beams": 64, "candidates": 64, "ngram": 1_024, "token_rules": 100_000}
 PROFILE_FIELDS = {"template", "system", "shots", "chat", "chat_template", "chat_options", "add_special_tokens", "stop"}
@@ -102,6 +102,8 @@ class Output(NamedTuple):
     answer: str  # the text without any reasoning
     think: str = ""
     think_cut_off: bool | None = None
+    tokens: Any = ()
+    confidence: float | None = None
 
 
 class EndpointHandler:
@@ -134,8 +136,14 @@ class EndpointHandler:
         check_limit(self.config, "work", tokens * setting["num_beams"] * setting.get("candidates", 1))
         rare = feature("rare_parameters")
         with rare.guarding(self.config, setting, overrides) if rare else contextlib.nullcontext():
-            generated = list(zip(jobs, self.generate(jobs), strict=True))
-        return reply(self.tokenizer, self.config, data, generated)
+            outputs = self.answer(jobs)
+        return reply(self.tokenizer, self.config, data, jobs, outputs)
+
+    def answer(self, jobs: list[Job]) -> list[Output]:
+        if feature("calibration") and feature("calibration").applies(jobs[0].setting):
+            return [feature("calibration").answer(self, job) for job in jobs]
+        generated = zip(jobs, self.generate(jobs), strict=True)
+        return [read_output(self.tokenizer, self.config, job, tokens) for job, tokens in generated]
 
     def generate(self, jobs: list[Job]) -> list[list[int]]:
         """The new tokens of each job."""
@@ -442,13 +450,12 @@ def main_device(model: Any) -> torch.device:
     return model.device
 
 
-def reply(tokenizer: Any, config: Config, data: dict[str, Any], generated: list[tuple[Job, list[int]]]) -> Any:
+def reply(tokenizer: Any, config: Config, data: dict[str, Any], jobs: list[Job], outputs: list[Output]) -> Any:
     keys = config.profile.get("reply") or {"generated_text": "text"}
     if data.get("parameters") and data["parameters"].keys() <= OF_PIPELINES:
         keys = {"summary_text": "answer", "translation_text": "answer"} | keys  # a pipeline's clients read these
     if feature("client_formats"):
-        return feature("client_formats").reply(tokenizer, config, data, generated, keys)
-    outputs = [read_output(tokenizer, config, job, tokens) for job, tokens in generated]
+        return feature("client_formats").reply(tokenizer, config, data, zip(jobs, outputs, strict=True), keys)
     return [{key: getattr(output, name) for key, name in keys.items()} for output in outputs]
 
 
@@ -457,7 +464,7 @@ def read_output(tokenizer: Any, config: Config, job: Job, tokens: Any) -> Output
         output = job.reasoning.read(tokenizer, job, tokens)
     else:
         text = decode(tokenizer, job, tokens, config.profile.get("stop", ()))
-        output = Output(text, text)
+        output = Output(text, text, tokens=tokens)
     if config.profile.get("strip_output") or job.setting.get("choices"):
         return output._replace(text=output.text.strip(), answer=output.answer.strip())
     return output

@@ -37,7 +37,9 @@ def describe(setting: Setting, shown: Collection[str]) -> str:
         parts.append("greedy")
     if "select" in setting:
         parts.append(f"{setting['select']} of {setting['candidates']}")
-    said = ("do_sample", "num_beams", "temperature", "candidates", "select", RUN, *NAMED_AXES)
+    if setting.get("calibrate"):
+        parts = ["calibrated"]
+    said = ("calibrate", "do_sample", "num_beams", "temperature", "candidates", "select", RUN, *NAMED_AXES)
     for name, value in setting.items():
         if name == "thinking_budget" and value is None:
             continue
@@ -77,6 +79,8 @@ class Labels:
 
     def cell(self, axis: str, value: Any) -> Any:
         """For a table: the user's name for the value, or else the value as one number or text."""
+        if axis == "calibrate":
+            return bool(value)
         if axis not in NAMED_AXES:
             return value
         name = self._name(axis, value)
@@ -143,6 +147,8 @@ class ChangeLabels(Labels):
         shown = [name for name in others if name in self.baseline or setting[name] != LIBRARY.get(name)]
         as_before = describe(self.baseline, ()).split(", ")
         parts += [part for part in describe(setting, shown).split(", ") if part not in as_before]
+        if "calibrate" in changed and setting.get("calibrate"):
+            parts.append("calibrated")
         return ", ".join(dict.fromkeys(filter(None, parts)))
 
     def _change(self, name: str, setting: Setting) -> str:
@@ -159,6 +165,8 @@ class ChangeLabels(Labels):
             return f"no {name}"
         if name == "pool_rows":
             return f"a pool of {value:,}"
+        if name == "template" and "instruction" in (self._name(name, value) or ""):
+            return str(self._name(name, value))
         if name == "template" and before and str(value).startswith(before):
             return f"prompt ends in {str(value).removeprefix(before).strip()!r}"
         if name == "chat_options":

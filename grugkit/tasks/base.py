@@ -20,13 +20,28 @@ FEW_ONE_OFFS = 0.2  # of the examples. Their share estimates how often a new inp
 LABEL_WORDS = 12
 FEWEST_TOKENS = 32  # so that a model which answers in a sentence is not cut off
 USUAL_TOKENS = 128  # of an answer, where there are no references
+VAGUE_WORDS = {"reference", "references", "ref", "label", "labels", "output", "outputs", "answer", "answers", "target"}
+VAGUE_WORDS |= {
+    "expected",
+    "gold",
+    "ground",
+    "truth",
+    "true",
+    "correct",
+    "text",
+    "completion",
+    "response",
+    "id",
+    "name",
+}
 UNSPACED_LETTER = regex.compile(rf"[{UNSPACED}]")
 
 
 class References:
     """The examples' references. A task learns from the tuning ones, and asks the rest only what occurs once."""
 
-    def __init__(self, examples: Sequence[Example], declared_labels: Sequence[str] = ()) -> None:
+    def __init__(self, examples: Sequence[Example], declared_labels: Sequence[str] = (), column: str = "") -> None:
+        self.subject = _subject(column)
         self.examples = [example for example in examples if example.columns["references"]]
         self.declared_labels = list(declared_labels)  # by a `ClassLabel` column
         in_order = sorted(self.examples, key=lambda example: (example.key, example.columns["references"]))
@@ -88,6 +103,14 @@ class TaskType:
         """One example's references as they are scored and shown. Raises ValueError if they do not suit the task."""
         return references
 
+    def instructions(self, fields: Sequence[str]) -> list[str]:
+        """Ways to tell a model the task, for an input of these named parts. They quote no example."""
+        return []
+
+    def answer_format(self) -> str:
+        """A sentence that may follow any instruction."""
+        return ""
+
     def sentence_stops(self) -> list[str]:
         """Stop strings that end an answer after its first sentence."""
         return []
@@ -111,6 +134,17 @@ class TaskType:
         """The stop strings that leave every tuning example a whole reference."""
         accepted = [self.read(example.columns["references"]) for example in self.references.tuning]
         return [stop for stop in stops if not any(all(_cuts(stop, text) for text in texts) for texts in accepted)]
+
+
+def _subject(column: str) -> str:
+    """What the references are, if the name of their column tells."""
+    words = regex.findall(r"\p{L}+", regex.sub(r"(?<=\p{Ll})(?=\p{Lu})", " ", column).lower())
+    return " ".join(word for word in words if word not in VAGUE_WORDS and len(word) > 1) if "," not in column else ""
+
+
+def the_input(fields: Sequence[str]) -> str:
+    """Such as "the text", or "the premise and the hypothesis"."""
+    return " and ".join(dict.fromkeys("the text" if name == "input" else f"the {name}" for name in fields))
 
 
 def _cuts(stop: str, text: str) -> bool:

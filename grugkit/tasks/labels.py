@@ -5,19 +5,20 @@ import json
 import math
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from ..common.messages import count, listed
 from ..metrics.choices import LETTERS, options_of
 from ..metrics.labels import WHOLE_FLOAT, label_key, labels_in, separator_in
 from ..metrics.structured import container_in
-from .base import FEW_ONE_OFFS, LABEL_WORDS, References, TaskType, word_count
+from .base import FEW_ONE_OFFS, LABEL_WORDS, References, TaskType, the_input, word_count
 from .baselines import COMMONEST_ANSWER, LINEAR_CLASSIFIER, NEAREST_ANSWER
 from .text import Number, fill_their_range
 
 MOST_ONE_OFFS = 0.5  # of the examples; above that, the references are no labels
 MOST_LABELS_IN_SETS = 100
+MOST_LISTED = 40  # labels in an instruction
 MOST_SETS = 300  # that are listed as choices
 
 
@@ -102,6 +103,22 @@ class Classification(TaskType):
     def read(self, references: list[str]) -> list[str]:
         return self.label_set.spelt(references)
 
+    def instructions(self, fields: Sequence[str]) -> list[str]:
+        subject = self.references.subject or "category"
+        question = f"Which {subject} fits {the_input(fields)} best?"
+        if len(fields) > 1 and not self.references.subject:
+            question = f"How do {the_input(fields)} relate?"
+        order = f"Classify {the_input(fields)} by {subject}."
+        if len(self.labels) > MOST_LISTED:
+            return [question, order]
+        options = "".join(f"\n- {label}" for label in self.labels)
+        return [f"{question}\nOptions:{options}", f"{order} {self.answer_format()}"]
+
+    def answer_format(self) -> str:
+        if len(self.labels) > MOST_LISTED:
+            return "Answer with the label only."
+        return f"Answer with one of: {', '.join(self.labels)}."
+
 
 class MultiLabel(TaskType):
     name = "multi_label"
@@ -135,6 +152,14 @@ class MultiLabel(TaskType):
 
     def read(self, references: list[str]) -> list[str]:
         return [self._written(self.label_set.spelt(_labels_of(references)))]
+
+    def instructions(self, fields: Sequence[str]) -> list[str]:
+        subject = self.references.subject or "labels"
+        return [f"Give the {subject} of {the_input(fields)}. {self.answer_format()}"]
+
+    def answer_format(self) -> str:
+        among = f", out of: {', '.join(self.labels)}" if len(self.labels) <= MOST_LISTED else ""
+        return f"List all that apply{'' if self.separator else ' as JSON'}{among}."
 
     def _written(self, labels: Iterable[str]) -> str:
         """The commonest label comes first, and the format is that of the references."""
@@ -188,3 +213,9 @@ class MultipleChoice(TaskType):
     @classmethod
     def fits(cls, references: References) -> bool:
         return all(options_of(example.columns)[1] for example in references.tuning)
+
+    def instructions(self, fields: Sequence[str]) -> list[str]:
+        return [f"Choose the right option. {self.answer_format()}"]
+
+    def answer_format(self) -> str:
+        return "Answer with its letter only." if self.constraint else "Answer with that option only."

@@ -11,7 +11,7 @@ from typing import Any
 
 from ..common.messages import count
 from ..metrics.structured import UNREAD, container_in, parse, paths_in
-from .base import FEW_ONE_OFFS, References, TaskType
+from .base import FEW_ONE_OFFS, References, TaskType, the_input
 
 RECORD = re.compile(r"""\[?\s*\{\s*['"]""")
 JSON_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", type(None): "null"}
@@ -63,6 +63,17 @@ class Json(TaskType):
                 text = json.dumps(value, ensure_ascii=False)
             texts.append(text)
         return texts
+
+    def instructions(self, fields: Sequence[str]) -> list[str]:
+        subject = self.references.subject or "details"
+        return [f"Extract the {subject} from {the_input(fields)}. {self.answer_format()}", self.answer_format()]
+
+    def answer_format(self) -> str:
+        keys = list(self.constraint["json_schema"].get("properties", ()))
+        if not keys:
+            return "Answer in JSON."
+        has_nulls = any(None in value.values() for value in self.values)
+        return f"Answer in JSON with the keys {', '.join(keys)}.{' Use null for what is not stated.' * has_nulls}"
 
     def answer_length(self, count_tokens: Callable[[str], int]) -> int:
         """The longest, since JSON that is cut off is worth nothing."""

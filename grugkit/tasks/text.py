@@ -1,17 +1,19 @@
 """Tasks whose answers are open: a number, a short answer, or a longer text."""
 
 import statistics
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import regex
 
+from ..examples.cells import transcript
 from ..metrics.labels import WHOLE_FLOAT
 from ..serving.handler import Setting
 from ..serving.handler_features.numbers import NUMBER, number_in, plainly
-from .base import FEW_ONE_OFFS, References, TaskType, beams, best_of, word_count
+from .base import FEW_ONE_OFFS, References, TaskType, beams, best_of, the_input, word_count
 from .baselines import COMMONEST_ANSWER, INPUT_UNCHANGED, NEAREST_ANSWER
 
 SHORT_WORDS = 6
+SUMMARY_SHARE = 0.5  # of the input's words
 NEARLY_ALL = 0.9  # of the references. The rest are then named as broken, and do not change the task.
 DENSE = 0.75  # of the whole numbers from the least to the greatest
 FINAL_NUMBER = regex.compile(r"(?:####|\\boxed\{)\s*-?\d[\d,.]*\}?\W*\Z")
@@ -51,6 +53,12 @@ class Number(TaskType):
                 raise ValueError(f"the reference {text!r:.80} is no number")
         return references
 
+    def instructions(self, fields: Sequence[str]) -> list[str]:
+        return [f"Solve this step by step. {self.answer_format()}", "Solve this. Answer with the number only."]
+
+    def answer_format(self) -> str:
+        return "End with 'The answer is' and the number."
+
     def decodings(self) -> tuple[list[Setting], list[Setting]]:
         return [beams(2)], [beams(4), best_of(5, "vote_number")]
 
@@ -64,6 +72,13 @@ class ShortAnswer(TaskType):
     @classmethod
     def fits(cls, references: References) -> bool:
         return _are_open(references) and _are_short(references)
+
+    def instructions(self, fields: Sequence[str]) -> list[str]:
+        order = f"Give the {self.references.subject}" if self.references.subject else "Answer the question"
+        return [f"{order}. {self.answer_format()}", f"{order} with a few words from the text."]
+
+    def answer_format(self) -> str:
+        return "Answer in a few words."
 
     def sentence_stops(self) -> list[str]:
         stops = self.harmless([".", "。", "\n"])
@@ -79,6 +94,23 @@ class Text(ShortAnswer):
     @classmethod
     def fits(cls, references: References) -> bool:
         return _are_open(references) and not _are_short(references)
+
+    def instructions(self, fields: Sequence[str]) -> list[str]:
+        """Which of them suits the task is left to the race. Only their lengths tell a summary from a rewrite."""
+        text = the_input(fields)
+        orders = [f"Rewrite {text} correctly and fluently.", f"Describe everything in {text}.", f"Respond to {text}."]
+        inputs = [word_count(transcript(example.columns["input"])) for example in self.references.tuning]
+        if self._words() < SUMMARY_SHARE * statistics.median(inputs):
+            orders = [f"Summarize {text}.", f"State the main point of {text}."]
+        if self.references.subject:
+            orders.append(f"Write the {self.references.subject} for {text}.")
+        return [f"{order} {self.answer_format()}" for order in orders]
+
+    def answer_format(self) -> str:
+        return f"Use about {self._words()} words."
+
+    def _words(self) -> int:
+        return round(statistics.median(map(word_count, self.references.texts)))
 
     def decodings(self) -> tuple[list[Setting], list[Setting]]:
         usual = [beams(3), beams(1, repetition_penalty=1.1)]

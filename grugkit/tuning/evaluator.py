@@ -13,12 +13,13 @@ from ..common.fingerprints import fingerprint
 from ..common.messages import count, in_notebook, say
 from ..common.progress import Bar
 from ..evidence.rows import Row
-from ..evidence.run import Run
+from ..evidence.run import Run, calibration_key
 from ..examples.sameness import Example
 from ..examples.splits import TUNING
 from ..metrics import Metric
 from ..serving.handler import Setting
 from ..space import Labels, prompt_of
+from .calibrating import Calibration, calibrate
 from .earlier_keys import under_earlier_keys
 from .scoring import ScoreBuffer, Scorer
 from .store import Store
@@ -47,6 +48,9 @@ class Evaluator:
         self.on_work: Callable[[], None] = lambda: None  # is called while the back end works, and may raise to stop it
         self.generated: set[str] = set()  # store keys
         self.reused: set[str] = set()  # those that were in the store before this sweep
+        self.to_fit_on: Sequence[Example] | None = None  # for `calibrate`, if not on all tuning examples of the run
+        self._calibrations: dict[str, Calibration] = {}
+        self._in_hand: dict[str, Any] = {}  # the records that they were fitted on, which are also scored
 
     def validate(self, examples: Sequence[Example], settings: Sequence[Setting]) -> list[Any]:
         """Fail now on whatever would fail later. Returns the ids of the inputs that get shortened."""
@@ -85,6 +89,7 @@ class Evaluator:
         If a metric fails, the rest of its chunk is still generated and stored, so that the mended sweep need not wait.
         """
         all_as_served = run.verdict_split == TUNING and run.options.as_served  # these rows also give the verdict
+        by_folds = {number: self._calibrated(run, examples, setting) for number, setting in settings.items()}
         draws = []  # one for each row of an example
         for number, setting in settings.items():
             samples = self.samples if setting["do_sample"] else 1
@@ -102,6 +107,10 @@ class Evaluator:
                 for example in by_length[start : start + chunk_size]:
                     for number, setting, sample in draws:
                         task = self._task(example, setting, sample)
+                        calibration = by_folds[number]
+                        if calibration and example.split == TUNING:
+                            fitted = calibration.for_tuning_example(example)
+                            task = replace(task, setting=setting | {"calibrate": fitted})
                         if all_as_served or (as_served and as_served(task)):
                             task = replace(task, as_served=True)
                         origins[task] = (example, number)
@@ -115,6 +124,35 @@ class Evaluator:
                     rows[example.id].append(scored.get(task))
         self._check_all_fitted([id for id, own in rows.items() if None in own])
         return [row for own in rows.values() for row in own if row]
+
+    def _calibrated(self, run: Run, examples: Sequence[Example], setting: Setting) -> Calibration | None:
+        """Fit the setting's maps, if these examples need any that are missing. The run keeps the one to serve."""
+        if setting.get("calibrate") is not True:
+            return None
+        key = calibration_key(setting)
+        is_needed = key not in run.calibrations or any(example.split == TUNING for example in examples)
+        if is_needed and key not in self._calibrations:
+            training = self.to_fit_on or [each for each in run.scorable([setting]) if each.split == TUNING]
+            training = sorted(training, key=lambda example: example.content)
+            unfitted = run.with_shots(setting) | {"calibrate": True}
+            scores = self._records([Task(example.columns, unfitted) for example in training], "Calibrating")
+            self._calibrations[key] = calibrate(setting["choices"], training, scores)
+            run.calibrations[key] = self._calibrations[key].served
+        return self._calibrations.get(key)
+
+    def _records(self, tasks: Sequence[Task], label: str) -> list[Any]:
+        """What the back end gives for each task, from the store or now, before it is read."""
+        keys = {}
+        for task in tasks:
+            with _naming(task.example):
+                keys[task] = self.backend.key(task)
+        records = self.store.generations(set(keys.values())) | self._in_hand
+        missing = list({key: task for task, key in keys.items() if key not in records}.values())
+        with Bar(label, len(missing), self.progress) as bar, self._interruptible():
+            for key, record in self._generate(missing, keys, lambda share: bar.reach(share * len(missing))):
+                records[key] = self._in_hand[key] = record
+        self._check_all_fitted([task.example.get("id") for task, key in keys.items() if key not in records])
+        return [records[keys[task]] for task in tasks]
 
     def evaluate_held_out(
         self, run: Run, examples: Sequence[Example], settings: Settings
@@ -176,6 +214,7 @@ class Evaluator:
             with _naming(candidate.example):
                 keys[candidate] = self.backend.key(candidate)
         records = self.store.generations(set(keys.values()))
+        records |= {key: self._in_hand[key] for key in keys.values() if key in self._in_hand}
         records |= under_earlier_keys(
             self.backend, self.store, {t: key for t, key in keys.items() if key not in records}
         )
@@ -200,22 +239,30 @@ class Evaluator:
         if stored:
             bar.skip(stored)
         missing = [own[0] for key, own in sharing.items() if key not in records]
-        if not missing:
-            return
-
         start = bar.n
+        new = self._generate(missing, keys, lambda share: bar.reach(start + share * (len(keys) - stored)))
+        with contextlib.closing(new):
+            for key, record in new:
+                yield from completed_by(key, record)
+
+    def _generate(
+        self, tasks: Sequence[Task], keys: Mapping[Task, str], report: Callable[[float], None]
+    ) -> Generator[tuple[str, Any], None, None]:
+        """Each task's key and record, which is stored as it finishes. `report` hears what share is done."""
+        if not tasks:
+            return
         with self.store.writer() as writer:
 
             def on_progress(share: float) -> None:
                 writer.write_if_due()
-                bar.reach(start + share * (len(keys) - stored))
+                report(share)
                 self.on_work()
 
-            for done, record in self.backend.run(missing, on_progress):
+            for done, record in self.backend.run(tasks, on_progress):
                 writer.add(keys[done], record)
                 self.generated.add(keys[done])
-                yield from completed_by(keys[done], record)
-        bar.reach(start + len(keys) - stored)
+                yield keys[done], record
+        report(1)
 
     def _check_all_fitted(self, ids_left_out: list[Any]) -> None:
         if not ids_left_out:
@@ -262,6 +309,8 @@ def _row(example: Example, number: int, task: Task, outcome: Outcome) -> Row:
         "decoded_tokens": decoded,
         "cost": decoded + (generation.prompt_tokens or 0) - generation.cached_tokens,
     }
+    if generation.confidence is not None:
+        row["confidence"] = generation.confidence
     if generation.think_cut_off is not None:
         row["think_cut_off"] = generation.think_cut_off
         row["think"] = generation.think

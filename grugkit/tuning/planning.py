@@ -98,7 +98,9 @@ def _on_values_without_effect(plan: space.Plan) -> list[str]:
     for name in plan.inactive:
         needs = "sampling (do_sample=True, or a temperature)"
         if NEEDS.get(name) == "beams":
-            needs = "num_beams above 1"
+            needs = "num_beams above 1, and no choices"
+        elif name == "calibrate":
+            needs = "choices, and greedy decoding"
         elif NEEDS.get(name) == "greedy":
             needs = "greedy decoding"
         elif name == "select":
@@ -169,6 +171,8 @@ def checked_metrics(
             each.check_samples(options.samples)
     taken = {*COLUMNS, *SHARES, *(PARAMETERS - set(AROUND_GENERATE))}  # those are columns only where set
     taken.update(name for setting in settings for name in setting)
+    if "calibrate" in taken:
+        taken.add("confidence")
     if require:
         taken.add("meets")
     taken |= {each.answer_column for each in metrics if each.answer_column}
@@ -213,7 +217,7 @@ def check_measurable(backend: Backend, require: Mapping[str, Any] | None) -> Non
 
 
 def divide(
-    examples: list[Example], plan: SweepPlan, prompt_columns: list[str], options: RunOptions
+    examples: list[Example], plan: SweepPlan, prompt_columns: list[str], options: RunOptions, has_labels: bool = False
 ) -> tuple[list[dict[str, Any]], list[Example]]:
     """The few-shot examples that `shots=n` draws, and the examples to score.
 
@@ -228,7 +232,7 @@ def divide(
         else:
             given |= {repr(shot): shot for shot in shots}
     examples = few_shot.without(examples, given.values(), prompt_columns)
-    return few_shot.draw(examples, to_draw, options.seed)
+    return few_shot.draw(examples, to_draw, options.seed, has_labels)
 
 
 def new_run(

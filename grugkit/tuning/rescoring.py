@@ -117,7 +117,7 @@ def _scored_again(old: Run, scorer: Scorer) -> Run:
         server_results={key: each._replace(rows=again(each.rows)) for key, each in old.server_results.items()},
         metric_notes=[_on_its_origin(old)],
         tried_before={},
-        **{name: copy.copy(getattr(old, name)) for name in ("settings", "replays", "remarks", "notes")},
+        **{name: copy.copy(getattr(old, name)) for name in ("settings", "replays", "remarks", "notes", "calibrations")},
     )
     if old.tuned:
         stages = [stage | {"gain": None} for stage in old.tuned.stages]

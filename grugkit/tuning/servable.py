@@ -11,11 +11,13 @@ from ..examples.sameness import Example
 from ..profiles.parameters import OFF
 from ..serving.handler import Setting
 from . import planning
+from .stages import REMOVABLE
 
 NAMES = {  # a change is called after the first of these that it sets
+    "calibrate": "calibration",
     "nearest_shots": "nearest examples",
     "shots": "fixed examples",
-    "template": "a prompt that ends in 'Answer:'",
+    "template": "instructions",
     "choices": "allowed answers",
     "json_schema": "a JSON schema",
     "chat_options": "thinking off",
@@ -63,7 +65,10 @@ def why_no_room(backend: Backend, run: Run, setting: Setting, longest: Sequence[
     """Its shots and its new tokens must leave room for the longest inputs."""
     try:
         for example in longest:
-            backend.shortens(Task(example.columns, run.with_shots(setting)))
+            task = Task(example.columns, run.with_shots(setting))
+            backend.shortens(task)
+            if setting.get("calibrate"):
+                backend.batches(task)  # which refuses it under reasoning
     except ValueError as error:
         return str(error)
     return None
@@ -78,4 +83,6 @@ def name_of(change: Setting) -> str:
         is_off = change.get(name) in (None, OFF.get(name)) or (name.endswith("shots") and not change[name])
         if not is_off:
             return words
+    if change.keys() <= set(REMOVABLE):
+        return f"no {', '.join(change)}"
     return "greedy decoding"

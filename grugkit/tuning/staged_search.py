@@ -15,18 +15,24 @@ from ..examples.sameness import Example
 from ..examples.splits import HOLDOUT, TUNING
 from ..serving.handler import Setting
 from ..serving.handler_features.lengths import overlay
-from ..space import FORMS, resolve
+from ..space import FORMS, PROMPT_AXES, resolve
 from .clock import Clock
 from .evaluator import Evaluator
+from .instructing import Layout
+from .lengths import token_counter
+from .proposing import SHOWN, proposed_instructions
 from .racing import FIRST_ROUND, race_settings, shuffled_units
 from .servable import Servable, name_of, why_no_room
-from .stages import FROM_THE_BASELINE, Stage
+from .stages import FROM_THE_BASELINE, Stage, has_no_turns
 
 FIRST_PASS = 36  # tuning units. Without a budget there is no other pass.
 GROWTH = 2.25  # of the units, in each further pass
 HELD_OUT_UNITS = 200  # without a budget
 VERDICT_SHARE = 0.4  # the most of a budget that is kept back
 CAUTION = 1.3  # on the forecast of the verdict's time
+FITTED_UNITS = 200  # that `calibrate` learns from, without a budget
+FITTING_SHARE = 0.25  # the most of a budget that it takes
+LONGEST_REPEATED = 32  # tokens of an instruction that stands in every few-shot example
 LONGEST_CHECKED = 3  # examples, under each setting before it runs
 
 
@@ -43,7 +49,10 @@ def within_reach(examples: Sequence[Example], seed: int, clock: Clock) -> list[E
 
 
 class StagedSearch:
-    def __init__(self, run: Run, record: TuneRecord, evaluator: Evaluator, servable: Servable, clock: Clock) -> None:
+    def __init__(
+        self, run: Run, record: TuneRecord, evaluator: Evaluator, servable: Servable, clock: Clock, layout: Layout
+    ) -> None:
+        self.layout = layout
         self.run = run
         self.record = record
         self.evaluator = evaluator
@@ -107,6 +116,10 @@ class StagedSearch:
         for stage in stages:
             starts = [BASELINE] if stage.leaders == FROM_THE_BASELINE else self._leaders(stage.leaders)
             changes = stage.changes + stage.wider * is_wide
+            if stage.name == "instruction" and is_wide and changes:
+                changes = changes + self._proposed(changes[0])
+            if stage.name == "calibration" and changes:
+                starts = self._prepare_to_calibrate()
             tried = [self._include(start, change) for start in starts for change in changes]
             numbers = [number for number in dict.fromkeys(tried) if number is not None]
             if numbers or not run.rows:
@@ -114,10 +127,50 @@ class StagedSearch:
             if stage.name in self.record.unfinished:
                 self.record.unfinished.remove(stage.name)
 
+    def _proposed(self, like: Setting) -> list[Setting]:
+        """Changes such as this one, with instructions that a chat model writes. It is asked once."""
+        backend = self.evaluator.backend
+        if self.record.proposed or not backend.builds_prompts or has_no_turns(backend):
+            return []
+        try:
+            texts = proposed_instructions(self.run, self.evaluator)
+        except ValueError as error:  # such as a question that is too long for it
+            self.skipped.setdefault("instructions that the model proposes", str(error))
+            return []
+        for number, text in enumerate(texts, 1):
+            templates = self.layout.templates(f"proposed instruction {number}", text)
+            self.run.names.setdefault("template", {}).update(templates)
+            self.record.proposed |= dict.fromkeys(templates.values(), SHOWN)
+        return [like | {"template": template} for template in self.record.proposed]
+
+    def _prepare_to_calibrate(self) -> list[int]:
+        """Settle, once, which examples it is fitted on. It starts from the best setting that shows none."""
+        units = FITTED_UNITS
+        if self.clock.has_budget:
+            seconds_each = (self.clock.spent - self.began) / max(len(self.evaluator.generated), 1)
+            units = max(int(FITTING_SHARE * self.clock.seconds / (2 * seconds_each)), FIRST_ROUND)
+        if not self.evaluator.to_fit_on:
+            self.evaluator.to_fit_on = _examples(self.tuning[:units])
+            self.planned += len(self.evaluator.to_fit_on)
+        ranked = self._leaders(len(self.run.settings))
+        return [number for number in ranked if not self.run.rows_picked(self.run.settings[number])][:1]
+
+    def _changed(self, start: Setting, change: Setting) -> Setting:
+        """A change of a calibrated setting is not calibrated. Few-shot examples keep only a short instruction."""
+        values = overlay(start, {"calibrate": False, **change} if start.get("calibrate") else change)
+        template = start.get("template")
+        if not (change.get("shots") or change.get("nearest_shots")) or template == self.run.settings[BASELINE].get(
+            "template"
+        ):
+            return values
+        if token_counter(self.evaluator.backend)(str(template)) <= LONGEST_REPEATED:
+            return values | {"template": template}
+        return values | {"template": change.get("template", self.run.settings[BASELINE]["template"])}
+
     def _include(self, start: int, change: Setting) -> int | None:
         """The number of the changed setting, or None if it is not to be tried."""
         run = self.run
-        values = overlay(run.settings[start], change)
+        values = self._changed(run.settings[start], change)
         changed = {name: value for name, value in values.items() if value != run.settings[BASELINE].get(name)}
         reason = self._why_pointless(start, change, values) or self.servable.why_not(changed)
         if not reason:
@@ -135,6 +188,8 @@ class StagedSearch:
     def _why_pointless(self, start: int, change: Setting, values: Setting) -> str | None:
         rows = [row for row in self.run.rows if row["setting"] == start]
         reasons = any(row.get("think") for row in rows)
+        if self.run.settings[start].get("calibrate") and not change.keys() & {*PROMPT_AXES, "choices", "do_sample"}:
+            return "the leader is calibrated, which generates nothing."
         if values["num_beams"] > 1 and any(values.get(name) for name in FORMS):
             return "constrained beam search falls back to generate, which is slow."
         if change.get("thinking_budget") and rows and not reasons:

@@ -1,6 +1,6 @@
 """What `tune` tries on a task, in order. The cheap changes that are likely to gain come first."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,15 +9,20 @@ from ..backends.backend import Backend
 from ..backends.reasoning import is_switched_off
 from ..examples.cells import transcript
 from ..examples.sameness import Example
+from ..profiles.parameters import OFF
 from ..serving.handler import Setting
 from ..tasks import TaskType
+from .instructing import CUE
 from .lengths import Lengths, token_counter
 
 MOST_SHOTS = 8
 SHOT_TOKENS = 600  # in a prompt, since every request pays for them
+LONG_SHARE = 0.9  # of the examples are shorter than the length by which shots are counted
 MOST_CHARACTERS = 20_000  # of one example that are tokenised, to see how many fit
 GREEDY = {"do_sample": False, "num_beams": 1}
-CUE = "\nAnswer:"
+# What the baseline may set, and what is tried without.
+REMOVABLE = ["no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "repetition_penalty", "min_new_tokens"]
+REMOVABLE += ["presence_penalty", "frequency_penalty", "length_penalty"]
 THINKING_BUDGETS = (128, 512)  # tokens
 WIDER_BUDGETS = (2048,)
 FROM_THE_BASELINE = 0
@@ -31,29 +36,51 @@ class Stage(NamedTuple):
 
 
 def stages_for(
-    task: TaskType, backend: Backend, baseline: Setting, lengths: Lengths, tuning: Sequence[Example], pool_rows: int
+    task: TaskType,
+    backend: Backend,
+    baseline: Setting,
+    lengths: Lengths,
+    tuning: Sequence[Example],
+    pool_rows: int,
+    templates: Collection[str],
 ) -> list[Stage]:
-    """`pool_rows` is the size of the profile's pool with the tuning examples added, or 0 if none were."""
-    profile = backend.profile
-    has_no_turns = backend.builds_prompts and (profile.chat is False or backend.describe().chats is False)
+    """`pool_rows` is the size of the profile's pool with the tuning examples added, or 0 if none were.
+
+    `templates` hold the instructions.
+    """
     longer: Setting = {}
     if lengths.own is not None and lengths.own <= min(lengths.answer, lengths.ample - 1):
         longer = {"max_new_tokens": lengths.ample}
-    constraints = _constraints(task, backend, has_no_turns)
+    constraints = _constraints(task, backend)
     first = [GREEDY, GREEDY | longer, *(GREEDY | longer | constraint for constraint in constraints)]
-    prompts, more_prompts = _prompts(task, backend, tuning, has_no_turns, pool_rows)
-    decodings, more_decodings = task.decodings()
-    if lengths.own is not None and lengths.own > lengths.ample:
-        decodings = [*decodings, {"max_new_tokens": lengths.ample}]
 
-    stages = _reasoning_stages(task, backend, baseline, lengths, longer) if profile.think_tags else []
+    def constrained(prompts: list[Setting]) -> list[Setting]:
+        """A prompt meets its constraints in the same stage, so that it is read only once."""
+        free: list[Setting] = [] if "choices" in task.constraint else [{}]
+        return [prompt | longer | each for prompt in prompts for each in (*free, *constraints)]
+
+    instructions = constrained([GREEDY | {"template": template} for template in templates])
+    calibrated = [GREEDY | longer | task.constraint | {"calibrate": True}] if "choices" in task.constraint else []
+    prompts, more_prompts = map(constrained, _prompts(task, backend, tuning, pool_rows))
+    decodings, more_decodings = task.decodings()
+    served = backend.resolver.defaults | baseline
+    decodings = [*decodings, *({name: OFF[name]} for name in REMOVABLE if served.get(name, OFF[name]) != OFF[name])]
+    if lengths.own is not None and lengths.own > lengths.ample:
+        decodings.append({"max_new_tokens": lengths.ample})
+
+    stages = _reasoning_stages(task, backend, baseline, lengths, longer) if backend.profile.think_tags else []
     return [
         *stages,
         Stage("output constraint", 1, first, []),
-        Stage("prompt", 1, prompts, more_prompts),
-        Stage("constraint with prompt", 3, [longer | constraint for constraint in constraints], []),
+        Stage("instruction", 1, instructions, []),
+        Stage("calibration", 1, calibrated, []),
+        Stage("few-shot examples", 1, prompts, more_prompts),
         Stage("decoding", 1, decodings, more_decodings),
     ]
+
+
+def has_no_turns(backend: Backend) -> bool:
+    return backend.builds_prompts and (backend.profile.chat is False or backend.describe().chats is False)
 
 
 def _reasoning_stages(
@@ -82,10 +109,10 @@ def _reasoning_stages(
     ]
 
 
-def _constraints(task: TaskType, backend: Backend, has_no_turns: bool) -> list[Setting]:
+def _constraints(task: TaskType, backend: Backend) -> list[Setting]:
     constraints = [task.constraint] if task.constraint else []
     line_stops = task.harmless(task.line_stops)
-    if has_no_turns and not backend.resolver.seq2seq and line_stops and not backend.profile.stop:
+    if has_no_turns(backend) and not backend.resolver.seq2seq and line_stops and not backend.profile.stop:
         constraints.append({"stop_strings": line_stops[:1]})
     if task.sentence_stops():
         constraints.append({"stop_strings": task.sentence_stops()})
@@ -93,7 +120,7 @@ def _constraints(task: TaskType, backend: Backend, has_no_turns: bool) -> list[S
 
 
 def _prompts(
-    task: TaskType, backend: Backend, tuning: Sequence[Example], has_no_turns: bool, pool_rows: int
+    task: TaskType, backend: Backend, tuning: Sequence[Example], pool_rows: int
 ) -> tuple[list[Setting], list[Setting]]:
     if not task.references.tuning:
         return [], []
@@ -105,19 +132,19 @@ def _prompts(
         texts = [str(columns.get(name, ""))[:MOST_CHARACTERS] for name in profile.fields]
         lengths.append(count_tokens(" ".join([profile.template, *texts, *example.columns["references"][:1]])))
     units = len({example.unit for example in tuning})
-    most = int(np.clip(SHOT_TOKENS // np.median(lengths), 1, min(MOST_SHOTS, units // 4)))
+    most = int(np.clip(SHOT_TOKENS // np.quantile(lengths, LONG_SHARE), 1, min(MOST_SHOTS, units // 4)))
 
     start: dict[str, Any] = {**GREEDY, "shots": 0, "nearest_shots": 0}
-    if has_no_turns and profile.template.endswith("}"):  # nothing would tell the model that the input has ended
+    if has_no_turns(backend) and profile.template.endswith(
+        "}"
+    ):  # nothing would tell the model that the input has ended
         start["template"] = profile.template + CUE
 
     def nearest(size: int) -> Setting:
         change = start | {"nearest_shots": size}
         return change | {"pool_rows": pool_rows} if pool_rows else change
 
-    fixed = min(most, 4)  # these are not scored, so more would use up a small set
+    fixed = min(most, max(len(task.labels), 4))  # these are not scored, so more would use up a small set
     usual = [start | {"shots": fixed}, nearest(most)]
-    if "template" in start:
-        usual.append({**GREEDY, "template": start["template"]})
     sizes = sorted({1, max(most // 2, 1), 2 * most} - {most})
     return usual, [start | {"shots": 1}, *map(nearest, sizes)]

@@ -26,7 +26,7 @@ from ...profiles.profile import LOADING_FIELDS, Profile
 from ...profiles.values import coerce, spell_out
 from ...serving import handler
 from ...serving.handler import Config, Job, Prompt, Setting, main_device
-from ...serving.handler_features import speedups
+from ...serving.handler_features import calibration, speedups
 from ...serving.handler_features.best_of import without_candidates
 from ...serving.handler_features.constraints import first_constraint
 from ...serving.handler_features.prefix_cache import prefix_of
@@ -137,7 +137,9 @@ class LocalBackend(Backend):
         config = self._config(task.setting, chat_template)
         setting = without_candidates(space.decoding_of(task.setting))
         job = handler.make_job(config, self._prompt(config, self._given(task), setting), setting, task.seed)
-        if stored_apart(task, self.identity, self._engine):
+        if setting.get("calibrate"):  # what is stored are the choices' scores, whatever the map
+            job.setting["calibrate"] = True
+        if setting.get("calibrate") or stored_apart(task, self.identity, self._engine):
             return speedups.planned(self.tokenizer, config, job)
         job.setting.pop(LOOKUP, None)
         return job
@@ -219,7 +221,10 @@ class LocalBackend(Backend):
         return self._job(task).prompt.shortened
 
     def batches(self, task: Task) -> bool:
-        return not self._runner.fallback_reason(self._job(task))
+        job = self._job(task)
+        if job.setting.get("calibrate") and job.reasoning and job.reasoning.opened:
+            raise ValueError("calibrate reads the answer at once, and this prompt opens reasoning; switch thinking off")
+        return not self._runner.fallback_reason(job)
 
     def run(self, tasks: Sequence[Task], on_progress: ProgressCallback = no_progress) -> Iterator[tuple[Task, Any]]:
         """A record is the new tokens, so that a profile which reads them another way needs no new generation."""
@@ -230,11 +235,22 @@ class LocalBackend(Backend):
 
     def read(self, task: Task, record: Any) -> Generation:
         job = self._job(task)
+        if job.setting.get("calibrate"):
+            return self._read_scores(task, job, record)
         output = handler.read_output(self.tokenizer, self._config({}), job, record)
         reason = finish_reason(job, record, self.tokenizer)
         reasoning = (output.think_cut_off, output.think)
         cached = self._cached_tokens(task, job)
         return Generation(output.answer, reason, len(record), *reasoning, len(job.prompt.ids), cached)
+
+    def _read_scores(self, task: Task, job: Job, scores: Sequence[float]) -> Generation:
+        """All the choices' tokens are read in one step, as a prompt's are."""
+        choice, confidence = calibration.choose(task.setting, scores)
+        read = sum(len(calibration.choice_tokens(self.tokenizer, job, each)) for each in job.setting["choices"])
+        think_cut_off = False if job.reasoning else None
+        return Generation(
+            choice, "eos", 1, think_cut_off, "", len(job.prompt.ids) + read, job.prefix_length, confidence
+        )
 
     def _cached_tokens(self, task: Task, job: Job) -> int:
         config = self._config(task.setting)
@@ -258,7 +274,8 @@ class LocalBackend(Backend):
             template = self.tokenizer.get_chat_template(self.profile.chat_template, task.example.get("tools"))
             template = TODAY.sub(lambda call: repr(FIXED_DAY.strftime(call[2])), template)
             job = self._new_job(task, template)
-        return fingerprint(self.fingerprint, as_stored(job), stored_apart(task, self.identity, self._engine))
+        apart = stored_apart(task, self.identity, self._engine) and not job.setting.get("calibrate")  # it has no batch
+        return fingerprint(self.fingerprint, as_stored(job), apart)
 
     def recognise(self, store: "Store", tasks: Sequence[Task]) -> list[str]:
         return on_other_random_numbers(store, self, tasks, main_device(self.model))
@@ -316,7 +333,7 @@ class LocalBackend(Backend):
         if prompt.shortened:
             warn(f"the input was shortened to fit a prompt of {len(prompt.ids):,} tokens")
         job = handler.make_job(live.config, prompt, setting, coerce("seed", seed))
-        return handler.read_output(self.tokenizer, live.config, job, *live.generate([job])).answer
+        return live.answer([job])[0].answer
 
     def prompt(self, input: Any) -> str:
         config = config_for(self.model, self.tokenizer, self.profile)

@@ -152,6 +152,11 @@ def check(kind: str, settings: Sequence[Setting], profile: Profile) -> list[str]
     if kind == HANDLER:
         return []
     server = SERVERS[kind]
+    if any(setting.get("calibrate") for setting in settings):
+        raise ValueError(
+            f"{server.title} cannot serve calibrate, which needs the model's likelihood of every choice; leave it out, "
+            "or sweep with gk.load and export a handler"
+        )
     notes = {}
     for index, setting in enumerate(settings):
         values = without_candidates(in_effect(setting))

@@ -6,7 +6,7 @@ from matplotlib import rc_context
 
 from ...common.messages import suggestion
 from ...evidence.run import Run
-from . import confusion, gains, parameters, settings
+from . import confusion, coverage, gains, parameters, settings
 from .canvas import Plot, fonts
 
 # Each kind, and the options that it takes beside the metric.
@@ -17,6 +17,7 @@ KINDS: dict[str, tuple[Callable[..., Plot], tuple[str, ...]]] = {
     "heatmap": (parameters.heatmap, ("x", "y")),
     "verdict": (gains.verdict, ("setting",)),
     "confusion": (confusion.confusion, ("setting", "side")),
+    "coverage": (coverage.coverage, ("setting", "side")),
     "slices": (gains.slices, ("x", "setting", "side")),
 }
 

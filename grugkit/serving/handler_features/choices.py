@@ -64,11 +64,12 @@ def choice_tree(tokenizer: Any, choices: tuple[str, ...], eos: tuple[int, ...]) 
     return ChoiceTree(endings, max(len(tokenizer), max(eos) + 1))
 
 
-def spellings(tokenizer: Any, choice: str) -> set[tuple[int, ...]]:
+@functools.lru_cache(maxsize=4096)
+def spellings(tokenizer: Any, choice: str) -> list[tuple[int, ...]]:
     """A choice may follow a space, as it would after "Answer:"."""
     tried = [tokenizer.encode(text, add_special_tokens=False) for text in (choice, f" {choice}")]
     texts = tokenizer.batch_decode(tried, skip_special_tokens=True)
-    exact = {tuple(tokens) for tokens, text in zip(tried, texts, strict=True) if text.strip() == choice}
+    exact = [tuple(tokens) for tokens, text in zip(tried, texts, strict=True) if text.strip() == choice]
     problem = f"this tokenizer cannot write the choice {choice!r:.80}, which comes back as {texts[0]!r:.80}"
     require(exact, f"{problem}; rename it, or take another model")
-    return exact
+    return list(dict.fromkeys(exact))

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from collections.abc import Iterable
 from typing import Any
 
 from ..handler import (
@@ -11,6 +12,7 @@ from ..handler import (
     TRUTH,
     Config,
     Job,
+    Output,
     Setting,
     is_batch,
     log,
@@ -124,16 +126,16 @@ def wants_full_text(parameters: Setting) -> bool:
     return parse("return_full_text", parameters.get("return_full_text") or False, bool, 0, 1)
 
 
-def reply(tokenizer: Any, config: Config, data: Any, generated: list[tuple[Job, list[int]]], keys: Setting) -> Any:
+def reply(tokenizer: Any, config: Config, data: Any, answered: Iterable[tuple[Job, Output]], keys: Setting) -> Any:
     """`keys` says which value each key of a reply holds."""
     profile = config.profile
     parameters = find_parameters(data, profile)
     replies = []
-    for job, tokens in generated:
-        values = read_output(tokenizer, config, job, tokens)._asdict()
-        values |= {"new_tokens": len(tokens), "requested_new_tokens": requested_new_tokens(parameters, profile)}
+    for job, output in answered:
+        values = output._asdict() | {"new_tokens": len(output.tokens)}
+        values["requested_new_tokens"] = requested_new_tokens(parameters, profile)
         if "full_text" in keys.values() and wants_full_text(parameters):
-            values["full_text"] = full_text(tokenizer, config, job, tokens)
+            values["full_text"] = full_text(tokenizer, config, job, output.tokens)
         replies.append({key: values[name] for key, name in keys.items() if name in values})
     if is_batch(find_inputs(data, profile)):
         return {profile["batch_key"]: replies} if profile.get("batch_key") else replies

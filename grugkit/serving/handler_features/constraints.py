@@ -7,8 +7,6 @@ import torch
 
 from ..handler import Job, Setting, feature, require
 
-PARAMETERS = ("choices", "json_schema", "thinking_budget")  # each is served by the module of that name
-
 
 class Constraint(Protocol):
     """What may follow the tokens so far. It never changes, so sequences with the same tokens can share it."""
@@ -21,8 +19,10 @@ class Constraint(Protocol):
 
 
 def add_to_kwargs(kwargs: Setting, tokenizer: Any, job: Job) -> None:
-    for name in PARAMETERS:
+    for name in ("choices", "json_schema", "thinking_budget", "calibrate"):
         kwargs.pop(name, None)
+    if job.setting.get("calibrate"):  # which must not be ignored
+        module("calibration")
     constraint = first_constraint(tokenizer, job)
     ranks_choices = bool(job.setting.get("choices")) and job.setting["num_beams"] > 1
     if constraint:

@@ -43,7 +43,7 @@ class Reasoning(NamedTuple):
             think = ""
             answer = tagged
         markup = re.compile("|".join(map(re.escape, [opening, *special])))
-        return Output(text, markup.sub("", answer).strip(), markup.sub("", think).strip(), is_cut_off)
+        return Output(text, markup.sub("", answer).strip(), markup.sub("", think).strip(), is_cut_off, tokens)
 
     def before_stop(self, text: str) -> str:
         """Up to a stop string in the answer, which begins after the reasoning and any blank lines."""

@@ -13,7 +13,8 @@ PLAIN = {
     *("do_sample", "temperature", "top_p", "top_k", "min_p", "typical_p", "suppress_tokens"),
     *("num_beams", "length_penalty", "early_stopping", "min_new_tokens", "max_new_tokens"),
     *("repetition_penalty", "no_repeat_ngram_size", "presence_penalty", "frequency_penalty"),
-    *("stop", "stop_strings", "thinking_budget", "json_schema", "choices", "candidates", "select", LOOKUP),
+    *("stop", "stop_strings", "thinking_budget", "json_schema", "choices", "calibrate", "candidates", "select"),
+    LOOKUP,
     *("eos_token_id", "pad_token_id", "bos_token_id", "decoder_start_token_id", "use_cache"),
 }
 PLAIN_AFTER_AN_ENCODER = {*PLAIN, "forced_bos_token_id", "forced_eos_token_id"}
