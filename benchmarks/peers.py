@@ -119,10 +119,10 @@ def complete(url: str, prompt: list[int], setting: dict[str, Any], slot: int) ->
 
 
 @contextlib.contextmanager
-def serving(file: Path, slots: int) -> Iterator[str]:
+def serving(file: Path, slots: int, tokens: int = 1024) -> Iterator[str]:
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    sizes = {"--port": port, "-np": slots, "-c": 1024 * slots, "-t": CORES}
+    sizes = {"--port": port, "-np": slots, "-c": tokens * slots, "-t": CORES}
     command = ["llama-server", "-m", file, "--host", "127.0.0.1", "--offline", "--no-webui"]
     command += [str(part) for pair in sizes.items() for part in pair]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:

@@ -6,8 +6,7 @@
     python benchmarks/tuning.py budgets --data FOLDER
     python benchmarks/tuning.py pool
 
-Run `gains` with one set at a time for its peak memory. benchmarks/with_dspy.py reads its store, and docs/tuning.md has
-the figures.
+Run `gains` with one set at a time for its peak memory. docs/tuning.md has the figures.
 """
 
 import argparse

@@ -162,8 +162,8 @@ def _search(
     fields = given.table.attrs.get(INPUT_COLUMNS) or profile.fields
     written = task.instructions(fields) if task.references.tuning else []
     templates = instruction_templates(layout, instructions, written, task.answer_format() if written else "")
-    stages = stages_for(task, backend, baseline, lengths, tuning, pool_rows, templates.values())
     servable = Servable(backend, baseline, options.target)
+    stages = stages_for(task, servable, lengths, tuning, pool_rows, templates.values())
     plan = _plan(servable, stages, templates)
     metrics = planning.checked_metrics(metrics, plan.widest.settings, plan.resolver.profile, options)
 

@@ -16,13 +16,16 @@ def tune(model, rows=ROWS, **options):
 
 
 def answering(monkeypatch, answer):
-    """Every local model then writes `answer(prompt, task)`, as far as its length allows."""
+    """Every local model then writes `answer(prompt, task)`, as far as its length allows. Its choices all tie."""
 
     def run(backend, tasks, on_progress):
         for task in tasks:
-            text = answer(backend._job(task).prompt.text, task)
-            tokens = [*backend.tokenizer.encode(text, add_special_tokens=False), tiny.EOS]
-            yield task, tokens[: task.setting["max_new_tokens"]]
+            if task.setting.get("calibrate"):
+                yield task, [0.0] * len(task.setting["choices"])
+            else:
+                text = answer(backend._job(task).prompt.text, task)
+                tokens = [*backend.tokenizer.encode(text, add_special_tokens=False), tiny.EOS]
+                yield task, tokens[: task.setting["max_new_tokens"]]
             on_progress(0)
 
     monkeypatch.setattr(LocalBackend, "run", run)

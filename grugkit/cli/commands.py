@@ -20,14 +20,17 @@ TUNE_FLAGS = ("holdout", "group", "seed", "name", "target", "as_served", "max_ro
 SWEEP_FLAGS = (*TUNE_FLAGS, "samples", "verdict", "race", "trials", "engine", "workers", "cluster", "gpus_per_worker")
 EXPORT_FLAGS = ("handler", "overwrite", "with_examples")
 DEMO_MODEL = "google/flan-t5-small"
-DEMO_PROMPT = "Ticket: {input}\n\nIs this about billing, cancel, defect, delivery, login or refund?"
+DEMO_PROFILE: dict[str, Any] = {  # what one would write by hand
+    "template": "What is this support ticket about? {input}",
+    "choices": ["billing", "cancel", "defect", "delivery", "login", "refund"],
+}
 
 
 def demo(args: argparse.Namespace) -> int:
     out = Path(args.out)
     _claim(out, overwrite=False)
     examples = gk.read_examples("tickets").iloc[: args.limit]
-    results = gk.tune(DEMO_MODEL, examples, profile=gk.Profile(template=DEMO_PROMPT), store=out / STORE_NAME)
+    results = gk.tune(DEMO_MODEL, examples, profile=gk.Profile(**DEMO_PROFILE), store=out / STORE_NAME)
     _finish(results, out, checks=3, with_examples=True)
     return 0
 

@@ -11,8 +11,10 @@ from ..examples.sameness import Example
 from ..profiles.parameters import OFF
 from ..serving.handler import Setting
 from . import planning
-from .stages import REMOVABLE
 
+# What a baseline may set, and what is also tried without.
+REMOVABLE = ["no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "repetition_penalty", "min_new_tokens"]
+REMOVABLE += ["presence_penalty", "frequency_penalty", "length_penalty"]
 NAMES = {  # a change is called after the first of these that it sets
     "calibrate": "calibration",
     "nearest_shots": "nearest examples",

@@ -130,7 +130,7 @@ class StagedSearch:
     def _proposed(self, like: Setting) -> list[Setting]:
         """Changes such as this one, with instructions that a chat model writes. It is asked once."""
         backend = self.evaluator.backend
-        if self.record.proposed or not backend.builds_prompts or has_no_turns(backend):
+        if self.record.proposed or self._leader_is_perfect() or not backend.builds_prompts or has_no_turns(backend):
             return []
         try:
             texts = proposed_instructions(self.run, self.evaluator)
@@ -147,8 +147,9 @@ class StagedSearch:
         """Settle, once, which examples it is fitted on. It starts from the best setting that shows none."""
         units = FITTED_UNITS
         if self.clock.has_budget:
-            seconds_each = (self.clock.spent - self.began) / max(len(self.evaluator.generated), 1)
-            units = max(int(FITTING_SHARE * self.clock.seconds / (2 * seconds_each)), FIRST_ROUND)
+            per_second = len(self.evaluator.generated) / max(self.clock.spent - self.began, 1)
+            affordable = FITTING_SHARE * self.clock.seconds * per_second / 2  # it takes as long as two generations
+            units = max(int(affordable), FIRST_ROUND) if self.evaluator.generated else units
         if not self.evaluator.to_fit_on:
             self.evaluator.to_fit_on = _examples(self.tuning[:units])
             self.planned += len(self.evaluator.to_fit_on)
@@ -194,7 +195,8 @@ class StagedSearch:
             return "constrained beam search falls back to generate, which is slow."
         if change.get("thinking_budget") and rows and not reasons:
             return "the baseline does not reason."
-        if change.get("thinking_budget") and rows and self._leader_is_perfect():
+        is_costly = change.get("thinking_budget") or name_of(change) in ("instructions", "calibration")
+        if is_costly and rows and self._leader_is_perfect():
             return "the leader is right on every tuning example."
         if reasons and change.get("stop_strings"):
             return "they would end the reasoning too."

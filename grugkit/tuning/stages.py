@@ -14,15 +14,13 @@ from ..serving.handler import Setting
 from ..tasks import TaskType
 from .instructing import CUE
 from .lengths import Lengths, token_counter
+from .servable import REMOVABLE, Servable
 
 MOST_SHOTS = 8
 SHOT_TOKENS = 600  # in a prompt, since every request pays for them
 LONG_SHARE = 0.9  # of the examples are shorter than the length by which shots are counted
 MOST_CHARACTERS = 20_000  # of one example that are tokenised, to see how many fit
 GREEDY = {"do_sample": False, "num_beams": 1}
-# What the baseline may set, and what is tried without.
-REMOVABLE = ["no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "repetition_penalty", "min_new_tokens"]
-REMOVABLE += ["presence_penalty", "frequency_penalty", "length_penalty"]
 THINKING_BUDGETS = (128, 512)  # tokens
 WIDER_BUDGETS = (2048,)
 FROM_THE_BASELINE = 0
@@ -37,8 +35,7 @@ class Stage(NamedTuple):
 
 def stages_for(
     task: TaskType,
-    backend: Backend,
-    baseline: Setting,
+    servable: Servable,
     lengths: Lengths,
     tuning: Sequence[Example],
     pool_rows: int,
@@ -48,6 +45,8 @@ def stages_for(
 
     `templates` hold the instructions.
     """
+    backend = servable.backend
+    baseline = dict(servable.baseline)
     longer: Setting = {}
     if lengths.own is not None and lengths.own <= min(lengths.answer, lengths.ample - 1):
         longer = {"max_new_tokens": lengths.ample}
@@ -56,8 +55,10 @@ def stages_for(
 
     def constrained(prompts: list[Setting]) -> list[Setting]:
         """A prompt meets its constraints in the same stage, so that it is read only once."""
-        free: list[Setting] = [] if "choices" in task.constraint else [{}]
-        return [prompt | longer | each for prompt in prompts for each in (*free, *constraints)]
+        usable = [each for each in constraints if not servable.why_not(GREEDY | longer | each)]
+        if not any("choices" in each for each in usable):
+            usable.insert(0, {})
+        return [prompt | longer | each for prompt in prompts for each in usable]
 
     instructions = constrained([GREEDY | {"template": template} for template in templates])
     calibrated = [GREEDY | longer | task.constraint | {"calibrate": True}] if "choices" in task.constraint else []

@@ -38,13 +38,13 @@ def parrot(monkeypatch):
 def test_it_says_its_task_first_and_finds_the_shots_that_help(llama, parrot, capsys):
     results = tune(llama, progress=True, store="s.db")
     said = capsys.readouterr().err
-    steps = ["Reading", "The task is 'classification', with 3 labels", "Output constraint", "Prompt", "Verdict"]
+    steps = ["Reading", "The task is 'classification', with 3 labels", "Output constraint", "Few-shot", "Verdict"]
     assert sorted(steps, key=said.index) == steps
     assert results.best["nearest_shots"] == 8 and results.baseline["max_new_tokens"] == results.best["max_new_tokens"]
     verdict = results.verdict
     assert (verdict.outcome, verdict.score, verdict.floor, verdict.tried_before) == ("better", 1, 1, 0)
     assert verdict.headline == "No better than no model"
-    assert re.search(r"constraint nothing; prompt \+0\.\d+ \(8 nearest examples\)", " ".join(results.notes))
+    assert re.search(r"few-shot examples \+0\.\d+ \(8 nearest examples, 3 allowed labels\)", " ".join(results.notes))
     assert set(results.outputs.query("split == 'holdout'")["setting"]) == {0, results.table["setting"][0]}
 
     reopened = gk.Results.open("s.db")
@@ -57,7 +57,7 @@ def test_it_says_its_task_first_and_finds_the_shots_that_help(llama, parrot, cap
 def test_a_budget_that_ends_in_the_first_stage_tells_what_did_not_run(model, parrot):
     results = tune(model, minutes=0.1)
     assert "It tried allowed answers." in results.notes
-    assert "before these stages were done: prompt, constraint with" in results.verdict.sentence
+    assert "before these stages were done: instruction, calibration" in results.verdict.sentence
 
 
 def test_a_length_that_the_user_set_stays(model, parrot):
@@ -90,7 +90,7 @@ def test_held_out_references_change_nothing_that_is_tried(model, parrot):
 def test_a_budget_is_kept_and_a_larger_one_goes_on(model, parrot):
     rows = [{"input": f"item{n} shade{n % 3}", "reference": LABELS[n % 3]} for n in range(600)]
     scored = []
-    for minutes in (2, 10):
+    for minutes in (5, 25):
         start, before = parrot.now, parrot.generations
         results = tune(model, rows, minutes=minutes, store="s.db")
         assert 0.8 < (parrot.now - start) / (60 * minutes) < 1.2 and results.verdict.outcome == "better"

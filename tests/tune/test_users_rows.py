@@ -64,7 +64,8 @@ def test_no_export_holds_what_occurs_once_unless_it_was_asked_to(model, monkeypa
                 results.export("out", setting=number)
             continue
         for target in TARGETS:
-            if target == "handler" or not (setting["num_beams"] > 1 or (target == "ollama" and "choices" in setting)):
+            needs_a_handler = setting["num_beams"] > 1 or setting.get("calibrate")
+            if target == "handler" or not (needs_a_handler or (target == "ollama" and "choices" in setting)):
                 results.export(f"out/{target} {number}", setting=number, target=target)
                 exports += 1
     assert exports >= len(TARGETS)
@@ -104,7 +105,7 @@ def needs_examples(model, monkeypatch):
 
 
 def test_the_best_setting_without_examples_is_named(needs_examples):
-    with pytest.raises(ValueError, match=r"needs none is setting=\d+ \(3 allowed labels\), which gained \+0\.\d"):
+    with pytest.raises(ValueError, match=r"needs none is setting=\d+ \(.*3 allowed labels\), which gained \+0\.\d"):
         needs_examples.export("out")
 
 
