@@ -24,9 +24,14 @@ WEIGHT_VARIANCE = 1.0
 BIAS_VARIANCE = 1.0
 
 
+class NothingToLearn(ValueError):
+    """No example has one of the choices as its answer."""
+
+
 class Calibration(NamedTuple):
     served: Map  # fitted on all the examples
     without_fold: list[Map]
+    loss: float  # the mean cross-entropy of the examples, each under the map that has not seen it
 
     def for_tuning_example(self, example: Example) -> Map:
         """A map that has seen neither the example nor its group."""
@@ -44,7 +49,7 @@ def calibrate(choices: list[str], examples: Sequence[Example], scores: Sequence[
     is_right = np.array([[key in own for key in keys] for own in accepted], float).reshape(-1, len(choices))
     usable = is_right.any(axis=1)
     if not usable.any():
-        raise ValueError("calibrate learns from tuning examples whose reference is one of the choices, and none is")
+        raise NothingToLearn("calibrate learns from tuning examples whose reference is one of the choices, and none is")
     targets = is_right[usable] / is_right[usable].sum(axis=1, keepdims=True)
     centred = np.array(scores)[usable]
     centred -= centred.mean(axis=1, keepdims=True)
@@ -58,7 +63,8 @@ def calibrate(choices: list[str], examples: Sequence[Example], scores: Sequence[
         weights, bias = (np.round(sharpness * each, DIGITS).tolist() for each in (weights, bias))
         return {"choices": choices, "weights": weights, "bias": bias}
 
-    return Calibration(as_map(*_fit(centred, targets)), [as_map(*fit) for fit in fits])
+    loss = -(targets * special.log_softmax(sharpness * unseen, axis=1)).sum() / len(targets)
+    return Calibration(as_map(*_fit(centred, targets)), [as_map(*fit) for fit in fits], loss)
 
 
 def _fit(centred: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

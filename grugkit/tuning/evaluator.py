@@ -133,12 +133,15 @@ class Evaluator:
         is_needed = key not in run.calibrations or any(example.split == TUNING for example in examples)
         if is_needed and key not in self._calibrations:
             training = self.to_fit_on or [each for each in run.scorable([setting]) if each.split == TUNING]
-            training = sorted(training, key=lambda example: example.content)
-            unfitted = run.with_shots(setting) | {"calibrate": True}
-            scores = self._records([Task(example.columns, unfitted) for example in training], "Calibrating")
-            self._calibrations[key] = calibrate(setting["choices"], training, scores)
+            self._calibrations[key] = self.fit_calibration(run, training, setting)
             run.calibrations[key] = self._calibrations[key].served
         return self._calibrations.get(key)
+
+    def fit_calibration(self, run: Run, examples: Sequence[Example], setting: Setting) -> Calibration:
+        examples = sorted(examples, key=lambda example: example.content)
+        unfitted = run.with_shots(setting) | {"calibrate": True}
+        scores = self._records([Task(example.columns, unfitted) for example in examples], "Calibrating")
+        return calibrate(setting["choices"], examples, scores)
 
     def _records(self, tasks: Sequence[Task], label: str) -> list[Any]:
         """What the back end gives for each task, from the store or now, before it is read."""

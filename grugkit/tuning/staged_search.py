@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from ..evidence.gains import TuningGains
 from ..evidence.rows import BASELINE
-from ..evidence.run import Run
+from ..evidence.run import Run, calibration_key
 from ..evidence.tune_record import TuneRecord
 from ..evidence.verdict import FEWEST_UNITS
 from ..examples.sameness import Example
@@ -16,6 +16,7 @@ from ..examples.splits import HOLDOUT, TUNING
 from ..serving.handler import Setting
 from ..serving.handler_features.lengths import overlay
 from ..space import FORMS, PROMPT_AXES, resolve
+from .calibrating import NothingToLearn
 from .clock import Clock
 from .evaluator import Evaluator
 from .instructing import Layout
@@ -30,7 +31,9 @@ GROWTH = 2.25  # of the units, in each further pass
 HELD_OUT_UNITS = 200  # without a budget
 VERDICT_SHARE = 0.4  # the most of a budget that is kept back
 CAUTION = 1.3  # on the forecast of the verdict's time
-FITTED_UNITS = 200  # that `calibrate` learns from, without a budget
+SCREENED_PROMPTS = 5  # that are calibrated on a few units, to see which is worth it
+SCREENING_UNITS = 24
+FITTED_UNITS = 150  # that `calibrate` learns from, without a budget
 FITTING_SHARE = 0.25  # the most of a budget that it takes
 LONGEST_REPEATED = 32  # tokens of an instruction that stands in every few-shot example
 LONGEST_CHECKED = 3  # examples, under each setting before it runs
@@ -119,7 +122,7 @@ class StagedSearch:
             if stage.name == "instruction" and is_wide and changes:
                 changes = changes + self._proposed(changes[0])
             if stage.name == "calibration" and changes:
-                starts = self._prepare_to_calibrate()
+                starts = self._to_calibrate(changes[0])
             tried = [self._include(start, change) for start in starts for change in changes]
             numbers = [number for number in dict.fromkeys(tried) if number is not None]
             if numbers or not run.rows:
@@ -143,8 +146,33 @@ class StagedSearch:
             self.record.proposed |= dict.fromkeys(templates.values(), SHOWN)
         return [like | {"template": template} for template in self.record.proposed]
 
-    def _prepare_to_calibrate(self) -> list[int]:
-        """Settle, once, which examples it is fitted on. It starts from the best setting that shows none."""
+    def _to_calibrate(self, change: Setting) -> list[int]:
+        """The setting without examples whose prompt calibrates best. Its uncalibrated score says little of that."""
+        run = self.run
+        ranked = [number for number in self._leaders(len(run.settings)) if not run.rows_picked(run.settings[number])]
+        if not ranked or self._leader_is_perfect() or self.servable.why_not(change):
+            return ranked[:1]
+        self.stage = "Calibration"
+        self._choose_what_to_fit_on()
+        by_prompt: dict[str, tuple[int, Setting]] = {}
+        for number in ranked:
+            setting = resolve(self._changed(run.settings[number], change), run.resolver)
+            if len(by_prompt) < SCREENED_PROMPTS and not why_no_room(
+                self.evaluator.backend, run, setting, self.longest
+            ):
+                by_prompt.setdefault(calibration_key(setting), (number, setting))
+        few = _examples(self.tuning[: min(SCREENING_UNITS, len(self.evaluator.to_fit_on or ()))])
+        try:
+            losses = {
+                number: self.evaluator.fit_calibration(run, few, each).loss for number, each in by_prompt.values()
+            }
+        except NothingToLearn as error:
+            self.skipped.setdefault("calibration", f"{error}.")
+            return []
+        return sorted(losses, key=losses.__getitem__)[:1] or ranked[:1]
+
+    def _choose_what_to_fit_on(self) -> None:
+        """Once, so that a calibrated setting's rows all come from the same fit."""
         units = FITTED_UNITS
         if self.clock.has_budget:
             per_second = len(self.evaluator.generated) / max(self.clock.spent - self.began, 1)
@@ -152,9 +180,7 @@ class StagedSearch:
             units = max(int(affordable), FIRST_ROUND) if self.evaluator.generated else units
         if not self.evaluator.to_fit_on:
             self.evaluator.to_fit_on = _examples(self.tuning[:units])
-            self.planned += len(self.evaluator.to_fit_on)
-        ranked = self._leaders(len(self.run.settings))
-        return [number for number in ranked if not self.run.rows_picked(self.run.settings[number])][:1]
+            self.planned += len(self.evaluator.to_fit_on) + SCREENED_PROMPTS * SCREENING_UNITS
 
     def _changed(self, start: Setting, change: Setting) -> Setting:
         """A change of a calibrated setting is not calibrated. Few-shot examples keep only a short instruction."""
