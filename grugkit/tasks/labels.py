@@ -104,15 +104,18 @@ class Classification(TaskType):
         return self.label_set.spelt(references)
 
     def instructions(self, fields: Sequence[str]) -> list[str]:
-        subject = self.references.subject or "category"
-        question = f"Which {subject} fits {the_input(fields)} best?"
-        if len(fields) > 1 and not self.references.subject:
-            question = f"How do {the_input(fields)} relate?"
-        order = f"Classify {the_input(fields)} by {subject}."
+        """The name of the references' column may help or mislead, so one question goes without it."""
+        subject = self.references.subject
+        questions = [f"Which category fits {the_input(fields)} best?"]
+        if len(fields) > 1:
+            questions = [f"How do {the_input(fields)} relate?"]
+        if subject:
+            questions.append(f"Which {subject} fits {the_input(fields)} best?")
+        order = f"Classify {the_input(fields)} by {subject or 'category'}."
         if len(self.labels) > MOST_LISTED:
-            return [question, order]
+            return [*questions, order]
         options = "".join(f"\n- {label}" for label in self.labels)
-        return [f"{question}\nOptions:{options}", f"{order} {self.answer_format()}"]
+        return [*(f"{question}\nOptions:{options}" for question in questions), f"{order} {self.answer_format()}"]
 
     def answer_format(self) -> str:
         if len(self.labels) > MOST_LISTED:
