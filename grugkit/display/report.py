@@ -72,9 +72,10 @@ def _facts(run: Run) -> pd.DataFrame:
     for name in ("template", "system"):
         if name not in run.settings[BASELINE]:
             facts[name] = getattr(run.description.profile, name)
+    proposed = list(run.tuned.proposed) if run.tuned else []
     for axis, named in run.names.items():
-        if axis != "shots":  # those are the user's data
-            facts |= {f"{axis} {name}": value for name, value in named.items()}
+        if axis != "shots":  # those are the user's data, which an instruction that the model proposed may quote
+            facts |= {f"{axis} {name}": value for name, value in named.items() if value not in proposed}
     facts["examples"] = f"{len(run.examples):,}, fingerprint {run.data_fingerprint}"
     facts |= {f"{metric.name}'s signature": metric.signature for metric in run.metrics if metric.signature}
     facts |= vars(run.options) | run.versions

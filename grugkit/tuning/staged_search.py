@@ -154,21 +154,21 @@ class StagedSearch:
             return ranked[:1]
         self.stage = "Calibration"
         self._choose_what_to_fit_on()
-        by_prompt: dict[str, tuple[int, Setting]] = {}
+        few = _examples(self.tuning[: min(SCREENING_UNITS, len(self.evaluator.to_fit_on or ()))])
+        losses: dict[int, float] = {}
+        screened: set[str] = set()
         for number in ranked:
             setting = resolve(self._changed(run.settings[number], change), run.resolver)
-            if len(by_prompt) < SCREENED_PROMPTS and not why_no_room(
-                self.evaluator.backend, run, setting, self.longest
-            ):
-                by_prompt.setdefault(calibration_key(setting), (number, setting))
-        few = _examples(self.tuning[: min(SCREENING_UNITS, len(self.evaluator.to_fit_on or ()))])
-        try:
-            losses = {
-                number: self.evaluator.fit_calibration(run, few, each).loss for number, each in by_prompt.values()
-            }
-        except NothingToLearn as error:
-            self.skipped.setdefault("calibration", f"{error}.")
-            return []
+            if calibration_key(setting) in screened or len(screened) == SCREENED_PROMPTS:
+                continue
+            if why_no_room(self.evaluator.backend, run, setting, self.longest):
+                continue
+            screened.add(calibration_key(setting))
+            try:
+                losses[number] = self.evaluator.fit_calibration(run, few, setting).loss
+            except NothingToLearn as error:
+                self.skipped.setdefault("calibration", f"{error}.")
+                return []
         return sorted(losses, key=losses.__getitem__)[:1] or ranked[:1]
 
     def _choose_what_to_fit_on(self) -> None:
@@ -186,13 +186,13 @@ class StagedSearch:
         """A change of a calibrated setting is not calibrated. Few-shot examples keep only a short instruction."""
         values = overlay(start, {"calibrate": False, **change} if start.get("calibrate") else change)
         template = start.get("template")
-        if not (change.get("shots") or change.get("nearest_shots")) or template == self.run.settings[BASELINE].get(
-            "template"
-        ):
+        own_template = self.run.settings[BASELINE].get("template")
+        has_examples = change.get("shots") or change.get("nearest_shots")
+        if not has_examples or template == own_template:
             return values
         if token_counter(self.evaluator.backend)(str(template)) <= LONGEST_REPEATED:
             return values | {"template": template}
-        return values | {"template": change.get("template", self.run.settings[BASELINE]["template"])}
+        return values | {"template": change.get("template", own_template)}
 
     def _include(self, start: int, change: Setting) -> int | None:
         """The number of the changed setting, or None if it is not to be tried."""

@@ -164,3 +164,20 @@ def test_what_cannot_calibrate_says_so(model):
     folder = results.export("out", setting={"choices": CHOICES, "calibrate": True})
     fitted = json.loads((folder / "handler_config.json").read_text())["profile"]["defaults"]["calibrate"]
     assert np.shape(fitted["weights"]) == (4, 4)
+
+
+def test_tune_calibrates_the_prompt_that_calibrates_best_and_needs_no_example(model, monkeypatch):
+    def run(backend, tasks, on_progress):
+        for task in tasks:
+            if not task.setting.get("calibrate"):
+                yield task, [*backend.tokenizer.encode("w", add_special_tokens=False), tiny.EOS]
+                continue
+            is_telling = task.setting["template"].endswith("- z")
+            right = task.example["references"][0]
+            yield task, [is_telling * (choice == right) - 8.0 * n for n, choice in enumerate(task.setting["choices"])]
+
+    monkeypatch.setattr(LocalBackend, "run", run)
+    results = gk.tune(model, rows_of(list("wxyz") * 20), progress=False)
+    assert results.best["calibrate"]
+    assert results.verdict.score == 1
+    assert "| calibrate | false | true |" in (results.export("out") / "TUNING.md").read_text()

@@ -96,6 +96,7 @@ def test_with_a_budget_the_model_proposes_one_which_leaves_only_with_the_example
         results.export("out", setting=results.best)
     folder = results.export("out", setting=results.baseline)
     assert not any("secret" in file.read_text() for file in folder.glob("*.*"))
+    assert "secret" not in results.report("report.html", examples=0).read_text()
     assert "secret" in (results.export("out", setting=results.best, with_examples=True) / "TUNING.md").read_text()
 
 
