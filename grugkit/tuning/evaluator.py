@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -149,13 +149,17 @@ class Evaluator:
         for task in tasks:
             with _naming(task.example):
                 keys[task] = self.backend.key(task)
-        records = self.store.generations(set(keys.values())) | self._in_hand
+        records = self._stored(keys.values())
+        self.reused |= records.keys() - self.generated
         missing = list({key: task for task, key in keys.items() if key not in records}.values())
         with Bar(label, len(missing), self.progress) as bar, self._interruptible():
             for key, record in self._generate(missing, keys, lambda share: bar.reach(share * len(missing))):
                 records[key] = self._in_hand[key] = record
         self._check_all_fitted([task.example.get("id") for task, key in keys.items() if key not in records])
         return [records[keys[task]] for task in tasks]
+
+    def _stored(self, keys: Collection[str]) -> dict[str, Any]:
+        return self.store.generations(set(keys)) | {key: self._in_hand[key] for key in keys if key in self._in_hand}
 
     def evaluate_held_out(
         self, run: Run, examples: Sequence[Example], settings: Settings
@@ -216,8 +220,7 @@ class Evaluator:
         for candidate in owners:
             with _naming(candidate.example):
                 keys[candidate] = self.backend.key(candidate)
-        records = self.store.generations(set(keys.values()))
-        records |= {key: self._in_hand[key] for key in keys.values() if key in self._in_hand}
+        records = self._stored(keys.values())
         records |= under_earlier_keys(
             self.backend, self.store, {t: key for t, key in keys.items() if key not in records}
         )
