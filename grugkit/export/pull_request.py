@@ -16,7 +16,7 @@ from ..evidence.rows import BASELINE
 from ..evidence.run import Run
 from ..evidence.verdict import Verdict
 from ..examples.cells import transcript
-from ..profiles.parameters import LIBRARY
+from ..profiles.parameters import LIBRARY, OFF
 from ..profiles.profile import DEFAULT, Profile
 from ..serving import handler
 from ..serving.handler_features.client_formats import example_request
@@ -79,7 +79,8 @@ def _changes(run: Run, model: Identity, profile: Profile, evidence: dict[str, An
         old, new = _cell(name, before), _cell(name, after)
         if name == "max_new_tokens" and run.tuned and run.tuned.set_the_length:
             old = f"not set, so {LIBRARY[name]}"
-        if old != new:
+        is_idle = name in OFF and before.get(name, OFF[name]) == after.get(name, OFF[name]) == OFF[name]
+        if old != new and (not is_idle or name == "max_new_tokens"):
             rows.append(_row(name, old, new))
     if not rows:
         return ["Nothing: the prompt and the parameters stay as they are."]

@@ -205,6 +205,7 @@ def test_the_text_for_the_pull_request_holds_no_data_and_comes_with_both_handler
         "<|user|>{input}<|end|><|assistant|>\n"
     )
     assert "repetition_penalty" not in text
+    assert "length_penalty" not in text
     assert (results.export("full", setting=1, with_examples=True, handler="full") / "TUNING.md").read_text() == text
 
 
