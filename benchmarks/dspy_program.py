@@ -22,6 +22,13 @@ SIGNATURES = {
 VALIDATION_ROWS = 16
 
 
+class LlamaServer(dspy.LM):
+    """It takes a JSON schema, which DSPy cannot tell from the name of its model."""
+
+    supports_response_schema = True
+    supported_params = {"response_format", "temperature", "max_tokens"}
+
+
 def as_example(row: dict[str, Any]) -> dspy.Example:
     reference = row["references"][0]
     labels = json.loads(reference) if reference.startswith("{") else {"answer": reference}
@@ -38,9 +45,7 @@ def score(example: dspy.Example, prediction: Any, trace: Any = None, *_: Any) ->
 def optimised(program: dspy.Module, task: dict[str, Any]) -> dspy.Module:
     examples = [as_example(row) for row in task["tuning"]]
     if task["optimiser"] == "BootstrapFewShot":
-        optimiser = dspy.BootstrapFewShot(
-            score, max_bootstrapped_demos=4, max_labeled_demos=8, max_errors=len(examples)
-        )
+        optimiser = dspy.BootstrapFewShot(score, max_bootstrapped_demos=4, max_labeled_demos=8, max_errors=10**6)
         return optimiser.compile(program, trainset=examples)
     stop = {"stop_callbacks": [TimeoutStopCondition(60 * task["minutes"])]}
     reflecting = dspy.settings.lm.copy(temperature=1.0, max_tokens=200)
@@ -58,8 +63,8 @@ def as_text(prediction: Any) -> str:
 
 def main() -> None:
     task = json.load(sys.stdin)
-    options = {"api_base": f"{task['url']}/v1", "api_key": "unused", "cache": False, "num_retries": 0}
-    lm = dspy.LM("openai/model", temperature=0, max_tokens=160, **options)
+    options = {"api_base": f"{task['url']}/v1", "api_key": "unused", "cache": False, "model_type": "chat"}
+    lm = LlamaServer("openai/model", temperature=0, max_tokens=160, **options)
     dspy.configure(lm=lm, adapter=dspy.JSONAdapter(), max_errors=10**6)
     start = time.perf_counter()
     program = optimised(dspy.Predict(dspy.Signature(SIGNATURES[task["set"]], task["instruction"])), task)
