@@ -47,7 +47,7 @@ def main() -> None:
     parser.add_argument("--minutes", type=float, required=True)
     parser.add_argument("--python", required=True)
     parser.add_argument("--data", type=Path, required=True)
-    parser.add_argument("--optimisers", nargs="+", default=["BootstrapFewShot", "GEPA"])
+    parser.add_argument("--optimisers", nargs="*", default=["BootstrapFewShot", "GEPA"])
     args = parser.parse_args()
     table = gk.read_examples(args.data / f"{args.set}.jsonl")[: TUNING_ROWS + HELD_OUT_ROWS]
     table["split"] = ["train"] * TUNING_ROWS + ["test"] * HELD_OUT_ROWS

@@ -24,7 +24,7 @@ from .lengths import token_counter
 from .proposing import SHOWN, proposed_instructions
 from .racing import FIRST_ROUND, race_settings, shuffled_units
 from .servable import Servable, name_of, why_no_room
-from .stages import FROM_THE_BASELINE, Stage, has_no_turns
+from .stages import FROM_THE_BASELINE, Stage, has_no_turns, quickest_gains_first
 
 FIRST_PASS = 36  # tuning units. Without a budget there is no other pass.
 GROWTH = 2.25  # of the units, in each further pass
@@ -116,9 +116,13 @@ class StagedSearch:
         is_wide = units > FIRST_PASS
         if not is_first:
             self._race("more examples", self._leaders(3))
+        if is_first and self.clock.has_budget:
+            stages = quickest_gains_first(stages)
         for stage in stages:
             starts = [BASELINE] if stage.leaders == FROM_THE_BASELINE else self._leaders(stage.leaders)
             changes = stage.changes + stage.wider * is_wide
+            if stage.name == "instruction":
+                starts = self._without_examples()[:1] or starts
             if stage.name == "instruction" and is_wide and changes:
                 changes = changes + self._proposed(changes[0])
             if stage.name == "calibration" and changes:
@@ -129,6 +133,11 @@ class StagedSearch:
                 self._race(stage.name, numbers)
             if stage.name in self.record.unfinished:
                 self.record.unfinished.remove(stage.name)
+
+    def _without_examples(self) -> list[int]:
+        """The settings that need none of the user's examples, the best first."""
+        settings = self.run.settings
+        return [number for number in self._leaders(len(settings)) if not self.run.rows_picked(settings[number])]
 
     def _proposed(self, like: Setting) -> list[Setting]:
         """Changes such as this one, with instructions that a chat model writes. It is asked once."""
@@ -149,7 +158,7 @@ class StagedSearch:
     def _to_calibrate(self, change: Setting) -> list[int]:
         """The setting without examples whose prompt calibrates best. Its uncalibrated score says little of that."""
         run = self.run
-        ranked = [number for number in self._leaders(len(run.settings)) if not run.rows_picked(run.settings[number])]
+        ranked = self._without_examples()
         if not ranked or self._leader_is_perfect() or self.servable.why_not(change):
             return ranked[:1]
         self.stage = "Calibration"

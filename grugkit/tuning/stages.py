@@ -80,6 +80,12 @@ def stages_for(
     ]
 
 
+def quickest_gains_first(stages: Sequence[Stage]) -> list[Stage]:
+    """For a budget that may not reach them all. Few-shot examples are two prompts, and instructions four or more."""
+    late = ("instruction", "calibration", "decoding")
+    return sorted(stages, key=lambda stage: stage.name in late)
+
+
 def has_no_turns(backend: Backend) -> bool:
     return backend.builds_prompts and (backend.profile.chat is False or backend.describe().chats is False)
 
