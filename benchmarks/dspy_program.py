@@ -29,6 +29,17 @@ class LlamaServer(dspy.LM):
     supported_params = {"response_format", "temperature", "max_tokens"}
 
 
+class Teacher(dspy.Predict):
+    """BootstrapFewShot has no time limit of its own, so once the time is up every further example fails at once."""
+
+    deadline = 0.0
+
+    def forward(self, **inputs: Any) -> dspy.Prediction:
+        if time.monotonic() > Teacher.deadline:
+            raise TimeoutError
+        return super().forward(**inputs)
+
+
 def as_example(row: dict[str, Any]) -> dspy.Example:
     reference = row["references"][0]
     labels = json.loads(reference) if reference.startswith("{") else {"answer": reference}
@@ -46,7 +57,8 @@ def optimised(program: dspy.Module, task: dict[str, Any]) -> dspy.Module:
     examples = [as_example(row) for row in task["tuning"]]
     if task["optimiser"] == "BootstrapFewShot":
         optimiser = dspy.BootstrapFewShot(score, max_bootstrapped_demos=4, max_labeled_demos=8, max_errors=10**6)
-        return optimiser.compile(program, trainset=examples)
+        Teacher.deadline = time.monotonic() + 60 * task["minutes"]
+        return optimiser.compile(program, teacher=Teacher(program.signature), trainset=examples)
     stop = {"stop_callbacks": [TimeoutStopCondition(60 * task["minutes"])]}
     reflecting = dspy.settings.lm.copy(temperature=1.0, max_tokens=200)
     optimiser = dspy.GEPA(
