@@ -1,6 +1,6 @@
 """What `tune` gains over a hand-written prompt and over no model, on eight public sets; and what its parts cost.
 
-    python benchmarks/tuning.py gains --data FOLDER      # about an hour on one core; it resumes from its store
+    python benchmarks/tuning.py gains --data FOLDER      # two hours on one core; it resumes from its store
     python benchmarks/tuning.py exports                  # each winner's export, where grugkit cannot be imported
     python benchmarks/tuning.py latency --data FOLDER    # a calibrated request, beside one under choices
     python benchmarks/tuning.py budgets --data FOLDER
