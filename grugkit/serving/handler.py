@@ -440,7 +440,7 @@ def call_model(model: Any, rows: Any, kwargs: Setting, seed: int | None = None) 
 
 def refuse_overflow(ids: Any, scores: torch.Tensor) -> torch.Tensor:
     if not scores.max() < torch.inf:  # `generate` would take the argmax of NaN, and give an empty reply
-        raise FloatingPointError("the model's scores are not finite, as when it overflows in float16; use bfloat16")
+        raise FloatingPointError("a score is not finite, as when a model overflows in float16; use dtype='bfloat16'")
     return scores
 
 
