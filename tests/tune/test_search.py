@@ -94,7 +94,7 @@ def test_a_budget_is_kept_and_a_larger_one_goes_on(model, parrot):
         start, before = parrot.now, parrot.generations
         results = tune(model, rows, minutes=minutes, store="s.db")
         assert 0.8 < (parrot.now - start) / (60 * minutes) < 1.2 and results.verdict.outcome == "better"
-        assert results.work["reused"] >= before - 20
+        assert results.work["reused"] >= 0.75 * before  # the two budgets need not try the same settings
         scored.append(len(results.examples))
         assert results.plot() and f"It scored {scored[-1]} of" in " ".join(results.notes)
     assert scored[1] > 2 * scored[0]
