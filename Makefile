@@ -33,7 +33,7 @@ test-oldest: .venv-oldest/installed
 
 # Needs no network. To use an environment that is there already: make gpu BIN=its/bin
 gpu: $(if $(filter .venv/bin,$(BIN)),install)
-	$(BIN)/python -m pytest -m gpu tests/decoding/test_gpu.py
+	$(BIN)/python -m pytest -m gpu tests/decoding
 	PYTHONPATH=.:$$PYTHONPATH $(BIN)/python benchmarks/gpu.py
 
 lint: install

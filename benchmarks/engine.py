@@ -1,4 +1,4 @@
-"""The engine's own costs, on tiny models whose forward call is nearly free. It needs no network.
+"""The engine's own costs, on tiny models whose forward call is nearly free. Only `masks` needs the network.
 
     python benchmarks/engine.py                    # this checkout
     python benchmarks/engine.py --before FOLDER    # and beside it another checkout, in the same run
@@ -11,6 +11,7 @@ import contextlib
 import io
 import json
 import os
+import statistics
 import subprocess
 import sys
 from pathlib import Path
@@ -21,9 +22,12 @@ import pandas as pd
 import shapes
 import torch
 import transformers
-from measuring import Case, Meter, machine, metered, timed_sweep
+from measuring import RATINGS, Case, Meter, machine, metered, now, timed_sweep
 
 import grugkit as gk
+from grugkit.decoding import batch, engine, pool
+from grugkit.decoding.constraints import Constraints
+from grugkit.decoding.scheduler import Memory
 
 TINY = shapes.Shape("llama", shapes.sizes(2048, 64, 128, 2, 4, 2), 0)
 LENGTH = {"max_new_tokens": [64]}
@@ -68,40 +72,21 @@ def length(text: str, example: Any) -> int:
 
 def with_the_27b_figures(stack: contextlib.ExitStack, peak: dict[str, float]) -> None:
     """Make the scheduler see the large model's memory, and note in `peak` what the batch would then hold."""
-    from grugkit.decoding import pool
-
-    if hasattr(pool.Pool, "decode"):
-        from grugkit.decoding.probe import USABLE, ProbeResult
-        from grugkit.decoding.scheduler import Memory
-
-        method, slots_used = "decode", "high_water"
-    else:  # `--before` a checkout that has these under other names
-        from grugkit.decoding.schedule import Memory
-        from grugkit.decoding.survey import USABLE
-        from grugkit.decoding.survey import Survey as ProbeResult
-
-        method, slots_used = "step", "reach"
-
     row = STATE + 6 * STATE // 48 + 10 * VOCABULARY  # as the probe counts, for 48 recurrent layers
-    figures = Memory(USABLE["cuda"] * FREE, TOKEN, row)
-    decode = getattr(pool.Pool, method)
-    real_memory = ProbeResult.memory
+    decode = pool.Pool.decode
 
-    def memory(probed: Any) -> Any:
-        devices = real_memory(probed)
-        if isinstance(devices, list):  # in the two releases
-            return [figures]
-        return dict.fromkeys(devices, figures)
+    def plan_memory(probed: Any, new_runner: Any, prompts: Any, prefill: int) -> Any:
+        return {torch.device("cpu"): Memory(0.8 * FREE, TOKEN, row)}, prefill
 
     def watched(runner: Any, *arguments: Any) -> Any:
         logits = decode(runner, *arguments)
-        slots = max(getattr(runner.slots, slots_used), runner.limits.slots)
+        slots = max(runner.slots.high_water, runner.limits.slots)
         held = slots * TOKEN + max(runner.slots.rows, runner.limits.rows) * row
         peak["27B: most memory held (GB)"] = max(peak.get("27B: most memory held (GB)", 0), held / 1e9)
         return logits
 
-    stack.enter_context(mock.patch.object(ProbeResult, "memory", memory))
-    stack.enter_context(mock.patch.object(pool.Pool, method, watched))
+    stack.enter_context(mock.patch.object(engine, "plan_memory", plan_memory))
+    stack.enter_context(mock.patch.object(pool.Pool, "decode", watched))
 
 
 def calls(count: int) -> dict[str, float]:
@@ -149,15 +134,52 @@ def sharing() -> dict[str, float]:
     }
 
 
+def masks() -> dict[str, float]:
+    """512 sampled rows under a schema, with Llama 3's vocabulary of 128,256 tokens, as SmolLM3 has it."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM3-3B")
+    shape = shapes.Shape("llama", shapes.sizes(len(tokenizer), 16, 16, 1, 1, 1), 0)
+    shape.config["eos_token_id"] = tokenizer.eos_token_id
+    model = gk.load((shapes.build(shape, "cpu", torch.float32)[0], tokenizer), gk.Profile(chat=False))
+    examples = [{"input": f"Rating {number}"} for number in range(512)]
+    seconds: dict[str, list[float]] = {}
+
+    def timed(name: str, work: Any) -> Any:
+        def call(*arguments: Any) -> Any:
+            start = now()
+            result = work(*arguments)
+            seconds.setdefault(name, []).append(now() - start)
+            return result
+
+        return call
+
+    def host_time(setting: dict[str, Any]) -> list[float]:
+        """In each step after the first: following the tokens, making the masks, and laying out the sampler's arrays."""
+        seconds.clear()
+        options = {"metric": length, "holdout": 0, "store": None, "progress": False}
+        gk.sweep(model, examples, [], baseline={"temperature": 1.0, "max_new_tokens": 24, **setting}, **options)
+        return [1000 * statistics.fmean(each[1:]) for each in seconds.values()]
+
+    with (
+        mock.patch.object(Constraints, "advance", timed("advance", Constraints.advance)),
+        mock.patch.object(Constraints, "restrictions", timed("masks", Constraints.restrictions)),
+        mock.patch.object(batch, "Sampler", timed("sampler", batch.Sampler)),
+        mock.patch.dict(engine.EFFICIENT_ROWS, cpu=1024),
+    ):
+        free = host_time({})
+        constrained = host_time({"json_schema": RATINGS[0]["json_schema"][0]})
+    added = {f"{name} (ms a step)": own - usual for name, own, usual in zip(seconds, constrained, free, strict=True)}
+    return added | {"all that a schema adds (ms a step)": sum(added.values())}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("what", nargs="?", choices=("times", "calls", "sharing"), default="times")
+    parser.add_argument("what", nargs="?", choices=("times", "calls", "sharing", "masks"), default="times")
     parser.add_argument("--before", help="a checkout of grugkit to compare with")
     parser.add_argument("--rows", type=int, default=70, help="examples for `calls`")
     parser.add_argument("--here", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.here:
-        measure = {"times": timings, "calls": lambda: calls(args.rows), "sharing": sharing}[args.what]
+        measure = {"times": timings, "calls": lambda: calls(args.rows), "sharing": sharing, "masks": masks}[args.what]
         with contextlib.redirect_stderr(io.StringIO()):
             print(json.dumps(measure(), default=float))
         return

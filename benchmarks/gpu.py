@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 import shapes
 import torch
-from measuring import REFERENCE, Case, machine, now, plain_loop, settings_of, timed_sweep, way
+from measuring import BAD_WORDS, REFERENCE, Case, machine, now, plain_loop, settings_of, timed_sweep, way
 from torch.nn.attention import sdpa_kernel
 
 import grugkit as gk
@@ -85,6 +85,17 @@ def shortcuts(model: Any, small: bool) -> str:
     return f"a cached opening {before / after:.1f}x, and a list of {len(inputs)} a further {after / as_a_list:.1f}x"
 
 
+def fallback(model: Any, examples: Any) -> str:
+    """A greedy sweep with bad_words_ids, which leaves the tree."""
+    results, ours = timed_sweep(model, model.model, examples, Case("", "", "{input}", BAD_WORDS))
+    prompts = examples["input"].tolist()
+    start = now()
+    for setting in settings_of(results).values():
+        plain_loop(model, prompts, setting, len(prompts))
+    theirs = now() - start
+    return f"{ours.seconds:.1f} s with bad_words_ids, against the loop's {theirs:.1f} s: {theirs / ours.seconds:.2f}x"
+
+
 def load(shape: shapes.Shape, dtype: torch.dtype) -> gk.Model:
     pair = shapes.build(shape, "cuda" if torch.cuda.is_available() else "cpu", dtype)
     if not shape.quantize:
@@ -115,6 +126,7 @@ def compare(name: str, shape: shapes.Shape, args: argparse.Namespace) -> None:
         with sdpa_kernel(ATTENTION):  # as grugkit does; cuDNN's would plan anew for every length
             plain_loop(model, prompts, {"max_new_tokens": 2, "num_beams": 1}, len(prompts))  # warm-up
             theirs = loop(model, prompts, results, args.budget)
+            print(f"  fallback  {fallback(model, examples)}", flush=True)
     print(f"  generate  {theirs.seconds:7.1f} s, from timing {theirs.timed} of the settings")
     print(
         f"  {theirs.seconds / ours.seconds:.1f}x; {theirs.same} of {theirs.compared} unsampled outputs are equal",

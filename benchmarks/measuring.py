@@ -44,6 +44,7 @@ RATING = {
 # Four ratings do not fit in 48 tokens, so every output is as long as one without the schema is made to be.
 RATINGS = [{"json_schema": [{"type": "array", "items": RATING, "minItems": 4}], "max_new_tokens": [48]}]
 FOUR_PENALTIES = [{"repetition_penalty": [1.0, 1.05, 1.1, 1.2], "max_new_tokens": [12]}]
+BAD_WORDS = [{"bad_words_ids": [[[260], [253, 1048]]], "repetition_penalty": [1.0, 1.2], "max_new_tokens": [32]}]
 OWN_HANDLER = """
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -78,6 +79,7 @@ CASES = {
     "reference": Case(SMOL, "scitldr.jsonl", SUMMARIZE, REFERENCE),
     "sampling": Case(SMOL, "gsm8k.jsonl", "{input}", SAMPLING),
     "single": Case(SMOL, "scitldr.jsonl", SUMMARIZE, [{"max_new_tokens": [64]}]),
+    "fallback": Case(SMOL, "scitldr.jsonl", SUMMARIZE, BAD_WORDS),
     "t5": Case(T5, "scitldr.jsonl", SUMMARIZE, REFERENCE),
     "candidates": Case(SMOL, "scitldr.jsonl", SUMMARIZE, CANDIDATES),
     "schema": Case(SMOL, "snips_ratings.jsonl", EXTRACT, RATINGS),

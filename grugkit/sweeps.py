@@ -171,6 +171,7 @@ def started(
     else:
         settings = settings[:1]
     shortened = evaluator.validate(checked, settings)
+    fallbacks = evaluator.fallbacks(checked, settings)
 
     with backend.opened():
         plan.cautions.extend(evaluator.recognise(checked, settings))
@@ -181,6 +182,7 @@ def started(
         for note in given.notes:
             notes.tell(run, note)
         notes.about_the_plan(run, plan, shortened, len(checked))
+        notes.about_slow_settings(run, fallbacks)
         notes.about_the_examples(run, prompt_columns, len(given.examples))
         notes.about_the_references(run, misfits(given.table, metrics))
         yield run, evaluator

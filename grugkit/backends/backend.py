@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from ..common.progress import ProgressCallback, no_progress
-from ..common.work import Work
+from ..common.work import Fallback, Work
 from ..profiles.profile import Profile
 from ..profiles.resolver import Resolver
 from ..serving.handler import Setting
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from ..tuning.store import Store
 
 ENGINES = ("auto", "tree", "generate")
+FAILED = "error"  # the finish reason of a request that a server could not answer
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +33,7 @@ class Task:
 
 class Generation(NamedTuple):
     text: str  # what is scored: the answer, without any reasoning
-    finish_reason: str  # "eos", "stop", "length", "content_filter" or "unknown"
+    finish_reason: str  # "eos", "stop", "length", "content_filter", "error" or "unknown"
     new_tokens: int
     think_cut_off: bool | None = None  # None where no reasoning is expected
     think: str = ""
@@ -87,9 +88,9 @@ class Backend(ABC):
     def shortens(self, task: Task) -> bool:
         """Whether the input loses text to fit the prompt. Refuses an example that gives no prompt."""
 
-    def batches(self, task: Task) -> bool:
-        """Whether the task would share a batch of ours. Refuses one that the sweep's options rule out."""
-        return False
+    def fallback(self, task: Task) -> Fallback | None:
+        """Why the task would leave our decode tree, if there is one. Refuses one that the sweep's options rule out."""
+        return None
 
     @abstractmethod
     def run(self, tasks: Sequence[Task], on_progress: ProgressCallback = no_progress) -> Iterator[tuple[Task, Any]]:
@@ -97,6 +98,10 @@ class Backend(ABC):
 
         One that does not fit in memory is left out. `on_progress` hears how much is done, also while nothing finishes.
         """
+
+    def is_final(self, record: Any) -> bool:
+        """Whether to store it. If not, a later sweep tries its task again."""
+        return True
 
     @abstractmethod
     def read(self, task: Task, record: Any) -> Generation: ...

@@ -23,6 +23,7 @@ WEIGHT_FILES = (
     "pytorch_model.bin.index.json",
 )
 CANNOT_BE_MERGED = ("ADAPTION_PROMPT", "POLY", "XLORA")  # nor can adapters with virtual tokens
+MISTRAL_MODELS = ("mistral", "ministral", "mixtral", "pixtral", "voxtral")  # how their model types begin
 MODEL_MARKERS = ("config.json", "adapter_config.json", "tokenizer_config.json")
 
 
@@ -165,13 +166,23 @@ class Checkpoint:
         self.loader = choose_loader(self.config, profile.get("loader"))
 
     def _load_tokenizer(self, place: Place) -> Any:
-        tokenizer = from_pretrained({"class": "AutoTokenizer"}, place.name, **place.options, **self.trust)
+        entry = {"class": "AutoTokenizer", "options": self._tokenizer_options(place)}
+        tokenizer = from_pretrained(entry, place.name, **place.options, **self.trust)
         if not tokenizer.chat_template:  # a model that sees images may keep it with its processor
             has_processor = self.config.get_text_config() is not self.config and not self.config.is_encoder_decoder
             file = _hub_file(place.name, "chat_template.json", place.revision, make_sure=has_processor)
             if file:
                 tokenizer.chat_template = json.loads(file.read_bytes())["chat_template"]
         return tokenizer
+
+    def _tokenizer_options(self, place: Place) -> dict[str, Any]:
+        """Where mistral-common is installed, transformers takes its tokenizer, which has no chat template.
+
+        Naming this option, at any value, is the one way to refuse that in every version.
+        """
+        if not self.config.model_type.startswith(MISTRAL_MODELS):
+            return {}
+        return {"fix_mistral_regex": _tokenizer_config(place).get("fix_mistral_regex")}
 
     def skeleton(self) -> Any:
         """The model without its weights, built from its configs alone."""
@@ -193,7 +204,7 @@ class Checkpoint:
     def loading(self) -> dict[str, Any]:
         """The `model` and the `tokenizer` of a handler config, as far as they say how to load these files."""
         tokenizer_class, renamed = tokenizer_for_version_4(self.tokenizer_place)
-        options: dict[str, Any] = {}
+        options = self._tokenizer_options(self.tokenizer_place)
         if self.tokenizer.chat_template and not self.tokenizer.init_kwargs.get("chat_template"):  # its processor's
             options["chat_template"] = self.tokenizer.chat_template
         if skips_clean_up(self.tokenizer):
@@ -260,12 +271,14 @@ def config_for_version_4(config: dict[str, Any]) -> dict[str, Any]:
     return changes
 
 
+def _tokenizer_config(place: Place) -> dict[str, Any]:
+    file = _hub_file(place.name, "tokenizer_config.json", place.revision)
+    return json.loads(file.read_bytes()) if file else {}
+
+
 def tokenizer_for_version_4(place: Place) -> tuple[str, dict[str, Any]]:
     """The class and the options with which transformers 4 reads a tokenizer that 5 may have saved."""
-    saved = {}
-    file = _hub_file(place.name, "tokenizer_config.json", place.revision)
-    if file:
-        saved = json.loads(file.read_bytes())
+    saved = _tokenizer_config(place)
     options: dict[str, Any] = {}
     if isinstance(saved.get("extra_special_tokens"), list):
         options = {"extra_special_tokens": {}, "additional_special_tokens": saved["extra_special_tokens"]}

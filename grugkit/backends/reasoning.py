@@ -16,7 +16,8 @@ KNOWN_TAGS = {  # by a text that only such a chat template holds
     "<think>": USUAL_THINK_TAGS,
     "</think>": USUAL_THINK_TAGS,
 }
-SWITCHES = ({"enable_thinking": False}, {"thinking": False}, {"reasoning_effort": "low"})  # chat options
+LOW_EFFORT = {"reasoning_effort": "low"}
+SWITCHES = ({"enable_thinking": False}, {"thinking": False}, LOW_EFFORT)  # chat options
 
 
 def think_tags_of(tokenizer: Any, profile: Profile) -> Tags:

@@ -1,4 +1,4 @@
-"""Replacing an attribute for a while. Only for code that is not ours and has no option: Ray's, and a user's handler."""
+"""Replacing an attribute for a while. Only for code that is not ours and has no option for what we need."""
 
 import contextlib
 from collections.abc import Iterator

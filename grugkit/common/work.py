@@ -2,7 +2,16 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
+
+ASKED_FOR = "engine='generate'"  # the one reason that needs no telling
+
+
+class Fallback(NamedTuple):
+    """Why a job leaves the decode tree for plain `generate`."""
+
+    reason: str
+    alone: bool = False  # one example at a time, since a batch could give other text
 
 
 @dataclass

@@ -8,6 +8,7 @@ Read `engine`, then `batch`, then `pool`, which ends in the model's forward call
 
 engine           sends jobs to the trees, or to plain `generate`; recovers when memory runs out
 fallback         which jobs the trees cannot decode exactly
+batched_generate those jobs, through `generate` in batches
 batch            the decode loop
 scheduler        which prompts are in the batch
 tree             the rows, and the tokens that lead to each
@@ -18,7 +19,9 @@ constraints      what a thinking budget or a schema allows each sequence
 noise            the random numbers of sampling
 
 runner           the interface of a forward pass
-probe            which runner suits a model, and the memory that it needs
+probe            which runner suits a model
+self_check       whether a runner gives the model's own logits
+memory           how much of a device the batch may fill
 pool             the runner that holds each token's keys and values once
 slots            which of the pool's keys and values each row sees
 attention        attention over the pool

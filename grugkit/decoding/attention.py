@@ -12,14 +12,16 @@ import transformers
 from torch import Tensor
 
 from .hardware import for_device
+from .runner import AttentionLayout
 from .slots import HIGH, LOW, POSITION, SLOT, QueryBlocks, group_by_size
 from .transfer import TransferBuffer, Upload
 
 IMPLEMENTATION = "grugkit_tree"  # our name in transformers' attention interface
-# Both count elements of gathered keys.
+# Both count the elements of gathered keys, and of any scores that are held.
 MAX_PADDING = {"cuda": 1 << 24, "mps": 1 << 22, "cpu": 1 << 16}  # more would cost more than another attention call
 MAX_PER_CALL = {"cuda": 1 << 27, "mps": 1 << 25, "cpu": 1 << 20}
 KEY_ALIGNMENT = 16
+SCORE_COPIES = 3  # scores and their softmax in float32 take about as much as three keys and values of their size
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,11 @@ class AttentionOptions(NamedTuple):
     soft_cap: float | None = None
     sinks: Tensor | None = None  # [heads]
 
+    @property
+    def is_fused(self) -> bool:
+        """Whether torch's kernels can do it, which never hold all the scores."""
+        return self.soft_cap is None and self.sinks is None
+
 
 def attend(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, options: AttentionOptions) -> Tensor:
     """query [blocks, width, heads, d], keys and values [blocks, key heads, slots, d] -> [blocks * width, heads, d].
@@ -43,7 +50,7 @@ def attend(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, options: A
     blocks, width, heads, head_size = query.shape
     key_heads = keys.shape[1]
     query = query.view(blocks, width, key_heads, -1, head_size).transpose(1, 2).flatten(2, 3)
-    if options.soft_cap is None and options.sinks is None:
+    if options.is_fused:
         output = torch.nn.functional.scaled_dot_product_attention(query, keys, values, mask, scale=options.scale)
     else:
         scores = query @ keys.mT * (options.scale or head_size**-0.5)
@@ -74,7 +81,7 @@ class AttentionPlan:
         table: np.ndarray,
         blocks: QueryBlocks,
         queries: np.ndarray,
-        key_size: int,
+        layout: AttentionLayout,
         device: torch.device,
     ) -> None:
         """`table` is `Slots.table`. `queries` is [3, queries]: each one's index in the input, row and position."""
@@ -88,8 +95,9 @@ class AttentionPlan:
         output_index = np.empty(queries.shape[1], int)  # of each input, in the padded outputs of all groups
         outputs = 0
         self.groups: list[tuple[Upload, Upload]] = []
-        max_padding = for_device(MAX_PADDING, device) // key_size
-        max_size = for_device(MAX_PER_CALL, device) // key_size
+        slot_size = layout.key_size + SCORE_COPIES * layout.score_heads * int(blocks.widths.max())
+        max_padding = for_device(MAX_PADDING, device) // slot_size
+        max_size = for_device(MAX_PER_CALL, device) // slot_size
         for group in group_by_size(blocks.sizes, max_padding, max_size):
             members, is_real = pad_blocks(blocks.widths[group], first_query[group])
             output_index[queries[0, members[is_real]]] = outputs + np.flatnonzero(is_real)

@@ -14,6 +14,8 @@ from .states import state_entries
 from .transfer import TransferBuffer
 from .tree import NO_TOKEN, Level, padded
 
+MAX_PADDED_TOKENS = 16_384  # of the prompts in a padded batch
+
 
 class CacheRows(ModelRunner):
     cache: Any = None
@@ -45,7 +47,7 @@ class DecoderRows(CacheRows):
         config = model.config.get_text_config(decoder=True)
         other_layers = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
         pads = not other_layers and not getattr(config, "floor_scale", None)
-        self.capabilities = Capabilities(rolls=False, shares_slots=False, pads=pads)
+        self.capabilities = Capabilities(rolls=False, shares_slots=False, prefill=MAX_PADDED_TOKENS, pads=pads)
 
     def prefill(self, prompts: Sequence[TokenIds], previous_prompt: TokenIds) -> Iterator[Tensor | None]:
         self.cache = None

@@ -4,10 +4,9 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
-from torch import Tensor
 
-from ..serving.handler_features.constraints import Constraint, resized
-from .sampling_params import SamplingParams, TokenPairs
+from ..serving.handler_features.constraints import Constraint, Mask, allowed_by, stacked
+from .sampling_params import SamplingParams
 from .searches import Sequences
 from .tree import NO_TOKEN, Forest
 
@@ -19,7 +18,7 @@ class Restrictions(NamedTuple):
 
     forced: np.ndarray  # [sequences] a token, or NO_TOKEN
     mask_of: np.ndarray  # [sequences] an index into `masks`, or NO_MASK
-    masks: list[np.ndarray]  # each [vocabulary]
+    masks: list[Mask]
 
 
 class Constraints:
@@ -53,16 +52,15 @@ class Constraints:
         restrictions = Restrictions(np.full(len(jobs), NO_TOKEN), np.full(len(jobs), NO_MASK), [])
         if not self.current:
             return restrictions
-        numbers: dict[Tensor, int] = {}  # a tensor is hashed by its identity
-        for sequence, job in enumerate(jobs.tolist()):
-            if job not in self.current:
-                continue
-            allowed = self.current[job].allowed()
-            if isinstance(allowed, Tensor):
-                restrictions.mask_of[sequence] = numbers.setdefault(allowed, len(numbers))
-            elif allowed is not None:
+        numbers: dict[int, int] = {}  # by a mask's identity, since sequences that have one in common share a row
+        for sequence, allowed in enumerate(allowed_by([self.current.get(job) for job in jobs.tolist()])):
+            if isinstance(allowed, int):
                 restrictions.forced[sequence] = allowed
-        restrictions.masks.extend(resized(mask, self.params.vocab_size).numpy() for mask in numbers)
+            elif allowed is not None:
+                if id(allowed) not in numbers:
+                    numbers[id(allowed)] = len(numbers)
+                    restrictions.masks.append(allowed)
+                restrictions.mask_of[sequence] = numbers[id(allowed)]
         if numbers:
             self._force_where_all_are_banned(restrictions, forest, jobs, rows)
         return restrictions
@@ -70,21 +68,23 @@ class Constraints:
     def _force_where_all_are_banned(
         self, restrictions: Restrictions, forest: Forest, jobs: np.ndarray, rows: np.ndarray
     ) -> None:
-        """As `serving.constraints.restrict` does: the first token of the mask."""
-        banned = self.params.banned(forest, jobs, rows)
-        forced = self.params.forced(forest, jobs, rows)
-        for sequence in np.union1d(banned.sequences, forced.sequences):
-            if restrictions.mask_of[sequence] == NO_MASK:
-                continue
-            mask = restrictions.masks[restrictions.mask_of[sequence]]
-            if sequence in forced.sequences:
-                left = mask[_tokens_of(forced, sequence)].sum()
-            else:
-                left = np.count_nonzero(mask) - mask[_tokens_of(banned, sequence)].sum()
-            if not left:
-                restrictions.forced[sequence] = mask.argmax()
-                restrictions.mask_of[sequence] = NO_MASK
+        """As the handler does: the first token of the mask."""
+        masked = np.flatnonzero(restrictions.mask_of != NO_MASK)
+        banned = self.params.banned(forest, jobs[masked], rows[masked])
+        forced = self.params.forced(forest, jobs[masked], rows[masked])
+        affected = np.union1d(banned.sequences, forced.sequences)
+        masks = [restrictions.masks[number] for number in restrictions.mask_of[masked[affected]]]
+        left = stacked(masks, self.params.vocab_size)
 
+        forced_rows = affected.searchsorted(forced.sequences)
+        may_be_forced = left[forced_rows, forced.tokens // 8] >> forced.tokens % 8 & 1
+        bits = (1 << banned.tokens % 8).astype(np.uint8)
+        np.bitwise_and.at(left, (affected.searchsorted(banned.sequences), banned.tokens // 8), ~bits)
+        has_any = np.asarray(left.view(np.int32).any(axis=1))
+        has_any[forced_rows] = False
+        has_any[forced_rows[may_be_forced == 1]] = True
 
-def _tokens_of(pairs: TokenPairs, sequence: int) -> np.ndarray:
-    return np.unique(pairs.tokens[pairs.sequences == sequence])
+        for index in np.flatnonzero(~has_any):
+            sequence = masked[affected[index]]
+            restrictions.forced[sequence] = np.unpackbits(masks[index], bitorder="little").argmax()
+            restrictions.mask_of[sequence] = NO_MASK

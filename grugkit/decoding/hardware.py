@@ -4,7 +4,7 @@ import contextlib
 import gc
 import platform
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +15,6 @@ from ..serving.handler import main_device
 
 DTYPES = ("float32", "bfloat16", "float16")
 OUT_OF_MEMORY = re.compile("out of memory|allocate memory|not enough memory|_ALLOC_FAILED|invalid buffer size", re.I)
-OVERFLOW = (
-    "the model's scores are not finite numbers, as when it overflows in float16; load it with dtype='bfloat16', or "
-    "with dtype='float32' on a card without that (and quantize='4bit' if it then does not fit)"
-)
 CGROUP = Path("/sys/fs/cgroup")
 CGROUP_FILES = (  # versions 2 and 1
     ("memory.max", "memory.current", ""),
@@ -84,17 +80,21 @@ def for_device(table: Mapping[str, Any], device: torch.device) -> Any:
 
 
 def free_bytes(device: str | torch.device) -> int:
-    """Free memory on a device. Plain "cuda" adds up all GPUs."""
     device = torch.device(device)
     if device.type == "mps":  # it shares the host's memory, but may use only a part of it
         allowed = torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
         return min(allowed, free_bytes("cpu"))
     if device.type != "cuda":
         return min([psutil.virtual_memory().available, *_container_room()])
-    if device.index is None:
-        return sum(free_bytes(f"cuda:{gpu}") for gpu in range(torch.cuda.device_count()))
-    cached = torch.cuda.memory_reserved(device.index) - torch.cuda.memory_allocated(device.index)
-    return torch.cuda.mem_get_info(device.index)[0] + cached
+    try:
+        unused, _ = torch.cuda.mem_get_info(device.index)
+    except RuntimeError:  # as for a GPU that is full, or that another process holds exclusively
+        return 0
+    return unused + torch.cuda.memory_reserved(device.index) - torch.cuda.memory_allocated(device.index)
+
+
+def tells_its_peak(device: torch.device) -> bool:
+    return device.type == "cuda"
 
 
 def _container_room() -> Iterator[int]:
@@ -109,6 +109,29 @@ def _container_room() -> Iterator[int]:
 
 def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or bool(OUT_OF_MEMORY.search(str(error)))
+
+
+def unless_out_of_memory(work: Callable[..., Any], *arguments: Any) -> Any:
+    """`work`'s result, or None with its memory given back."""
+    try:
+        return work(*arguments)
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+    release_memory()
+    return None
+
+
+def not_finite(dtype: torch.dtype) -> FloatingPointError:
+    if dtype == torch.float16:
+        return FloatingPointError(
+            "the model's scores are not finite numbers, as it overflows in float16; load it with dtype='bfloat16', or "
+            "with dtype='float32' on a GPU without that (and quantize='4bit' if it then does not fit)"
+        )
+    return FloatingPointError(
+        f"the model's scores are not finite numbers in {dtype_name(dtype)}, also through plain generate; check that "
+        "its weights and any adapter hold no NaN, as they do after training has diverged"
+    )
 
 
 def weights_bytes(model: Any) -> int:

@@ -43,7 +43,7 @@ class Chunk(NamedTuple):
 
 
 class Pool(ModelRunner):
-    capabilities = Capabilities(rolls=True, shares_slots=True)
+    splits_prompts = True
 
     def __init__(self, model: Any, layout: AttentionLayout, kernels: Kernels, prompts: Sequence[TokenIds]) -> None:
         super().__init__(model, layout, kernels, prompts)
@@ -56,6 +56,7 @@ class Pool(ModelRunner):
         if getattr(config, "attention_chunk_size", None) or getattr(config, "floor_scale", None):
             raise UnsupportedModel
 
+        self.capabilities = Capabilities(rolls=True, shares_slots=True, prefill=for_device(PREFILL_TOKENS, self.device))
         self.slots = Slots()
         self.pools: dict[int, list[Tensor]] = {}  # by attention layer: keys and values, each [slots, key heads, d]
         self.pool_owners: dict[tuple[int, torch.device], int] = {}
@@ -90,7 +91,7 @@ class Pool(ModelRunner):
         first_row = self.slots.rows
         columns = self.slots.add_prompts([len(prompt) for prompt in prompts], shared)
 
-        budget = min(for_device(PREFILL_TOKENS, self.device), max(self.limits.slots, PREFILL_BLOCK))
+        budget = min(self.limits.prefill, max(self.limits.slots, PREFILL_BLOCK))
         chunks: list[Chunk] = []
         room = budget  # calls of one size need one set of kernels
         for index, prompt in enumerate(prompts):
@@ -114,9 +115,12 @@ class Pool(ModelRunner):
         row = self.slots.rows
         (columns,) = self.slots.add_prompts([len(prompt)], [start])
         if self.layout.resumes_states:
-            for stop in self.prefixes.branch_points(prompt, start):
+            branch_points = self.prefixes.branch_points(prompt, start)
+            chunk_ends = range(start + self.limits.prefill, len(prompt), self.limits.prefill)
+            for stop in sorted({*branch_points, *chunk_ends}):
                 yield self._prefill_chunks(Chunk(row, prompt, columns, start, stop).in_blocks(), cache)
-                self.prefixes.keep(prompt[:stop], cache)
+                if stop in branch_points:
+                    self.prefixes.keep(prompt[:stop], cache)
                 start = stop
         logits = self._prefill_chunks(Chunk(row, prompt, columns, start, len(prompt)).in_blocks(), cache)
         states.add(cache, self.limits.rows)
@@ -173,7 +177,7 @@ class Pool(ModelRunner):
 
     def _plan(self, buffer: TransferBuffer, inputs: np.ndarray, blocks: QueryBlocks, queries: np.ndarray) -> None:
         """Complete the buffer for a forward call. `inputs` is [3, batch, length]: tokens, positions and slots."""
-        self.plan = AttentionPlan(buffer, self.slots.table, blocks, queries, self.layout.key_size, self.device)
+        self.plan = AttentionPlan(buffer, self.slots.table, blocks, queries, self.layout, self.device)
         self.inputs = buffer.add(inputs)
         self.positions += queries.shape[1]
 
@@ -209,6 +213,8 @@ class Pool(ModelRunner):
         keys, values = self.pools[owner]
         soft_cap = options.get("softcap") if self.applies_soft_cap else None
         attention_options = AttentionOptions(options.get("scaling"), soft_cap, options.get("s_aux"))
+        if not attention_options.is_fused:
+            self.layout.score_heads = max(self.layout.score_heads, heads)
         output = self.plan.attend(_by_token(query), keys, values, mask.window, attention_options)
         return output.view(batch, length, heads, -1), None
 

@@ -1,4 +1,4 @@
-"""Which runner suits a model, and the memory that it needs. A few real forward calls decide, not a list of names."""
+"""Which runner suits a model, and what it holds for each token. Real forward calls decide, not a list of names."""
 
 import weakref
 from collections import Counter
@@ -15,8 +15,8 @@ from .cache_rows import DecoderRows
 from .kernels import Kernels
 from .pool import Pool
 from .prefixes import Prefixes
-from .runner import AttentionLayout, ModelRunner, TokenIds
-from .scheduler import Memory
+from .runner import AttentionLayout, ModelRunner
+from .self_check import Sample, agrees
 from .seq2seq import Seq2SeqRows, SharedEncoder
 from .transfer import TransferBuffer
 from .tree import Forest, Tree
@@ -24,7 +24,6 @@ from .tree import Forest, Tree
 PROMPTS = ((41, 42, 43, 44), (41, 45, 46, 47, 48, 49))
 SHARING = ((41, 42, 43, 44, 45, 46, 47, 48), (41, 42, 43, 44, 45, 46, 49, 50))
 STEPS = (([0, 0, 1], [50, 51, 52]), ([1, 2, 2], [53, 54, 55]))  # parents and tokens: rows fork, and one ends
-USABLE = {"cuda": 0.8, "mps": 0.6, "cpu": 0.5}  # of the free memory; the rest is for prefills and gathered keys
 WAYS: dict[type[ModelRunner], str] = {
     Pool: "with one cache for all sequences",
     DecoderRows: "with a cache for each sequence",
@@ -40,14 +39,7 @@ class ProbeResult(NamedTuple):
     vocab_size: int
     slot_bytes: Counter[torch.device]
     row_bytes: Counter[torch.device]
-
-    def memory(self) -> dict[torch.device, Memory]:
-        """Each device that the model computes on, as it is now."""
-        devices = {}
-        for device in self.slot_bytes | self.row_bytes:
-            free = hardware.for_device(USABLE, device) * hardware.free_bytes(device)
-            devices[device] = Memory(free, self.slot_bytes[device], self.row_bytes[device])
-        return devices
+    warm_ups: dict[Any, Any]  # what `memory` has measured
 
 
 class Trial(NamedTuple):
@@ -91,26 +83,17 @@ def _probe(runner: ModelRunner) -> ProbeResult | None:
     prompts = PROMPTS if runner.capabilities.pads else [prompt[-4:] for prompt in PROMPTS]
     forest = Forest(runner.start_token)
     forest.add_trees([Tree(prompt, np.zeros(0)) for prompt in prompts])
-    list(runner.prefill(prompts, ()))
+    steps = torch.cat([part for part in runner.prefill(prompts, ()) if part is not None])[:, None]
     for parents, tokens in STEPS:
         level, _ = forest.next_level(np.array(parents), np.array(tokens))
         forest.advance(level)
         logits: Any = runner.decode(level, TransferBuffer())
+        steps = torch.cat([steps[parents], logits[:, None]], 1)  # [rows, steps, vocabulary]
 
-    for row in (0, 2):
-        if not _agrees(runner, logits[row], prompts[forest.tree_of[row]], forest.generated[row].tolist()):
-            return None
+    samples = [Sample(prompts[forest.tree_of[row]], forest.generated[row].tolist(), steps[row]) for row in (0, 2)]
+    if not agrees(runner, samples):
+        return None
     return _measure(runner, logits)
-
-
-def _agrees(runner: ModelRunner, logits: Tensor, prompt: TokenIds, generated: list[int]) -> bool:
-    """Logits that are not numbers agree with any, since sampling refuses them with a better message."""
-    expected = _uncached_logits(runner, prompt, generated)
-    finite = expected.isfinite()
-    if not finite.any():
-        return True
-    error = logits.float().cpu() - expected
-    return not error[finite].std() / expected[finite].std() > tolerance(runner.model)
 
 
 def _probe_extras(runner: ModelRunner) -> list[str]:
@@ -149,23 +132,26 @@ def _resumes_states(probed: Pool) -> bool:
     assert resumed.states and whole.states and logits is not None
     for number, store in whole.states.stores.items():
         expected = store[1].float()
-        if (resumed.states.stores[number][1] - expected).norm() > tolerance(probed.model) * expected.norm():
+        if not (resumed.states.stores[number][1] - expected).norm() <= tolerance(probed.model) * expected.norm():
             return False
-    return _agrees(probed, logits[0], SHARING[1], [])
+    return agrees(probed, [Sample(SHARING[1], [], logits)])
 
 
 def _pads_decoder(probed: Seq2SeqRows) -> bool:
     """The second prompt joins when the first is some tokens deep."""
     runner = type(probed)(probed.model, probed.layout, probed.kernels, PROMPTS)
     forest = Forest(runner.start_token)
+    tokens = (50, 51, 52)
+    of_the_last_row = []
     for prompt in PROMPTS:
         forest.add_trees([Tree(prompt, np.zeros(0))])
         list(runner.prefill([prompt], ()))
-        for token in (50, 51, 52):
+        for token in tokens:
             level, _ = forest.next_level(np.arange(len(forest)), np.full(len(forest), token))
             forest.advance(level)
             logits: Any = runner.decode(level, TransferBuffer())
-    return _agrees(runner, logits[1], PROMPTS[1], [50, 51, 52])
+            of_the_last_row.append(logits[-1])
+    return agrees(runner, [Sample(PROMPTS[1], tokens, torch.stack(of_the_last_row[-len(tokens) :]))])
 
 
 def _measure(runner: ModelRunner, logits: Tensor) -> ProbeResult:
@@ -179,19 +165,4 @@ def _measure(runner: ModelRunner, logits: Tensor) -> ProbeResult:
         row_bytes[state.device] += state.nbytes
     for device in {state.device for state in states}:
         row_bytes[device] += STATE_COPIES * max(state.nbytes for state in states)
-    return ProbeResult(type(runner), runner.layout, vocab_size, slot_bytes, row_bytes)
-
-
-def _uncached_logits(runner: ModelRunner, prompt: TokenIds, generated: list[int]) -> Tensor:
-    def tensor(ids: Any) -> Tensor:
-        return torch.tensor([list(ids)], device=runner.device)
-
-    if runner.start_token is None:
-        ids = tensor([*prompt, *generated])
-        inputs = {"position_ids": tensor(range(ids.shape[1]))}
-    else:
-        ids = tensor(prompt)
-        inputs = {"decoder_input_ids": tensor([runner.start_token, *generated])}
-    with runner.kernels.applied():
-        output = runner.model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False, **inputs)
-    return output.logits[0, -1].float().cpu()
+    return ProbeResult(type(runner), runner.layout, vocab_size, slot_bytes, row_bytes, {})

@@ -29,6 +29,7 @@ class AttentionLayout:
 
     key_sources: list[int] = field(default_factory=list)  # for each attention layer, the first with the same keys
     key_size: int = 1  # elements in a token's keys, in the widest layer
+    score_heads: int = 0  # attention heads whose scores are held in memory, as sinks and soft caps need
     resumes_states: bool = False  # a prompt can go on from the recurrent states at the end of its prefix
     pads_decoder: bool = False  # an encoder-decoder's rows can be at different depths
 
@@ -37,6 +38,7 @@ class ModelRunner(ABC):
     """Rows are numbered as in the forest: those of a decode step first, and then the prompts that are prefilled."""
 
     capabilities: Capabilities
+    splits_prompts = False  # so that a long one is read in several forward calls
     start_token: int | None = None  # the token that an encoder-decoder's decoder begins with
 
     def __init__(self, model: Any, layout: AttentionLayout, kernels: Kernels, prompts: Sequence[TokenIds]) -> None:
@@ -47,7 +49,7 @@ class ModelRunner(ABC):
         self.device = main_device(model)
         self.cache_keyword = cache_keyword(model)
         self.takes_logits_to_keep = "logits_to_keep" in inspect.signature(model.forward).parameters
-        self.limits = Limits(1, 1)  # what to allocate for
+        self.limits = Limits(rows=1, slots=1, prefill=128)  # what to allocate for
         self.positions = 0  # how many tokens the model has computed
 
     @abstractmethod

@@ -11,9 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..serving.handler_features.constraints import ruled_out, stacked
 from .attention import concatenate
 from .constraints import NO_MASK, Restrictions
-from .hardware import OVERFLOW, for_device
+from .hardware import for_device
 from .noise import Noise
 from .sampling_params import SamplingParams, TokenPairs
 from .scheduler import Memory
@@ -108,7 +109,7 @@ class Sampler:
         """The candidate tokens and their scores, both [sequences, candidates] and best first, in one transfer."""
         results = self._results.cpu().numpy()
         if not results.max() < np.inf:  # which is also true of NaN
-            raise FloatingPointError(OVERFLOW)
+            raise FloatingPointError("a score is not finite")
         tokens = np.zeros((self.num_sequences, self.num_candidates), int)
         scores = np.full(tokens.shape, -np.inf, np.float32)
         start = 0
@@ -150,7 +151,8 @@ class SamplerGroup:
         _, firsts, row_index = np.unique(rows << 32 | mask_of - NO_MASK, return_index=True, return_inverse=True)
         distinct_rows = rows[firsts]
         if mask_of[0] != NO_MASK:
-            self.masks = upload(_packed([sampler.restrictions.masks[index] for index in mask_of[firsts]]))
+            masks = [sampler.restrictions.masks[index] for index in mask_of[firsts]]
+            self.masks = upload(stacked(masks, params.vocab_size).view(np.int32))
         watched = params.watched(forest, jobs, distinct_rows)
         self.distinct_rows = upload(distinct_rows)
         self.row_index = upload(row_index)
@@ -215,7 +217,8 @@ class SamplerGroup:
             chunk = slice(start, start + self.rows_at_once)
             own_logits = logits.index_select(0, rows[chunk])
             if self.masks:
-                own_logits.masked_fill_(_ruled_out(self.masks(logits.device)[chunk], logits.shape[1]), -torch.inf)
+                masks = self.masks(logits.device)[chunk].int().view(torch.uint8)
+                own_logits.masked_fill_(ruled_out(masks, logits.shape[1]), -torch.inf)
             tokens, scores = _shortlist(own_logits, watched[chunk], self.shortlist_size, self.has_beams)
             all_tokens.append(tokens)
             all_scores.append(scores)
@@ -259,17 +262,6 @@ class SamplerGroup:
             floor = self.min_p(device) * probabilities.amax(1, keepdim=True)
             scores.masked_fill_(probabilities < floor, -torch.inf)
         return tokens, scores
-
-
-def _packed(masks: list[np.ndarray]) -> np.ndarray:
-    """Masks as words of 32 bits, which makes their upload small."""
-    table = np.pad(np.stack(masks), ((0, 0), (0, -len(masks[0]) % 32)))
-    return np.packbits(table, axis=1, bitorder="little").view(np.int32)
-
-
-def _ruled_out(words: Tensor, vocab_size: int) -> Tensor:
-    bits = words.int()[:, :, None] >> torch.arange(32, dtype=torch.int32, device=words.device)
-    return (bits & 1).flatten(1)[:, :vocab_size] == 0
 
 
 def _locate(pairs: TokenPairs, watched: np.ndarray, row_index: np.ndarray) -> np.ndarray:

@@ -106,7 +106,7 @@ class SamplingParams:
         if self.answer_stops:
             for index, candidate in zip(*np.nonzero(~ends), strict=True):
                 stop = self.answer_stops.get(jobs[index])
-                if stop:
+                if stop and stop.may_end_at(int(tokens[index, candidate])):
                     output = forest.output(rows[index, candidate], tokens[index, candidate])
                     ends[index, candidate] = stop.has_ended(output)
         return ends

@@ -15,7 +15,7 @@ WARM_UP_STEPS = 16  # before this depth a tree's sequences have not branched yet
 ROW_MARGIN = 1.2
 MIN_GROWTH = 1 / 8  # a prefill takes a forward call, so prompts wait until they add this share to the batch
 PROMPT_TOKENS_PER_ROW = 8  # so many read for each decoding step keep the device as busy as one more row
-MAX_PADDED_TOKENS = 16_384  # of the prompts in a padded batch
+MIN_PREFILL = 32  # tokens in a forward call; fewer would save next to no memory
 
 
 class Memory(NamedTuple):
@@ -29,6 +29,7 @@ class Memory(NamedTuple):
 class Limits(NamedTuple):
     rows: int
     slots: int
+    prefill: int  # prompt tokens in one forward call
 
 
 class AtRisk(NamedTuple):
@@ -43,6 +44,7 @@ class Capabilities(NamedTuple):
 
     rolls: bool  # prompts can join a running batch
     shares_slots: bool  # or else each row holds all its tokens, and is admitted for its longest output
+    prefill: int  # the most prompt tokens that are worth reading in one forward call
     pads: bool = True  # prompts of different lengths can be in one batch
 
 
@@ -115,7 +117,7 @@ class Scheduler:
         for device in devices:
             if device.slot:
                 slots = min(slots, int((device.free - rows * device.row) / device.slot))
-        return Limits(rows, max(slots, 1))
+        return Limits(rows, max(slots, 1), self.capabilities.prefill)
 
     @property
     def limits(self) -> Limits:
@@ -131,7 +133,7 @@ class Scheduler:
 
         used = self._forecast_running(forest, running, slots_in_use)  # [rows, slots]
         rows_before = used[0]
-        limits = np.array(self.limits) + 1e-6
+        limits = np.array([self.limits.rows, self.limits.slots]) + 1e-6
         admitted: list[Tree] = []
         while self.waiting and self._can_batch([*forest.trees, *admitted], self.waiting[0]):
             tree = self.waiting[0]
@@ -200,7 +202,7 @@ class Scheduler:
         shortest = len(admitted[0].prompt)
         longest_allowed = 2 * shortest + 256 if self.capabilities.pads else shortest
         length = len(tree.prompt)
-        return length <= longest_allowed and length * (len(admitted) + 1) <= MAX_PADDED_TOKENS
+        return length <= longest_allowed and length * (len(admitted) + 1) <= self.limits.prefill
 
     def _steps_left(self, jobs: np.ndarray, depths: np.ndarray | int) -> np.ndarray:
         """How long these jobs are expected to go on, from the rate at which others have ended."""
@@ -236,10 +238,12 @@ class Scheduler:
 
         The size recovers as jobs finish, and more slowly each time, so that a lasting limit is rarely met again.
         """
-        if self.limits.rows > 1 or sum(len(tree.jobs) for tree in trees) > 1:
+        limits = self.limits
+        has_smaller_chunks = self.capabilities.shares_slots and limits.prefill > MIN_PREFILL
+        if limits.rows > 1 or sum(len(tree.jobs) for tree in trees) > 1 or has_smaller_chunks:
             self.preempt(trees)
-            rows = min(rows, self.limits.rows)
-            self._limits.append(Limits(max(rows // 2, 1), max(self.limits.slots // 2, 1)))
+            rows = max(min(rows, limits.rows) // 2, 1)
+            self._limits.append(Limits(rows, max(limits.slots // 2, 1), max(limits.prefill // 2, MIN_PREFILL)))
         if not self._jobs_to_recover:
             self._jobs_to_recover = self.limits.rows
         elif self._jobs_since_change:

@@ -17,7 +17,7 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from ..profiles.parameters import as_ids
 from .attention import AttentionOptions, AttentionOverride, attend, pad_blocks
-from .cache_rows import CacheRows
+from .cache_rows import MAX_PADDED_TOKENS, CacheRows
 from .hardware import for_device
 from .kernels import Kernels
 from .runner import AttentionLayout, TokenIds, UnsupportedModel
@@ -39,7 +39,7 @@ class Seq2SeqRows(CacheRows):
 
     def __init__(self, model: Any, layout: AttentionLayout, kernels: Kernels, prompts: Sequence[TokenIds]) -> None:
         super().__init__(model, layout, kernels, prompts)
-        self.capabilities = Capabilities(rolls=layout.pads_decoder, shares_slots=False)
+        self.capabilities = Capabilities(rolls=layout.pads_decoder, shares_slots=False, prefill=MAX_PADDED_TOKENS)
         config = model.generation_config
         self.start_token: int = (as_ids(config.decoder_start_token_id) + as_ids(config.bos_token_id))[0]
 

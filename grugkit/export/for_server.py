@@ -42,7 +42,7 @@ def stage(run: Run, setting: Setting, kind: str, staged: Path, folder: Path) -> 
         post = bodies.for_handler(profile, description.form, task, description.named)._replace(path="/")
     else:
         post = bodies.for_server(kind, run.identity.name or "MODEL", description.profile_for_a_server, task)
-        post = bodies.without(post, description.refused)
+        post = bodies.as_sent(post, description.refused)
     files = {REQUEST: _json(post._asdict()), **_defaults(run, kind, setting, profile)}
     if TEMPLATE in files and (holds_model(folder) or holds_model(staged)):
         files[TEMPLATE_BESIDE_A_MODEL] = files.pop(TEMPLATE)
@@ -65,7 +65,12 @@ def _defaults(run: Run, kind: str, setting: Setting, profile: Profile) -> dict[s
     if "thinking_budget" in values:
         defaults |= _thinking_message(kind, profile)
     to_send = [name for name in servers.in_effect(values) if not server.names[name].default]
-    if profile.template != "{input}" or profile.system or profile.shots or profile.chat_options:
+    if profile.chat_options and server.chat_options_flag:
+        defaults[server.chat_options_flag] = json.dumps(dict(profile.chat_options), ensure_ascii=False)
+    elif profile.chat_options:
+        to_send.append("chat_options")
+    to_send += servers.token_fields(kind, profile, is_chat=profile.chat is not False)
+    if profile.template != "{input}" or profile.system or profile.shots:
         to_send.append("the prompt")
     if to_send:
         say(f"{server.title} has no default for {' or '.join(to_send)}, so clients must send what {REQUEST} holds.")
@@ -105,13 +110,15 @@ def _script(
 
 
 def _vllm(defaults: Setting, profile: Profile, run: Run) -> dict[str, str]:
-    token_ids = run.description.token_ids
-    flags = ['--generation-config "$here"']
-    if REASONING_CONFIG in defaults:
-        flags.append(shlex.join([REASONING_CONFIG, defaults.pop(REASONING_CONFIG)]))
-    config = {"do_sample": defaults["temperature"] > 0, **defaults}
-    if token_ids.get("eos_token_id") is not None:
-        config["eos_token_id"] = token_ids["eos_token_id"]
+    flags = [shlex.join([flag, defaults.pop(flag)]) for flag in list(defaults) if flag.startswith("--")]
+    files = {}
+    eos = run.description.token_ids.get("eos_token_id")
+    if eos is None:  # a file would replace the model's own, and with it the tokens that end a reply
+        flags.insert(0, shlex.join(["--override-generation-config", json.dumps(defaults)]))
+    else:
+        flags.insert(0, '--generation-config "$here"')
+        config = {"do_sample": defaults["temperature"] > 0, **defaults, "eos_token_id": eos}
+        files["generation_config.json"] = _json(config)
     to_add = []  # the parsers are named after model families
     if profile.think_tags:
         to_add.append("Add --reasoning-parser NAME for your model, or its replies will hold the reasoning as text.")
@@ -120,7 +127,7 @@ def _vllm(defaults: Setting, profile: Profile, run: Run) -> dict[str, str]:
     for comment in to_add:
         say(f"When you run {SCRIPT}: {comment}")
     script = _script("vllm serve", "MODEL [options]", flags, profile, "--chat-template", to_add)
-    return {"generation_config.json": _json(config), **script}
+    return files | script
 
 
 def _llama_cpp(defaults: Setting, profile: Profile, run: Run) -> dict[str, str]:

@@ -117,7 +117,8 @@ class EndpointHandler:
         if dtype == "bfloat16" and lacks_bfloat16:
             log.warning("Tuned in bfloat16, which this GPU lacks; serving in float16.")
             dtype = "float16"
-        self.model = load_model(self.config, source, dtype, device_map="auto")
+        device_map = {"": 0} if torch.cuda.device_count() == 1 else "auto"  # which would offload a model that just fits
+        self.model = load_model(self.config, source, dtype, device_map=device_map)
         self.model.generation_config = transformers.GenerationConfig(**self.config.model["generation_config"])
         job = make_job(self.config, Prompt("", ()), resolve_setting(self.config.profile, {}))
         generation_kwargs(self.tokenizer, job)  # defaults that cannot be served fail now, and not at each request
@@ -440,7 +441,7 @@ def call_model(model: Any, rows: Any, kwargs: Setting, seed: int | None = None) 
 
 def refuse_overflow(ids: Any, scores: torch.Tensor) -> torch.Tensor:
     if not scores.max() < torch.inf:  # `generate` would take the argmax of NaN, and give an empty reply
-        raise FloatingPointError("a score is not finite, as when a model overflows in float16; use dtype='bfloat16'")
+        raise FloatingPointError("a score is not finite. If the model overflows in float16, use dtype='bfloat16'")
     return scores
 
 

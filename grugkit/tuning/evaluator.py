@@ -12,6 +12,7 @@ from ..backends.candidates import Outcome, candidate_tasks, outcome_of
 from ..common.fingerprints import fingerprint
 from ..common.messages import count, in_notebook, say
 from ..common.progress import Bar
+from ..common.work import Fallback
 from ..evidence.rows import Row
 from ..evidence.run import Run, calibration_key
 from ..examples.sameness import Example
@@ -50,15 +51,13 @@ class Evaluator:
         self.reused: set[str] = set()  # those that were in the store before this sweep
         self.to_fit_on: Sequence[Example] | None = None  # for `calibrate`, if not on all tuning examples of the run
         self._calibrations: dict[str, Calibration] = {}
-        self._in_hand: dict[str, Any] = {}  # the records that they were fitted on, which are also scored
+        self._in_hand: dict[str, Any] = {}  # records that they were fitted on, and failures, which are not stored
 
     def validate(self, examples: Sequence[Example], settings: Sequence[Setting]) -> list[Any]:
         """Fail now on whatever would fail later. Returns the ids of the inputs that get shortened."""
         for setting in settings:
-            task = self._task(examples[0], setting)
             with _naming(examples[0].columns):
-                self.backend.shortens(task)
-            self.backend.batches(task)
+                self.backend.shortens(self._task(examples[0], setting))
 
         # For each prompt, the setting with the most new tokens leaves the least room for the input.
         by_length = sorted(settings, key=lambda setting: setting.get("max_new_tokens", 0))
@@ -70,6 +69,11 @@ class Evaluator:
             if any(answers):
                 shortened.append(example.id)
         return shortened
+
+    def fallbacks(self, examples: Sequence[Example], settings: Sequence[Setting]) -> list[Fallback | None]:
+        """Why each setting would leave the decode tree, on the longest example. Refuses any that may not."""
+        longest = max(examples, key=lambda example: len(str(example.columns["input"])))
+        return [self.backend.fallback(self._task(longest, setting)) for setting in settings]
 
     def recognise(self, examples: Sequence[Example], settings: Sequence[Setting]) -> list[str]:
         """Have the back end settle which stored generations are its own. Returns what the user should know of that."""
@@ -203,7 +207,10 @@ class Evaluator:
 
     def batch_can_change(self, task: Task) -> bool:
         """Whether the task would run in a batch whose rounding can change its text."""
-        return self.backend.identity.rounds_in_batches and self.backend.batches(task)
+        if not self.backend.identity.rounds_in_batches:
+            return False
+        fallback = self.backend.fallback(task)
+        return not (fallback and fallback.alone)
 
     def _task(self, example: Example, setting: Setting, sample: int = 0) -> Task:
         """The seed depends on the example and not on the setting, so that all settings meet the same luck."""
@@ -265,7 +272,10 @@ class Evaluator:
                 self.on_work()
 
             for done, record in self.backend.run(tasks, on_progress):
-                writer.add(keys[done], record)
+                if self.backend.is_final(record):
+                    writer.add(keys[done], record)
+                else:
+                    self._in_hand[keys[done]] = record
                 self.generated.add(keys[done])
                 yield keys[done], record
         report(1)

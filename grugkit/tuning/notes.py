@@ -3,7 +3,9 @@
 from collections import Counter, defaultdict
 from typing import Any
 
+from ..backends.backend import FAILED
 from ..common.messages import count, say, warn
+from ..common.work import ASKED_FOR, Fallback
 from ..evidence.rows import BASELINE, Row
 from ..evidence.run import Run
 from ..evidence.verdict import FEWEST_UNITS
@@ -70,6 +72,16 @@ def about_the_plan(run: Run, plan: SweepPlan, shortened: list[Any], checked: int
             ids += ", ..."
         inputs = count(checked, "input")
         _caution(run, f"{len(shortened):,} of {inputs} had to be shortened to fit the prompt ({ids}).")
+
+
+def about_slow_settings(run: Run, fallbacks: list[Fallback | None]) -> None:
+    """`fallbacks` has an entry for each setting."""
+    for fallback, number in Counter(filter(None, fallbacks)).items():
+        if fallback.reason == ASKED_FOR:
+            continue
+        settings = "Every setting" if number == len(fallbacks) else f"{number:,} of {count(len(fallbacks), 'setting')}"
+        way = "one example at a time, which is far" if fallback.alone else "as batched generate calls, which is"
+        tell(run, f"{settings} will run {way} slower than sharing tokens: {fallback.reason}.")
 
 
 def about_the_examples(run: Run, prompt_columns: list[str], given: int) -> None:
@@ -155,6 +167,8 @@ def _why_empty(run: Run, row: Row) -> str:
     stops = [*run.resolver.profile.stop, *(run.settings[row["setting"]].get("stop_strings") or ())]
     reason = row["finish_reason"]
     may_be_a_stop = reason == "stop" or (reason != "length" and run.description.server)  # not every server tells
+    if reason == FAILED:
+        return "The server failed on those requests; its log has the cause."
     if row.get("think_cut_off") and reason != "stop":
         return "The reasoning never closed, so there is no answer; raise max_new_tokens, or set a thinking_budget."
     if stops and may_be_a_stop:

@@ -70,7 +70,7 @@ def why_no_room(backend: Backend, run: Run, setting: Setting, longest: Sequence[
             task = Task(example.columns, run.with_shots(setting))
             backend.shortens(task)
             if setting.get("calibrate"):
-                backend.batches(task)  # which refuses it under reasoning
+                backend.fallback(task)  # which refuses it under reasoning
     except ValueError as error:
         return str(error)
     return None

@@ -47,29 +47,30 @@ def stages_for(
     """
     backend = servable.backend
     baseline = dict(servable.baseline)
+    greedy = {} if servable.why_not(GREEDY) else GREEDY  # some servers' models only sample
     longer: Setting = {}
     if lengths.own is not None and lengths.own <= min(lengths.answer, lengths.ample - 1):
         longer = {"max_new_tokens": lengths.ample}
     constraints = _constraints(task, backend)
-    first = [GREEDY, GREEDY | longer, *(GREEDY | longer | constraint for constraint in constraints)]
+    first = [greedy, greedy | longer, *(greedy | longer | constraint for constraint in constraints)]
 
     def constrained(prompts: list[Setting]) -> list[Setting]:
         """A prompt meets its constraints in the same stage, so that it is read only once."""
-        usable = [each for each in constraints if not servable.why_not(GREEDY | longer | each)]
+        usable = [each for each in constraints if not servable.why_not(greedy | longer | each)]
         if not any("choices" in each for each in usable):
             usable.insert(0, {})
         return [prompt | longer | each for prompt in prompts for each in usable]
 
-    instructions = constrained([GREEDY | {"template": template} for template in templates])
-    calibrated = [GREEDY | longer | task.constraint | {"calibrate": True}] if "choices" in task.constraint else []
-    prompts, more_prompts = map(constrained, _prompts(task, backend, tuning, pool_rows))
+    instructions = constrained([greedy | {"template": template} for template in templates])
+    calibrated = [greedy | longer | task.constraint | {"calibrate": True}] if "choices" in task.constraint else []
+    prompts, more_prompts = map(constrained, _prompts(task, backend, tuning, pool_rows, greedy))
     decodings, more_decodings = task.decodings()
     served = backend.resolver.defaults | baseline
     decodings = [*decodings, *({name: OFF[name]} for name in REMOVABLE if served.get(name, OFF[name]) != OFF[name])]
     if lengths.own is not None and lengths.own > lengths.ample:
         decodings.append({"max_new_tokens": lengths.ample})
 
-    stages = _reasoning_stages(task, backend, baseline, lengths, longer) if backend.profile.think_tags else []
+    stages = _reasoning_stages(task, backend, baseline, lengths, greedy | longer) if backend.profile.think_tags else []
     return [
         *stages,
         Stage("output constraint", 1, first, []),
@@ -91,7 +92,7 @@ def has_no_turns(backend: Backend) -> bool:
 
 
 def _reasoning_stages(
-    task: TaskType, backend: Backend, baseline: Setting, lengths: Lengths, longer: Setting
+    task: TaskType, backend: Backend, baseline: Setting, lengths: Lengths, plain: Setting
 ) -> list[Stage]:
     def with_and_without_constraint(changes: list[Setting]) -> list[Setting]:
         if not task.constraint:
@@ -107,9 +108,9 @@ def _reasoning_stages(
     if switch is None:
         return []
     chat_options = baseline.get("chat_options", backend.profile.chat_options) or {}
-    off = [GREEDY | longer | {"chat_options": {**chat_options, **switch}}] if switch else []
+    off = [plain | {"chat_options": {**chat_options, **switch}}] if switch else []
     if not is_switched_off(switch) or backend.describe().server:  # the switch may leave it reasoning
-        off.append(GREEDY | longer | {"thinking_budget": 0})
+        off.append(plain | {"thinking_budget": 0})
     return [
         Stage("thinking off", FROM_THE_BASELINE, with_and_without_constraint(off), []),
         Stage("thinking budget", FROM_THE_BASELINE, budgets(THINKING_BUDGETS), budgets(WIDER_BUDGETS)),
@@ -127,7 +128,7 @@ def _constraints(task: TaskType, backend: Backend) -> list[Setting]:
 
 
 def _prompts(
-    task: TaskType, backend: Backend, tuning: Sequence[Example], pool_rows: int
+    task: TaskType, backend: Backend, tuning: Sequence[Example], pool_rows: int, greedy: Setting
 ) -> tuple[list[Setting], list[Setting]]:
     if not task.references.tuning:
         return [], []
@@ -141,7 +142,7 @@ def _prompts(
     units = len({example.unit for example in tuning})
     most = int(np.clip(SHOT_TOKENS // np.quantile(lengths, LONG_SHARE), 1, min(MOST_SHOTS, units // 4)))
 
-    start: dict[str, Any] = {**GREEDY, "shots": 0, "nearest_shots": 0}
+    start: dict[str, Any] = {**greedy, "shots": 0, "nearest_shots": 0}
     if has_no_turns(backend) and profile.template.endswith(
         "}"
     ):  # nothing would tell the model that the input has ended

@@ -19,6 +19,9 @@ def openai_refusal(body):
     for name in ("presence_penalty", "frequency_penalty"):
         if abs(body.get(name, 0)) > 2:
             return f"{name} must be in [-2, 2]"
+    format = body.get("response_format", {}).get("json_schema", {})
+    if format.get("strict") and format["schema"].get("required", []) != list(format["schema"].get("properties", ())):
+        return "Invalid schema for response_format: 'required' must list every key in properties"
     for message in body.get("messages", ()):
         if message["role"] == "tool" and "tool_call_id" not in message:
             return "a tool message needs a tool_call_id"
@@ -31,11 +34,17 @@ def openai_refusal(body):
 def reasoning_model_refusal(body):
     if "max_tokens" in body:
         return "Unsupported parameter: 'max_tokens'. Use 'max_completion_tokens' instead."
+    if body["max_completion_tokens"] < 16:
+        return "Invalid 'max_output_tokens': integer below minimum value. Expected a value >= 16."
     if body.get("temperature", 1) != 1:
         return "Unsupported value: 'temperature' can only be 1 with this model."
+    if body.get("reasoning_effort", "low") not in ("low", "medium", "high"):
+        return "Unsupported value: 'reasoning_effort' can be 'low', 'medium' or 'high' with this model."
     for name in ("top_p", "presence_penalty", "frequency_penalty", "stop"):
         if name in body:
             return f"Unsupported parameter: '{name}' is not supported with this model."
+    if body["max_completion_tokens"] == 16:
+        return "Could not finish the message because max_tokens or model output limit was reached."
     return openai_refusal(body)
 
 
@@ -70,11 +79,13 @@ class Mock(ThreadingHTTPServer):
         self.seen, self.times, self.tokens, self.busy, self.most_busy = [], [], set(), [], 0
         self.fault = lambda body: None
         self.kind = "vllm"
+        self.root, self.props = "/v1", None
+        self.listing = lambda entries: {"data": entries}
         self.rewrite = lambda body, reply: reply
 
     def complete(self, path, body):
         body = {name: value for name, value in body.items() if name not in self.ignored}
-        chat = path == "/v1/chat/completions"
+        chat = path.endswith("/chat/completions")
         text = (
             self.words.apply_chat_template(body["messages"], add_generation_prompt=True, tokenize=False)
             if chat
@@ -134,9 +145,12 @@ class Reply(BaseHTTPRequestHandler):
                 time.sleep(0.05)
 
     def do_GET(self):
-        listed = self.path == "/v1/models" and self.server.names
+        server = self.server
+        if self.path.startswith("/props") and server.props:
+            return self.answer(200, {"default_generation_settings": {"params": server.props}})
+        listed = self.path == f"{server.root}/models" and server.names
         self.answer(
-            200 if listed else 404, {"data": [{"id": name, "created": time.time()} for name in self.server.names]}
+            200 if listed else 404, server.listing([{"id": name, "created": time.time()} for name in server.names])
         )
 
     def do_POST(self):
@@ -147,6 +161,8 @@ class Reply(BaseHTTPRequestHandler):
         server.tokens.add(token)
         faults = {
             "429": lambda: self.answer(429, {"error": "slow down"}, Retry_After=0.3),
+            "quota": lambda: self.answer(429, {"error": {"code": "insufficient_quota"}}),
+            "500": lambda: self.answer(500, {"error": "Failed to parse input"}),
             "503": lambda: self.answer(503, {"error": "Loading model"}),
             "trickle": self.trickle,
             "hang": lambda: time.sleep(3),

@@ -1,15 +1,23 @@
 import gc
 import json
+import os
+import subprocess
+import sys
+import tomllib
 import weakref
 
 import pytest
 import tiny
 import torch
 import transformers
+from conftest import ROOT, installed_apart
+from handling import exported, served
+from packaging.requirements import Requirement
 
 import grugkit as gk
 from grugkit.backends.checkpoint import Checkpoint
-from grugkit.backends.local.loading import read_weights
+from grugkit.backends.local import sizes
+from grugkit.backends.local.loading import read_checkpoint
 from grugkit.decoding import hardware
 
 
@@ -94,16 +102,86 @@ def test_a_model_whose_first_weight_is_offloaded_runs(llama, examples):
     assert models[0].generate("Hi") == models[1].generate("Hi")
 
 
-@pytest.mark.parametrize(("shares", "expected"), [((2, 2), {"": 0}), ((0.5, 2), {"": 1}), ((1.1, 1.1), "auto")])
-def test_a_model_that_fits_one_card_is_not_spread(llama, shares, expected, monkeypatch):
-    weights, asked = sum(weight.nbytes for weight in tiny.model().parameters()), {}
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda card: (shares[card] * weights, 0))
+def with_gpus(monkeypatch, free):
+    """`free` has each one's free bytes, or None if asking raises. Returns the options of the next `from_pretrained`."""
+    asked = {}
+
+    def mem_get_info(gpu):
+        if free[gpu] is None:
+            raise RuntimeError("CUDA error: CUDA-capable device(s) is/are busy or unavailable")
+        return free[gpu], free[gpu]
 
     def from_pretrained(*_, **options):
         asked.update(options)
         return tiny.model(), {"missing_keys": []}
 
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: len(free))
+    monkeypatch.setattr(torch.cuda, "mem_get_info", mem_get_info)
     monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", from_pretrained)
-    read_weights(Checkpoint(str(llama), {}), "cuda", torch.float32)
+    return asked
+
+
+@pytest.mark.parametrize("quantize", [None, "4bit"])
+@pytest.mark.parametrize(
+    ("room", "expected"),
+    [
+        ((2, 2), {"": 0}),
+        ((0.5, 2), {"": 1}),
+        ((1.1, 1.1), "auto"),
+        ((None, 2), {"": 1}),
+        ((None, 1.1), {"": 1}),
+        ((1 / 0.9,), {"": 0}),
+        ((1 / 0.81,), {"": 0}),
+        ((0.05, 1.05), {"": 1}),
+        ((1.01,), None),
+        ((0.52, 0.52), None),
+    ],
+)
+def test_weights_are_loaded_whole_on_as_few_gpus_as_hold_them_or_refused(llama, room, expected, quantize, monkeypatch):
+    """`room` is each GPU's free memory over the weights."""
+    checkpoint = Checkpoint(str(llama), {"quantize": quantize})
+    weights = sizes.size_of(checkpoint, torch.float32)
+    asked = with_gpus(monkeypatch, [share and share * weights for share in room])
+    if expected is None:
+        with pytest.raises(MemoryError, match="not fetched"):
+            read_checkpoint(checkpoint, "cuda", torch.float32)
+    else:
+        read_checkpoint(checkpoint, "cuda", torch.float32)
+    assert asked.get("device_map") == expected
+
+
+@pytest.mark.parametrize(("gpus", "expected"), [(1, {"": 0}), (2, "auto")])
+def test_an_export_keeps_nothing_of_its_only_gpu_back(model, gpus, expected, monkeypatch):
+    folder = exported(model)
+    asked = with_gpus(monkeypatch, [1e9] * gpus)
+    served(folder)
     assert asked["device_map"] == expected
+
+
+def test_a_mistral_repository_keeps_its_chat_template_beside_mistral_common(tmp_path):
+    packages = ("mistral-common", "pydantic-extra-types", "pycountry", "tiktoken")
+    folder = tiny.save(tmp_path / "m", "mistral")
+    (folder / "tekken.json").write_text("{}")
+    export = exported(gk.load(folder, gk.Profile(defaults={"max_new_tokens": 4}), device="cpu"))
+    script = f"""
+import grugkit as gk, pathlib, transformers
+from grugkit.backends.own_handler.endpoint import Endpoint
+assert transformers.utils.is_mistral_common_available()
+print(gk.load({str(folder)!r}, device="cpu").prompt("Hi"))
+print(Endpoint(pathlib.Path({str(export)!r}, "handler.py")).handler.tokenizer.chat_template)
+"""
+    environment = os.environ | {"PYTHONPATH": str(installed_apart("mistral", *packages))}
+    printed = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
+    assert printed.stdout.splitlines() == ["<bos><|user|>Hi<|end|><|assistant|>", tiny.CHAT], printed.stderr[-2000:]
+
+
+def test_a_mac_needs_a_torch_whose_gpu_has_all_of_the_engines_kernels():
+    requirements = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    of_torch = [each for each in map(Requirement, requirements) if each.name == "torch"]
+
+    def allows(version, platform):
+        binding = [each for each in of_torch if not each.marker or each.marker.evaluate({"sys_platform": platform})]
+        return all(version in each.specifier for each in binding)
+
+    assert allows("2.6", "linux")
+    assert not allows("2.7", "darwin")

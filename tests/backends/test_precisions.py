@@ -195,6 +195,7 @@ def outline(quantization=None):
 def test_fit_goes_by_the_size_as_loaded(saved, capability, gigabytes, monkeypatch):
     """By hand: 6.98 billion weights in the layers, and 1.05 billion in the two embeddings at 2 bytes each."""
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(hardware, "free_bytes", lambda _: 5e9)
     with pytest.raises(MemoryError, match=f"needs {gigabytes} GB") as refusal:
         sizes.check_room(Checkpoint(outline(saved), {}), "cuda", torch.float16)

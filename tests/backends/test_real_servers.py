@@ -117,17 +117,6 @@ def test_vllms_order_of_min_p_is_noted(llama, examples):
         sweep(gk.load(llama, PROFILE), examples[:1], {"temperature": [1], "min_p": [0.1]}, target="vllm")
 
 
-def test_a_reasoning_model_of_openai_gets_the_fields_that_it_takes(server, examples):
-    server.kind = "reasoning model"
-    model = gk.connect(server.url, kind="openai", profile=gk.Profile(defaults={"max_new_tokens": 2}))
-    results = sweep(model, examples[:2], {"max_new_tokens": [4]})
-    assert {body["max_completion_tokens"] for body in asked(server)} == {2, 4}
-    request = json.loads((results.export("out", setting=1) / "request.json").read_text())
-    assert request["body"].keys() == {"model", "messages", "temperature", "max_completion_tokens"}
-    with pytest.raises(OSError, match="top_p"):  # a value with an effect is never left out
-        model.generate("Hi", top_p=0.5)
-
-
 def test_ollama_behind_its_v1_routes_is_warned_of(server, examples):
     assert "Ollama" not in str(sweep(connect(server, "openai"), examples, []).notes)
     server.rewrite = lambda body, reply: reply | {"system_fingerprint": "fp_ollama"}

@@ -83,7 +83,7 @@ def test_every_value_is_sent_so_that_no_hidden_default_applies(server, kind, own
         ("vllm", {"num_beams": [2], "length_penalty": [2]}, "vLLM cannot serve num_beams=2"),
         ("llama.cpp", {"no_repeat_ngram_size": [3]}, "llama.cpp cannot serve no_repeat_ngram_size=3"),
         ("openai", {"repetition_penalty": [1.2]}, "cannot serve repetition_penalty"),
-        ("openai", {"chat_options": {"enable_thinking": False}}, "cannot serve chat_options"),
+        ("openai", {"chat_options": {"persona": "pirate"}}, "cannot serve chat_options"),
         ("vllm", {"presence_penalty": [3]}, "cannot serve presence_penalty=3"),
     ],
 )

@@ -1,4 +1,4 @@
-"""Pretend GPUs for a CPU build of torch: tensors that say `cuda:N`, hold CPU data, and refuse to mix as CUDA's do.
+"""Pretend GPUs for any build of torch: tensors that say `cuda:N`, hold CPU data, and refuse to mix as CUDA's do.
 
 They show where tensors lie and how often they cross to and from the host, and nothing about speed. `pretend()` changes
 torch for good, so it belongs in a process of its own.
@@ -74,7 +74,7 @@ def _compute(operation, args, kwargs):
 def pretend():
     library = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libc10.so"))
     guards = (ctypes.c_void_p * 2).in_dll(library, "_ZN3c104impl26device_guard_impl_registryE")
-    guards[1] = guards[0]  # CUDA's device guard is missing from this build, and the CPU's does nothing
+    guards[1] = guards[0]  # CUDA's device guard is missing or needs a driver, and the CPU's does nothing
     torch._C._set_only_lift_cpu_tensors(True)
     generator, attention = torch.Generator, torch.nn.functional.scaled_dot_product_attention
 
@@ -89,9 +89,8 @@ def pretend():
             return attention(*parts, **options)
         return CardTensor(attention(*(part.held for part in parts), **options), query.device)
 
-    nothing = dict.fromkeys(
-        ("_lazy_init", "memory_reserved", "memory_allocated", "is_current_stream_capturing"), lambda *_: 0
-    )
+    of_memory = ("memory_reserved", "memory_allocated", "max_memory_allocated", "reset_peak_memory_stats")
+    nothing = dict.fromkeys(("_lazy_init", "is_current_stream_capturing", *of_memory), lambda *_: 0)
     with (
         mock.patch.multiple(torch.cuda, mem_get_info=lambda _: (1 << 30, 1 << 30), **nothing),
         mock.patch.object(torch, "Generator", HostGenerator),

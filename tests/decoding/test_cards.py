@@ -8,15 +8,12 @@ from concurrent.futures import ProcessPoolExecutor
 import cards
 import pytest
 import tiny
-import torch
 from handling import replies_with_shortcuts
 from oracle import TEXTS, make_jobs, random_changes, run, tiny_server
 
 from grugkit.decoding.probe import try_runners
 
-pytestmark = pytest.mark.skipif(
-    sys.platform != "linux" or torch.backends.cuda.is_built(), reason="pretend cards need torch's CPU build for Linux"
-)
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="mock GPUs need torch's libraries for Linux")
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +31,7 @@ def on_cards(kind, count, texts, changes):
     with cards.pretend():
         cards.spread(server.model, tiny.SECOND_CARD[kind], count)
         found = try_runners(server.model).result
-        used = found.runner.__name__, len(found.memory())
+        used = found.runner.__name__, len(found.slot_bytes | found.row_bytes)
         server.model.register_forward_pre_hook(lambda *_: counts.append(cards.crossings.copy()))
         outputs = run(server, jobs, max_rows=24)[0]
     steps = [dict(after - before) for before, after in zip(counts, counts[1:], strict=False)]

@@ -6,10 +6,12 @@ import torch
 import transformers
 from handling import handler_of, replies_with_shortcuts
 from oracle import TEXTS, check, make_jobs, random_changes, run, tiny_server
+from test_batched_generate import BATCHED, PROMPTS, checked
 
 import grugkit as gk
 from grugkit.backends.own_handler import endpoint
 from grugkit.decoding import hardware
+from grugkit.decoding.engine import run_generate
 from grugkit.decoding.pool import Pool
 from grugkit.decoding.probe import try_runners
 
@@ -80,6 +82,40 @@ class EndpointHandler:
         gk.sweep(model, examples[:8], space, metric=tiny.letters, engine=e, store=None) for e in ("tree", "generate")
     )
     assert tree.outputs.equals(plain.outputs) and tree.work["generate"] == 0
+
+
+@pytest.mark.parametrize("change", BATCHED, ids=lambda change: " ".join(change))
+def test_what_leaves_the_tree_is_one_batch_on_cuda(change):
+    server = tiny_server()
+    server.model.cuda()
+    assert checked(server, PROMPTS, change)[0] == len(PROMPTS)
+
+
+@pytest.mark.parametrize("beams", [1, 2])
+def test_constraints_hold_on_cuda(beams):
+    server = tiny_server()
+    server.model.cuda()
+    constraints = [{"choices": ["yes", "no", "not sure"]}, {"json_schema": {"type": "array"}, "min_new_tokens": 3}]
+    jobs = make_jobs(server, TEXTS, [each | {"num_beams": beams} for each in constraints])[1]
+    outputs = run(server, jobs, "auto")[0]
+    server.model.cpu()
+    assert outputs == [run_generate(server.speedups, job) for job in jobs]
+
+
+def test_the_warm_up_keeps_a_batch_within_a_small_gpu(monkeypatch):
+    """A full prefill would take 400 MB in the MLP alone, and the keys and values of all rows 400 MB more."""
+    wide = {"hidden_size": 512, "intermediate_size": 8192, "num_key_value_heads": 4, "num_hidden_layers": 4}
+    server = tiny_server(**wide, initializer_range=0.05)
+    server.model.cuda()
+    changes = [{"max_new_tokens": 24, "min_new_tokens": 24, "num_beams": 4}]
+    jobs = make_jobs(server, [f"{n} " + "word " * 60 for n in range(64)], changes)[1]
+    try_runners(server.model)
+    monkeypatch.setattr(hardware, "free_bytes", lambda _: 300e6)
+    run(server, jobs)  # with its warm-ups, the first of which is too large
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    run(server, jobs)
+    assert 150e6 < torch.cuda.max_memory_allocated() - before < 300e6
 
 
 def test_models_in_turn_leak_no_memory(llama, examples):

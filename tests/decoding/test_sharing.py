@@ -9,7 +9,7 @@ import torch
 from handling import handler
 from oracle import check, make_jobs, random_changes, run, tiny_server
 
-from grugkit.decoding import engine, hardware, probe, sampler
+from grugkit.decoding import engine, hardware, memory, sampler
 from grugkit.decoding.probe import try_runners
 from grugkit.decoding.states import state_entries
 from grugkit.decoding.tree import Forest
@@ -99,7 +99,7 @@ def test_sampling_from_a_large_vocabulary_keeps_to_its_memory(top_k, monkeypatch
     try_runners(server.model)
     free = 24_000_000
     monkeypatch.setattr(hardware, "free_bytes", lambda _: free)
-    monkeypatch.setitem(probe.USABLE, "cpu", probe.USABLE["cuda"])
+    monkeypatch.setitem(memory.USABLE, "cpu", 0.8)
     monkeypatch.setitem(sampler.SCORES_AT_ONCE, "cpu", sampler.SCORES_AT_ONCE["cuda"])
     with torch.profiler.profile(profile_memory=True) as profile:
         run(server, jobs)

@@ -117,6 +117,17 @@ def test_llama_cpp(export):
     assert request["path"] == "/v1/chat/completions" and request["body"]["repeat_penalty"] == 1.2
 
 
+@pytest.mark.parametrize(
+    ("target", "program", "flag"),
+    [("vllm", "vllm", "--default-chat-template-kwargs"), ("llama.cpp", "llama-server", "--chat-template-kwargs")],
+)
+@pytest.mark.filterwarnings("ignore:No chat template reads")
+def test_the_script_starts_its_server_with_thinking_off(model, target, program, flag):
+    results = sweep(model, {"chat_options": [{"enable_thinking": False}]}, target=target)
+    flags = arguments_of(results.export("out", setting=1) / "serve.sh", program)
+    assert json.loads(flags[flags.index(flag) + 1]) == {"enable_thinking": False}
+
+
 def test_ollama(export):
     export("llama.cpp")
     folder, request = export("ollama")

@@ -19,6 +19,7 @@ from ... import space
 from ...common.fingerprints import fingerprint
 from ...common.messages import warn
 from ...common.progress import ProgressCallback, no_progress
+from ...common.work import Fallback
 from ...decoding import hardware
 from ...decoding.engine import Engine
 from ...profiles.parameters import as_ids
@@ -220,11 +221,11 @@ class LocalBackend(Backend):
     def shortens(self, task: Task) -> bool:
         return self._job(task).prompt.shortened
 
-    def batches(self, task: Task) -> bool:
+    def fallback(self, task: Task) -> Fallback | None:
         job = self._job(task)
         if job.setting.get("calibrate") and job.reasoning and job.reasoning.opened:
             raise ValueError("calibrate reads the answer at once, and this prompt opens reasoning; switch thinking off")
-        return not self._runner.fallback_reason(job)
+        return self._runner.fallback(job)
 
     def run(self, tasks: Sequence[Task], on_progress: ProgressCallback = no_progress) -> Iterator[tuple[Task, Any]]:
         """A record is the new tokens, so that a profile which reads them another way needs no new generation."""

@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from ...decoding.fallback import rotary_limit
+from ...decoding.fallback import BY_PLACE_IN_CACHE, rotary_limit
 from ...profiles.parameters import LIMITS, OWN_TOKENS, as_ids
 from ...serving.handler import Setting
 
@@ -13,7 +13,6 @@ from ...serving.handler import Setting
 DECODER_LIMITS = ("max_decoder_position_embeddings", "max_position_embeddings", "max_seq_len", "max_target_positions")
 ENCODER_LIMITS = ("max_encoder_position_embeddings", "max_position_embeddings", "max_source_positions")
 WINDOWS = ("sliding_window", "window_size", "attention_window_size")
-BY_PLACE_IN_CACHE = ("attention_chunk_size", "floor_scale")  # Llama 4's, which padding would shift
 SAMPLE_ROLES = (("user", "assistant", "user"), ("system", "user"), ("user", "assistant", "tool"))
 
 

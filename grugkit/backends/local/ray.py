@@ -63,7 +63,7 @@ class Cluster:
         self.options = options
         self.actors: list[Any] = []
         self.work = Work()
-        self.fallback_reason = Engine(loaded.model, loaded.tokenizer, options.engine).fallback_reason
+        self.fallback = Engine(loaded.model, loaded.tokenizer, options.engine).fallback
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[tuple[Identity, str | None]]:

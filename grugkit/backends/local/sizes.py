@@ -11,12 +11,14 @@ from ..checkpoint import Checkpoint
 
 QUANTIZE_BITS = {"4bit": 4.5, "8bit": 8}  # for a weight, with its share of the scales
 ROOM_TO_WORK = 1.25  # times the weights
+SHARE_OF_ONE_GPU = 0.97  # that weights may take; loading them needs the rest
+SHARE_WHEN_SPREAD = 0.9  # accelerate places whole layers, and transformers keeps as much again back when it quantises
 
 
 def check_room(checkpoint: Checkpoint, device: str, dtype: torch.dtype) -> None:
     needed = size_of(checkpoint, dtype, device)
-    free = hardware.free_bytes(device)
-    if needed is None or needed <= free:
+    room = room_for_weights(checkpoint, device)
+    if needed is None or needed <= room:
         return
     remedies = []
     if dtype == torch.float32:
@@ -31,8 +33,23 @@ def check_room(checkpoint: Checkpoint, device: str, dtype: torch.dtype) -> None:
         precision = "the form in which this device loads them"
     raise MemoryError(
         f"{checkpoint.base.name} needs {_in_gb(needed)} for its weights in {precision}, and {device} has "
-        f"{_in_gb(free)} free, so its weights were not fetched. {remedy}."
+        f"{_in_gb(room)} free for them, so they were not fetched. {remedy}."
     )
+
+
+def room_for_weights(checkpoint: Checkpoint, device: str) -> int:
+    if not device.startswith("cuda"):
+        return hardware.free_bytes(device)
+    free = _free_on_each_gpu() if device == "cuda" else [hardware.free_bytes(device)]
+    return int(max(SHARE_OF_ONE_GPU * max(free), _room_when_spread(checkpoint, free)))
+
+
+def _free_on_each_gpu() -> list[int]:
+    return [hardware.free_bytes(f"cuda:{gpu}") for gpu in range(torch.cuda.device_count())]
+
+
+def _room_when_spread(checkpoint: Checkpoint, free: list[int]) -> float:
+    return sum(free) * SHARE_WHEN_SPREAD ** (2 if checkpoint.is_quantised else 1)
 
 
 def _in_gb(size: int | None) -> str:
@@ -43,13 +60,16 @@ def device_map(checkpoint: Checkpoint, device: str, dtype: torch.dtype) -> Any:
     """Prefer one GPU that holds the whole model: split over several, its layers only take turns."""
     if device != "cuda":
         return {"": device}
-    if torch.cuda.device_count() > 1:
-        for gpu in range(torch.cuda.device_count()):
-            free, _ = torch.cuda.mem_get_info(gpu)
-            size = size_of(checkpoint, dtype, f"cuda:{gpu}")
-            if size and free >= ROOM_TO_WORK * size:
-                return {"": gpu}
-    return "auto"
+    size = size_of(checkpoint, dtype, device)
+    if size is None:
+        return "auto"
+    free = _free_on_each_gpu()
+    for gpu, own in enumerate(free):
+        if own >= ROOM_TO_WORK * size:
+            return {"": gpu}
+    if sum(map(bool, free)) > 1 and size <= _room_when_spread(checkpoint, free):
+        return "auto"
+    return {"": free.index(max(free))}  # "auto" would keep a part of it back, and offload
 
 
 def size_of(checkpoint: Checkpoint, dtype: torch.dtype, device: str = "cpu", quantize: str | None = None) -> int | None:

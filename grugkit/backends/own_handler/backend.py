@@ -14,12 +14,13 @@ from ... import space
 from ...common.fingerprints import file_digest, fingerprint
 from ...common.patching import replaced
 from ...common.progress import ProgressCallback, no_progress
+from ...common.work import Fallback
 from ...decoding import hardware
 from ...examples.conversations import for_template
 from ...profiles.parameters import AROUND_GENERATE, NEEDS, OFF
 from ...profiles.profile import Profile
 from ...profiles.resolver import Resolver
-from ...serving.handler import Job, Setting, main_device
+from ...serving.handler import Setting, main_device
 from .. import forms
 from ..backend import Backend, Generation, Options, Task
 from ..description import Description, Identity, Original
@@ -234,8 +235,8 @@ class HandlerBackend(Backend):
         self._request(task)
         return False  # as far as anyone can tell
 
-    def batches(self, task: Task) -> bool:
-        return isinstance(self._runner.plan(self._request(task)), Job)
+    def fallback(self, task: Task) -> Fallback | None:
+        return self._runner.fallback(self._request(task))
 
     def key(self, task: Task) -> str:
         request = self._request(task)

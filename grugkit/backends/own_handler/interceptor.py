@@ -12,8 +12,9 @@ import transformers
 from torch.nn.attention import sdpa_kernel
 
 from ...common.patching import replaced
-from ...decoding.hardware import OVERFLOW
+from ...decoding.hardware import not_finite
 from ...profiles.parameters import AROUND_GENERATE, LIBRARY, OFF, PARAMETERS, PLUMBING, as_ids
+from ...profiles.resolver import configured_parameters
 from ...profiles.values import coerce
 from ...serving.handler import ATTENTION, Job, Prompt, Setting, main_device
 from ...serving.handler_features.lengths import SAME_LENGTH
@@ -74,6 +75,8 @@ class GenerateCall:
         for new, total in SAME_LENGTH.items():
             if total in keywords:
                 keywords[new] = max(keywords.pop(total) - len(self.ids), 0)
+        for name in configured_parameters(self.model.generation_config).keys() - set(SAME_LENGTH.values()):
+            keywords.setdefault(name, self.values.get(name))  # the call switched it off, and so must the job
         start = 1 if self.model.config.is_encoder_decoder else len(self.ids)
         return Job(Prompt("", self.ids), keywords, self.seed if keywords["do_sample"] else None, start)
 
@@ -164,7 +167,7 @@ def _refusing_overflow(model: Any, keywords: Setting) -> Iterator[None]:
     def refuse(module: Any, inputs: Any, output: Any) -> None:
         logits = getattr(output, "logits", None)
         if logits is not None and not keywords.get("remove_invalid_values") and not logits[:, -1].max().isfinite():
-            raise FloatingPointError(OVERFLOW)
+            raise not_finite(model.dtype)
 
     with model.register_forward_hook(refuse):
         yield

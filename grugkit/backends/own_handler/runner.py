@@ -5,13 +5,14 @@ the second time the call is answered with its tokens, so that the handler builds
 """
 
 import functools
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ...common.progress import ProgressCallback
-from ...common.work import Work
-from ...decoding.engine import Engine, unless_out_of_memory
-from ...decoding.hardware import is_out_of_memory
+from ...common.work import ASKED_FOR, Fallback, Work
+from ...decoding.engine import Engine
+from ...decoding.hardware import is_out_of_memory, unless_out_of_memory
 from ...serving.handler import Job
 from .. import forms
 from ..tokens import finish_reason
@@ -39,7 +40,7 @@ class RequestRunner:
     def plan(self, request: HandlerRequest) -> Job | str:
         """The job that answers the request's call of `generate`, or why the handler must run as it is."""
         if self.engine_kind == "generate":
-            return "engine='generate'"
+            return ASKED_FOR
         if self.engine is None:
             return self._fall_back("the handler makes no call of generate")
         calls = self._send_quietly(request, self.probed.fake_answer).calls
@@ -47,10 +48,18 @@ class RequestRunner:
             return self._fall_back("the handler answers some requests without the model")
         if len(calls) > 1 or calls[0].model is not self.probed.model:
             return self._fall_back("the handler calls generate several times")
-        reason = calls[0].fallback_reason() or self.engine.fallback_reason(calls[0].job())
-        if reason:
+        if reason := calls[0].fallback_reason():
             return self._fall_back(reason)
-        return calls[0].job()
+        job = calls[0].job()
+        found = self.engine.fallback(job)
+        return found.reason if found and found.alone else job
+
+    def fallback(self, request: HandlerRequest) -> Fallback | None:
+        plan = self.plan(request)
+        if isinstance(plan, str):
+            return Fallback(plan, alone=True)
+        assert self.engine
+        return self.engine.fallback(plan)
 
     def _fall_back(self, reason: str) -> str:
         if self.engine_kind == "tree":
@@ -77,7 +86,7 @@ class RequestRunner:
                     plans[index] = self._fall_back(
                         "the handler's calls of generate depend on what it wrote, or on chance"
                     )
-                    self.work.tree -= 1
+                    self._uncount(job)
         for index, (request, plan) in enumerate(zip(requests, plans, strict=True)):
             if isinstance(plan, str):
                 record = unless_out_of_memory(self.call, request, request.seed or 0)
@@ -86,6 +95,15 @@ class RequestRunner:
                     self.work.reasons[plan] += 1
                     yield index, record
             on_progress(tree_share + (1 - tree_share) * (index + 1) / len(plans))
+
+    def _uncount(self, job: Job) -> None:
+        """The engine's generation for this job was of no use."""
+        found = self.engine and self.engine.fallback(job)
+        if found:
+            self.work.generate -= 1
+            self.work.reasons -= Counter([found.reason])
+        else:
+            self.work.tree -= 1
 
     def call(self, request: HandlerRequest, seed: int | None) -> dict[str, Any]:
         """Run the handler as it is."""

@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Any, Self
 
 from ... import space
 from ...common.fingerprints import fingerprint
-from ...common.messages import warn
+from ...common.messages import count, listed, warn
 from ...common.progress import ProgressCallback, no_progress
 from ...common.work import Work
 from ...profiles.profile import Profile
 from ...profiles.resolver import Resolver
 from ...profiles.values import coerce
 from ...serving.handler import Setting
-from ..backend import Backend, Generation, Options, Task
+from ..backend import FAILED, Backend, Generation, Options, Task
 from ..candidates import candidate_tasks, outcome_of
 from ..description import Description, Identity
 from ..prompts import as_example, prompt_columns
@@ -96,12 +96,16 @@ class RemoteBackend(Backend):
         notes += [
             f"The server seems to ignore {name}: probe requests with extreme values did not show its effect. Settings "
             "that differ only in it may differ only by chance."
-            for name in probing.ignored(settings, self._ask)
+            for name in self.ignored(settings)
         ]
         told = {*self.profile.defaults, *self.profile.locked, *stated}
         if not (told & WAY_OF_DECODING and "max_new_tokens" in told):
-            notes.append(f"A server does not tell its defaults. {self.on_its_defaults}; state today's with baseline=.")
+            notes.append(f"{self.on_its_defaults}; state today's with baseline=.")
         return notes
+
+    def ignored(self, settings: Sequence[Setting]) -> list[str]:
+        """The parameters of these settings that seem to have no effect on the server."""
+        return probing.ignored(settings, self._ask)
 
     def for_sweep(self, options: Options) -> Self:
         if options._replace(named=()) != Options():
@@ -173,12 +177,13 @@ class RemoteBackend(Backend):
         sent: dict[Future[Record], Task] = {}
         failure = None
         finished = 0
+        failed: list[Task] = []
         retried = self.client.retried
         try:
             while sent or (waiting and not failure):
                 while waiting and not failure and len(sent) < self.client.concurrency:
                     task = waiting.popleft()
-                    sent[pool.submit(self._generate, self.post(task, self.named), cancelled)] = task
+                    sent[pool.submit(self._generate_or_fail, self.post(task, self.named), cancelled)] = task
                 for future in wait(sent, return_when=FIRST_COMPLETED).done:
                     task = sent.pop(future)
                     error = future.exception()
@@ -190,6 +195,9 @@ class RemoteBackend(Backend):
                         continue
                     self.work.generate += 1
                     finished += 1
+                    if not self.is_final(future.result()):
+                        failed.append(task)
+                        self.work.reasons["failed on the server"] += 1
                     yield task, future.result()
                     on_progress(finished / len(tasks))
         finally:
@@ -198,6 +206,31 @@ class RemoteBackend(Backend):
             self.work.retries += self.client.retried - retried
         if failure:
             raise failure
+        if failed:
+            ids = listed([repr(name) for name in dict.fromkeys(task.example.get("id") for task in failed)])
+            warn(
+                f"The server answered {len(failed):,} of {count(len(tasks), 'request')} with status 500 each time "
+                f"(examples: {ids}). Those outputs are scored as empty, with the finish_reason {FAILED!r}. "
+                "They are not stored, so the same call tries them again. The server's log has the cause."
+            )
+
+    def is_final(self, record: Any) -> bool:
+        return record["finish_reason"] != FAILED
+
+    def _generate_or_fail(self, post: Post, cancelled: threading.Event) -> Record:
+        """A lasting 500 is this request's own, if the server answers another and then fails on this one again."""
+        try:
+            return self._generate(post, cancelled)
+        except ServerError as error:
+            if error.status != 500:
+                raise
+        self._ask(probing.GREEDY | {"temperature": 1.0})
+        try:
+            return self._generate(post, cancelled)
+        except ServerError as error:
+            if error.status != 500:
+                raise
+        return replies.without_text(FAILED)
 
     def _generate(self, post: Post, cancelled: threading.Event | None = None) -> Record:
         record = self.send(post, cancelled)
@@ -206,7 +239,7 @@ class RemoteBackend(Backend):
         except UnicodeEncodeError as error:
             raise ServerError(
                 f"the reply holds {error.object[error.start]!r}, which is half of a character (a surrogate pair that "
-                "was cut). Mend how the server shortens or encodes its text, or drop the example."
+                "was cut). Fix how the server shortens or encodes its text, or drop the example."
             ) from None
         return record
 

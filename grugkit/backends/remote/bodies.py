@@ -16,7 +16,7 @@ from ...space import decoding_of
 from .. import forms
 from ..backend import Task
 from ..prompts import given_for, pool_for, prompted
-from .servers import SERVERS, translated
+from .servers import SERVERS, token_fields, translated
 
 WAY_OF_DECODING = {"do_sample", "num_beams", "temperature"}  # each of them implies something for the others
 NO_EFFECT = {"temperature": 1, "top_p": 1, "presence_penalty": 0, "frequency_penalty": 0}
@@ -80,7 +80,8 @@ def for_server(kind: str, model: str, profile: Profile, task: Task) -> Post:
     if input.tools:
         body["tools"] = input.tools
     if is_chat and profile.chat_options:
-        body[str(server.chat_options)] = dict(profile.chat_options)
+        body |= server.chat_options(profile.chat_options)
+    body |= token_fields(kind, profile, is_chat)
 
     if kind == "ollama":  # its /v1 routes drop most options
         if "format" in values:
@@ -122,12 +123,31 @@ def asking_how_it_ended(post: Post) -> Post:
     return post._replace(body=post.body | fields)
 
 
-def without(post: Post, refused: Collection[str]) -> Post:
-    """The same request, without the fields that the server has refused. A value that has an effect is never dropped."""
+def as_sent(post: Post, refused: Collection[str]) -> Post:
+    """The same request in a form that the server takes. A value that has an effect is never dropped."""
     body = dict(post.body)
     if "max_tokens" in refused:  # OpenAI's reasoning models; other servers would ignore the new name
         body["max_completion_tokens"] = body.pop("max_tokens")
     for name, value in NO_EFFECT.items():
         if name in refused and body.get(name) == value:
             del body[name]
+    if "response_format" in body:
+        schema = body["response_format"]["json_schema"]
+        schema = schema | {"strict": _may_be_strict(schema["schema"])}
+        body["response_format"] = {"type": "json_schema", "json_schema": schema}
     return post._replace(body=body)
+
+
+def _may_be_strict(schema: Any) -> bool:
+    """OpenAI's strict mode refuses an object with an optional key, or one that allows further keys."""
+    if isinstance(schema, list):
+        return all(map(_may_be_strict, schema))
+    if not isinstance(schema, dict):
+        return True
+    properties = schema.get("properties", {})
+    is_object = "properties" in schema or schema.get("type") == "object"
+    is_closed = schema.get("additionalProperties") is False and set(schema.get("required", ())) == set(properties)
+    if is_object and not is_closed:
+        return False
+    inner = [*properties.values(), *schema.get("$defs", {}).values(), *schema.get("definitions", {}).values()]
+    return _may_be_strict([*inner, *(schema.get(name) for name in ("items", "prefixItems", "anyOf", "oneOf", "allOf"))])

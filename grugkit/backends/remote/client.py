@@ -5,6 +5,7 @@ import ipaddress
 import json
 import os
 import random
+import re
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -23,13 +24,14 @@ PATIENCE = 600.0  # seconds, for a server that says that it is starting or busy
 BUSY = {429, 503}  # these do not count against `retries`
 TRANSIENT = {408, 500, 502, 504, 529}
 REFUSED = {400, 422}  # for what the request holds
+NO_SUCH_ROUTE = {404, 405, 501}
 RETRIES_UNANSWERED = 2  # so that a wrong URL does not take a minute
 
 
 class ServerError(OSError, ValueError):
     def __init__(self, message: str, status: int | None = None, reply: str = "") -> None:
         super().__init__(message)
-        self.status = status
+        self.status = status  # of the last attempt
         self.reply = reply  # the server's own text
 
 
@@ -42,7 +44,14 @@ class Failure(NamedTuple):
     reply: str = ""
 
     @property
+    def is_out_of_credit(self) -> bool:
+        """OpenAI says so with the status of a rate limit."""
+        return "insufficient_quota" in self.reply
+
+    @property
     def is_permanent(self) -> bool:
+        if self.is_out_of_credit:
+            return True
         return self.status is not None and self.status >= 300 and self.status not in BUSY | TRANSIENT
 
 
@@ -67,6 +76,7 @@ class Client:
         if "@" in parts.netloc or parts.query or parts.fragment:
             raise ValueError("url is stored with the run, so it may hold no password and no query; use token=")
         self.url = url.rstrip("/")
+        self.api_url = self.api_urls()[0]
         self.retries = retries
         self.concurrency = concurrency
         self.same_model = same_model
@@ -86,6 +96,19 @@ class Client:
         limits = httpx2.Limits(max_connections=None, max_keepalive_connections=None)  # the back end bounds them
         self._http = httpx2.Client(headers=headers, timeout=timeout, limits=limits, trust_env=not is_local)
 
+    def api_urls(self) -> list[str]:
+        """Where OpenAI's routes may lie, the likelier first: at the URL itself, as its client has it, or under /v1."""
+        if self.url.endswith("/v1"):
+            return [self.url]
+        if re.search(r"/v\d", urlsplit(self.url).path):
+            return [self.url, f"{self.url}/v1"]
+        return [f"{self.url}/v1", self.url]
+
+    def _url_of(self, path: str) -> str:
+        if path.startswith("/v1/"):
+            return self.api_url + path.removeprefix("/v1")
+        return self.url.removesuffix("/v1") + path if path else self.url
+
     @property
     def is_closed(self) -> bool:
         return self._http.is_closed
@@ -97,7 +120,7 @@ class Client:
         """`read` of the reply to a POST, or with no body to a GET. No redirect is followed, for the token's sake."""
         if self.is_closed:
             raise RuntimeError(f"the connection to {self.url} is closed; connect again")
-        url = self.url.removesuffix("/v1") + path if path else self.url
+        url = self._url_of(path)
         cancelled = cancelled or threading.Event()
         failures: list[Failure] = []
 
@@ -178,12 +201,14 @@ class Client:
             if self._token:
                 return f"Check the token in {self.token_source}."
             return f"Set {self._variables[0]}, or pass token=."
+        if failure.is_out_of_credit:
+            return "The account is out of credit. Add some; a sweep then resumes from its store."
         if 300 <= status < 400:
             return "Redirects are not followed; give the URL that it points to."
         if status == 404 or not self._has_answered:
             return "Check the URL and kind=, and that the server is running."
         if status < 500 and failure.is_permanent:
-            return "Mend what it names; a sweep then resumes from its store."
+            return "Fix what it names; a sweep then resumes from its store."
         return "Check the server, lower concurrency= or raise timeout=; a sweep then resumes from its store."
 
 

@@ -23,7 +23,7 @@ from .replies import Record
 class EndpointBackend(RemoteBackend):
     builds_prompts = False
     knows_finish_reasons = False
-    on_its_defaults = "It keeps its own values for what this sweep does not name, whatever the tables show"
+    on_its_defaults = "A handler keeps its own values for what this sweep does not name, whatever the tables show"
 
     def __init__(self, client: Client, model: str | None, profile: Profile, form: Any, field: str | None) -> None:
         if form is not None:

@@ -1,5 +1,7 @@
 """What a few short requests show of a server: which model it holds, and whether it really applies a parameter."""
 
+import contextlib
+import re
 from collections.abc import Callable, Sequence
 
 from ...serving.handler import Setting
@@ -7,7 +9,8 @@ from ...space import FORMS, varying
 from .client import REFUSED, ServerError
 
 PROMPT = "Go on with this list, word for word: red blue red blue red blue red blue"
-GREEDY = {"temperature": 0, "max_new_tokens": 16, "repetition_penalty": 1.0}
+FEWEST_TOKENS = 16  # that every server allows as a limit
+GREEDY = {"temperature": 0, "max_new_tokens": FEWEST_TOKENS, "repetition_penalty": 1.0}
 HOT = {**GREEDY, "temperature": 2.0}
 SCHEMA = {
     "type": "object",
@@ -77,9 +80,11 @@ def steady_answer(ask: Callable[[Setting], str]) -> list[str]:
                 return [answer]
             answers.append(answer)
     except ServerError as error:
-        if error.status not in REFUSED or "temperature" not in error.reply:
+        if error.status not in REFUSED or not re.search("temperature|below minimum", error.reply):
             raise
-        ask(short | {"temperature": 1.0})  # OpenAI's reasoning models take no other
+        with contextlib.suppress(ServerError):  # a refusal teaches the back end what to leave out
+            ask(GREEDY)
+        ask(GREEDY | {"temperature": 1.0})  # OpenAI's reasoning models take no other
     return []
 
 

@@ -71,6 +71,10 @@ def _record(text: str, finish_reason: str, new_tokens: Any) -> Record:
     return {"output": text, "finish_reason": finish_reason, "new_tokens": new_tokens}
 
 
+def without_text(finish_reason: str, new_tokens: int = 0) -> Record:
+    return _record("", finish_reason, new_tokens)
+
+
 def _call(function: dict[str, Any]) -> dict[str, Any]:
     try:
         return {"name": function["name"], "arguments": json.loads(function["arguments"])}

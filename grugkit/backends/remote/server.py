@@ -9,20 +9,23 @@ from typing import Any
 
 from ... import space
 from ...examples.cells import transcript
-from ...profiles.profile import Profile
+from ...profiles.parameters import OFF
+from ...profiles.profile import USUAL_THINK_TAGS, Profile
 from ...serving.handler import Setting
 from ..backend import Generation, Task
 from ..description import Description
 from ..prompts import as_example, prompted
-from ..reasoning import SWITCHES, Tags, is_switched_off, think_tags_in
-from . import bodies, replies, servers
+from ..reasoning import LOW_EFFORT, SWITCHES, Tags, is_switched_off, think_tags_in
+from . import bodies, listing, probing, replies, servers
 from .backend import RemoteBackend
 from .bodies import NO_EFFECT, Post
 from .client import REFUSED, Client, ServerError
-from .replies import Record, Unusable
+from .replies import Record
 from .servers import SERVERS
 
 USUAL_LENGTH = 256  # new tokens, where nobody names a limit
+UNSUPPORTED = re.compile(r"Unsupported (?:parameter|value)\W+(\w+)")
+OUT_OF_TOKENS = "max_tokens or model output limit was reached"  # OpenAI's refusal, when reasoning used them all
 OLLAMA = (
     "This is Ollama, whose /v1 routes differ from what is asked of them. They keep the model's own top_k (usually 40) "
     "and repeat_penalty, wrap a chat=False prompt in the model's template, and drop old turns that do not fit its "
@@ -31,19 +34,33 @@ OLLAMA = (
 
 
 class ServerBackend(RemoteBackend):
-    on_its_defaults = f"The baseline assumes its usual ones, and {USUAL_LENGTH} tokens"
-
     def __init__(self, client: Client, kind: str, model: str | None, profile: Profile) -> None:
+        served = listing.served_model(client, model)
+        told = listing.llama_cpp_defaults(client, served["id"]) if kind == "llama.cpp" else {}
         self.assumed = {"do_sample": True, "max_new_tokens": USUAL_LENGTH, **SERVERS[kind].defaults}
+        self.assumed |= {name: value for name, value in told.items() if name in self.assumed or value != OFF[name]}
+        self.on_its_defaults = (
+            f"A server does not tell its defaults. The baseline assumes its usual ones, and {USUAL_LENGTH} tokens"
+        )
+        if told:
+            self.on_its_defaults = (
+                f"The baseline has the server's defaults, and {self.assumed['max_new_tokens']} tokens"
+            )
         self.tunable = SERVERS[kind].names
-        self.refused: set[str] = set()  # fields that the server does not take, and that a request can do without
+        self.refused: set[str] = set()  # fields that the server takes only at a value without effect, or not at all
         self.is_ollama = False
         self._tags_seen: Tags = ()
-        super().__init__(client, kind, {"id": model}, profile)
+        super().__init__(client, kind, served, profile)
+        if self._is_openai_reasoning_model:
+            self._tags_seen = USUAL_THINK_TAGS  # it hides its reasoning, and needs the room for it all the same
+            self._refusal_of({"do_sample": True, "temperature": 1.0, "stop_strings": ["."]})
+
+    @property
+    def _is_openai_reasoning_model(self) -> bool:
+        return "temperature" in self.refused
 
     def _identify(self) -> None:
-        self.served = _served_model(self.client, self.served["id"])
-        self.identity = replace(self.identity, name=self.served["id"])
+        self.served = listing.served_model(self.client, self.served["id"])
         self.context = self.served.get("max_model_len")
         super()._identify()
 
@@ -63,37 +80,78 @@ class ServerBackend(RemoteBackend):
             return record
 
         while True:
-            sent = bodies.without(post, self.refused)
+            sent = bodies.as_sent(post, self.refused)
             try:
                 return self.client.send(sent.path, sent.body, read, cancelled)
             except ServerError as error:
-                if error.status in REFUSED:
-                    self.refused |= set(re.findall(r"Unsupported parameter\W+(\w+)", error.reply)) & NO_EFFECT.keys()
-                    if re.search(r"\b[Uu]se\W+max_completion_tokens", error.reply):
-                        self.refused.add("max_tokens")
-                if bodies.without(post, self.refused) == sent:
+                if error.status not in REFUSED:
+                    raise
+                if OUT_OF_TOKENS in error.reply:
+                    return replies.without_text("length", sent.body.get("max_completion_tokens", 0))
+                self.refused |= set(UNSUPPORTED.findall(error.reply)) & {*NO_EFFECT, "stop"}
+                if re.search(r"\b[Uu]se\W+max_completion_tokens", error.reply):
+                    self.refused.add("max_tokens")
+                if bodies.as_sent(post, self.refused) == sent:
                     raise
 
+    def _refusal_of(self, setting: Setting) -> ServerError | None:
+        """Ask for a few tokens under this setting."""
+        try:
+            self.send(self.post(self._probe_task(setting | {"max_new_tokens": probing.FEWEST_TOKENS})))
+        except ServerError as error:
+            if error.status not in REFUSED:
+                raise
+            return error
+        return None
+
     def check(self, settings: Sequence[Setting]) -> list[str]:
-        return servers.check(self.kind, settings, self.profile)
+        notes = servers.check(self.kind, settings, self.profile)
+        names = SERVERS[self.kind].names
+        for setting in settings:
+            for name, value in servers.translated(self.kind, setting, self.profile).items():
+                field = names[name].field
+                if field in self.refused - {"max_tokens"} and value != NO_EFFECT.get(field):
+                    raise ValueError(
+                        f"this model refuses {name}={value!s:.80}, as OpenAI's reasoning models do; leave it out"
+                    )
+        return notes
+
+    def ignored(self, settings: Sequence[Setting]) -> list[str]:
+        """The probes need greedy decoding."""
+        if self._is_openai_reasoning_model:
+            return []
+        names = super().ignored(settings)
+        switched_off = [each for each in settings if is_switched_off(self._chat_options(each))]
+        if switched_off:
+            task = self._probe_task(self._for_a_probe(switched_off[0]) | {"max_new_tokens": probing.FEWEST_TOKENS})
+            if self.send(self.post(task)).get("reasoning", "").strip():
+                names.append("chat_options")
+        return names
+
+    def _chat_options(self, setting: Setting) -> dict[str, Any]:
+        return dict(setting.get("chat_options", self.profile.chat_options) or {})
+
+    @staticmethod
+    def _for_a_probe(setting: Setting) -> Setting:
+        """Without the parts of a prompt that need examples."""
+        return space.decoding_of(setting) | {name: setting[name] for name in setting.keys() & {"chat_options"}}
 
     def check_settings(self, settings: Sequence[Setting], axes: Sequence[str], stated: Collection[str]) -> list[str]:
-        """Only the server can say whether it has OpenAI's limits, or takes a schema, so it is asked for one token."""
-        notes = super().check_settings(settings, axes, stated)
+        """Only the server can say whether it has OpenAI's limits, or takes a schema, so it is asked."""
+        self.check(settings)
         doubts = {}
         for setting in settings:
             if self.kind == "openai":
                 doubts[servers.beyond_openai(servers.translated(self.kind, setting, self.profile))] = setting
+            if self.kind == "openai" and self._chat_options(setting):
+                doubts[f"chat_options={self._chat_options(setting)}"] = setting
             if setting.get("json_schema") is not None:
                 doubts[f"the json_schema {json.dumps(setting['json_schema'])}"] = setting
         doubts.pop(None, None)
         for doubt, setting in doubts.items():
-            try:
-                self.send(self.post(self._probe_task(space.decoding_of(setting) | {"max_new_tokens": 1})))
-            except ServerError as error:
-                if error.status not in REFUSED:
-                    raise
-                raise ValueError(f"this server cannot serve {doubt:.100}; leave it out. {error}") from None
+            if refusal := self._refusal_of(self._for_a_probe(setting)):
+                raise ValueError(f"this server cannot serve {doubt:.100}; leave it out. {refusal}")
+        notes = super().check_settings(settings, axes, stated)
         if self.is_ollama:
             notes.append(OLLAMA)
         if self.profile.chat_template:
@@ -113,6 +171,8 @@ class ServerBackend(RemoteBackend):
 
     def _may_start_in_reasoning(self, task: Task) -> bool:
         """Whether the prompt may end in the opening tag. A server's chat template cannot be seen, and most such do."""
+        if self._is_openai_reasoning_model:  # whose reasoning is never in the text
+            return False
         if not self.profile.think_tags or task.setting.get("thinking_budget") == 0:  # which closes it at once
             return False
         profile = prompted(self.profile, task.setting)
@@ -127,7 +187,7 @@ class ServerBackend(RemoteBackend):
 
     def thinking_switch(self) -> Mapping[str, Any]:
         """Its chat template cannot be seen, so this is the usual one."""
-        return SWITCHES[0]
+        return LOW_EFFORT if self._is_openai_reasoning_model else SWITCHES[0]
 
     def describe(self) -> Description:
         return replace(super().describe(), refused=sorted(self.refused))
@@ -136,30 +196,3 @@ class ServerBackend(RemoteBackend):
         """The server renders a chat template itself, so these are the turns."""
         body = self.post(Task(as_example(input), self.resolver.setting({}), is_measured=False)).body
         return transcript(body.get("messages") or body["prompt"])
-
-
-def _served_model(client: Client, wanted: str | None) -> dict[str, Any]:
-    """Its entry in the server's list, less what changes from one start to the next."""
-
-    def entries(reply: Any) -> dict[str, Any]:
-        try:
-            kept = ("id", "root", "parent", "meta", "max_model_len")
-            return {entry["id"]: {name: entry[name] for name in kept if name in entry} for entry in reply["data"]}
-        except (LookupError, TypeError):
-            raise Unusable from None
-
-    try:
-        listed = client.send("/v1/models", None, entries)
-    except ServerError as error:
-        if error.status not in (404, 405, 501):
-            raise
-        if wanted is None:
-            raise ValueError(
-                f"{client.url} lists no models; check the URL and kind=, or name one with model="
-            ) from None
-        return {"id": wanted}
-    if wanted is None and len(listed) == 1:
-        (wanted,) = listed
-    if wanted not in listed:
-        raise ValueError(f"{client.url} serves {', '.join(map(repr, listed)) or 'nothing'}; name one with model=")
-    return listed[wanted]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ...common.messages import check_choice
-from ...profiles.parameters import OFF
+from ...profiles.parameters import OFF, as_ids
 from ...profiles.profile import Profile
 from ...serving.handler import Setting
 from ...serving.handler_features.base_weights import TOKEN_VARIABLES
@@ -30,10 +30,31 @@ class ServerSpec(NamedTuple):
     title: str
     names: Mapping[str, Name]
     defaults: Setting  # what it does when a request and its start-up say nothing
+    chat_options: Callable[[Mapping[str, Any]], Setting]  # as fields of a request, or none if it has nothing like them
     fixed: Mapping[str, Any] = {}  # what else it must be told to behave as transformers does
-    chat_options: str | None = None  # their field
+    chat_options_flag: str | None = None  # that makes them its defaults
     token_variables: Sequence[str] = ()
     refuses: Callable[[Setting], str | None] = lambda _: None  # why it would not take these values
+
+
+def _as_template_kwargs(options: Mapping[str, Any]) -> Setting:
+    return {"chat_template_kwargs": dict(options)}
+
+
+def _as_reasoning_effort(options: Mapping[str, Any]) -> Setting:
+    if options.keys() == {"reasoning_effort"}:
+        return dict(options)
+    if len(options) == 1 and is_switched_off(options):
+        return {"reasoning_effort": "none"}
+    return {}
+
+
+def _as_think(options: Mapping[str, Any]) -> Setting:
+    """Ollama's one field takes a switch or an effort."""
+    if len(options) == 1 and options.keys() <= {"enable_thinking", "thinking", "reasoning_effort"}:
+        (value,) = options.values()
+        return {"think": value != "none" and value}
+    return {}
 
 
 def beyond_openai(values: Setting) -> str | None:
@@ -69,7 +90,9 @@ STANDARD = {
     "json_schema": SCHEMA,
 }
 SERVERS = {
-    "openai": ServerSpec("an OpenAI-style server", STANDARD, {"top_k": 0}, token_variables=["OPENAI_API_KEY"]),
+    "openai": ServerSpec(
+        "an OpenAI-style server", STANDARD, {"top_k": 0}, _as_reasoning_effort, token_variables=["OPENAI_API_KEY"]
+    ),
     "vllm": ServerSpec(
         "vLLM",
         {
@@ -82,7 +105,8 @@ SERVERS = {
             "choices": Name("structured_outputs", note="takes them in this form from version 0.11 on"),
         },
         {"top_k": 0},
-        chat_options="chat_template_kwargs",
+        _as_template_kwargs,
+        chat_options_flag="--default-chat-template-kwargs",
         token_variables=["VLLM_API_KEY"],
         refuses=_beyond_vllm,
     ),
@@ -101,8 +125,9 @@ SERVERS = {
             "choices": Name("grammar"),
         },
         {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05},
+        _as_template_kwargs,
         {"repeat_last_n": WHOLE_CONTEXT, "samplers": ["penalties", "temperature", "top_k", "top_p", "min_p"]},
-        chat_options="chat_template_kwargs",
+        chat_options_flag="--chat-template-kwargs",
         token_variables=["LLAMA_API_KEY"],
     ),
     "ollama": ServerSpec(
@@ -118,6 +143,7 @@ SERVERS = {
             "json_schema": SCHEMA._replace(field="format"),
         },
         {"temperature": 0.8, "top_k": 40, "top_p": 0.9},
+        _as_think,
         {"repeat_last_n": 32_768},  # -1 is documented as the whole context, but switches the penalties off in 0.24
     ),
 }
@@ -163,7 +189,7 @@ def check(kind: str, settings: Sequence[Setting], profile: Profile) -> list[str]
         if "num_beams" in values:  # which is the cause of any other that goes with beams
             values = {"num_beams": values["num_beams"]}
         chat_options = setting.get("chat_options", profile.chat_options)
-        if chat_options and not server.chat_options:
+        if chat_options and not server.chat_options(chat_options):
             values["chat_options"] = chat_options
         remedy = "leave it out"
         if index == 0 and len(settings) > 1:
@@ -182,6 +208,12 @@ def check(kind: str, settings: Sequence[Setting], profile: Profile) -> list[str]
             reason = "choices after reasoning, since its grammar binds the whole reply"
         if reason:
             raise ValueError(f"{server.title} cannot serve {reason}; {remedy}.")
+    unserved = _own_token_fields(profile)
+    if unserved and kind != "vllm":
+        notes["tokens"] = (
+            f"{server.title} has nothing like the profile's {' or '.join(unserved)}, and goes by the model's files. "
+            "Set that in the files that it serves."
+        )
     if profile.quantize:
         notes["quantize"] = (
             f"quantize: {server.title} is not given bitsandbytes' weights, and its own quantisation gives other text. "
@@ -218,3 +250,23 @@ def translated(kind: str, setting: Setting, profile: Profile) -> Setting:
     stop = () if profile.think_tags else profile.stop
     values["stop_strings"] = [*stop, *(values["stop_strings"] or ())] or None
     return {name: value for name, value in values.items() if value is not None}
+
+
+def _own_token_fields(profile: Profile) -> list[str]:
+    """The fields by which the profile departs from the model's own special tokens. A chat template writes its own."""
+    names = []
+    if not profile.add_special_tokens and not profile.chat:
+        names.append("add_special_tokens")
+    if profile.eos_token_id is not None:
+        names.append("eos_token_id")
+    return names
+
+
+def token_fields(kind: str, profile: Profile, is_chat: bool) -> Setting:
+    """Those of a request, for the profile's own special tokens. Only vLLM has any."""
+    fields: Setting = {}
+    if kind == "vllm" and not profile.add_special_tokens and not is_chat:
+        fields["add_special_tokens"] = False
+    if kind == "vllm" and profile.eos_token_id is not None:
+        fields["stop_token_ids"] = as_ids(profile.eos_token_id)
+    return fields

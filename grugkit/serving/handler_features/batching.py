@@ -1,4 +1,4 @@
-"""The inputs of a list run together, each with the logits processors and stopping criteria that it has alone."""
+"""The inputs of a list run in padded batches, wherever that gives each the text that it has alone."""
 
 import functools
 from collections import defaultdict
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import transformers
 
-from ..handler import IS_VERSION_4, Config, Job, Setting, call_model, generation_kwargs, log, main_device
+from ..handler import IS_VERSION_4, Job, call_model, generation_kwargs, log, main_device
 from .speedups import TRIAL, agree, allows_speedups, bare_call, is_within, new_tokens, passes
 
 BATCH_TOKENS = 16_384  # of prompt and output, in all beams: about what one long request takes
@@ -16,7 +16,7 @@ MOST_PADDING = 1024  # tokens in a batch; more would cost more than another batc
 
 
 class Batcher:
-    def __init__(self, model: Any, tokenizer: Any, config: Config, prefix_cache: Any) -> None:
+    def __init__(self, model: Any, tokenizer: Any, config: Any, prefix_cache: Any) -> None:
         self.model = model
         self.tokenizer = tokenizer
         self.config = config
@@ -44,7 +44,8 @@ class Batcher:
             if job.seed is not None or not allows_speedups(self.config, job):  # a batch shares one random stream
                 continue
             prefix = job.prompt.ids[: job.prefix_length]
-            batches = alike[prefix, job.setting["max_new_tokens"], job.setting.get("min_new_tokens")]
+            opened = job.reasoning and job.reasoning.opened
+            batches = alike[prefix, job.setting["max_new_tokens"], job.setting.get("min_new_tokens"), opened]
             if batches[-1] and not self.can_join(job, [jobs[other] for other in batches[-1]]):
                 batches.append([])
             batches[-1].append(number)
@@ -61,51 +62,26 @@ class Batcher:
             return False
         if not padding:
             return True
+        if stop_reaches_padding(others[0]):
+            return False
         if job.prefix_length:  # its padding comes after the prefix, where a sliding window would count it
             return is_within(self.config, "full_attention_up_to", job) and self.can_pad_inside
         return self.can_pad
 
     def generate_together(self, jobs: list[Job]) -> list[list[int]]:
+        """Jobs with one setting."""
         width = max(len(job.prompt.ids) for job in jobs)
-        prefix = jobs[0].prefix_length
-        rows, masks = zip(*(self.padded(job.prompt.ids, width, prefix) for job in jobs), strict=True)
-        own = [self.own_kwargs(job) for job in jobs]
-
-        def by_job(all_ids: torch.Tensor) -> list[torch.Tensor]:
-            """Each job's beams, without padding."""
-            parts = list(all_ids.chunk(len(jobs)))
-            if self.model.config.is_encoder_decoder:
-                return parts
-            rests = [prefix + width - len(job.prompt.ids) for job in jobs]
-            return [torch.cat([part[:, :prefix], part[:, rest:]], 1) for part, rest in zip(parts, rests, strict=True)]
-
-        def process(all_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-            parts = zip(own, by_job(all_ids), scores.chunk(len(jobs)), strict=True)
-            return torch.cat([each["logits_processor"](beams, part) for each, beams, part in parts])
-
-        def has_stopped(all_ids: torch.Tensor, scores: Any, **options: Any) -> torch.Tensor:
-            parts = zip(own, by_job(all_ids), strict=True)
-            return torch.cat([each["stopping_criteria"](beams, None) for each, beams in parts])
-
-        kwargs = own[0] | {
-            "attention_mask": torch.tensor(masks, device=main_device(self.model)),
-            "logits_processor": [process] if any(each["logits_processor"] for each in own) else [],
-            "stopping_criteria": [has_stopped] if any(each["stopping_criteria"] for each in own) else [],
-        }
-        if self.prefix_cache:
-            kwargs |= self.prefix_cache.kwargs_for(jobs[0], masks, kwargs["num_beams"])
-        outputs = zip(jobs, by_job(call_model(self.model, rows, kwargs)), own, strict=True)
-        return [new_tokens(job, output, each["stopping_criteria"]) for job, output, each in outputs]
-
-    def own_kwargs(self, job: Job) -> Setting:
-        """A decoder's n-gram ban would read the padding, so it becomes one of the job's own processors."""
-        kwargs = generation_kwargs(self.tokenizer, job)
-        processors = transformers.LogitsProcessorList(kwargs["logits_processor"])
-        if kwargs.get("no_repeat_ngram_size") and not self.model.config.is_encoder_decoder:
-            processors.insert(0, transformers.NoRepeatNGramLogitsProcessor(kwargs["no_repeat_ngram_size"]))
+        rows, masks = zip(*(self.padded(job.prompt.ids, width, job.prefix_length) for job in jobs), strict=True)
+        is_decoder = not self.model.config.is_encoder_decoder
+        together = jobs[0]._replace(start=width) if is_decoder else jobs[0]
+        kwargs = generation_kwargs(self.tokenizer, together)
+        kwargs["attention_mask"] = torch.tensor(masks, device=main_device(self.model))
+        if kwargs.get("no_repeat_ngram_size") and is_decoder and not all(map(all, masks)):
+            kwargs["logits_processor"].insert(0, ngram_ban(kwargs["no_repeat_ngram_size"], jobs, width))
             kwargs["no_repeat_ngram_size"] = 0
-        criteria = transformers.StoppingCriteriaList(kwargs["stopping_criteria"])
-        return kwargs | {"logits_processor": processors, "stopping_criteria": criteria}
+        if self.prefix_cache:
+            kwargs |= self.prefix_cache.kwargs_for(together, masks, kwargs["num_beams"])
+        return new_tokens(together, call_model(self.model, rows, kwargs), kwargs["stopping_criteria"])
 
     def padded(self, ids: tuple[int, ...], width: int, prefix: int) -> tuple[list[int], list[int]]:
         """The tokens and their mask. The padding repeats a token of the prompt, so that no new one is penalised."""
@@ -129,3 +105,23 @@ class Batcher:
         together = bare_call(self.model, [tokens, TRIAL], steps=2, attention_mask=masks)
         alone = bare_call(self.model, [short], steps=2)
         return agree(self.model, torch.stack(together.logits)[:, 0], torch.stack(alone.logits)[:, 0])
+
+
+def stop_reaches_padding(job: Job) -> bool:
+    """A stop string may begin in the prompt. A token has at least one byte."""
+    own_tokens = len(job.prompt.ids) - job.prefix_length
+    return any(len(stop.encode()) > own_tokens for stop in job.setting.get("stop_strings") or ())
+
+
+def ngram_ban(size: int, jobs: list[Job], width: int) -> Any:
+    """transformers' own would read the padding."""
+    ban = transformers.NoRepeatNGramLogitsProcessor(size)
+
+    def process(all_ids: torch.Tensor, all_scores: torch.Tensor) -> torch.Tensor:
+        parts = []
+        for job, ids, scores in zip(jobs, all_ids.chunk(len(jobs)), all_scores.chunk(len(jobs)), strict=True):
+            after_padding = job.prefix_length + width - len(job.prompt.ids)
+            parts.append(ban(torch.cat([ids[:, : job.prefix_length], ids[:, after_padding:]], 1), scores))
+        return torch.cat(parts)
+
+    return process

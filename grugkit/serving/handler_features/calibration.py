@@ -117,13 +117,15 @@ class Reader:
         kept = width if self.cached else width + 1
         rows = [self.context[self.cached :] + tokens for tokens in padded]
         logits = self.forward(rows, self.cached, kept, cache).logits[:, -kept:]
-        scores = []
-        for tokens, own in zip(choices, logits, strict=True):
-            steps = own[: kept - width + len(tokens)].float().log_softmax(-1)  # [tokens + 1, vocabulary], once joined
-            if self.cached:
-                steps = torch.cat([self.first_scores[None], steps])
-            scores.append(steps[range(len(tokens)), list(tokens)].sum() + steps[-1, ends].logsumexp(0))
-        return torch.stack(scores)
+        steps = logits.log_softmax(-1, dtype=torch.float32)  # [choices, kept, vocabulary]
+        tokens = torch.tensor(padded, device=steps.device)
+        lengths = torch.tensor([len(each) for each in choices], device=steps.device)[:, None]
+        written = steps[:, :-1].gather(2, tokens[:, width + 1 - kept :, None])[..., 0]
+        if self.cached:
+            written = torch.cat([self.first_scores[tokens[:, :1]], written], 1)
+        written.masked_fill_(torch.arange(width, device=steps.device) >= lengths, 0)
+        ending = steps[..., ends].logsumexp(-1).gather(1, lengths + kept - width - 1)
+        return written.sum(1) + ending[:, 0]
 
     def forward(self, rows: list[list[int]], start: int, kept: int, cache: Setting) -> Any:
         ids = torch.tensor(rows, device=self.device)

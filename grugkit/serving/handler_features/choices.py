@@ -4,9 +4,8 @@ import functools
 import math
 from typing import Any
 
-import torch
-
 from ..handler import Job, Setting, require
+from .constraints import Mask, mask_of
 
 
 def constraint_for(tokenizer: Any, job: Job, eos: tuple[int, ...]) -> "ChoiceTree":
@@ -42,12 +41,10 @@ class ChoiceTree:
         return {token: ChoiceTree(own, self.size) if all(own) else None for token, own in rests.items()}
 
     @functools.cached_property
-    def mask(self) -> torch.Tensor:
-        mask = torch.zeros(self.size, dtype=torch.bool)
-        mask[list(self.children)] = True
-        return mask
+    def mask(self) -> Mask:
+        return mask_of(list(self.children), self.size)
 
-    def allowed(self) -> int | torch.Tensor:
+    def allowed(self) -> int | Mask:
         return self.mask if len(self.children) > 1 else next(iter(self.children))
 
     def takes(self, token: int) -> bool:

@@ -1,17 +1,21 @@
 """Constrained decoding: what may come next under choices, a JSON schema or a thinking budget."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 
 from ..handler import Job, Setting, feature, require
+
+Mask = np.ndarray  # of bytes, with a bit for each token that is allowed, as llguidance packs them
 
 
 class Constraint(Protocol):
     """What may follow the tokens so far. It never changes, so sequences with the same tokens can share it."""
 
-    def allowed(self) -> int | torch.Tensor | None:
+    def allowed(self) -> int | Mask | None:
         """The one token that must come next, or a mask over the tokens that may, or None if any may."""
 
     def after(self, token: int) -> "Constraint | None":
@@ -79,12 +83,8 @@ class Constrained:
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         sequences = [tuple(tokens) for tokens in input_ids[:, self.start :].tolist()]
         self.previous = {tokens: self._after(tokens) for tokens in set(sequences)}
-        scores = scores.clone()
-        for row, tokens in zip(scores, sequences, strict=True):
-            constraint = self.previous[tokens]
-            if constraint:
-                restrict(row, constraint.allowed(), self.keeps_scores)
-        return scores
+        allowed = allowed_by([self.previous[tokens] for tokens in sequences])
+        return restricted(scores, allowed, self.keeps_scores)
 
     def _after(self, tokens: tuple[int, ...]) -> Constraint | None:
         constraint: Constraint | None = self.first
@@ -97,19 +97,51 @@ class Constrained:
         return constraint
 
 
-def restrict(scores: torch.Tensor, allowed: Any, keeps_score: bool) -> None:
-    """Change one sequence's scores in place. If other bans leave none of the allowed tokens, the first is forced."""
-    if isinstance(allowed, torch.Tensor):
-        mask = resized(allowed, len(scores))
-        scores.masked_fill_(~mask.to(scores.device), -torch.inf)
-        if scores.isneginf().all():
-            scores[int(mask.nonzero()[0])] = 0
-    elif allowed is not None:
-        score = scores[allowed].nan_to_num(neginf=0) if keeps_score else 0
-        scores.fill_(-torch.inf)
-        scores[allowed] = score
+def allowed_by(constraints: Sequence[Constraint | None]) -> list[int | Mask | None]:
+    """What each one allows. The masks of JSON schemas are computed in one call."""
+    if feature("json_schema"):
+        feature("json_schema").compute_masks(constraints)
+    return [constraint.allowed() if constraint else None for constraint in constraints]
 
 
-def resized(mask: torch.Tensor, size: int) -> torch.Tensor:
-    """A model may have more or fewer logits than its tokenizer has tokens."""
-    return torch.nn.functional.pad(mask, (0, size - len(mask)))
+def restricted(scores: torch.Tensor, allowed: Sequence[int | Mask | None], keeps_scores: bool) -> torch.Tensor:
+    """If other bans leave none of a sequence's allowed tokens, the first of them is forced."""
+    rows = [row for row, own in enumerate(allowed) if own is not None]
+    if not rows:
+        return scores
+    size = scores.shape[1]
+    masks = [mask_of([own], size) if isinstance(own, int) else own for own in allowed if own is not None]
+    banned = ruled_out(torch.from_numpy(stacked(masks, size)).to(scores.device), size)
+    kept = scores[rows].masked_fill_(banned, -torch.inf)
+
+    is_forced = [isinstance(allowed[row], int) and not keeps_scores for row in rows]
+    scores_zero = torch.tensor(is_forced, device=scores.device) | kept.amax(1).isneginf()
+    first = banned.byte().argmin(1, keepdim=True)
+    kept.scatter_(1, first, kept.gather(1, first).masked_fill_(scores_zero[:, None], 0))
+    scores = scores.clone()
+    scores[rows] = kept
+    return scores
+
+
+def mask_of(tokens: Any, size: int) -> Mask:
+    allowed = np.zeros(size, bool)
+    allowed[tokens] = True
+    return np.packbits(allowed, bitorder="little")
+
+
+def allows(mask: Mask, token: int) -> bool:
+    return token // 8 < len(mask) and bool(mask[token // 8] >> token % 8 & 1)
+
+
+def stacked(masks: Sequence[Mask], size: int) -> np.ndarray:
+    """[masks, bytes], in whole words of 32 bits. A model may have more or fewer logits than there are tokens."""
+    table = np.zeros((len(masks), (size + 31) // 32 * 4), np.uint8)
+    for row, mask in zip(table, masks, strict=True):
+        row[: len(mask)] = mask[: len(row)]
+    return table
+
+
+def ruled_out(masks: torch.Tensor, size: int) -> torch.Tensor:
+    """[masks, bytes] -> [masks, size]: whether each token's bit is off."""
+    bits = 1 << torch.arange(8, dtype=torch.uint8, device=masks.device)
+    return (masks[:, :, None] & bits).flatten(1)[:, :size] == 0

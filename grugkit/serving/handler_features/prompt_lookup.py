@@ -27,4 +27,4 @@ def generate(model: Any, tokenizer: Any, job: Job) -> list[int]:
         return torch.tensor([stopped], device=output.device)
 
     output = call_model(model, [job.prompt.ids], kwargs | {LOOKUP: guesses, "stopping_criteria": [has_stopped]})
-    return new_tokens(job, output[:, : job.start + job.setting["max_new_tokens"]], criteria)
+    return new_tokens(job, output[:, : job.start + job.setting["max_new_tokens"]], criteria)[0]

@@ -1,5 +1,6 @@
 """A reply that reasons between two tags before it answers. The profile's stop strings count only in the answer."""
 
+import functools
 import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -73,19 +74,34 @@ class AnswerStop:
     def __init__(self, tokenizer: Any, job: Job) -> None:
         self.tokenizer = tokenizer
         self.reasoning = job.reasoning
+        self.stops = tuple(job.reasoning.stops)
         self.start = job.start
 
     def __call__(self, input_ids: torch.Tensor, scores: Any, **options: Any) -> torch.Tensor:
         ended = [self.has_ended(tokens) for tokens in input_ids[:, self.start :].tolist()]
         return torch.tensor(ended, device=input_ids.device)
 
+    def may_end_at(self, token: int) -> bool:
+        return may_complete(self.tokenizer, token, self.stops)
+
     def has_ended(self, tokens: Sequence[int]) -> bool:
+        if not self.may_end_at(tokens[-1]):
+            return False
         # Decoding a long reply at every step would be slow. A character takes at most four tokens.
-        tail = self.tokenizer.decode(tokens[-4 * max(map(len, self.reasoning.stops)) - 1 :])
-        if not any(stop in tail for stop in self.reasoning.stops):
+        tail = self.tokenizer.decode(tokens[-4 * max(map(len, self.stops)) - 1 :])
+        if not any(stop in tail for stop in self.stops):
             return False
         text = self.tokenizer.decode(tokens)
         return self.reasoning.before_stop(text) != text
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def may_complete(tokenizer: Any, token: int, texts: tuple[str, ...], at_its_end: bool = False) -> bool:
+    """Whether the token writes the last character of one of the texts, or a part of a character. It saves decoding."""
+    written = tokenizer.decode([token, token])  # some tokenizers drop the space before the first token
+    if at_its_end:
+        written = written[-1:]
+    return not written or "\N{REPLACEMENT CHARACTER}" in written or any(text[-1] in written for text in texts)
 
 
 def answer_stop(tokenizer: Any, job: Job) -> AnswerStop | None:

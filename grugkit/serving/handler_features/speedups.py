@@ -73,15 +73,16 @@ def is_within(config: Config, limit: str, job: Job) -> bool:
     return len(job.prompt.ids) + job.setting["max_new_tokens"] <= config.model.get(limit, MOST)
 
 
-def new_tokens(job: Job, output: torch.Tensor, criteria: list[Any]) -> list[int]:
-    """Those of an output of one row, up to where a plain call would have stopped."""
+def new_tokens(job: Job, output: torch.Tensor, criteria: list[Any]) -> list[list[int]]:
+    """Those of each row of `generate`'s output, up to where a call for that row alone would have stopped."""
     eos = job.setting["eos_token_id"]
-    ends = [eos] if isinstance(eos, int) else eos or []
-    tokens = output[0, job.start :].tolist()
-    for count, token in enumerate(tokens, 1):
-        if token in ends or any(has_ended(output[:, : job.start + count], None)[0] for has_ended in criteria):
-            return tokens[:count]
-    return tokens
+    tokens = output[:, job.start :]
+    ends = torch.isin(tokens, tokens.new_tensor([] if eos is None else eos))
+    for has_ended in criteria:
+        for step in range(tokens.shape[1]):
+            ends[:, step] |= has_ended(output[:, : job.start + step + 1].clamp(min=0), None)
+    ends[:, -1] = True
+    return [row[: ended.index(True) + 1] for row, ended in zip(tokens.tolist(), ends.tolist(), strict=True)]
 
 
 def passes(speedup: str, trial: Callable[[], bool]) -> bool:

@@ -4,17 +4,18 @@ import dataclasses
 import functools
 from typing import Any, Protocol
 
-import torch
+import numpy as np
 
 from ..handler import Job
-from .constraints import Constraint, resized
+from .constraints import Constraint, Mask, mask_of, stacked
+from .reasoning import may_complete
 
 MOST_BYTES_MISSING = 3  # of an unfinished character. Waiting any longer would be for bytes that make none.
 
 
 class Answer(Constraint, Protocol):
     @property
-    def mask(self) -> torch.Tensor: ...
+    def mask(self) -> Mask: ...
 
     def takes(self, token: int) -> bool: ...
 
@@ -53,6 +54,8 @@ class Thinking:
                 return None
             return dataclasses.replace(self, ending_written=self.ending_written + 1)
         longer = dataclasses.replace(self, tokens=(*self.tokens, token))
+        if not may_complete(self.tokenizer, token, self.tags):
+            return longer
         opening, closing = self.tags
         tail = longer.tail()
         if closing in tail:
@@ -83,7 +86,7 @@ class AfterReasoning:
     gap: str
     answer: Answer
 
-    def allowed(self) -> int | torch.Tensor | None:
+    def allowed(self) -> int | Mask | None:
         reasoning = self.reasoning
         if reasoning.opened_at is None:
             return self._towards_the_opening_tag()
@@ -91,8 +94,11 @@ class AfterReasoning:
         if forced is not None:
             return forced
         closing = reasoning.tags[1]
-        tail = reasoning.tail()
-        written = max(size for size in range(len(closing)) if tail.endswith(closing[:size]))
+        starts = tuple(closing[:size] for size in range(1, len(closing)))
+        written = 0
+        if reasoning.tokens and may_complete(reasoning.tokenizer, reasoning.tokens[-1], starts, at_its_end=True):
+            tail = reasoning.tail()
+            written = max(size for size in range(len(closing)) if tail.endswith(closing[:size]))
         return not_past_the_tag(reasoning.tokenizer, closing, written)
 
     def after(self, token: int) -> Constraint | None:
@@ -104,15 +110,13 @@ class AfterReasoning:
             return before_answer(self.reasoning.tokenizer, self.gap, self.answer)
         return AfterReasoning(reasoning, self.gap, self.answer)
 
-    def _towards_the_opening_tag(self) -> int | torch.Tensor | None:
+    def _towards_the_opening_tag(self) -> int | Mask | None:
         reasoning = self.reasoning
         opening = reasoning.tokenizer.encode(reasoning.tags[0], add_special_tokens=False)
         written = len(reasoning.tokens)
         if written:
             return opening[min(written, len(opening) - 1)]
-        mask = resized(self.answer.mask, len(reasoning.tokenizer)).clone()
-        mask[opening[0]] = True
-        return mask
+        return with_tokens(self.answer.mask, opening[:1], len(reasoning.tokenizer))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -123,10 +127,8 @@ class BeforeAnswer:
     gap: str
     answer: Answer
 
-    def allowed(self) -> torch.Tensor:
-        mask = resized(self.answer.mask, len(self.tokenizer)).clone()
-        mask[list(self._rests())] = True
-        return mask
+    def allowed(self) -> Mask:
+        return with_tokens(self.answer.mask, list(self._rests()), len(self.tokenizer))
 
     def after(self, token: int) -> Constraint | None:
         rests = self._rests()
@@ -144,17 +146,21 @@ class BeforeAnswer:
         return rests
 
 
+def with_tokens(mask: Mask, tokens: list[int], size: int) -> Mask:
+    return np.bitwise_or(*stacked([mask, mask_of(tokens, size)], size))
+
+
 def before_answer(tokenizer: Any, gap: str, answer: Answer) -> Constraint:
     return BeforeAnswer(tokenizer, gap, answer) if gap else answer
 
 
 @functools.lru_cache(maxsize=64)
-def not_past_the_tag(tokenizer: Any, closing: str, written: int) -> torch.Tensor | None:
+def not_past_the_tag(tokenizer: Any, closing: str, written: int) -> Mask | None:
     """Rules out a token such as ">The", which would finish the closing tag and begin the answer, if there are any."""
     overshoots = [bool((closing[:written] + text).partition(closing)[2].strip()) for text in token_texts(tokenizer)]
     if not any(overshoots):
         return None
-    return ~torch.tensor(overshoots)
+    return mask_of(~np.array(overshoots), len(overshoots))
 
 
 @functools.lru_cache(maxsize=4)
