@@ -21,7 +21,7 @@ from .seq2seq import Seq2SeqRows, SharedEncoder
 from .transfer import TransferBuffer
 from .tree import Forest, Tree
 
-PROMPTS = ((41, 42, 43, 44), (41, 45, 46, 47, 48, 49))
+PROMPTS = ((41, 42, 43, 44, 45, 46, 47, 48, 49), (41, 45, 46, 47))
 SHARING = ((41, 42, 43, 44, 45, 46, 47, 48), (41, 42, 43, 44, 45, 46, 49, 50))
 STEPS = (([0, 0, 1], [50, 51, 52]), ([1, 2, 2], [53, 54, 55]))  # parents and tokens: rows fork, and one ends
 WAYS: dict[type[ModelRunner], str] = {

@@ -33,8 +33,9 @@ def agrees(runner: ModelRunner, samples: Sequence[Sample]) -> bool:
         return False
     with _rounded_differently(runner.model):
         rounding = _errors(_uncached_logits(runner, samples), expected)
-    # Rounding can send one token to another expert, so the median is held to the rounding, and the worst only loosely.
-    is_usually_close = errors.median() <= ROUNDING_MARGIN * rounding.median()
+    # Rounding can send one token to another expert, so the worst error is held only loosely.
+    by_sample = errors.split([len(sample.logits) for sample in samples])
+    is_usually_close = all(own.median() <= ROUNDING_MARGIN * rounding.median() for own in by_sample)
     is_never_far = errors.max() <= max(HALF_TOLERANCE, ROUNDING_MARGIN * float(rounding.max()))
     return bool(is_usually_close and is_never_far)
 
