@@ -138,8 +138,8 @@ def serving(file: Path, slots: int, tokens: int = 1024) -> Iterator[str]:
             server.terminate()
 
 
-def write_gguf(model: Any, tokenizer: Any, file: Path) -> None:
-    """For SmolLM2, which has Llama's shape."""
+def write_gguf(model: Any, tokenizer: Any, file: Path, temperature: float | None = None) -> None:
+    """For SmolLM2, which has Llama's shape. `temperature` is a default that the file recommends."""
     import gguf
 
     config, writer = model.config, gguf.GGUFWriter(file, "llama")
@@ -155,9 +155,10 @@ def write_gguf(model: Any, tokenizer: Any, file: Path) -> None:
     writer.add_tokenizer_pre("smollm")
     writer.add_token_list(tokenizer.convert_ids_to_tokens(range(config.vocab_size)))
     writer.add_token_types([3 if token in tokenizer.added_tokens_decoder else 1 for token in range(config.vocab_size)])
-    writer.add_token_merges(
-        [" ".join(pair) for pair in json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]]
-    )
+    merges = [" ".join(pair) for pair in json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]]
+    writer.add_token_merges(merges or ["Ā Ā"])  # llama.cpp wants at least one
+    if temperature:
+        writer.add_float32("general.sampling.temp", temperature)
     writer.add_eos_token_id(tokenizer.eos_token_id)
     writer.add_chat_template(tokenizer.chat_template)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)

@@ -36,7 +36,7 @@ def load_or_stand_in(name: str, model: str | None = None) -> Model:
     if model is not None:
         return load(model, profile)
     stand_in = STAND_INS[name]
-    free = hardware.free_bytes("cuda") / 1e9
+    free = sum(hardware.free_on_each_gpu()) / 1e9
     if profile.model and free >= stand_in.real_gb:
         return load(profile.model, profile)
     why = "No model was named"

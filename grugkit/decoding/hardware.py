@@ -93,6 +93,10 @@ def free_bytes(device: str | torch.device) -> int:
     return unused + torch.cuda.memory_reserved(device.index) - torch.cuda.memory_allocated(device.index)
 
 
+def free_on_each_gpu() -> list[int]:
+    return [free_bytes(f"cuda:{gpu}") for gpu in range(torch.cuda.device_count())]
+
+
 def tells_its_peak(device: torch.device) -> bool:
     return device.type == "cuda"
 

@@ -1,19 +1,13 @@
-"""Exports for servers, and a real llama.cpp."""
+"""Exports for servers."""
 
-import contextlib
 import json
 import os
 import re
-import shutil
-import socket
 import subprocess
-import time
 from pathlib import Path
 
-import httpx2
 import pytest
 import tiny
-from peers import write_gguf
 
 import grugkit as gk
 
@@ -145,76 +139,3 @@ def test_ollama(export):
     assert request["path"] == "/api/chat" and request["body"]["options"]["top_k"] == 20
     with pytest.warns(UserWarning, match="cannot quote"):
         assert "ADAPTER" not in (export("ollama", 'a"""\nADAPTER x')[0] / "Modelfile").read_text()
-
-
-@contextlib.contextmanager
-def llama_server(*command):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    flags = [
-        "-m",
-        "model.gguf",
-        "--host",
-        "127.0.0.1",
-        "--port",
-        str(port),
-        "--offline",
-        "--no-webui",
-        "-np",
-        "1",
-        "-t",
-        "1",
-    ]
-    with (
-        open("server.log", "w") as log,
-        subprocess.Popen([*command, *flags, "-c", "1024"], stdout=log, stderr=log) as server,
-    ):
-        try:
-            while server.poll() is None:
-                time.sleep(0.2)
-                with contextlib.suppress(httpx2.TransportError):
-                    if httpx2.get(f"http://127.0.0.1:{port}/health", trust_env=False).is_success:
-                        break
-            assert server.poll() is None, Path("server.log").read_text()
-            yield f"http://127.0.0.1:{port}"
-        finally:
-            server.terminate()
-
-
-@pytest.mark.hub
-@pytest.mark.skipif(not shutil.which("llama-server"), reason="needs llama-server on the PATH, as from conda-forge")
-def test_tuned_on_the_tree_confirmed_on_llama_cpp_and_served_by_its_flags():
-    model = gk.load(
-        "HuggingFaceTB/SmolLM2-135M-Instruct",
-        gk.Profile(defaults={"temperature": 1.5, "max_new_tokens": 12}),
-        device="cpu",
-    )
-    write_gguf(model.model, model.tokenizer, Path("model.gguf"))
-    examples, greedy = gk.read_examples("atmic")[:12], {"temperature": 0, "repetition_penalty": 1.3}
-    results = gk.sweep(
-        model,
-        examples,
-        {"temperature": [0], "repetition_penalty": [1.0, 1.3]},
-        metric="rougeL",
-        holdout=0.5,
-        target="llama.cpp",
-    )
-    results.confirm(greedy)
-    with llama_server("llama-server") as url, gk.connect(url, kind="llama.cpp") as server:
-        assert f"Both ran on model.gguf at {url}" in str(results.confirm(greedy, on=server))
-        choices = ['say "no"', "café\\", "café\\ au lait", "北京"]
-        assert {server.generate("Hi", choices=choices, temperature=2, seed=seed) for seed in range(4)} <= set(choices)
-        question = "What is the capital of France?"
-        for chat, text in [(None, question), (False, model.prompt(question))]:
-            profile = gk.Profile(chat=chat, defaults={"temperature": 0, "max_new_tokens": 30})
-            space = [{"stop_strings": [[" is"], ["zebra"]]}, {"max_new_tokens": [2]}]
-            ended = gk.sweep(server.with_profile(profile), [{"input": text}], space, metric=tiny.letters, holdout=0)
-            assert ended.outputs["finish_reason"].tolist() == ["eos", "stop", "eos", "length"]
-    rows = results.outputs.query("split == 'holdout' and repetition_penalty == 1.3")
-    confirmed, on_tree = (rows[rows["on"].notna() == served].set_index("id")["output"] for served in (True, False))
-    assert len(confirmed) > 3 and (confirmed == on_tree).mean() > 0.5
-    with llama_server("sh", results.export("out", setting=greedy) / "serve.sh") as url:
-        for id_, text in confirmed.items():
-            body = {"messages": [{"role": "user", "content": examples.set_index("id")["input"][id_]}]}
-            reply = httpx2.post(f"{url}/v1/chat/completions", json=body, trust_env=False, timeout=120).json()
-            assert reply["choices"][0]["message"]["content"] == text

@@ -40,12 +40,8 @@ def check_room(checkpoint: Checkpoint, device: str, dtype: torch.dtype) -> None:
 def room_for_weights(checkpoint: Checkpoint, device: str) -> int:
     if not device.startswith("cuda"):
         return hardware.free_bytes(device)
-    free = _free_on_each_gpu() if device == "cuda" else [hardware.free_bytes(device)]
+    free = hardware.free_on_each_gpu() if device == "cuda" else [hardware.free_bytes(device)]
     return int(max(SHARE_OF_ONE_GPU * max(free), _room_when_spread(checkpoint, free)))
-
-
-def _free_on_each_gpu() -> list[int]:
-    return [hardware.free_bytes(f"cuda:{gpu}") for gpu in range(torch.cuda.device_count())]
 
 
 def _room_when_spread(checkpoint: Checkpoint, free: list[int]) -> float:
@@ -63,7 +59,7 @@ def device_map(checkpoint: Checkpoint, device: str, dtype: torch.dtype) -> Any:
     size = size_of(checkpoint, dtype, device)
     if size is None:
         return "auto"
-    free = _free_on_each_gpu()
+    free = hardware.free_on_each_gpu()
     for gpu, own in enumerate(free):
         if own >= ROOM_TO_WORK * size:
             return {"": gpu}
