@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-oldest gpu lint lab wheel
+.PHONY: install demo test test-oldest gpu lint notebooks lab wheel
 
 install: .venv/installed
 
@@ -23,7 +23,7 @@ OLDEST_TESTS ?= tests/decoding tests/compatibility tests/backends/test_contract.
 # The decoding tests under the oldest transformers that pyproject.toml allows.
 test-oldest: .venv-oldest/installed
 	PYTHONPATH=$(CURDIR)/.venv-oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/pytest -p xdist.plugin --numprocesses 2 \
-		-m "not hub" -k "not [ray]" --ignore tests/decoding/test_cards.py \
+		-m "not hub" -k "not [ray]" --ignore tests/decoding/test_mock_gpus.py \
 		$(OLDEST_TESTS)
 
 .venv-oldest/installed: .venv/installed
@@ -44,6 +44,10 @@ lint: install
 
 wheel: install
 	$(BIN)/python -m build --wheel
+
+# Run the notebooks again, and save their output. The one on servers uses llama-server at $SERVER, if that is set.
+notebooks: install
+	$(BIN)/python tests/saved_notebooks.py
 
 lab: install
 	$(BIN)/jupyter lab notebooks

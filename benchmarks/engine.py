@@ -25,7 +25,7 @@ import transformers
 from measuring import RATINGS, Case, Meter, machine, metered, now, timed_sweep
 
 import grugkit as gk
-from grugkit.decoding import batch, engine, pool
+from grugkit.decoding import batch, engine, kv_cache
 from grugkit.decoding.constraints import Constraints
 from grugkit.decoding.scheduler import Memory
 
@@ -73,7 +73,7 @@ def length(text: str, example: Any) -> int:
 def with_the_27b_figures(stack: contextlib.ExitStack, peak: dict[str, float]) -> None:
     """Make the scheduler see the large model's memory, and note in `peak` what the batch would then hold."""
     row = STATE + 6 * STATE // 48 + 10 * VOCABULARY  # as the probe counts, for 48 recurrent layers
-    decode = pool.Pool.decode
+    decode = kv_cache.KVCache.decode
 
     def plan_memory(probed: Any, new_runner: Any, prompts: Any, prefill: int) -> Any:
         return {torch.device("cpu"): Memory(0.8 * FREE, TOKEN, row)}, prefill
@@ -86,7 +86,7 @@ def with_the_27b_figures(stack: contextlib.ExitStack, peak: dict[str, float]) ->
         return logits
 
     stack.enter_context(mock.patch.object(engine, "plan_memory", plan_memory))
-    stack.enter_context(mock.patch.object(pool.Pool, "decode", watched))
+    stack.enter_context(mock.patch.object(kv_cache.KVCache, "decode", watched))
 
 
 def calls(count: int) -> dict[str, float]:

@@ -7,7 +7,7 @@ It runs the reference grid in bfloat16: Llama 8B and Gemma 4 E2B on 64 prompts o
 Qwen3.5 27B if it fits, and Llama 8B in 4 bits if bitsandbytes is there. Random weights neither prefer a token nor stop,
 so their logits are sharpened, and outputs are made to end after 48 tokens on average. The loop is timed for each way of
 decoding and each length, and on further settings for 45 s; the rest count as the mean of their like. Both sides leave
-out cuDNN's attention. Each model also answers requests through the handler, with and without its shortcuts.
+out cuDNN's attention. Each model also answers requests through the handler, with and without its speed-ups.
 """
 
 import argparse
@@ -66,11 +66,11 @@ def loop(model: Any, prompts: list[str], results: gk.Results, budget: float) -> 
     return Loop(total, sum(map(len, seconds.values())), sum(same), len(same))
 
 
-def shortcuts(model: Any, small: bool) -> str:
-    """The handler's requests for 10 tokens, with its shortcuts and without."""
-    (opening,) = gk.read_examples(shapes.examples(1, *(80, 81) if small else (400, 401)))["input"]
+def speedups(model: Any, small: bool) -> str:
+    """The handler's requests for 10 tokens, with its speed-ups and without."""
+    (prefix,) = gk.read_examples(shapes.examples(1, *(80, 81) if small else (400, 401)))["input"]
     inputs = gk.read_examples(shapes.examples(3 if small else 16, 16, 32))["input"].tolist()
-    profile = gk.Profile(system=opening, defaults={"min_new_tokens": 10, "max_new_tokens": 10})
+    profile = gk.Profile(system=prefix, defaults={"min_new_tokens": 10, "max_new_tokens": 10})
     quick = LoadedHandler(model.model, model.tokenizer, profile)
     plain = LoadedHandler(model.model, model.tokenizer, profile, speedups=False)
 
@@ -82,7 +82,7 @@ def shortcuts(model: Any, small: bool) -> str:
         return now() - start
 
     before, after, as_a_list = seconds(plain, inputs), seconds(quick, inputs), seconds(quick, [inputs])
-    return f"a cached opening {before / after:.1f}x, and a list of {len(inputs)} a further {after / as_a_list:.1f}x"
+    return f"a cached prefix {before / after:.1f}x, and a list of {len(inputs)} a further {after / as_a_list:.1f}x"
 
 
 def fallback(model: Any, examples: Any) -> str:
@@ -120,7 +120,7 @@ def compare(name: str, shape: shapes.Shape, args: argparse.Namespace) -> None:
         print(f"  grugkit   {ours}; out of memory {results.work['retries']} times", flush=True)
         if results.work["reasons"].keys() - {AS_SERVED}:  # the verdict replays a few generations
             raise SystemExit(f"Some settings left the tree: {results.work['reasons']}")
-        print(f"  handler   {shortcuts(model, args.small)}", flush=True)
+        print(f"  handler   {speedups(model, args.small)}", flush=True)
         if args.alone:
             return
         with sdpa_kernel(ATTENTION):  # as grugkit does; cuDNN's would plan anew for every length

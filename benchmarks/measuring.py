@@ -189,7 +189,7 @@ def timed_sweep(
     """The whole call, with its scoring and a fresh store."""
     options = {"metric": metric, "holdout": 0, "progress": False, "max_rows": max_rows}
     short = {"max_new_tokens": 3}
-    warm_up = [{**{name: values[-1] for name, values in grid.items()}, **short} for grid in case.space]
+    warm_up = [{**{name: values[-1:] for name, values in grid.items()}, **short} for grid in case.space]
     gk.sweep(model, examples[:1], warm_up, baseline=short, store=None, **options)
     with tempfile.TemporaryDirectory() as folder, metered(network) as meter:
         results = gk.sweep(model, examples, case.space, baseline=case.baseline, store=Path(folder, "store"), **options)

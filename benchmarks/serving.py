@@ -1,6 +1,6 @@
-"""The exported handler's speed: a long opening, a list of inputs, and prompt lookup.
+"""The exported handler's speed: a long prefix, a list of inputs, and prompt lookup.
 
-    python benchmarks/serving.py opening list lookup --data FOLDER
+    python benchmarks/serving.py prefix list lookup --data FOLDER
 
 FOLDER holds banking_intents.jsonl, gsm8k.jsonl and scitldr.jsonl. The sides take turns after a warm-up, and the run
 fails if their texts differ. Use an idle machine. docs/performance.md has the figures.
@@ -20,7 +20,7 @@ import grugkit as gk
 from grugkit.backends.own_handler.endpoint import Endpoint
 
 QUOTE = "Copy the two sentences of this abstract that say most, word for word.\n\n{input}"
-OPENING_TOKENS = 400
+PREFIX_TOKENS = 400
 TEN_TOKENS = {"min_new_tokens": 10, "max_new_tokens": 10}
 LIST = 16
 Side = Callable[[Any], list[str]]
@@ -62,33 +62,33 @@ def compare(title: str, requests: list[Any], slow: Side, quick: Side) -> list[st
     return texts[slow]
 
 
-def long_opening(model: Any, data: str) -> tuple[list[dict[str, str]], list[dict[str, str]]]:
-    """As many shots as make the opening, and the same as turns."""
+def long_prefix(model: Any, data: str) -> tuple[list[dict[str, str]], list[dict[str, str]]]:
+    """As many shots as make the prefix, and the same as turns."""
     shots = []
     turns = []
     for shot in as_shots(read("banking_intents.jsonl", data, 200)[::-1]):
         shots.append(shot)
         turns += [{"role": "user", "content": shot["input"]}, {"role": "assistant", "content": shot["reference"]}]
         tokens = len(model.tokenizer.apply_chat_template(turns)["input_ids"])
-        if tokens >= OPENING_TOKENS:
+        if tokens >= PREFIX_TOKENS:
             break
-    print(f"The opening has {len(shots)} shots and {tokens} tokens.")
+    print(f"The prefix has {len(shots)} shots and {tokens} tokens.")
     return shots, turns
 
 
-def opening(model: Any, data: str, folder: Path) -> None:
-    shots, turns = long_opening(model, data)
+def prefix(model: Any, data: str, folder: Path) -> None:
+    shots, turns = long_prefix(model, data)
     write_own_handler(folder, model, turns)
     export = exported(model, folder / "export", shots=shots, defaults=TEN_TOKENS)
     requests = read("banking_intents.jsonl", data, LIST)["input"].tolist()
-    compare("opening, 10 new tokens", requests, replies_of(folder, **TEN_TOKENS), export)
+    compare("prefix, 10 new tokens", requests, replies_of(folder, **TEN_TOKENS), export)
 
 
 def lists(model: Any, data: str, folder: Path) -> None:
-    shots, _ = long_opening(model, data)
+    shots, _ = long_prefix(model, data)
     cases = {
         "questions, 32 new tokens": ("gsm8k.jsonl", {"defaults": {"max_new_tokens": 32}}),
-        "requests after the opening, 10 new tokens": (
+        "requests after the prefix, 10 new tokens": (
             "banking_intents.jsonl",
             {"shots": shots, "defaults": TEN_TOKENS},
         ),
@@ -120,7 +120,7 @@ def triples(text: str) -> list[str]:
     return [" ".join(words[start : start + 3]) for start in range(len(words) - 2)]
 
 
-BENCHMARKS = {"opening": opening, "list": lists, "lookup": lookup}
+BENCHMARKS = {"prefix": prefix, "list": lists, "lookup": lookup}
 
 
 def main() -> None:

@@ -17,7 +17,9 @@ BASELINE = {"temperature": 0.8, "top_p": 0.95, "max_new_tokens": 64}
 def found(gains: np.ndarray, rng: np.random.Generator) -> tuple[bool, bool]:
     """`gains` is [examples, settings]. Whether the simultaneous verdict says better, and the held-out one."""
     held = rng.random(len(gains)) < 0.3
-    simultaneous = stats.paired_interval(gains[:, gains.mean(axis=0).argmax()], critical=stats.luckiest(gains))
+    simultaneous = stats.paired_interval(
+        gains[:, gains.mean(axis=0).argmax()], critical=stats.max_t_critical_value(gains)
+    )
     return simultaneous[0] > 0, stats.paired_interval(gains[held, gains[~held].mean(axis=0).argmax()])[0] > 0
 
 

@@ -19,7 +19,7 @@ _MODULES = {
     "score": "metrics",
     "Metric": "metrics",
     "judge": "model",
-    "tune": "one_call",
+    "tune": "auto_tune",
     "sweep": "sweeps",
     "Results": "results",
     "compare": "comparisons",
@@ -46,13 +46,13 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from .auto_tune import tune
     from .backends.own_handler.auditing import audit
     from .builtin_profiles import PROFILES
     from .comparisons import compare, runs
     from .examples.reading import read_examples
     from .metrics import Metric, score
     from .model import Model, connect, judge, load, load_handler
-    from .one_call import tune
     from .profiles.profile import Profile
     from .results import Results
     from .space import Range

@@ -10,6 +10,7 @@ import pandas as pd
 from .common.markup import TextFrame
 from .display import views
 from .evidence import between_runs, run_verdict
+from .evidence.records import from_record
 from .evidence.run import Run, SettingLike
 from .evidence.verdict import Verdict
 from .export import writing
@@ -103,9 +104,9 @@ def compare(runs: Mapping[str, Results]) -> Comparison:
 
 
 def runs(store: str | os.PathLike = DEFAULT_PATH) -> pd.DataFrame:
-    """A row for each finished sweep in a store, oldest first. `score` is its best setting's, on the tuning side."""
+    """A row for each finished sweep in a store, oldest first. `score` is its best setting's, on the tuning split."""
     opened = Store(store, create=False)
-    rows = [_row(Run.from_record(*opened.run(number))) for number, _, _ in reversed(opened.runs())]
+    rows = [_row(from_record(*opened.run(number))) for number, _, _ in reversed(opened.runs())]
     return TextFrame(rows, columns=LISTED)
 
 

@@ -5,10 +5,14 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .common.fingerprints import fingerprint
 from .profiles.profile import DEFAULT, PLAIN_REPLY, Profile
+
+if TYPE_CHECKING:
+    from .backends.backend import Backend, Task
+    from .tuning.store import Store
 
 CONFIG_NAME = "handler_config.json"
 RECORD_NAME = "tuning.json"
@@ -54,7 +58,7 @@ def _read_config(file: Path) -> tuple[dict[str, Any], dict[str, Any] | None]:
     except (ValueError, TypeError, RecursionError) as error:
         cause = str(error)
     raise ValueError(
-        f"cannot use {file} as a handler config: {cause}. Mend it, export it again, or upgrade grugkit if it is newer."
+        f"cannot use {file} as a handler config: {cause}. Fix it, export it again, or upgrade grugkit if it is newer."
     )
 
 
@@ -135,3 +139,32 @@ def as_in_keys(profile: Profile) -> dict[str, Any]:
     later = ("shots", "chat_options", "thinking_message", "quantize", "nearest_shots", "pool", "choices")
     fields = {name: value for name, value in vars(DEFAULT).items() if name not in later}
     return fields | {"shorten": "end", "reply": PLAIN_REPLY} | profile.to_dict()
+
+
+def under_earlier_keys(backend: "Backend", store: "Store", keys: Mapping["Task", str]) -> dict[str, Any]:
+    """Generations that were stored when a stop string also ended reasoning, by today's keys.
+
+    Not one that stopped before its answer, or whose beams may have.
+    """
+    profile = backend.profile
+    if not (backend.builds_prompts and profile.stop and profile.think_tags):
+        return {}
+    without_tags = backend.with_profile(profile.replace(think_tags=(), defaults={}, locked={}))
+    earlier = {}
+    for task in keys:
+        setting = task.setting
+        if setting["num_beams"] == 1 and setting.get("thinking_budget") is None and not setting.get("json_schema"):
+            earlier[task] = without_tags.key(task)
+    stored = store.generations(earlier.values())
+    records = {}
+    for task, key in earlier.items():
+        if key in stored:
+            generation = backend.read(task, stored[key])
+            if generation.text or generation.finish_reason == "length":
+                records[keys[task]] = stored[key]
+    return records
+
+
+def earlier_probe_answers(answer: list[str]) -> list[list[str]]:
+    """How a store without a table of probes may know a server that gives this answer to the probe."""
+    return [[], [" ".join(text.split()) for text in answer]]

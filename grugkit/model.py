@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import torch
 
-from .backends import forms
+from .backends import request_formats
 from .backends.backend import Backend
 from .backends.description import HANDLER
 from .backends.local import loading
@@ -136,7 +136,7 @@ def load_handler(folder: str | os.PathLike, *, form: Any = None, field: str | No
     """
     probed = ProbedHandler(folder, form, field)
     backend = HandlerBackend(probed)
-    reply = forms.spell(probed.field)
+    reply = request_formats.spell(probed.field)
     say(f"Loaded the handler in {backend.identity.label}. It takes {probed.form}, and its text is {reply}.")
     return Model(backend)
 

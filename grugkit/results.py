@@ -12,6 +12,7 @@ from .backends.backend import Backend
 from .common.markup import TextFrame, write_sheet
 from .display import views
 from .evidence import between_runs, ranking, run_verdict, side_by_side
+from .evidence.records import from_record
 from .evidence.rows import BASELINE
 from .evidence.run import Run, SettingLike
 from .evidence.verdict import Verdict
@@ -56,7 +57,7 @@ class Results:
                 f"the first argument is the store's path; to open run {store}, use Results.open(run={store})"
             )
         opened = Store(store, create=False)
-        return cls(Run.from_record(*opened.run(run)), opened)
+        return cls(from_record(*opened.run(run)), opened)
 
     @property
     def table(self) -> pd.DataFrame:
@@ -116,7 +117,7 @@ class Results:
             if not hasattr(on, "backend"):
                 raise TypeError(f"on= takes a model from gk.connect, got a {type(on).__name__}")
             confirm(self._run, self._live("confirming on a server"), chosen, server=on.backend)
-        elif self._run.number_of(chosen) not in self._run.tried_before:
+        elif self._run.number_of(chosen) not in self._run.tries.earlier:
             self._confirm_here(chosen)
         for browser in self._browsers:
             browser.refresh()
@@ -125,7 +126,7 @@ class Results:
     def _confirm_here(self, setting: Setting) -> None:
         run = self._run
         number = run.number_of(setting)
-        if self._evaluator is None and number is not None and not run.rows_of(run.verdict_split, number).empty:
+        if self._evaluator is None and number is not None and not run.generations.of(run.verdict_split, number).empty:
             rescoring.count_stored_try(run, self._store, number)
             save(run, self._store)
         elif self._evaluator is None and number == run.best:

@@ -12,11 +12,12 @@ import pandas as pd
 
 from .backends.backend import Backend, Options
 from .backends.prompts import template_fields
-from .evidence.run import Run, RunOptions
+from .evidence.run import Run
+from .evidence.run_parts import RunOptions
 from .examples.few_shot import with_shots
 from .examples.reading import read_for_templates
 from .examples.sameness import Example
-from .examples.splits import TUNING, chosen_holdout, on_own_split, split
+from .examples.splits import chosen_holdout, on_own_split, split
 from .examples.table import INPUT_COLUMNS, NOTES
 from .metrics import Metric, misfits
 from .metrics.choices import with_letters
@@ -27,7 +28,7 @@ from .tuning import notes, planning
 from .tuning.confirming import confirm
 from .tuning.evaluator import Evaluator
 from .tuning.pools import tuning_pool
-from .tuning.racing import race_settings
+from .tuning.search import listed_settings, search
 from .tuning.store import DEFAULT_PATH, Store
 
 
@@ -114,13 +115,9 @@ def sweep(
     given = Given(table, in_splits, [on_own_split(table, holdout, in_splits)])
     with started(model.backend, plan, metrics, given, options, backend_options, store, progress) as (run, evaluator):
         notes.about_the_size(run, plan)
-        listed = dict(enumerate(run.settings))
-        if race:
-            race_settings(run, evaluator, list(listed), "Tuning")
-        else:
-            run.add(evaluator.evaluate(run, run.examples_in(TUNING), listed, "Tuning"))
+        search(run, evaluator, listed_settings(run), race)
         if plan.search:
-            plan.search.run(run, evaluator, race)
+            search(run, evaluator, plan.search.propose(run), race)
         return finished(run, evaluator)
 
 
@@ -176,9 +173,9 @@ def started(
     with backend.opened():
         plan.cautions.extend(evaluator.recognise(checked, settings))
         run = planning.new_run(backend, plan, metrics, shots, examples, options)
-        run.drew_pool = draws_pool
-        run.input_columns = given.table.attrs.get(INPUT_COLUMNS, [])
-        run.notes += given.table.attrs.get(NOTES, [])
+        run.prompts.drew_pool = draws_pool
+        run.prompts.input_columns = given.table.attrs.get(INPUT_COLUMNS, [])
+        run.notes.general += given.table.attrs.get(NOTES, [])
         for note in given.notes:
             notes.tell(run, note)
         notes.about_the_plan(run, plan, shortened, len(checked))

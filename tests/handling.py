@@ -45,7 +45,7 @@ def exported(model, folder="out", rows=({"input": "Hi"},), **options):
     return gk.sweep(model, list(rows), [], **baseline).export(folder, **options).resolve()
 
 
-def replies_with_shortcuts(built, are_on):
+def replies_with_speedups(built, are_on):
     """To requests that between them take every shortcut, if those are on and the model allows."""
     profile = gk.Profile(system="Be brief. " * 9, stop=["e"], defaults={"max_new_tokens": 6, "presence_penalty": 1})
     serve = handler(built, tiny.tokenizer(), profile, are_on)

@@ -76,7 +76,7 @@ def drivethru_cases(folder):
     later = TURNS.format("S") + "Yo<end_of_turn>\n<start_of_turn>user\nTea<end_of_turn>\n<start_of_turn>model\n"
     return [
         ({"inputs": "raw", **seed}, reply("<bos>raw")),
-        ({"inputs": plain, **seed}, reply(plain)),  # mend: one BOS
+        ({"inputs": plain, **seed}, reply(plain)),  # fix: one BOS
         ({"messages": USER, "max_tokens": 5, "temperature": 0}, reply(plain, do_sample=False, max_new_tokens=5)),
         (
             {"inputs": "", "messages": USER, "max_new_tokens": 6, "temperature": 1.5, **seed},
@@ -101,7 +101,7 @@ def atmic_cases(folder):
 
     locked = {"temperature": 0.9, "do_sample": True, "num_beams": 3, "no_repeat_ngram_size": 1, "eos_token_id": 32001}
     return [
-        ({"inputs": RAW, "parameters": None}, reply()),  # mend: null parameters
+        ({"inputs": RAW, "parameters": None}, reply()),  # fix: null parameters
         ({"inputs": RAW, "parameters": {**locked, "max_new_tokens": 30}}, reply(max_new_tokens=30)),
         (
             {"inputs": RAW, "parameters": {"repetition_penalty": 1, "max_new_tokens": 30}},
@@ -131,7 +131,7 @@ def mongolian_cases(folder):
 
     short, usual = {"max_new_tokens": 9}, reply("Морь")
     return [
-        ({"inputs": " Морь\n"}, usual),  # mend: used_new_tokens is a count
+        ({"inputs": " Морь\n"}, usual),  # fix: used_new_tokens is a count
         (
             {"inputs": ["Морь", "Бороо орлоо"], "parameters": short},
             {"results": [reply("Морь", 9), reply("Бороо орлоо", 9)]},
@@ -142,7 +142,7 @@ def mongolian_cases(folder):
         (
             {"inputs": "Морь", "parameters": {"return_full_text": "false", "do_sample": "false", "temperature": 2}},
             usual,
-        ),  # mend
+        ),  # fix
         (
             {"inputs": "Морь", "parameters": {**short, "do_sample": True, "seed": 1}},
             reply("Морь", 9, do_sample=True, num_beams=1, early_stopping=False),
@@ -158,7 +158,7 @@ def safety_cases(folder):
 
     return [
         ({"inputs": {"messages": USER}}, reply()),
-        ({"inputs": "", "messages": USER, "parameters": {"temperature": 2, "do_sample": "false"}}, reply()),  # mend
+        ({"inputs": "", "messages": USER, "parameters": {"temperature": 2, "do_sample": "false"}}, reply()),  # fix
         ({"messages": USER, "parameters": {"temperature": 2}}, reply()),
         (
             {"messages": USER, "parameters": {"do_sample": True, "seed": 1}},

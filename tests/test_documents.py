@@ -16,11 +16,11 @@ from conftest import ROOT
 from jupyter import CHROMIUM, lab
 from jupyter_client import KernelManager
 from nbclient import NotebookClient
+from saved_notebooks import NOTEBOOKS, code_digest
 
 import grugkit as gk
 from grugkit.cli import main
 
-NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 SMALL = """
 SIZE = 6
 OTHER = "distilbert/distilgpt2"
@@ -34,7 +34,7 @@ def at_a_small_size(file):
     (top,) = [cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", ())]
     top.source += SMALL
     if file.stem == "00_quickstart":
-        top.source += "SIZE = 50\nWITH_EXAMPLES = True"  # `tune` takes no fewer
+        top.source += "SIZE = 50"  # `tune` takes no fewer
     if file.stem == "11_json":
         top.source += "SIZE = 10"  # half are held out, and its shots take two more
     return notebook
@@ -77,6 +77,12 @@ def test_a_committed_notebook_is_small_and_holds_a_clean_run(file):
     assert file.stat().st_size < 500_000 and not re.search(r'["\s]/(home|root|tmp|work|Users)/', file.read_text())
 
 
+@pytest.mark.parametrize("file", NOTEBOOKS, ids=lambda file: file.stem)
+def test_a_saved_notebooks_output_is_that_of_its_code(file):
+    notebook = nbformat.read(file, 4)
+    assert notebook.metadata.get("code_digest") == code_digest(notebook), f"run tests/saved_notebooks.py {file}"
+
+
 @pytest.mark.hub
 @pytest.mark.skipif(not CHROMIUM, reason="needs chromium on the PATH, or in GRUGKIT_CHROMIUM")
 def test_in_jupyterlab_the_quickstart_takes_other_headers_and_any_cell_runs_again(tmp_path):
@@ -87,7 +93,6 @@ def test_in_jupyterlab_the_quickstart_takes_other_headers_and_any_cell_runs_agai
     notebook = nbformat.read(ROOT / "notebooks" / "00_quickstart.ipynb", 4)
     cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
     cells[0].source += '\nDATA, INPUT, REFERENCE = "my.csv", "body", "headline"\nTODAY["max_new_tokens"] = 8'
-    cells[0].source += "\nWITH_EXAMPLES = True"
     for cell in cells:
         cell.update(outputs=[], execution_count=None)
     nbformat.write(notebook, "mine.ipynb")
@@ -105,8 +110,6 @@ def test_in_jupyterlab_the_quickstart_takes_other_headers_and_any_cell_runs_agai
             expect(prompts.nth(index)).to_have_text(f"[{count}]:")
         assert "Traceback" not in page.locator(".jp-Notebook").inner_text()
         expect(page.locator(".jp-Notebook")).to_contain_text("The task is")
-    assert "Results.open" in cells[-1].source
-    exec(cells[-1].source, {})  # as after a restart
 
 
 @pytest.mark.hub
@@ -120,11 +123,29 @@ def test_the_tutorial_and_the_readme_print_what_they_show(capsys):
             assert capsys.readouterr().out.split() == text.split()
     assert main(["check", "endpoint"]) == 0
 
-    readme = (ROOT / "README.md").read_text()  # the same call, so it finds its generations in the store
-    names = {}
-    exec(readme.split("```python\n")[1].split("```")[0], names)
-    assert Path("my-endpoint/handler.py").is_file()
-    assert str(names["results"].verdict).split() == readme.split("```text")[1].split("```")[0].split()
+    names = {}  # the README makes the same call of tune, so it finds its generations in the store
+    for kind, text in re.findall(r"```(python|text|json)\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[:5]:
+        if kind == "python":
+            capsys.readouterr()
+            exec(text, names)
+        elif kind == "text":
+            assert capsys.readouterr().out.split() == text.split()
+        else:
+            config = json.loads(Path("summarizer/handler_config.json").read_text())
+            assert json.loads(f"{{{text}}}") == {"profile": config["profile"]}
+    assert Path("classifier/handler.py").is_file()
+
+
+def test_the_quickstart_says_how_to_export_a_winner_that_needs_examples(model, examples, echo, capsys):
+    def length(text, row):
+        return len(text)
+
+    space = {"shots": [2], "max_new_tokens": [12]}
+    results = gk.sweep(model, examples, space, metric=length, progress=False)
+    (cell,) = [cell for cell in nbformat.read(NOTEBOOKS[0], 4).cells if "results.export" in cell.source]
+    exec(cell.source, {"results": results, "WITH_EXAMPLES": False})
+    assert re.search("Not exported.*with_examples=True", capsys.readouterr().out)
+    assert not Path("exports").exists()
 
 
 def test_the_top_of_the_package_stays_small():
@@ -164,8 +185,13 @@ def test_a_bare_notebook_installs_the_wheel_beside_its_torch_and_runs_the_quicks
     notebook.cells[:0] = map(nbformat.v4.new_code_cell, [install, "import grugkit\nprint(grugkit.__file__)"])
     try:
         run_to_a_verdict(notebook, km=manager)
+        manager.restart_kernel(now=True)
+        coming_back = nbformat.v4.new_notebook(cells=[notebook.cells[-1]])
+        coming_back.cells.insert(1, nbformat.v4.new_code_cell("results.plot('verdict')"))
+        NotebookClient(coming_back, km=manager, timeout=600).execute()
     finally:
         manager.shutdown_kernel(now=True)
+    assert all("image/png" in cell.outputs[0]["data"] for cell in coming_back.cells)
     assert Path(notebook.cells[1].outputs[0].text.strip()).is_relative_to(tmp_path)
     assert [folder.name.split("-")[0] for folder in site.glob("*.dist-info")] == ["grugkit"]
     done = subprocess.run(["fresh/bin/grugkit", "demo", "--limit", "50"], capture_output=True, text=True)

@@ -142,7 +142,7 @@ def test_confirm_counts_earlier_candidates(model, examples):
     results = sweep(model, examples, {"max_new_tokens": [12]}, metric=by_length(1, 1, ()))
     first, second = results.confirm({"max_new_tokens": 2}), results.confirm({"max_new_tokens": 16})
     assert (first.outcome, first.tried_before, second.outcome, second.tried_before) == ("keep", 1, "better", 2)
-    assert "judged 2 other candidates" in str(second)
+    assert "judged 2 other settings" in str(second)
     assert results.verdict.tried_before == 0 and len(results.table) == 2
     assert sweep(model, examples, {"max_new_tokens": [12]}, metric=by_length(1, 1, ())).verdict.tried_before == 2
 

@@ -131,7 +131,7 @@ CONFIGS = {
 }
 
 # What lies on the second of two cards.
-SECOND_CARD = {
+SECOND_GPU = {
     "llama": ["model.layers.1", "model.norm", "lm_head"],
     "gpt2": ["transformer.h.1", "transformer.ln_f", "lm_head"],
     "gemma4_text": ["model.layers.2", "model.layers.3", "model.norm", "lm_head"],

@@ -1,1 +1,1 @@
-"""Where text comes from. Code above this package knows only `protocol` and `deployment`."""
+"""Where text comes from. Code above this package knows only `backend` and `description`."""

@@ -64,6 +64,7 @@ class Backend(ABC):
     work: Work  # how this sweep's generations came about
     builds_prompts = True  # by its profile, so that another profile gives other prompts
     knows_finish_reasons = True
+    sees_chat_template = True  # so that it knows whether `thinking_switch` works
     context: int | None = None  # the most tokens of a prompt and its reply together, where that is known
     tunable: Collection[str] | None = None  # the only parameters that it takes, if it does not take all
 
@@ -116,6 +117,30 @@ class Backend(ABC):
 
     @abstractmethod
     def describe(self) -> Description: ...
+
+    def prompt_of(self, task: Task) -> str:
+        """The text that the model reads for this task."""
+        return self.prompt(task.example["input"])
+
+    def count_tokens(self, text: str) -> int:
+        """An estimate, where no tokenizer can be asked. Few spend more than a token on three bytes."""
+        return len(text.encode()) // 3 + 1
+
+    def added_tokens(self) -> list[str]:
+        """The texts that its tokenizer reads as tokens of their own, as far as they are known."""
+        return []
+
+    def guesses_length(self, origin: str) -> bool:
+        """Whether a default `max_new_tokens` from this layer of the resolver is one that nobody chose."""
+        return origin == "transformers"
+
+    def hides_length(self, origin: str) -> bool:
+        """Whether it then serves a length of its own, which it does not tell."""
+        return False
+
+    def check_exportable(self, settings: Sequence[Setting]) -> None:
+        """Refuse settings that a sweep can run on it, and that it could not serve by itself."""
+        return
 
     def detected_think_tags(self) -> Sequence[str]:
         """The tags between which the model seems to reason, whatever its profile says."""

@@ -73,7 +73,7 @@ class Original:
     earlier_parameters: Setting  # of the export that it is, if it is one
     requests: dict[str, Setting]  # for each setting that was checked, the parameters that its requests carry
     fields: list[Any] = field(default_factory=list)
-    facts: dict[str, Any] = field(default_factory=dict)  # for `Overrides`
+    facts: dict[str, Any] = field(default_factory=dict)  # metadata on its call of `generate`, for `Overrides`
 
 
 @dataclass(frozen=True)

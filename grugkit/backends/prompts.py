@@ -12,7 +12,7 @@ from ..examples.table import read_shot
 from ..profiles.profile import DEFAULT, Profile
 from ..serving import handler
 from ..serving.handler import Setting
-from ..serving.handler_features.bm25 import Pool
+from ..serving.handler_features.bm25 import FewShotIndex
 from ..space import prompt_of
 
 
@@ -23,7 +23,7 @@ def prompted(profile: Profile, setting: Setting) -> Profile:
         return profile
     pool_rows = changes.pop("pool_rows", len(profile.pool))
     if pool_rows < len(profile.pool):
-        changes["pool"] = Pool(profile.pool[:pool_rows])
+        changes["pool"] = FewShotIndex(profile.pool[:pool_rows])
     shots = changes.pop("shots", profile.shots) or ()
     if isinstance(shots, int):
         raise ValueError(f"only a sweep can draw shots={shots} from examples; here, give the examples as a list")
@@ -34,10 +34,10 @@ def prompted(profile: Profile, setting: Setting) -> Profile:
     return bare.replace(shots=[{name: shot[name] for name in kept if name in shot} for shot in shots])
 
 
-class PoolWithoutCopies(NamedTuple):
+class IndexWithoutCopies(NamedTuple):
     """Finds neither a copy of the input nor its group, which would give the answer away."""
 
-    pool: Pool
+    pool: FewShotIndex
 
     def nearest(self, texts: Iterable[Any], fields: list[str], most: int) -> list[dict]:
         return self.pool.nearest(texts, fields, most, leave_out=True)
@@ -46,7 +46,7 @@ class PoolWithoutCopies(NamedTuple):
 def pool_for(profile: Profile, is_measured: bool) -> Any:
     """Where a handler's config looks up the nearest shots."""
     if profile.pool and is_measured:
-        return PoolWithoutCopies(cast(Pool, profile.pool))
+        return IndexWithoutCopies(cast(FewShotIndex, profile.pool))
     return profile.pool
 
 

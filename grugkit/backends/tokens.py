@@ -45,7 +45,7 @@ def stored_apart(task: Task, identity: Identity, engine: str) -> bool:
 
 
 def on_other_random_numbers(store: "Store", backend: Backend, tasks: Sequence[Task], device: torch.device) -> list[str]:
-    """A seed draws other numbers on another kind of card, and the store's keys hold only the device's type."""
+    """A seed draws other numbers on another kind of GPU, and the store's keys hold only the device's type."""
     sampled = [task for task in tasks if task.seed is not None]
     if not sampled or device.type == "meta":
         return []

@@ -120,7 +120,7 @@ def _add_tuning_arguments(add: Callable[..., Any]) -> None:
         type=_share_or_name,
         help="the share held out for the verdict, or a value of the column 'split' (default: its test rows, or 0.3)",
     )
-    add("--group", metavar="COLUMN", help="rows that share this column's value stay on one side")
+    add("--group", metavar="COLUMN", help="rows that share this column's value stay in one split")
     add("--seed", type=int, default=0, help="for sampling and searching; it does not move the split")
     add("--as-served", action="store_true", help="in 16 bits, run the held-out examples one request at a time")
     add("--max-rows", type=_positive, help="the most sequences in one forward call")

@@ -123,7 +123,7 @@ def parse_bounds(texts: Iterable[str]) -> dict[str, list[str]]:
     for text in texts:
         before, *parts = BOUND.split(text)
         if before.strip() or not parts:
-            raise ValueError(f"--require takes bounds such as 'cut_off<=0.05', in quotes, got {text!r}")
+            raise ValueError(f"--require takes requirements such as 'cut_off<=0.05', in quotes, got {text!r}")
         for column, bound in zip(parts[::2], parts[1::2], strict=True):
             require.setdefault(column, []).append(bound.strip(" ,;"))
     bounds.parse(require)

@@ -5,28 +5,66 @@ from typing import Any
 
 from tqdm import tqdm
 
-from .messages import stream
+from .messages import in_notebook, stream
 
 ProgressCallback = Callable[[float], None]  # is called from time to time with the share of some work that is done
-LAYOUT = "{desc}: {percentage:3.0f}%|{bar:10}| {finished:,}/{total:,} finished in {elapsed}, {remaining} left{postfix}"
+LAYOUT = "{desc}: {percentage:3.0f}%|{bar:10}| {finished:,}/{total:,} finished in {elapsed}{left}{postfix}"
+SOUND_SHARE = 0.15  # of the work. Before that, loading and warming up would make an estimate far too long.
+SOUND_SECONDS = 5
+LONG_SECONDS = 120  # after which a far smaller share will do
+FIRST_LOG_SECONDS = 30
 
 
 def no_progress(share: float) -> None:
     """The callback for work whose progress is not shown."""
 
 
-class Bar(tqdm):
+def time_left(spent: float, share: float) -> str:
+    """The end of a bar's text. It is empty until an estimate is sound."""
+    is_sound = (share >= SOUND_SHARE and spent >= SOUND_SECONDS) or (
+        share >= SOUND_SHARE / 10 and spent >= LONG_SECONDS
+    )
+    if not is_sound or share >= 1:
+        return ""
+    return f", about {tqdm.format_interval(spent / share - spent)} left"
+
+
+class SparingBar(tqdm):
+    """In a log, which keeps each update, it is drawn for each new label, at its end, and otherwise ever more rarely."""
+
+    def __init__(self, label: str, total: int, show: bool, layout: str) -> None:
+        self._is_in_a_log = not (in_notebook() or stream().isatty())
+        self._next_draw = 0.0  # in seconds from its start
+        self._drawn_label = label
+        options: dict[str, Any] = {"bar_format": layout, "smoothing": 0, "mininterval": 0.5, "miniters": 0}
+        super().__init__(desc=label, total=total, disable=not (show and total), file=stream(), **options)
+
+    def refresh(self, *arguments: Any, **options: Any) -> Any:
+        if self.disable:
+            return None
+        spent = self.format_dict["elapsed"]
+        if self._is_in_a_log and spent < self._next_draw and self.desc == self._drawn_label:
+            return None
+        self._next_draw = max(2 * spent, FIRST_LOG_SECONDS)
+        self._drawn_label = self.desc
+        return super().refresh(*arguments, **options)
+
+
+class Bar(SparingBar):
     """Its share counts work, so two generations that are half done count as one. Its number is of finished ones."""
 
     finished = 0
 
     def __init__(self, label: str, total: int, show: bool) -> None:
-        options: dict[str, Any] = {"bar_format": LAYOUT, "smoothing": 0, "mininterval": 0.5, "miniters": 0}
-        super().__init__(desc=label, total=total, disable=not (show and total), file=stream(), **options)
+        super().__init__(label, total, show, LAYOUT)
 
     @property
     def format_dict(self) -> dict[str, Any]:
-        return {**super().format_dict, "n": max(self.n, self.finished), "finished": self.finished}
+        values = super().format_dict
+        done = max(self.n, self.finished)
+        stored = values.get("initial", 0)
+        share = (done - stored) / max(self.total - stored, 1)
+        return {**values, "n": done, "finished": self.finished, "left": time_left(values.get("elapsed", 0), share)}
 
     def skip(self, count: int) -> None:
         """Stored generations took no time, and must not shorten the time left."""

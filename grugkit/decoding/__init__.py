@@ -4,7 +4,7 @@ A *job* is one `generate` call. It has one *sequence*, or one for each beam. The
 which branches where two sequences choose different tokens. Sequences with the same tokens so far share one *row* of the
 forward call.
 
-Read `engine`, then `batch`, then `pool`, which ends in the model's forward call.
+Read `engine`, then `batch`, then `kv_cache`, which ends in the model's forward call.
 
 engine           sends jobs to the trees, or to plain `generate`; recovers when memory runs out
 fallback         which jobs the trees cannot decode exactly
@@ -22,9 +22,9 @@ runner           the interface of a forward pass
 probe            which runner suits a model
 self_check       whether a runner gives the model's own logits
 memory           how much of a device the batch may fill
-pool             the runner that holds each token's keys and values once
-slots            which of the pool's keys and values each row sees
-attention        attention over the pool
+kv_cache         the runner that holds each token's keys and values once
+slots            which of the KV cache's keys and values each row sees
+attention        attention over the KV cache
 states           the state of recurrent layers
 prefixes         those states at the ends of shared prefixes
 cache_rows       the runner for other decoders, with a cache row for each row

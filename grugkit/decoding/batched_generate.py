@@ -3,6 +3,7 @@
 import contextlib
 import json
 import threading
+import weakref
 from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -20,7 +21,9 @@ from .searches import Finished
 USABLE = {"cuda": 0.8, "mps": 0.6, "cpu": 0.5}  # of the free memory
 ACTIVATIONS = 24  # hidden states for each token of a prompt, while it is read
 LOGIT_BYTES = 24  # for each token of the vocabulary, in a row's copies of its scores
-MOST_PADDING = {"cuda": 0.6, "mps": 0.4, "cpu": 0.2}  # of a batch's tokens. A GPU's time goes by calls, not by tokens.
+CALL_TOKENS = {"cuda": 512, "mps": 128, "cpu": 48}  # reading so many takes about as long as one decoding step
+
+_pads_safely: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()  # by model, which is tried once
 
 
 class BatchedGenerate:
@@ -68,8 +71,8 @@ class BatchedGenerate:
         if rows > self.max_rows or rows * self._bytes_for_a_row(length) > usable:
             return False
         padding = sum(len(job.prompt.ids) - len(other.prompt.ids) for other in others)
-        if padding > hardware.for_device(MOST_PADDING, self.device) * (len(others) + 1) * length:
-            return False
+        if padding > hardware.for_device(CALL_TOKENS, self.device) * job.setting["max_new_tokens"]:
+            return False  # another batch costs less
         return not padding or self._can_pad(others[0])
 
     def _bytes_for_a_row(self, length: int) -> int:
@@ -94,7 +97,9 @@ class BatchedGenerate:
                 return False  # in a padded batch, the n-gram ban comes after the forcing
             if any(getattr(self.config, name, None) for name in BY_PLACE_IN_CACHE):
                 return False
-        return self.batcher.can_pad
+        if self.model not in _pads_safely:
+            _pads_safely[self.model] = self.batcher.can_pad
+        return _pads_safely[self.model]
 
     def _generate(self, jobs: list[Job]) -> list[list[int]]:
         if not jobs[0].setting["do_sample"]:

@@ -235,7 +235,7 @@ def _stop_tests(jobs: Sequence[Job], tokenizer: Any) -> list[StopTest | None]:
             return None
 
         def matches(tails: np.ndarray) -> np.ndarray:
-            ids = np.where(tails == NO_TOKEN, 2**31, tails)  # the criteria pass over ids beyond the vocabulary
+            ids = np.where(tails == NO_TOKEN, 2**31, tails)  # the criteria ignore ids beyond the vocabulary
             return criteria(torch.from_numpy(ids), None).numpy()
 
         return StopTest(criteria.maximum_token_len, matches)

@@ -61,7 +61,7 @@ def noise_matches_multinomial(device: torch.device) -> bool:
 
 
 def random_sample(device: torch.device) -> list[float]:
-    """Some of a seed's noise. A GPU deals it out to its cores, so two kinds of card differ only far into it."""
+    """Some of a seed's noise. A GPU deals it out to its cores, so two kinds of GPU differ only far into it."""
     generator = torch.Generator(device).manual_seed(0)
     draws = [torch.empty(1 << 18, device=device).exponential_(generator=generator) for _ in range(2)]
     return torch.cat(draws)[:: 1 << 13].cpu().round(decimals=3).tolist()

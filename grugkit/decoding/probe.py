@@ -13,7 +13,7 @@ from ..serving.handler_features.speedups import tolerance
 from . import hardware
 from .cache_rows import DecoderRows
 from .kernels import Kernels
-from .pool import Pool
+from .kv_cache import KVCache
 from .prefixes import Prefixes
 from .runner import AttentionLayout, ModelRunner
 from .self_check import Sample, agrees
@@ -25,7 +25,7 @@ PROMPTS = ((41, 42, 43, 44, 45, 46, 47, 48, 49), (41, 45, 46, 47))
 SHARING = ((41, 42, 43, 44, 45, 46, 47, 48), (41, 42, 43, 44, 45, 46, 49, 50))
 STEPS = (([0, 0, 1], [50, 51, 52]), ([1, 2, 2], [53, 54, 55]))  # parents and tokens: rows fork, and one ends
 WAYS: dict[type[ModelRunner], str] = {
-    Pool: "with one cache for all sequences",
+    KVCache: "with one cache for all sequences",
     DecoderRows: "with a cache for each sequence",
     SharedEncoder: "with each input's encoder states shared",
     Seq2SeqRows: "with encoder states for each sequence",
@@ -60,7 +60,7 @@ def try_runners(model: Any) -> Trial:
 
 
 def _first_that_works(model: Any) -> Trial:
-    runner_types = (SharedEncoder, Seq2SeqRows) if model.config.is_encoder_decoder else (Pool, DecoderRows)
+    runner_types = (SharedEncoder, Seq2SeqRows) if model.config.is_encoder_decoder else (KVCache, DecoderRows)
     failures: list[str] = []
     for runner_type in runner_types:
         try:
@@ -99,7 +99,7 @@ def _probe(runner: ModelRunner) -> ProbeResult | None:
 def _probe_extras(runner: ModelRunner) -> list[str]:
     """Settle what the runner can do without, but is quicker with. Returns why it has to."""
     layout = runner.layout
-    if isinstance(runner, Pool) and runner.states:
+    if isinstance(runner, KVCache) and runner.states:
         layout.resumes_states = True
         layout.resumes_states = _passes(_resumes_states, runner)
         if not layout.resumes_states:
@@ -123,9 +123,9 @@ def _passes(trial: Callable[[Any], bool], runner: ModelRunner) -> bool:
         return False
 
 
-def _resumes_states(probed: Pool) -> bool:
+def _resumes_states(probed: KVCache) -> bool:
     """The states are compared too, since in 16 bits the logits alone could hide one that was forgotten."""
-    resumed, whole = (Pool(probed.model, probed.layout, probed.kernels, SHARING) for _ in range(2))
+    resumed, whole = (KVCache(probed.model, probed.layout, probed.kernels, SHARING) for _ in range(2))
     resumed.prefixes = Prefixes(SHARING, min_tokens=1)
     *_, logits = resumed.prefill(SHARING, ())
     list(whole.prefill(SHARING, ()))

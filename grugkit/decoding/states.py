@@ -11,7 +11,7 @@ from .transfer import TransferBuffer, Upload
 
 
 class StatesOnly(transformers.DynamicCache):
-    """A cache that leaves keys and values to the pool."""
+    """A cache that leaves keys and values to the KV cache."""
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         return keys, values

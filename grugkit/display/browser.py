@@ -19,7 +19,10 @@ from ..examples.cells import is_blank, transcript
 from ..examples.splits import SPLIT_NAMES, TUNING
 from .diffs import marked
 
-ORDERS = {"largest gain first": False, "largest loss first": True, "as in the data": None}  # ascending?
+BY_GAIN = {"largest gain first": False, "largest loss first": True}  # ascending?
+MISTAKES = "B's mistakes, worst first"
+ORDERS = (*BY_GAIN, MISTAKES, "as in the data")
+OUTPUTS = {"A's output": "output_0", "B's output": "output_1"}
 ENDINGS = ("any", "either cut off", "neither cut off")
 MOST_SUGGESTED = 50
 
@@ -33,7 +36,8 @@ class Browser(widgets.VBox):
         self._paired = functools.lru_cache(maxsize=8)(functools.partial(side_by_side.by_example, run))
         settings = self._settings()
         splits = [(name, split) for split, name in SPLIT_NAMES.items() if run.examples_in(split)]
-        columns = [(str(name), name) for name in ("input", "id", *side_by_side.own_columns(run))]
+        columns = [("input", "input"), ("reference", "references"), *((name, name) for name in OUTPUTS)]
+        columns += [(str(name), name) for name in ("id", *side_by_side.own_columns(run))]
         wide = {"width": "46em"}
         narrow = {"width": "23em"}
         self.first = widgets.Dropdown(description="A", options=settings, value=first, layout=wide)
@@ -42,7 +46,7 @@ class Browser(widgets.VBox):
         self.ending = widgets.Dropdown(description="Ending", options=ENDINGS, layout=narrow)
         metrics = [(each.for_one_example.name, each.name) for each in run.metrics]
         self.metric = widgets.Dropdown(description="Metric", options=metrics, value=metric.name, layout=narrow)
-        self.side = widgets.Dropdown(description="Side", options=splits, layout=narrow)
+        self.side = widgets.Dropdown(description="Split", options=splits, layout=narrow)
         self.column = widgets.Dropdown(description="Column", options=columns, layout=narrow)
         self.wanted = widgets.Combobox(description="Holds", placeholder="any text", layout=narrow)
         self.place = widgets.BoundedIntText(1, min=1, description="Example", layout={"width": "13em"})
@@ -92,33 +96,51 @@ class Browser(widgets.VBox):
             roles.append("baseline")
         return with_remarks(self._run.label(number), roles)
 
-    def _texts(self, examples: Any) -> list[str]:
-        text = transcript if self.column.value == "input" else slicing.as_text
-        return [text(example.columns[self.column.value]) for example in examples]
+    def _texts(self, rows: pd.DataFrame) -> list[str]:
+        """What each of these rows holds in the chosen column."""
+        name = self.column.value
+        if name in OUTPUTS:
+            return rows[OUTPUTS[name]].str.strip().tolist()
+        as_text: Any = {"input": transcript, "references": "\n".join}.get(name, slicing.as_text)
+        return [as_text(example.columns[name]) for example in rows["example"]]
+
+    def _all_rows(self) -> pd.DataFrame:
+        return self._paired(self.first.value, self.second.value, self.side.value, self.metric.value)
+
+    def _all_texts(self) -> list[str]:
+        if self.column.value in OUTPUTS:
+            return self._texts(self._all_rows())
+        return self._texts(pd.DataFrame({"example": self._run.examples}))
 
     def _choose_column(self, _: Any) -> None:
-        values = [text for text, _ in Counter(self._texts(self._run.examples)).most_common()]
+        values = [text for text, _ in Counter(self._all_texts()).most_common()]
         self.wanted.options = values if len(values) <= MOST_SUGGESTED else []
         self._select()
 
     def _select(self, _: Any = None) -> None:
         if None in (self.first.value, self.second.value):  # their options are being replaced
             return
-        rows = self._paired(self.first.value, self.second.value, self.side.value, self.metric.value)
+        rows = self._all_rows()
         self._ran = len(rows)
-        if self.wanted.value:
-            texts = self._texts(rows["example"])
-            rows = rows.loc[slicing.holding(self.wanted.value, texts, self._texts(self._run.examples))]
+        if self.wanted.value and self._ran:
+            rows = rows.loc[slicing.holding(self.wanted.value, self._texts(rows), self._all_texts())]
         if self.ending.value != "any":
             cut = (rows["cut_off_0"] > 0) | (rows["cut_off_1"] > 0)
             rows = rows[cut == (self.ending.value == "either cut off")]
-        ascending = ORDERS[self.order.value]
-        if ascending is not None:
-            rows = rows.sort_values("gain", ascending=ascending, kind="stable")
-        self._rows = rows
+        self._rows = self._in_order(rows)
         self.place.value = 1
-        self.place.max = max(len(rows), 1)
+        self.place.max = max(len(self._rows), 1)
         self._show()
+
+    def _in_order(self, rows: pd.DataFrame) -> pd.DataFrame:
+        if self.order.value in BY_GAIN:
+            return rows.sort_values("gain", ascending=BY_GAIN[self.order.value], kind="stable")
+        if self.order.value != MISTAKES:
+            return rows
+        metric = self._run.metric(self.metric.value).for_one_example
+        if metric.is_a_share:  # any other has no perfect score
+            rows = rows[rows["score_1"] != (0 if metric.lower_is_better else 1)]
+        return rows.sort_values("score_1", ascending=not metric.lower_is_better, kind="stable")
 
     def _show(self, _: Any = None) -> None:
         place = self.place.value
@@ -131,7 +153,7 @@ class Browser(widgets.VBox):
         elif self._ran:
             self.view.value = markup.paragraph("No example passes these filters.")
         else:
-            self.view.value = markup.paragraph("Only the winner, the baseline and what you confirm run on this side.")
+            self.view.value = markup.paragraph("Only the winner, the baseline and what you confirm run on this split.")
 
     def _card(self, row: pd.Series, lead: str) -> str:
         example = row["example"].columns

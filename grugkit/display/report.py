@@ -30,7 +30,7 @@ def write(run: Run, verdict: Verdict, path: Path, examples: int) -> Path:
     parts = [
         HEAD,
         f"<title>{title}</title><h1>{title}</h1>",
-        views.as_html(run, verdict, most=None),
+        views.as_html(run, verdict, most=None, with_prompt=bool(examples)),
         "<h2>Figures</h2>",
     ]
     for kind in _figure_kinds(run):
@@ -40,7 +40,7 @@ def write(run: Run, verdict: Verdict, path: Path, examples: int) -> Path:
         metric = markup.escape(run.metrics[0].for_one_example.label)
         parts.append(f"<h2>The biggest gains and losses on the tuning examples, in {metric}</h2>")
         parts.append(markup.table(_outputs(run, examples)))
-    parts += ["<h2>How it was run</h2>", markup.table(_facts(run)), "</html>"]
+    parts += ["<h2>How it was run</h2>", markup.table(_details(run)), "</html>"]
     with replacing(path) as draft:
         draft.write_text("\n".join(parts), encoding="utf-8", errors="replace")
     return path
@@ -65,19 +65,19 @@ def _figure_kinds(run: Run) -> list[str]:
     return [kind for kind in applies if applies[kind]]
 
 
-def _facts(run: Run) -> pd.DataFrame:
-    facts = {"model": run.model_label, "finished": run.finished and f"{run.finished} UTC"}
+def _details(run: Run) -> pd.DataFrame:
+    details = {"model": run.model_label, "finished": run.finished and f"{run.finished} UTC"}
     for name in ("revision", "dtype", "quantize", "device"):
-        facts[name] = getattr(run.identity, name)
+        details[name] = getattr(run.identity, name)
     for name in ("template", "system"):
         if name not in run.settings[BASELINE]:
-            facts[name] = getattr(run.description.profile, name)
+            details[name] = getattr(run.description.profile, name)
     proposed = list(run.tuned.proposed) if run.tuned else []
     for axis, named in run.names.items():
         if axis != "shots":  # those are the user's data, which an instruction that the model proposed may quote
-            facts |= {f"{axis} {name}": value for name, value in named.items() if value not in proposed}
-    facts["examples"] = f"{len(run.examples):,}, fingerprint {run.data_fingerprint}"
-    facts |= {f"{metric.name}'s signature": metric.signature for metric in run.metrics if metric.signature}
-    facts |= vars(run.options) | run.versions
-    rows = [(name, str(value)) for name, value in facts.items() if value is not None]
+            details |= {f"{axis} {name}": value for name, value in named.items() if value not in proposed}
+    details["examples"] = f"{len(run.examples):,}, fingerprint {run.data_fingerprint}"
+    details |= {f"{metric.name}'s signature": metric.signature for metric in run.metrics if metric.signature}
+    details |= vars(run.options) | run.versions
+    rows = [(name, str(value)) for name, value in details.items() if value is not None]
     return pd.DataFrame(rows, columns=["", "value"])

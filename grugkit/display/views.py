@@ -2,6 +2,7 @@
 
 import shutil
 import textwrap
+from typing import Any
 
 import pandas as pd
 
@@ -13,6 +14,7 @@ from ..evidence.verdict import Verdict
 from ..examples.splits import TUNING
 
 SHOWN_ROWS = 10
+DROPPED = "dropped"  # in place of a rank
 
 
 def heading(run: Run) -> str:
@@ -25,7 +27,9 @@ def ranking(run: Run, most: int | None) -> pd.DataFrame:
     table = run.table
     if most:
         table = table[(table.index < most) | table["baseline"]]
-    columns = {"rank": table.index + 1, "setting": [setting_label(run, number) for number in table["setting"]]}
+    is_dropped = table["examples"] < run.table["examples"].max()
+    ranks = [DROPPED if dropped else str(index + 1) for index, dropped in is_dropped.items()]
+    columns: dict[str, Any] = {"rank": ranks, "setting": [setting_label(run, number) for number in table["setting"]]}
     first, *others = run.metrics
     intervals = table[[first.name, f"{first.name}_low", f"{first.name}_high"]].to_numpy()
     columns[first.label] = [f"{score:.3f} [{low:.3f}, {high:.3f}]" for score, low, high in intervals]
@@ -35,12 +39,12 @@ def ranking(run: Run, most: int | None) -> pd.DataFrame:
     if "select" in table:  # the new tokens are the served candidate's alone
         columns["decoded"] = table["decoded_tokens"].round(1)
     columns |= {name.replace("_", " "): table[name].map("{:.0%}".format) for name in SHARES if name in table}
-    if (run.frame["finish_reason"] == "unknown").all():
+    if (run.generations.frame["finish_reason"] == "unknown").all():
         columns["cut off"] = "unknown"
-    if run.weights:
+    if "weights_gb" in table:
         columns["weights"] = [f"{row.weights_gb:.3g} GB in {row.precision}" for row in table.itertuples()]
     if run.bounds:
-        columns["meets the bounds"] = table["meets"].map({True: "yes", False: "no"})
+        columns["meets the requirements"] = table["meets"].map({True: "yes", False: "no"})
     if run.table["examples"].nunique() > 1:  # a race dropped some
         columns["examples"] = table["examples"]
     return pd.DataFrame(columns)
@@ -62,7 +66,14 @@ def notes(run: Run) -> list[str]:
         made = f"{work['tree']:,} on the decode tree, {work['generate']:,} through plain generate"
     made = with_remarks(made, [f"{reason}: {number:,}" for reason, number in work["reasons"].items()])
     generations = f"Generations: {made}, {work['reused']:,} reused from the store."
-    return [*run.notes, *_on_stages(run), *run.metric_notes, *run.judge_notes, *work.get("trials", ()), generations]
+    return [
+        *run.notes.general,
+        *_on_stages(run),
+        *run.notes.on_metrics,
+        *run.notes.on_judges,
+        *work.get("trials", ()),
+        generations,
+    ]
 
 
 def _on_stages(run: Run) -> list[str]:
@@ -92,10 +103,15 @@ def origins(run: Run) -> str:
     return f"Baseline: {'; '.join(parts)}."
 
 
-def _on_hidden_rows(run: Run, shown: pd.DataFrame) -> list[str]:
-    if len(shown) == len(run.table):
-        return []
-    return [f"This shows {len(shown)} of the {len(run.table):,} settings; {run.variable_name}.table has them all."]
+def _on_the_rows(run: Run, shown: pd.DataFrame) -> list[str]:
+    lines = []
+    if DROPPED in shown["rank"].values:
+        lines.append("Dropped settings were stopped early. They ran on fewer examples, so their scores are not ranked.")
+    if len(shown) < len(run.table):
+        lines.append(
+            f"This shows {len(shown)} of the {len(run.table):,} settings; {run.variable_name}.table has them all."
+        )
+    return lines
 
 
 def as_text(run: Run, verdict: Verdict) -> str:
@@ -105,12 +121,25 @@ def as_text(run: Run, verdict: Verdict) -> str:
     rows["setting"] = rows["setting"].str.ljust(longest)
     gaps = {name: len(name) + 2 for name in rows.columns[2:]}
     table = rows.rename(columns={"setting": "setting".ljust(longest)}).to_string(index=False, col_space=gaps)
-    footer = "\n".join(textwrap.fill(line, width) for line in (*_on_hidden_rows(run, rows), origins(run), *notes(run)))
+    footer = "\n".join(textwrap.fill(line, width) for line in (*_on_the_rows(run, rows), origins(run), *notes(run)))
     return f"{heading(run)}:\n\n{table}\n\n{footer}\n\n{verdict.as_text(width=width)}"
 
 
-def as_html(run: Run, verdict: Verdict, most: int | None = SHOWN_ROWS) -> str:
+def as_html(run: Run, verdict: Verdict, most: int | None = SHOWN_ROWS, with_prompt: bool = True) -> str:
     rows = ranking(run, most)
-    footer = "".join(markup.paragraph(line) for line in (*_on_hidden_rows(run, rows), origins(run), *notes(run)))
+    footer = "".join(markup.paragraph(line) for line in (*_on_the_rows(run, rows), origins(run), *notes(run)))
     table = markup.paragraph(heading(run) + ":") + markup.table(rows)
-    return f'<div>{verdict._repr_html_()}{table}<div style="opacity:0.75;font-size:90%">{footer}</div></div>'
+    prompt = _winners_prompt(run) if with_prompt else ""
+    return f'<div>{verdict._repr_html_()}{prompt}{table}<div style="opacity:0.75;font-size:90%">{footer}</div></div>'
+
+
+def _winners_prompt(run: Run) -> str:
+    prompt = run.prompts.samples.get(str(run.best))
+    if not prompt:
+        return ""
+    owner = "baseline" if run.best == BASELINE else "winner"
+    style = (
+        "white-space:pre-wrap;max-width:60em;max-height:22em;overflow-y:auto;border-left:3px solid #888;padding:0.5em"
+    )
+    text = f'<pre class="{markup.NO_MATH}" dir="auto" style="{style}">{markup.escape(prompt)}</pre>'
+    return markup.paragraph(f"The {owner}'s prompt, for one example:") + text

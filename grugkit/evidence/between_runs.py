@@ -11,10 +11,12 @@ from ..examples.sameness import Example, joined_units, matching, not_shown
 from ..examples.splits import HOLDOUT, SPLIT_NAMES, TUNING
 from ..space import RUN, own_value, prompt_of
 from . import run_verdict
-from .explaining import Parties, followed_by, judge
+from .explaining import Wording, followed_by, judge
+from .merged_run import MergedRun
 from .paired_scores import paired_scores
 from .rows import BASELINE, Row
 from .run import Run
+from .run_parts import PromptData, Tries
 from .scores import MetricSpec
 from .verdict import Design, Verdict
 
@@ -47,14 +49,14 @@ def against(run: Run, other: Run, rescore: Rescore | None, margin: float) -> Ver
     else:
         design = Design(None, margin=margin)
         ids = {example.id for example in pair.examples}
-    parties = Parties(
+    wording = Wording(
         f"the best setting of {name} ({run_verdict.label_without_run(pair, 0)})",
         f"the best of {other_name} ({run_verdict.label_without_run(pair, 1)})",
         pair.unit_name,
         ("this", "against"),
         if_keep="" if margin else f"Stay with {other_name}.",
     )
-    verdict = _judge_pair(pair, 0, 1, ids, parties, design)
+    verdict = _judge_pair(pair, 0, 1, ids, wording, design)
     if margin:
         advice = f"ship {name}." if verdict.no_worse else f"stay with {other_name}."
         verdict = replace(verdict, advice=followed_by(advice, verdict.advice))
@@ -77,10 +79,10 @@ def gate(old: Run, new: Run, margin: float) -> Verdict:
     else:
         unbiased = _ids(pair, 1, HOLDOUT)
         design = Design("held-out" if unbiased else None, margin=margin)
-    parties = Parties(
+    wording = Wording(
         new.label(after), old.label(before), pair.unit_name, ("new run", "old run"), if_keep="Stay with the old run."
     )
-    verdict = _judge_pair(pair, 1, 0, unbiased or shared, parties, design)
+    verdict = _judge_pair(pair, 1, 0, unbiased or shared, wording, design)
     sentences = [_on_what_is_left_out(entries, same_split=False), *_on_servers(entries)]
     if verdict.no_worse:
         return verdict.with_notes(*sentences)
@@ -112,7 +114,7 @@ def compare(runs: Mapping[str, Run], rescore: Rescore | None) -> tuple[Run, list
     origins = [(entry.name, number) for entry in entries for number in entry.numbers]
     left_out = _on_what_is_left_out(entries, same_split=True)
     remarks = {name: " ".join([left_out, *_on_servers(entries, {name, entries[0].name})]).strip() for name in runs}
-    merged.remarks = {str(number): remarks[name] for number, (name, _) in enumerate(origins)}
+    merged.notes.on_settings = {str(number): remarks[name] for number, (name, _) in enumerate(origins)}
     return merged, origins
 
 
@@ -136,7 +138,7 @@ def merge(entries: Sequence[Entry], rescore: Rescore | None, same_split: bool) -
     dropped = {metric.name for metric in first.metrics if metric not in metrics}
     require = {column: bound for column, bound in (first.options.require or {}).items() if column not in dropped}
     group = next((entry.run.options.group for entry in entries if entry.run.options.group), None)
-    merged = Run(
+    merged = MergedRun(
         description=replace(first.description, stand_in=any(entry.run.description.stand_in for entry in entries)),
         weights=_weights(entries),
         resolver=first.resolver,
@@ -145,8 +147,8 @@ def merge(entries: Sequence[Entry], rescore: Rescore | None, same_split: bool) -
         settings=[],
         options=replace(first.options, require=require, group=group),
         versions=first.versions,
-        few_shot=first.few_shot,
-        method_switched=any(entry.run.method_switched for entry in entries),
+        prompts=PromptData(first.prompts.few_shot),
+        tries=Tries(method_switched=any(entry.run.tries.method_switched for entry in entries)),
     )
 
     prompt_axes = dict.fromkeys(axis for entry in entries for each in entry.run.settings for axis in prompt_of(each))
@@ -162,7 +164,7 @@ def merge(entries: Sequence[Entry], rescore: Rescore | None, same_split: bool) -
             if rescore and run is not first:
                 rows = rescore(rows, {example.id: example.columns for example in examples})
             merged.add(rows)
-            merged.tried_before[new_number] = run.tried_before.get(number, 0)
+            merged.tries.earlier[new_number] = run.tries.earlier.get(number, 0)
             if number in run.replays and source is run:
                 merged.replays[new_number] = run.replays[number]
         for axis, names in run.names.items():
@@ -230,8 +232,8 @@ def _on_servers(entries: Sequence[Entry], compared: Collection[str] | None = Non
     sentences = []
     for name, title, run, _ in entries:
         if run.best not in run.server_results:
-            if str(run.best) in run.remarks:
-                sentences.append(f"Of {title}: {run.remarks[str(run.best)]}")
+            if str(run.best) in run.notes.on_settings:
+                sentences.append(f"Of {title}: {run.notes.on_settings[str(run.best)]}")
             continue
         server = run.server_results[run.best].on
         outcome = run_verdict.verdict_on(run, run.best).outcome
@@ -257,7 +259,7 @@ def _ids(run: Run, number: int, split: str) -> set[Any]:
     return {row["id"] for row in run.rows if row["setting"] == number and row["split"] == split}
 
 
-def _judge_pair(pair: Run, candidate: int, baseline: int, ids: set[Any], parties: Parties, design: Design) -> Verdict:
+def _judge_pair(pair: Run, candidate: int, baseline: int, ids: set[Any], wording: Wording, design: Design) -> Verdict:
     """Judge one setting of a merged run against the other, on the examples with these ids."""
     if not ids:
         raise ValueError("the two runs " + NOTHING_SHARED.format("held-out"))
@@ -267,6 +269,6 @@ def _judge_pair(pair: Run, candidate: int, baseline: int, ids: set[Any], parties
     paired = paired_scores(pair, candidate, baseline, split=None)
     outputs = paired.rows.groupby(["setting", "id"])["output"].agg(frozenset)
     design = design._replace(identical=outputs[candidate].to_dict() == outputs[baseline].to_dict())
-    parties = parties._replace(differences=run_verdict.differences(pair, candidate, baseline))
+    wording = wording._replace(differences=run_verdict.differences(pair, candidate, baseline))
     scores, baseline_scores = paired.only(ids).by_unit()
-    return judge(scores, baseline_scores, pair.metrics, parties, design)
+    return judge(scores, baseline_scores, pair.metrics, wording, design)

@@ -1,4 +1,4 @@
-"""95% intervals for a score of summed statistics, by resampling units, as in Koehn (2004)."""
+"""95% confidence intervals for a score of summed statistics, by the bootstrap, as in Koehn (2004)."""
 
 import math
 from collections.abc import Callable, Iterator

@@ -1,4 +1,4 @@
-"""Bounds that a winner must meet, such as {"cut_off": "<= 0.05"}."""
+"""The requirements of `require=`: bounds on columns that a winner must meet, such as {"cut_off": "<= 0.05"}."""
 
 import math
 import operator
@@ -26,7 +26,7 @@ class Bound(NamedTuple):
         return f"{self.column} {self.test} {self.limit:g}"
 
     def holds(self, value: Any) -> bool:
-        """A parameter that is inactive has no value, and meets any bound."""
+        """A parameter that is inactive has no value, and meets any requirement."""
         return bool(pd.isna(value) or TESTS[self.test](round(value, 12), self.limit))
 
 
@@ -40,7 +40,9 @@ def parse(require: Mapping[str, Any] | None) -> list[Bound]:
         for text in texts:
             match = isinstance(text, str) and FORM.fullmatch(text)
             if not match:
-                raise ValueError(f"the bound on {column} must be text such as '<= 0.05' or '> 10', got {text!r:.80}")
+                raise ValueError(
+                    f"the requirement on {column} must be text such as '<= 0.05' or '> 10', got {text!r:.80}"
+                )
             test, number, percent = match.groups()
             limit = float(number)
             if percent:
@@ -81,7 +83,7 @@ def breaches(bounds: Sequence[Bound], row: Mapping[str, Any]) -> str:
 
 
 def shortfall(bounds: Sequence[Bound], table: pd.DataFrame) -> pd.Series:
-    """How far each row is from meeting the bounds, with each column measured by its own spread."""
+    """How far each row is from meeting the requirements, with each column measured by its own spread."""
     total = pd.Series(0.0, index=table.index)
     for bound in bounds:
         values = table[bound.column].astype(float)

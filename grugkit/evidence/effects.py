@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from ..profiles.parameters import OFF, is_active
-from ..space import FORMS, PROMPT_AXES, RUN
+from ..space import OUTPUT_CONSTRAINTS, PROMPT_AXES, RUN
 from .gains import TuningGains
 from .rows import BASELINE
 from .run import Run
@@ -46,7 +46,7 @@ class ParameterSpace:
             if isinstance(value, int) and axis not in self.run.names:
                 return value
             return self.run.labels.short(axis, value)
-        if axis in FORMS:
+        if axis in OUTPUT_CONSTRAINTS:
             return self.run.labels.short(axis, setting.get(axis))
         if not is_active(axis, setting):
             return None

@@ -1,4 +1,4 @@
-"""A verdict's facts in words: what to do, and then a labelled line for each fact."""
+"""A verdict in words: what to do, and then a labelled line for each figure."""
 
 import math
 from collections.abc import Sequence
@@ -10,12 +10,12 @@ import pandas as pd
 from ..common.messages import count
 from .rows import slowest_cost
 from .scores import MetricSpec
-from .verdict import FEWEST_UNITS, Design, Line, Verdict, find_facts
+from .verdict import FEWEST_UNITS, Design, Line, Verdict, measure
 
 HELD_OUT = Design()
 
 
-class Parties(NamedTuple):
+class Wording(NamedTuple):
     """What a verdict calls the two settings and a unit, and what it advises after each outcome."""
 
     candidate: str
@@ -32,36 +32,36 @@ def judge(
     candidate: pd.DataFrame,
     baseline: pd.DataFrame,
     metrics: Sequence[MetricSpec],
-    parties: Parties,
+    wording: Wording,
     design: Design = HELD_OUT,
 ) -> Verdict:
     """Compare two tables with a row per unit, and a column for each metric and count of tokens. The first decides."""
-    return explained(find_facts(candidate, baseline, metrics, design), metrics[0], parties, design)
+    return explained(measure(candidate, baseline, metrics, design), metrics[0], wording, design)
 
 
-def explained(verdict: Verdict, metric: MetricSpec, parties: Parties, design: Design) -> Verdict:
+def explained(verdict: Verdict, metric: MetricSpec, wording: Wording, design: Design) -> Verdict:
     if not verdict.units:
-        text = f"no {parties.unit} fell on the held-out side, and a verdict takes {FEWEST_UNITS}. Add examples."
-        return replace(verdict, advice=f"{text} {parties.if_unclear}".strip())
-    unit = f"{design.examples} {parties.unit}".strip()
+        text = f"no {wording.unit} fell on the held-out split, and a verdict takes {FEWEST_UNITS}. Add examples."
+        return replace(verdict, advice=f"{text} {wording.if_unclear}".strip())
+    unit = f"{design.examples} {wording.unit}".strip()
     if design.examples is None:
-        unit = f"tuning {parties.unit}"
+        unit = f"tuning {wording.unit}"
     gain = f"{verdict.gain:+.3f} {metric.label}"
     if math.isfinite(verdict.interval[0]) and not design.identical:
         gain += f" ({interval_in_words(verdict, simultaneous=bool(design.critical_value))})"
     others = [f"{name} {change:+.3f}" for name, change in verdict.changes.items() if name != "new_tokens"]
-    return replace(verdict, advice=_advice(verdict, parties, design, unit).strip()).with_lines(
-        Line(parties.roles[0], parties.candidate, verdict.score),
-        Line(parties.roles[1], parties.baseline, verdict.baseline_score),
-        floor_line(verdict),
+    return replace(verdict, advice=_advice(verdict, wording, design, unit).strip()).with_lines(
+        Line(wording.roles[0], wording.candidate, verdict.score),
+        Line(wording.roles[1], wording.baseline, verdict.baseline_score),
+        no_model_line(verdict),
         Line("gain", f"{gain} on {count(verdict.units, unit)}"),
         Line("also", ", ".join(others)),
         Line("cost", _on_cost(verdict)),
-        Line("sets", parties.differences),
+        Line("sets", wording.differences),
     )
 
 
-def floor_line(verdict: Verdict) -> Line:
+def no_model_line(verdict: Verdict) -> Line:
     return Line("no model", verdict.floor_name or "", verdict.floor)
 
 
@@ -91,9 +91,9 @@ def interval_in_words(verdict: Verdict, simultaneous: bool) -> str:
     return f"95% {kind} {low:+.3f} to {high:+.3f}"
 
 
-def _advice(verdict: Verdict, parties: Parties, design: Design, unit: str) -> str:
+def _advice(verdict: Verdict, wording: Wording, design: Design, unit: str) -> str:
     if not design.margin or (design.examples is None and not verdict.no_worse):
-        return _advice_on_outcome(verdict, parties, design, unit)
+        return _advice_on_outcome(verdict, wording, design, unit)
     if verdict.no_worse:
         advice = f"it is no worse, within a margin of {design.margin:g}."
     elif verdict.needed:
@@ -103,25 +103,25 @@ def _advice(verdict: Verdict, parties: Parties, design: Design, unit: str) -> st
     else:
         advice = f"it is not shown to be within a margin of {design.margin:g}: the loss that was seen is larger."
     if design.identical or verdict.outcome == "better" or (verdict.worse and not verdict.no_worse):
-        return followed_by(_advice_on_outcome(verdict, parties, design, unit), advice)
+        return followed_by(_advice_on_outcome(verdict, wording, design, unit), advice)
     return advice
 
 
-def _advice_on_outcome(verdict: Verdict, parties: Parties, design: Design, unit: str) -> str:
+def _advice_on_outcome(verdict: Verdict, wording: Wording, design: Design, unit: str) -> str:
     if design.identical:
         return "the outputs are the same on every shared example."
     if verdict.outcome == "unconfirmed":
         return "nothing was held out, so part of any gain is luck."
     if verdict.units < FEWEST_UNITS and verdict.outcome == "unclear":
-        return f"a verdict takes at least {count(FEWEST_UNITS, unit)}; add examples. {parties.if_unclear}"
+        return f"a verdict takes at least {count(FEWEST_UNITS, unit)}; add examples. {wording.if_unclear}"
     if verdict.outcome == "better":
-        return parties.if_better
+        return wording.if_better
     if verdict.outcome == "unclear":
         needed = count(verdict.needed or 0, unit)
-        return f"the gain could be luck; about {needed} would settle it. {parties.if_unclear}"
+        return f"the gain could be luck; about {needed} would settle it. {wording.if_unclear}"
     if verdict.worse:
-        return f"it is worse, beyond luck. {parties.if_keep}"
-    return f"there is no gain. {parties.if_keep}"
+        return f"it is worse, beyond luck. {wording.if_keep}"
+    return f"there is no gain. {wording.if_keep}"
 
 
 def followed_by(first: str, second: str) -> str:

@@ -10,7 +10,7 @@ from .scores import MetricSpec, score_of
 class TuningGains:
     def __init__(self, run: Run, metric: MetricSpec) -> None:
         self.metric = metric
-        means = run.unit_means(run.rows_of(TUNING))
+        means = run.generations.unit_means(run.generations.of(TUNING))
         columns = list(means) if metric.corpus else [metric.name]
         self.columns = {name: means[name].unstack("setting") for name in columns}  # each [units, settings]
 

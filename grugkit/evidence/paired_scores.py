@@ -46,9 +46,9 @@ def paired_scores(run: Run, candidate: int, baseline: int, split: str | None) ->
     if BASELINE in (candidate, baseline) and confirmed in run.server_results and split == run.verdict_split:
         server = run.server_results[confirmed].on
         run = run.for_verdict(confirmed)
-    rows = run.frame if split is None else run.rows_of(split)
+    rows = run.generations.frame if split is None else run.generations.of(split)
     rows = rows[rows["setting"].isin([candidate, baseline])]
-    means = run.example_means(rows)
+    means = run.generations.example_means(rows)
     numbers = means.index.get_level_values("setting")
     ours = means[numbers == candidate].droplevel("setting")
     theirs = means[numbers == baseline].droplevel("setting")

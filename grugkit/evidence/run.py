@@ -1,74 +1,46 @@
-"""Everything that a sweep found, as plain data. The store keeps it, and `Results` reads it."""
+"""Everything that a sweep found. The store keeps it through `records`, and `Results` reads it."""
 
 import functools
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
-from typing import Any, NamedTuple, TypeAlias
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 import pandas as pd
 
-from ..backends.description import HANDLER, Description, Identity
+from ..backends.description import Description, Identity
 from ..backends.prompts import prompt_columns, template_fields
 from ..common.fingerprints import fingerprint
 from ..common.markup import TextFrame
-from ..common.messages import count
 from ..examples.few_shot import with_shots
 from ..examples.sameness import Example, not_shown
 from ..examples.splits import HOLDOUT, TUNING
-from ..formats import upgraded
 from ..metrics.choices import with_letters
 from ..metrics.corpus import statistics_column
 from ..profiles.parameters import PARAMETERS
 from ..profiles.resolver import Resolver
 from ..serving.handler import Setting
-from ..space import PROMPT_AXES, RUN, ChangeLabels, Labels, Names, in_order, own_value, prompt_of, resolve
-from . import bounds, ranking, stats
-from .rows import BASELINE, COUNTS, SHARES, Row
-from .scores import MetricSpec, combined, spread_statistics
+from ..space import PROMPT_AXES, ChangeLabels, Labels, Names, in_order, own_value, prompt_of, resolve
+from . import bounds
+from .generations import Generations
+from .rows import BASELINE, Row
+from .run_parts import Notes, PromptData, RunOptions, ServerResult, Tries
+from .scores import MetricSpec
+from .table import Entrant, ranked
 from .tune_record import TuneRecord
 
 SettingLike: TypeAlias = Mapping[str, Any] | pd.Series | int  # parameters, a row of the table, or a setting's number
-
-STORED_AS = {  # the fields that a record holds as they are, and their keys there
-    **{name: name for name in ("settings", "versions", "notes", "metric_notes", "judge_notes", "work", "names")},
-    **{name: name for name in ("searched", "remarks", "model_fingerprint", "tries_under_other_metrics")},
-    **{name: name for name in ("first_index", "metric_switched", "drew_pool", "input_columns", "ties_by")},
-    "calibrations": "calibrations",
-    "few_shot": "worked",
-    "method_switched": "switched",
-}
-
-
-@dataclass(frozen=True)
-class RunOptions:
-    """Those of `sweep`."""
-
-    holdout: float | str  # a share, or the name of the examples' own split
-    group: str | None
-    seed: int
-    samples: int
-    name: str | None
-    as_served: bool = False
-    require: Mapping[str, Any] | None = None
-    verdict: str = "holdout"
-    target: str = HANDLER
 
 
 def calibration_key(setting: Setting) -> str:
     return fingerprint(prompt_of(setting), setting.get("choices"))
 
 
-class ServerResult(NamedTuple):
-    """A setting and the baseline, confirmed on a server."""
-
-    on: str
-    rows: list[Row]
-
-
 @dataclass
 class Run:
-    """A setting's number is its index in `settings`. A unit is an example, or a group of them that counts as one."""
+    """A setting's number is its index in `settings`. Change its settings, examples and rows only by its methods."""
+
+    variable_name: ClassVar[str] = "results"  # what the user's variable is likely to be called, for advice
 
     description: Description
     resolver: Resolver
@@ -78,68 +50,19 @@ class Run:
     options: RunOptions
     versions: dict[str, str]
     rows: list[Row] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    metric_notes: list[str] = field(default_factory=list)  # those that hold only under these metrics
-    judge_notes: list[str] = field(default_factory=list)  # written anew for each verdict, as their counts grow
+    notes: Notes = field(default_factory=Notes)
+    tries: Tries = field(default_factory=Tries)
+    prompts: PromptData = field(default_factory=PromptData)
+    tuned: TuneRecord | None = None
     work: dict[str, Any] = field(default_factory=dict)
-    tried_before: dict[int, int] = field(default_factory=dict)  # for each setting that has a verdict
     replays: dict[int, list[bool]] = field(default_factory=dict)  # for those judged in 16-bit batches: which agreed
     names: Names = field(default_factory=dict)  # of prompts and schemas
-    few_shot: list[dict[str, Any]] = field(default_factory=list)  # `shots=n` stands for the first n of these
-    calibrations: dict[str, Any] = field(default_factory=dict)  # what `calibrate=True` stands for, by `calibration_key`
-    first_index: int | None = None  # if references are indices into options, which shots then show as letters
-    drew_pool: bool = False  # whether the profile's pool is the tuning examples, and not the user's own
-    input_columns: list[str] = field(default_factory=list)  # if the input is several of them, a line each
     ties_by: Sequence[str] = ("needs_examples", "cost")  # of settings with equal scores, the lowest in these wins
-    tuned: TuneRecord | None = None
-    method_switched: bool = False  # whether these examples have given a verdict by the other method
-    metric_switched: bool = False  # whether they have judged one of its candidates by another metric
     server_results: dict[int, ServerResult] = field(default_factory=dict)  # by setting
     searched: list[str] = field(default_factory=list)  # the parameters that were given as ranges
-    remarks: dict[str, str] = field(default_factory=dict)  # by setting: what else its verdict must say
-    tries_under_other_metrics: int = 0  # by the runs whose generations this one scores again
     model_fingerprint: str | None = None  # the back end's, if it was recorded
-    weights: dict[str, dict[str, Any]] = field(default_factory=dict)  # of merged runs: columns for each, by its name
     number: int | None = None  # in its store
     finished: str | None = None  # when it was stored, in UTC
-
-    # Storing
-
-    def to_record(self) -> dict[str, Any]:
-        resolver = self.resolver
-        return {
-            **{key: getattr(self, name) for name, key in STORED_AS.items()},
-            "description": self.description.to_record(),
-            "options": asdict(self.options),
-            "tuned": self.tuned and vars(self.tuned),
-            "served": {number: result._asdict() for number, result in self.server_results.items()},
-            "resolver": {"configured": resolver.configured, "seq2seq": resolver.seq2seq, "baseline": resolver.baseline},
-            "scales": [metric.to_dict() for metric in self.metrics],
-            "cases": [{"example": e.columns, "key": e.key, "unit": e.unit, "split": e.split} for e in self.examples],
-            "rows": {name: [row.get(name) for row in self.rows] for name in self.frame},
-            "tried_before": list(self.tried_before.items()),
-            "replays": list(self.replays.items()),
-        }
-
-    @classmethod
-    def from_record(cls, number: int, record: dict[str, Any]) -> "Run":
-        record = upgraded(record)
-        description = Description.from_record(record["description"])
-        return cls(
-            **{name: record[key] for name, key in STORED_AS.items() if key in record},
-            description=description,
-            options=RunOptions(**record["options"]),
-            tuned=record.get("tuned") and TuneRecord(**record["tuned"]),
-            resolver=Resolver(description.profile, **record["resolver"]),
-            metrics=[MetricSpec(**metric) for metric in record["scales"]],
-            examples=[Example(e["example"], e["key"], e["unit"], e["split"]) for e in record["cases"]],
-            rows=record["rows"],
-            tried_before=dict(record["tried_before"]),
-            replays=dict(record.get("replays", ())),
-            server_results={int(key): ServerResult(**result) for key, result in record.get("served", {}).items()},
-            number=number,
-            finished=record.get("finished"),
-        )
 
     # Growing
 
@@ -156,13 +79,17 @@ class Run:
         self._clear_cache()
         return len(self.settings) - 1
 
+    def set_examples(self, examples: list[Example]) -> None:
+        self.examples = examples
+        self._clear_cache()
+
     def drop_settings_without_rows(self) -> None:
         """Those that were included last, and whose first round was stopped."""
         del self.settings[max(row["setting"] for row in self.rows) + 1 :]
         self._clear_cache()
 
     def _clear_cache(self) -> None:
-        for name in ("frame", "table", "labels", "critical_value"):
+        for name in ("generations", "table", "labels"):
             vars(self).pop(name, None)
 
     # How it was run
@@ -185,15 +112,7 @@ class Run:
 
     @property
     def model_label(self) -> str:
-        merged_runs = {setting[RUN] for setting in self.settings if RUN in setting}
-        if merged_runs:
-            return count(len(merged_runs), "run")
         return self.identity.label
-
-    @property
-    def variable_name(self) -> str:
-        """What the user's variable is likely to be called, for advice."""
-        return "comparison" if RUN in self.settings[BASELINE] else "results"
 
     @property
     def has_tools(self) -> bool:
@@ -216,7 +135,7 @@ class Run:
         if not setting.get("nearest_shots", self.resolver.profile.nearest_shots):
             return picked
         pool_rows = setting.get("pool_rows", len(self.resolver.profile.pool))
-        if self.drew_pool:
+        if self.prompts.drew_pool:
             return picked + pool_rows
         return picked + max(pool_rows - self.settings[BASELINE].get("pool_rows", pool_rows), 0)
 
@@ -270,8 +189,10 @@ class Run:
     def with_shots(self, setting: Setting) -> Setting:
         """The setting as a back end takes it: with its shots, and with the fitted map of `calibrate`."""
         if setting.get("calibrate") is True:
-            setting = setting | {"calibrate": self.calibrations.get(calibration_key(setting), True)}
-        return with_letters(with_shots(setting, self.few_shot), self.first_index, self.resolver.profile.shots)
+            setting = setting | {"calibrate": self.prompts.calibrations.get(calibration_key(setting), True)}
+        return with_letters(
+            with_shots(setting, self.prompts.few_shot), self.prompts.first_index, self.resolver.profile.shots
+        )
 
     @property
     def origins(self) -> dict[str, str]:
@@ -280,7 +201,7 @@ class Run:
         for name, value in self.settings[BASELINE].items():
             if name in PROMPT_AXES and value == own_value(name, self.resolver.profile):
                 origins[name] = "profile"
-            elif name != RUN:
+            else:
                 origins[name] = self.resolver.origins.get(name, "default")
         return origins
 
@@ -305,21 +226,12 @@ class Run:
     # Its generations
 
     @functools.cached_property
-    def frame(self) -> pd.DataFrame:
-        frame = pd.DataFrame(self.rows)
-        if frame["prompt_tokens"].hasnans:
-            frame["prompt_tokens"] = frame["prompt_tokens"].astype("Int64")
-        return frame.assign(seed=frame["seed"].astype("Int64"))
-
-    def rows_of(self, split: str, number: int | None = None) -> pd.DataFrame:
-        rows = self.frame[self.frame["split"] == split]
-        if number is None:
-            return rows
-        return rows[rows["setting"] == number]
+    def generations(self) -> Generations:
+        return Generations(self.rows, self.examples, self.metrics)
 
     def awaits_confirming(self, number: int) -> bool:
         """Whether the setting has not run on the held-out examples, as when another metric has made it the winner."""
-        return bool(self.examples_in(HOLDOUT)) and self.for_verdict(number).rows_of(HOLDOUT, number).empty
+        return bool(self.examples_in(HOLDOUT)) and self.for_verdict(number).generations.of(HOLDOUT, number).empty
 
     def outputs(self) -> pd.DataFrame:
         """Every generation with its setting's parameters. Those from a server name it in the column `on`."""
@@ -327,9 +239,7 @@ class Run:
         for result in self.server_results.values():
             for row in result.rows:
                 from_servers[result.on, row["setting"], row["id"], row["seed"]] = {**row, "on": result.on}
-        rows = self.frame
-        if from_servers:
-            rows = replace(self, rows=[*self.rows, *from_servers.values()]).frame
+        rows = Generations([*self.rows, *from_servers.values()], self.examples, self.metrics).frame
         rows = rows.drop(columns=[statistics_column(metric.name) for metric in self.metrics if metric.corpus])
         return TextFrame(pd.concat([rows.iloc[:, :3], self.parameters(rows["setting"]), rows.iloc[:, 3:]], axis=1))
 
@@ -350,34 +260,18 @@ class Run:
         names = ", ".join(metric.name for metric in self.metrics)
         raise ValueError(f"this sweep has no metric {name!r}, only {names}; results.rescore scores it by others")
 
-    def example_means(self, rows: pd.DataFrame) -> pd.DataFrame:
-        """The means over each example's samples, indexed by setting and id."""
-        rows = rows.assign(cut_off=rows["finish_reason"] == "length")
-        columns = [metric.name for metric in self.metrics]
-        columns += [name for name in (*COUNTS, *SHARES) if name in rows and name not in columns]
-        statistics = [spread_statistics(rows, metric) for metric in self.metrics if metric.corpus]
-        table = pd.concat([rows[columns], *statistics], axis=1).astype(float)
-        return combined(table, [rows["setting"], rows["id"]], sort=False)
-
-    def unit_means(self, rows: pd.DataFrame) -> pd.DataFrame:
-        """The means over each unit's examples, indexed by setting and unit."""
-        by_example = self.example_means(rows)
-        units = by_example.index.get_level_values("id").map({example.id: example.unit for example in self.examples})
-        return combined(by_example, [by_example.index.get_level_values("setting"), units.rename("unit")])
-
-    def score_matrix(self, metric: MetricSpec, rows: pd.DataFrame) -> pd.DataFrame:
-        """[units, settings], signed so that higher is better."""
-        return metric.sign * self.unit_means(rows)[metric.name].unstack("setting")
-
-    @functools.cached_property
-    def critical_value(self) -> float:
-        """For simultaneous intervals: how many standard errors the luckiest setting may be from the baseline."""
-        scores = self.unit_means(self.rows_of(TUNING))[self.metrics[0].name].unstack("setting")
-        return stats.luckiest(scores.sub(scores[BASELINE], axis=0).fillna(0))  # a setting has no score for its shots
-
     @functools.cached_property
     def table(self) -> pd.DataFrame:
-        return ranking.table_of(self, TUNING)
+        return self.table_of(TUNING)
+
+    def table_of(self, split: str) -> pd.DataFrame:
+        """A row for each setting that ran on this split, best first."""
+        entrants = [Entrant(each, bool(self.rows_picked(each)), self._own_columns(each)) for each in self.settings]
+        table = ranked(self.generations, split, entrants, self.bounds, self.ties_by)
+        return TextFrame(pd.concat([table[["setting"]], self.parameters(table["setting"]), table.iloc[:, 1:]], axis=1))
+
+    def _own_columns(self, setting: Setting) -> Mapping[str, Any]:
+        return {}
 
     @property
     def best(self) -> int:

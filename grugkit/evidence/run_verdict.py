@@ -8,12 +8,12 @@ from ..common.messages import count
 from ..examples.splits import SPLIT_NAMES
 from ..space import RUN
 from . import bounds, ranking
-from .explaining import Parties, explained, floor_line, followed_by
+from .explaining import Wording, explained, followed_by, no_model_line
 from .paired_scores import paired_scores
 from .rows import BASELINE
 from .run import Run
 from .tune_verdict import TuneFindings
-from .verdict import Design, Line, Verdict, find_facts
+from .verdict import Design, Line, Verdict, measure
 
 STAND_IN = "This holds for the stand-in only; sweep the real model before you change its handler."
 CONFIRM = "To judge it, call results.rescore(model=model) or grugkit rescore --model, which generates only those."
@@ -21,7 +21,7 @@ FEW_EXAMPLES = 'For the next sweep on so few examples, verdict="simultaneous" fi
 
 
 def verdict_on(run: Run, number: int, private: bool = True) -> Verdict:
-    """The verdict on the setting with this number. The facts come first, and the words are made from them.
+    """The verdict on the setting with this number. The figures come first, and the words are made from them.
 
     Without `private` it is fit for others to read, and quotes nothing that only one example has. Nor do its lines then
     say what to do next.
@@ -30,11 +30,11 @@ def verdict_on(run: Run, number: int, private: bool = True) -> Verdict:
         return _before_confirming(run, number)
     paired = paired_scores(run, number, BASELINE, run.verdict_split)
     design = _design(run, is_rerun=paired.server is not None)
-    verdict = find_facts(*paired.by_unit(), run.metrics, design)
+    verdict = measure(*paired.by_unit(), run.metrics, design)
     findings = None
     if run.tuned and verdict.units:
         findings = TuneFindings.of(run, run.tuned, paired, number, design, private)
-        verdict = findings.with_facts(verdict)
+        verdict = findings.with_figures(verdict)
     judged = run.for_verdict(number)
     required = _is_required(run, number)
     broken_bounds = ""
@@ -50,13 +50,13 @@ def verdict_on(run: Run, number: int, private: bool = True) -> Verdict:
     if no_winner:
         verdict = replace(verdict, outcome="keep", needed=None, advice=no_winner)
         if findings:
-            verdict = verdict.with_lines(Line("model", run.label(number), verdict.score), floor_line(verdict))
+            verdict = verdict.with_lines(Line("model", run.label(number), verdict.score), no_model_line(verdict))
     elif number == BASELINE:
         outcome = "unconfirmed" if design.examples is None else "keep"
         verdict = replace(verdict, outcome=outcome, needed=None, interval=(0.0, 0.0), no_worse=True, meets=meets)
         verdict = _on_the_baseline(run, verdict, design)
     else:
-        verdict = replace(verdict, tried_before=run.tried_before.get(number, 0), required=required, meets=meets)
+        verdict = replace(verdict, tried_before=run.tries.earlier.get(number, 0), required=required, meets=meets)
         verdict = _on_a_candidate(run, number, verdict, design, findings.reservations() if findings else [])
         notes += _on_the_method(run, verdict)
         if private:
@@ -70,10 +70,10 @@ def verdict_on(run: Run, number: int, private: bool = True) -> Verdict:
         notes.append(f"Both ran on {paired.server}.")
     else:
         notes.append(on_batches(run, {number, BASELINE}, with_advice=private))
-        notes.append(run.remarks.get(str(number), ""))
+        notes.append(run.notes.on_settings.get(str(number), ""))
     if run.description.stand_in:
         notes.append(STAND_IN if private else "This holds for the stand-in only.")
-    return verdict.with_lines(Line("bounds", _on_bounds(run, verdict, broken_bounds))).with_notes(*notes)
+    return verdict.with_lines(Line("require", _on_bounds(run, verdict, broken_bounds))).with_notes(*notes)
 
 
 def supported(run: Run) -> int:
@@ -97,20 +97,20 @@ def _before_confirming(run: Run, number: int) -> Verdict:
         Line("scores", f"{metric.label} on the tuning examples, which chose the winner"),
     )
     if _is_required(run, number):
-        return verdict.with_lines(Line("bounds", f"The baseline breaks {bounds.breaches(run.bounds, baseline)}."))
+        return verdict.with_lines(Line("require", f"The baseline breaks {bounds.breaches(run.bounds, baseline)}."))
     return verdict
 
 
 def _design(run: Run, is_rerun: bool) -> Design:
     if run.simultaneous:
-        return Design(examples="", critical_value=run.critical_value)
+        return Design(examples="", critical_value=run.generations.critical_value)
     if run.options.holdout:
         return Design(examples="held-out")
     return Design(examples=None, is_rerun=is_rerun)
 
 
 def _is_required(run: Run, number: int) -> bool:
-    """The winner is exported without a proven gain if it meets the bounds and the baseline does not."""
+    """The winner is exported without a proven gain if it meets the requirements and the baseline does not."""
     if not run.bounds or number != run.best:
         return False
     return bool(ranking.summary_of(run, number)["meets"] and not ranking.summary_of(run, BASELINE)["meets"])
@@ -121,8 +121,9 @@ def _why_none_meets_the_bounds(run: Run) -> str | None:
         return None
     nearest = ranking.summary_of(run, int(ranking.shortfall(run).idxmin()))
     return (
-        f"no setting meets the bounds, so export keeps the baseline. The nearest ({run.label(nearest['setting'])}) "
-        f"breaks {bounds.breaches(run.bounds, nearest)}. Widen the space, or loosen the bounds."
+        "no setting meets the requirements, so export keeps the baseline. The nearest "
+        f"({run.label(nearest['setting'])}) breaks {bounds.breaches(run.bounds, nearest)}. Widen the space, or "
+        "loosen the requirements."
     )
 
 
@@ -131,20 +132,20 @@ def _on_the_baseline(run: Run, verdict: Verdict, design: Design) -> Verdict:
     if run.best == BASELINE and len(run.table) > 1:
         advice = "the baseline won on the tuning examples"
         if run.bounds:
-            advice += " among the settings that meet the bounds"
+            advice += " among the settings that meet the requirements"
     verdict = replace(verdict, advice=f"{advice}.")
     if not verdict.units:
         return verdict.with_lines(Line("baseline", run.label(BASELINE)))
     unit = f"{design.examples or ''} {run.unit_name}".strip()
     return verdict.with_lines(
         Line("baseline", run.label(BASELINE), verdict.score),
-        floor_line(verdict),
+        no_model_line(verdict),
         Line("scores", f"{run.metrics[0].label} on {count(verdict.units, unit)}"),
     )
 
 
 def _on_a_candidate(run: Run, number: int, verdict: Verdict, design: Design, reservations: list[str]) -> Verdict:
-    verdict = explained(verdict, run.metrics[0], _parties(run, number, verdict, reservations), design)
+    verdict = explained(verdict, run.metrics[0], _wording(run, number, verdict, reservations), design)
     if not verdict.required:
         return verdict
     price = "at no measured cost"
@@ -167,7 +168,7 @@ def _on_picked_rows(run: Run, number: int) -> Line:
     return Line("needs", f"{picked:,} of your examples in the export: with_examples=True" if picked else "")
 
 
-def _parties(run: Run, number: int, verdict: Verdict, reservations: list[str]) -> Parties:
+def _wording(run: Run, number: int, verdict: Verdict, reservations: list[str]) -> Wording:
     role = "winner"
     export = f"export(folder, setting={run.variable_name}.best)"
     if_better = "export the winner."
@@ -180,13 +181,13 @@ def _parties(run: Run, number: int, verdict: Verdict, reservations: list[str]) -
     elif verdict.above_floor is False:
         if_better = "it only beats the baseline."
     baseline = run.label(BASELINE)
-    parties = Parties(run.label(number), baseline, run.unit_name, (role, "baseline"))
+    wording = Wording(run.label(number), baseline, run.unit_name, (role, "baseline"))
     if not run.tuned:  # whose labels say all
-        parties = parties._replace(differences=differences(run, number, BASELINE))
+        wording = wording._replace(differences=differences(run, number, BASELINE))
     if verdict.required or run.description.stand_in:
-        return parties._replace(if_keep="")
+        return wording._replace(if_keep="")
     if_unclear = f"Export keeps the baseline; to ship this setting anyway, use {export}."
-    return parties._replace(if_better=if_better, if_unclear=if_unclear)
+    return wording._replace(if_better=if_better, if_unclear=if_unclear)
 
 
 def label_without_run(run: Run, number: int) -> str:
@@ -206,7 +207,7 @@ def differences(run: Run, candidate: int, baseline: int) -> str:
 def _on_bounds(run: Run, verdict: Verdict, broken: str) -> str:
     if verdict.meets is None:
         return ""
-    subject = "On the held-out side it" if run.options.holdout else "It"
+    subject = "On the held-out split it" if run.options.holdout else "It"
     if broken:
         return f"{subject} breaks {broken}."
     return f"{subject} meets {' and '.join(map(str, run.bounds))}."
@@ -214,22 +215,22 @@ def _on_bounds(run: Run, verdict: Verdict, broken: str) -> str:
 
 def _on_the_method(run: Run, verdict: Verdict) -> list[str]:
     sentences = []
-    if run.method_switched:
+    if run.tries.method_switched:
         other = "held-out" if run.simultaneous else "simultaneous"
         sentences.append(f"This is a second try: these examples have already given a {other} verdict.")
     if verdict.tried_before:
         rows = "rows" if run.simultaneous else "held-out rows"
         sentences.append(
-            f"These {rows} have judged {count(verdict.tried_before, 'other candidate')} before, and each try raises "
+            f"These {rows} have judged {count(verdict.tried_before, 'other setting')} before, and each try raises "
             "the odds of a lucky one."
         )
-    elif run.metric_switched:
+    elif run.tries.metric_switched:
         sentences.append("These rows have judged it by another metric before, and each try raises the odds of luck.")
     return sentences
 
 
 def _on_few_examples(run: Run, verdict: Verdict) -> str:
-    is_worth_trying = verdict.outcome == "unclear" and not (run.simultaneous or run.method_switched or run.tuned)
+    is_worth_trying = verdict.outcome == "unclear" and not (run.simultaneous or run.tries.method_switched or run.tuned)
     return FEW_EXAMPLES if is_worth_trying else ""
 
 
@@ -258,7 +259,7 @@ def _on_cut_off_outputs(run: Run, number: int) -> str:
     for split, side in SPLIT_NAMES.items():
         parts = []
         for setting, owner in owners.items():
-            rows = run.rows_of(split, setting)
+            rows = run.generations.of(split, setting)
             by_example = (rows["finish_reason"] == "length").groupby(rows["id"], sort=False).mean()
             share = by_example.groupby(units).mean().mean()  # as the table has it
             if share > 0.5:

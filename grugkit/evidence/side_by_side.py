@@ -25,7 +25,7 @@ def checked_pair(run: Run, number: int, split: str) -> Paired:
     if split not in SPLIT_NAMES:
         raise ValueError(f"side must be 'holdout' or 'tuning', got {split!r}")
     if not run.examples_in(split):
-        raise ValueError("no example was held out in this sweep; look at the tuning side")
+        raise ValueError("no example was held out in this sweep; look at the tuning split")
     paired = paired_scores(run, number, BASELINE, split)
     if not paired.examples:
         remedy = "call results.confirm(setting) first" if split == HOLDOUT else "pick a row of results.table"

@@ -1,4 +1,4 @@
-"""95% intervals that hold for small samples and for scores that are 0 or 1."""
+"""95% confidence intervals that hold for small samples and for scores that are 0 or 1."""
 
 import functools
 import math
@@ -71,8 +71,8 @@ def _adjusted(
     return total / size, np.sqrt(variance / size)
 
 
-def luckiest(differences: ArrayLike) -> float:
-    """The multiple of the standard error that the luckiest of several settings stays within, 95 times in 100.
+def max_t_critical_value(differences: ArrayLike) -> float:
+    """The multiple of the standard error that the largest error of several settings stays within, 95 times in 100.
 
     `differences` is [units, settings], each against the baseline. Drawing for whole units keeps the likeness between
     settings, so near copies cost almost nothing. Flipping signs is exact where wins and losses are alike. Many small

@@ -13,7 +13,7 @@ from .parts import OTHERS, Breakdown, breakdown
 from .run import Run
 from .scores import gain_of
 from .tune_record import TuneRecord
-from .verdict import Design, Line, Verdict, find_facts
+from .verdict import Design, Line, Verdict, measure
 
 FEWEST_TO_MISS = 3  # examples of a label that is never written. With fewer, that may be chance.
 
@@ -24,7 +24,7 @@ class TuneFindings(NamedTuple):
     parts: Breakdown
     private: bool  # whether it may name what only one example has, and say what to do next
     floor_name: str | None = None
-    over_floor: Verdict | None = None  # the setting against the best baseline without a model
+    over_no_model: Verdict | None = None  # the setting against the best baseline without a model
     wins_and_losses: tuple[int, int] = (0, 0)  # against that baseline
 
     @classmethod
@@ -38,19 +38,19 @@ class TuneFindings(NamedTuple):
         candidate, _ = paired.by_unit()
         tables = {}
         for name, rows in tuned.no_model.items():
-            tables[name] = run.unit_means(pd.DataFrame(rows)).droplevel("setting").loc[candidate.index]
+            tables[name] = run.generations.unit_means(pd.DataFrame(rows)).droplevel("setting").loc[candidate.index]
         best = min(tables, key=lambda name: gain_of(metric, candidate, tables[name]).gain)
         gains = metric.sign * (candidate[metric.name] - tables[best][metric.name])
         return findings._replace(
             floor_name=best,
-            over_floor=find_facts(candidate, tables[best], run.metrics, design),
+            over_no_model=measure(candidate, tables[best], run.metrics, design),
             wins_and_losses=(int((gains > 0).sum()), int((gains < 0).sum())),
         )
 
-    def with_facts(self, verdict: Verdict) -> Verdict:
-        if self.over_floor:
-            floor = self.over_floor.baseline_score
-            verdict = replace(verdict, floor=floor, floor_name=self.floor_name, above_floor=self.over_floor.gain > 0)
+    def with_figures(self, verdict: Verdict) -> Verdict:
+        if self.over_no_model:
+            floor = self.over_no_model.baseline_score
+            verdict = replace(verdict, floor=floor, floor_name=self.floor_name, above_floor=self.over_no_model.gain > 0)
         if self.parts.kind == "input length":
             return verdict
         scores = {part.name: part.score for part in self.parts.parts}
@@ -65,7 +65,7 @@ class TuneFindings(NamedTuple):
         missed = [repr(label) for label in self.parts.never_written if label in common]
         if missed:
             reasons.append(f"it never writes the {'label' if len(missed) == 1 else 'labels'} {listed(missed)}")
-        if self.over_floor and self.over_floor.outcome == "unclear" and self.over_floor.gain > 0:
+        if self.over_no_model and self.over_no_model.outcome == "unclear" and self.over_no_model.gain > 0:
             reasons.append("its lead over no model could be luck")
         return reasons
 
@@ -85,11 +85,11 @@ class TuneFindings(NamedTuple):
         return verdict.with_lines(Line("time", f"It ran out before these stages were done: {stages}.{advice}"))
 
     def _on_the_lead(self) -> str:
-        if not self.over_floor:
+        if not self.over_no_model:
             return ""
-        text = f"{self.over_floor.gain:+.3f} over no model"
-        if self.over_floor.outcome != "unconfirmed":
-            text += f" ({interval_in_words(self.over_floor, simultaneous=False)})"
+        text = f"{self.over_no_model.gain:+.3f} over no model"
+        if self.over_no_model.outcome != "unconfirmed":
+            text += f" ({interval_in_words(self.over_no_model, simultaneous=False)})"
         wins, losses = self.wins_and_losses
         return f"{text}: higher on {count(wins, self.run.unit_name)}, and lower on {losses:,}"
 

@@ -1,4 +1,4 @@
-"""What a set of examples says about a candidate, against a baseline."""
+"""The verdict: whether a setting beats the baseline on a set of examples, with a 95% confidence interval."""
 
 import functools
 import math
@@ -33,7 +33,7 @@ class Line(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Verdict:
-    """Whether a candidate beats the baseline. Print it to read the answer.
+    """Whether a setting, the candidate, beats the baseline. Print it to read the answer.
 
     `outcome` is one of:
 
@@ -59,7 +59,7 @@ class Verdict:
     no_worse: bool = False  # it lies above minus the margin, or the outputs are the same
     margin: float = 0.0
     meets: bool | None = None  # whether the candidate meets the sweep's bounds on the examples that judged it
-    required: bool = False  # the candidate is exported whatever the outcome, since the baseline breaks a bound
+    required: bool = False  # the candidate is exported whatever the outcome, since the baseline breaks a requirement
     cost: float = math.nan  # a request's decoded tokens and prompt tokens, less a cached prefix
     baseline_cost: float = math.nan
     prompt_tokens: float = math.nan
@@ -151,14 +151,12 @@ class Design(NamedTuple):
 
     examples: str | None = "held-out"  # what they are called. None if they also chose the candidate, uncorrected.
     critical_value: float | None = None  # for a simultaneous interval
-    margin: float = 0.0  # the loss that still counts as "no worse"
+    margin: float = 0.0  # the loss that still counts as "no worse": a test of non-inferiority
     identical: bool = False  # whether the two gave the same outputs throughout
     is_rerun: bool = False  # the examples chose the candidate, but these outputs did not, so they can show a loss
 
 
-def find_facts(
-    candidate: pd.DataFrame, baseline: pd.DataFrame, metrics: Sequence[MetricSpec], design: Design
-) -> Verdict:
+def measure(candidate: pd.DataFrame, baseline: pd.DataFrame, metrics: Sequence[MetricSpec], design: Design) -> Verdict:
     """A verdict that is not yet put into words."""
     metric = metrics[0]
     if candidate.empty:

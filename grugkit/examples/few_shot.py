@@ -44,13 +44,13 @@ def draw(
     units = {example.unit for example in drawn}
     if units == by_unit.keys():
         raise ValueError(
-            f"shots={number} takes worked examples from the tuning side, which has only {len(tuning):,} distinct ones "
-            "and must keep some to score; ask for fewer, add examples, or give the shots as a list"
+            f"shots={number} takes few-shot examples from the tuning split, which has only {len(tuning):,} distinct "
+            "ones and must keep some to score; ask for fewer, add examples, or give the shots as a list"
         )
     for example in drawn:
         if not example.columns["references"]:
             raise ValueError(
-                f"a worked example needs a reference, and example {example.id!r} has none; give shots as a list"
+                f"a few-shot example needs a reference, and example {example.id!r} has none; give shots as a list"
             )
     return [example.columns for example in drawn], [example for example in examples if example.unit not in units]
 
@@ -76,6 +76,6 @@ def with_shots(setting: Mapping[str, Any], drawn: Sequence[Mapping[str, Any]]) -
         return dict(setting)
     if number > len(drawn):
         raise ValueError(
-            f"this sweep set aside {count(len(drawn), 'worked example')}; to try shots={number}, name it in the space"
+            f"this sweep set aside {count(len(drawn), 'few-shot example')}; to try shots={number}, name it in the space"
         )
     return {**setting, "shots": list(drawn[:number])}

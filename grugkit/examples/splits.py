@@ -85,7 +85,7 @@ def split(
     if TUNING not in splits:
         if units == groups or isinstance(holdout, str):
             raise ValueError(
-                f"all {len(rows)} examples fell on the held-out side; add examples or groups, or lower holdout"
+                f"all {len(rows)} examples fell on the held-out split; add examples or groups, or lower holdout"
             )
         splits = [TUNING] * len(rows)  # shared inputs left too few units for a verdict, but they can still be ranked
     return [Example(*parts) for parts in zip(rows, keys, units, splits, strict=True)]
@@ -130,7 +130,7 @@ def dependence(examples: Sequence[Example], group: str | None, prompt_columns: S
     if group is None and inputs < len(examples):
         cautions.append(
             f"The {len(examples):,} examples hold only {count(inputs, 'distinct input')}. Copies of an input are not "
-            "independent evidence, so they stay on one side and count as one."
+            "independent evidence, so they stay in one split and count as one."
         )
     if group is None and units < inputs:
         cautions.append(
@@ -155,9 +155,9 @@ def dependence(examples: Sequence[Example], group: str | None, prompt_columns: S
             in_both_splits += copies
     if in_both_splits:
         cautions.append(
-            f"{len(in_both_splits):,} inputs differ only in case or spaces from one on the other side, such as example "
-            f"{in_both_splits[0].id!r}. That makes the verdict too sure; spell them alike, or give them one value in a "
-            "column and pass it as group=."
+            f"{len(in_both_splits):,} inputs differ only in case or spaces from one in the other split, such as "
+            f"example {in_both_splits[0].id!r}. That makes the verdict too sure; spell them alike, or give them one "
+            "value in a column and pass it as group=."
         )
     return cautions
 

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..backends.forms import text_at
 from ..backends.own_handler.endpoint import Endpoint, handler_file, seeded
+from ..backends.request_formats import text_at
 from ..decoding.hardware import choose_device
 from ..formats import CONFIG_NAME, edited_values, read_config, read_record, was_edited
 from ..serving.handler_features.client_formats import example_request

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ..backends import forms
+from ..backends import request_formats
 from ..backends.backend import Task
 from ..backends.checkpoint import holds_model
 from ..backends.description import HANDLER
@@ -36,7 +36,7 @@ def stage(run: Run, setting: Setting, kind: str, staged: Path, folder: Path) -> 
     servers.refuse_what_needs_a_handler(kind, [setting], profile)
     for note in servers.check(kind, [setting], profile):
         say(note)
-    names = ["input", *profile.fields, *forms.columns_in(description.form)]
+    names = ["input", *profile.fields, *request_formats.columns_in(description.form)]
     task = Task({name: f"{{{name}}}" for name in names}, setting)
     if kind == HANDLER:
         post = bodies.for_handler(profile, description.form, task, description.named)._replace(path="/")

@@ -43,7 +43,7 @@ def tuning_text(
     evidence = record["evidence"]
     model = Identity(**record["model"])
     lines = ["# Tuned generation defaults", "", "## What changes", "", *_changes(run, model, profile, evidence)]
-    if run.input_columns or profile.fields != run.resolver.profile.fields:
+    if run.prompts.input_columns or profile.fields != run.resolver.profile.fields:
         lines += ["", "A request looks like this:", "", *_code(_request(run, profile), "json")]
     lines += ["", "## The prompt", "", *_prompt(profile, served)]
 
@@ -147,8 +147,10 @@ def _parts(run: Run, judged: int, verdict: Verdict) -> list[str]:
 
 
 def _request(run: Run, profile: Profile) -> str:
-    if run.input_columns and profile.fields == ["input"]:
-        return json.dumps({"inputs": "\n".join(f"{name}: ..." for name in run.input_columns)}, ensure_ascii=False)
+    if run.prompts.input_columns and profile.fields == ["input"]:
+        return json.dumps(
+            {"inputs": "\n".join(f"{name}: ..." for name in run.prompts.input_columns)}, ensure_ascii=False
+        )
     return example_request(profile.to_dict())
 
 

@@ -17,6 +17,7 @@ from ..common.fingerprints import fingerprint
 from ..common.messages import check_choice, count, say, warn
 from ..evidence import run_verdict
 from ..evidence.gains import TuningGains
+from ..evidence.merged_run import MergedRun
 from ..evidence.rows import BASELINE
 from ..evidence.run import Run
 from ..evidence.verdict import Verdict
@@ -28,7 +29,7 @@ from ..serving.handler import Setting
 from ..serving.handler_features.client_formats import example_request
 from ..serving.handler_features.few_shot import POOL_NAME
 from ..serving.handler_features.speedups import LOOKUP
-from ..space import RUN, decoding_of, key
+from ..space import decoding_of, key
 from . import for_own_handler, for_profile, for_server, pull_request
 from .checking import CHECKS_NAME
 from .destination import GENERATION_CONFIG
@@ -54,7 +55,7 @@ class Decision(NamedTuple):
     def judged(self) -> int:
         """The setting whose verdict the export quotes."""
         number = self.run.number_of(self.setting)
-        if self.by_user and number is not None and number in self.run.tried_before and number != BASELINE:
+        if self.by_user and number is not None and number in self.run.tries.earlier and number != BASELINE:
             return number
         return self.run.best
 
@@ -186,7 +187,7 @@ def _tell_why_not(decision: Decision) -> None:
 
 
 def _tell_how_to_export_the_winner(run: Run) -> None:
-    flag = " (--export best)" if run.variable_name == "results" else ""
+    flag = "" if isinstance(run, MergedRun) else " (--export best)"
     say(f"To export the winner anyway, pass setting={run.variable_name}.best{flag}.")
 
 
@@ -196,7 +197,7 @@ def _on_picked_rows(run: Run, setting: Setting, decision: Decision) -> str:
         "and which the model may repeat. Nothing was written. Pass with_examples=True (--with-examples) to allow that."
     )
     run = decision.run
-    is_compared = RUN in run.settings[BASELINE]  # such a run does not know whose rows a pool holds
+    is_compared = isinstance(run, MergedRun)  # such a run does not know whose rows a pool holds
     numbers = []
     for number in run.table["setting"]:
         other = run.settings[number]
@@ -313,7 +314,7 @@ def _tell_why(decision: Decision, exported: str, folder: Path) -> None:
     if decision.by_user:
         why = "as you chose"
     elif verdict.required:
-        why = "as the baseline breaks a bound"
+        why = "as the baseline breaks a requirement"
     else:
         why = f"as the verdict is {verdict.outcome!r}"
     if verdict.above_floor is False:
@@ -329,7 +330,7 @@ def _tell_why(decision: Decision, exported: str, folder: Path) -> None:
 def _tell_of_the_prompt(profile: Profile, before: Profile, generation_config: bool) -> None:
     if profile.shots:
         say(
-            f"The export holds {count(len(profile.shots), 'worked example')} of yours, which whoever reads the "
+            f"The export holds {count(len(profile.shots), 'few-shot example')} of yours, which whoever reads the "
             "folder can see, and which the model may repeat."
         )
     if profile.nearest_shots:

@@ -11,7 +11,7 @@ import transformers
 
 from ..common.messages import suggestion
 from ..serving.handler import template_fields
-from ..serving.handler_features.bm25 import Pool
+from ..serving.handler_features.bm25 import FewShotIndex
 from ..serving.handler_features.reasoning import THINKING_MESSAGE
 from .parameters import LIMITS, NUMBERS, PARAMETERS
 from .values import coerce, coerce_change
@@ -110,8 +110,8 @@ class Profile:
         store("chat_options", Frozen(coerce("chat_options", self.chat_options)))
         store("shots", tuple(_checked_shot(shot, self.fields) for shot in self.shots))
         store("choices", tuple(coerce("choices", self.choices) or ()))
-        if self.pool and not isinstance(self.pool, Pool):
-            store("pool", Pool(_checked_shot(row, self.fields) for row in self.pool))
+        if self.pool and not isinstance(self.pool, FewShotIndex):
+            store("pool", FewShotIndex(_checked_shot(row, self.fields) for row in self.pool))
 
     def _validate(self) -> None:
         _check_names("clamps", self.clamps, NUMBERS, "a numeric parameter")
@@ -222,7 +222,7 @@ def _list_as_tuple(value: Any) -> Any:
 
 def _checked_shot(shot: Any, fields: list[str]) -> Frozen:
     """A few-shot example, with its answer as one text under "reference"."""
-    form = f"a worked example is a dict of {', '.join(fields)} and reference"
+    form = f"a few-shot example is a dict of {', '.join(fields)} and reference"
     if not isinstance(shot, Mapping):
         raise ValueError(f"shots must be a list of examples; {form}, got {shot!r:.80}")
     shot = coerce("shots", shot)

@@ -9,7 +9,7 @@ from ..serving.handler_features.penalties import PENALTIES
 from ..serving.handler_features.rare_parameters import TOKEN_IDS
 from .parameters import AROUND_GENERATE, LIBRARY, OFF, PARAMETERS, is_active
 from .profile import Profile
-from .values import coerce, spell_out
+from .values import coerce, with_implied_values
 
 
 class Resolver:
@@ -22,8 +22,8 @@ class Resolver:
         self.origins: dict[str, str] = {}  # the layer that each default comes from
         layers = {"transformers": LIBRARY}
         if profile.use_generation_config:
-            layers["generation config"] = spell_out(configured, temperature_samples=False)
-        layers["profile"] = spell_out(profile.defaults, profile.temperature_samples)
+            layers["generation config"] = with_implied_values(configured, temperature_samples=False)
+        layers["profile"] = with_implied_values(profile.defaults, profile.temperature_samples)
         if profile.choices:
             layers["profile"].setdefault("choices", list(profile.choices))
         layers["baseline"] = self.baseline
@@ -42,7 +42,7 @@ class Resolver:
         return values
 
     def setting(self, changes: Mapping[str, Any]) -> Setting:
-        """Every active parameter with its value. `changes` must have been through `spell_out`."""
+        """Every active parameter with its value. `changes` must have been through `with_implied_values`."""
         served = {"defaults": self.defaults, "locked": self.profile.locked, "temperature_samples": False}
         values = resolve_setting(served, self._in_new_tokens(changes))
         self.profile.check_limit("num_beams", values["num_beams"])
@@ -69,4 +69,4 @@ def configured_parameters(generation_config: Any) -> Setting:
     try:
         return {name: coerce(name, value) for name, value in values.items() if name in names and value is not None}
     except ValueError as error:
-        raise ValueError(f"in the model's generation_config.json, {error}; mend that file") from None
+        raise ValueError(f"in the model's generation_config.json, {error}; fix that file") from None

@@ -32,7 +32,7 @@ def as_schema(value: Any) -> Schema:
 
 
 def check_binds(schema: Mapping[str, Any] | None) -> None:
-    """Keywords that a schema does not know are passed over, and `properties` binds only what is an object already."""
+    """Keywords that a schema does not know are ignored, and `properties` binds only what is an object already."""
     if schema and not schema.keys() & BINDING:
         raise ValueError(
             f'this json_schema has no "type", so any text in quotes would pass it: {dict(schema)!r:.80}. Write it as '

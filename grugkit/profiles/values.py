@@ -38,7 +38,7 @@ def coerce(name: str, value: Any) -> Any:
 
 
 def coerce_change(name: str, value: Any) -> Any:
-    """As `coerce`, for a value that `spell_out` will read. That must see a None, which asks for no way of decoding."""
+    """As `coerce`, but a None stays, since `with_implied_values` must see that it asks for no decoding mode."""
     if value is None and name in ("temperature", "num_beams"):
         return None
     return coerce(name, value)
@@ -67,7 +67,7 @@ def as_number(value: Any) -> float | None:
     return None
 
 
-def spell_out(changes: Mapping[str, Any], temperature_samples: bool = True) -> Setting:
+def with_implied_values(changes: Mapping[str, Any], temperature_samples: bool = True) -> Setting:
     """As for a request. A temperature or a number of beams that is None is switched off, and implies nothing."""
     switched_off = {name: OFF[name] for name in ("temperature", "num_beams") if changes.get(name, 0) is None}
     stated = {name: value for name, value in changes.items() if name not in switched_off}

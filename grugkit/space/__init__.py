@@ -1,7 +1,7 @@
 """From a space, as the user writes it, to distinct complete settings and their labels."""
 
 from .labels import RUN, ChangeLabels, Labels, describe, varying
-from .names import FORMS, NAMED_AXES, Names, names_in
+from .names import NAMED_AXES, OUTPUT_CONSTRAINTS, Names, names_in
 from .prompts import PROMPT_AXES, decoding_of, own_value, prompt_of
 from .settings import (
     MAX_SETTINGS,
@@ -22,7 +22,7 @@ from .settings import (
 )
 
 __all__ = [
-    "FORMS",
+    "OUTPUT_CONSTRAINTS",
     "MAX_SETTINGS",
     "NAMED_AXES",
     "PROMPT_AXES",

@@ -9,7 +9,7 @@ import pandas as pd
 from ..common.messages import count
 from ..profiles.parameters import LIBRARY, OFF, WHOLE_NUMBERS, is_active
 from ..serving.handler import Setting
-from .names import FORMS, NAMED_AXES, Names, name_of
+from .names import NAMED_AXES, OUTPUT_CONSTRAINTS, Names, name_of
 from .prompts import PROMPT_AXES
 
 RUN = "run"  # the axis that tells several runs apart, when they are compared as one
@@ -57,13 +57,13 @@ class Labels:
         self._values = {}  # the distinct ones of each axis that can have names, as text
         for axis in NAMED_AXES:
             values = [setting[axis] for setting in settings if axis in setting]
-            if axis in FORMS:
+            if axis in OUTPUT_CONSTRAINTS:
                 values = [value for value in values if value is not None]
             self._values[axis] = list(dict.fromkeys(map(repr, values)))
 
     def __call__(self, setting: Setting) -> str:
         parts = [self._phrase(axis, setting[axis]) for axis in PROMPT_AXES if axis in setting and axis in self.varied]
-        parts += [self._phrase(axis, setting.get(axis)) for axis in FORMS if axis in self.varied]
+        parts += [self._phrase(axis, setting.get(axis)) for axis in OUTPUT_CONSTRAINTS if axis in self.varied]
         if setting.get("nearest_shots") and "0 shots" in parts:
             parts.remove("0 shots")
         label = ", ".join([*filter(None, parts), describe(setting, self.varied)])
@@ -94,8 +94,10 @@ class Labels:
 
     def table(self, settings: Sequence[Setting]) -> pd.DataFrame:
         """A column per parameter, empty where it is inactive."""
-        named_forms = [axis for axis in FORMS if axis in self.names]  # having none may have a name too
-        settings = [each | {axis: each.get(axis) for axis in named_forms} for each in settings]
+        named_constraints = [
+            axis for axis in OUTPUT_CONSTRAINTS if axis in self.names
+        ]  # having none may have a name too
+        settings = [each | {axis: each.get(axis) for axis in named_constraints} for each in settings]
         frame = pd.DataFrame([{name: self.cell(name, value) for name, value in each.items()} for each in settings])
         whole = [name for name in frame if name in WHOLE_NUMBERS and frame[name].hasnans]
         return frame.astype(dict.fromkeys(whole, "Int64"))
@@ -141,7 +143,9 @@ class ChangeLabels(Labels):
         changed = [name for name in setting | self.baseline if setting.get(name) != self.baseline.get(name)]
         if not changed:
             return f"as served, {describe(setting, ())}"
-        named = [name for name in (*PROMPT_AXES, *FORMS, "thinking_budget", "stop_strings") if name in changed]
+        named = [
+            name for name in (*PROMPT_AXES, *OUTPUT_CONSTRAINTS, "thinking_budget", "stop_strings") if name in changed
+        ]
         parts = [self._change(name, setting) for name in named]
         others = [name for name in changed if name not in named and name in setting]
         shown = [name for name in others if name in self.baseline or setting[name] != LIBRARY.get(name)]

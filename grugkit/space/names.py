@@ -8,8 +8,8 @@ from ..profiles.values import coerce
 from ..serving.handler import Setting
 from .prompts import PROMPT_AXES, are_dicts, checked_value
 
-FORMS = ("json_schema", "choices")  # of the answer. A setting without one need not say so.
-NAMED_AXES = (*PROMPT_AXES, *FORMS)
+OUTPUT_CONSTRAINTS = ("json_schema", "choices")  # of the answer. A setting without one need not say so.
+NAMED_AXES = (*PROMPT_AXES, *OUTPUT_CONSTRAINTS)
 Names = dict[str, dict[str, Any]]  # for each axis, the user's short names with their values
 # A schema can consist of these alone, and then looks like a dict of names and schemas.
 KEYWORDS_OF_OBJECTS = {"properties", "patternProperties", "additionalProperties", "items", "$defs", "definitions"}
@@ -81,7 +81,7 @@ def names_in(space: Iterable[Mapping[str, Any]], baseline: Setting) -> Names:
                 raise ValueError(f"the space calls two values of {axis} {name!r}; rename one")
             named[name] = value
     for axis, named in names.items():
-        has_no_form = axis in FORMS and baseline.get(axis) is None
+        has_no_form = axis in OUTPUT_CONSTRAINTS and baseline.get(axis) is None
         if name_of(axis, baseline.get(axis), names) is None and not has_no_form:
             named.setdefault("today's", baseline[axis])
     return names

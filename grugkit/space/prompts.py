@@ -48,7 +48,7 @@ def _checked_shots(value: Any) -> int | list[dict[str, Any]]:
         return 0
     if isinstance(value, list | tuple) and are_dicts(value):
         return coerce("shots", value)
-    raise ValueError(f"shots must be a number of worked examples, or a list of examples, got {value!r:.80}")
+    raise ValueError(f"shots must be a number of few-shot examples, or a list of examples, got {value!r:.80}")
 
 
 def _checked_pool_rows(value: Any) -> int:

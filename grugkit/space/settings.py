@@ -12,7 +12,7 @@ from ..profiles.parameters import OWN_TOKENS, PARAMETERS, is_active
 from ..profiles.profile import USUAL_THINK_TAGS, Profile
 from ..profiles.resolver import Resolver
 from ..profiles.schemas import check_binds
-from ..profiles.values import coerce_change, spell_out
+from ..profiles.values import coerce_change, with_implied_values
 from ..serving.handler import Setting
 from ..serving.handler_features.client_formats import clamp
 from .names import NAMED_AXES, as_axis, comparable
@@ -80,8 +80,8 @@ def _own_name(name: str, profile: Profile) -> str:
 
 
 def with_implied(point: Setting) -> Setting:
-    """As `spell_out` does for a request, and besides: one beam is greedy, unless the point asks for sampling."""
-    changes = spell_out(point)
+    """As for a request, and besides: one beam is greedy, unless the point asks for sampling."""
+    changes = with_implied_values(point)
     if point.get("num_beams") is not None:
         return {"do_sample": False, **changes}
     return changes

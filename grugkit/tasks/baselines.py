@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..examples.cells import transcript
-from ..serving.handler_features.bm25 import Pool
+from ..serving.handler_features.bm25 import FewShotIndex
 
 Fields = Mapping[str, Any]  # an input, as the values of the template's fields
 MOST_CHARACTERS = 20_000  # that are read of one input
@@ -15,15 +15,15 @@ MOST_FEATURES = 20_000
 
 class NoModelBaseline(NamedTuple):
     name: str
-    answer: Callable[[Pool, Sequence[Fields]], list[str]]  # given the tuning rows, an answer to each input
+    answer: Callable[[FewShotIndex, Sequence[Fields]], list[str]]  # given the tuning rows, an answer to each input
 
 
-def _commonest_answer(rows: Pool, inputs: Sequence[Fields]) -> list[str]:
+def _commonest_answer(rows: FewShotIndex, inputs: Sequence[Fields]) -> list[str]:
     ((answer, _),) = Counter(row["reference"] for row in rows).most_common(1)
     return [answer] * len(inputs)
 
 
-def _nearest_answer(rows: Pool, inputs: Sequence[Fields]) -> list[str]:
+def _nearest_answer(rows: FewShotIndex, inputs: Sequence[Fields]) -> list[str]:
     answers = []
     for fields in inputs:
         nearest = rows.nearest(fields.values(), list(fields), 1, leave_out=True)
@@ -31,7 +31,7 @@ def _nearest_answer(rows: Pool, inputs: Sequence[Fields]) -> list[str]:
     return answers
 
 
-def _input_unchanged(rows: Pool, inputs: Sequence[Fields]) -> list[str]:
+def _input_unchanged(rows: FewShotIndex, inputs: Sequence[Fields]) -> list[str]:
     """Of several fields, the one whose words the tuning references share most. Of a conversation, its last turn."""
 
     def overlap(name: str) -> float:
@@ -48,7 +48,7 @@ def _last_text(value: Any) -> str:
     return value[:MOST_CHARACTERS]
 
 
-def _linear_classifier(rows: Pool, inputs: Sequence[Fields]) -> list[str]:
+def _linear_classifier(rows: FewShotIndex, inputs: Sequence[Fields]) -> list[str]:
     """It reads character n-grams, which suit any script."""
     from sklearn.feature_extraction.text import TfidfVectorizer
     from sklearn.linear_model import LogisticRegression

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from tqdm import tqdm
 
-from ..common.messages import stream
+from ..common.progress import SparingBar, time_left
 
 
 class Clock:
@@ -32,8 +32,7 @@ class Clock:
     @contextlib.contextmanager
     def shown(self, first_step: str) -> Iterator[None]:
         layout = "{desc}: {percentage:3.0f}%|{bar:10}|{postfix}"
-        options = {"bar_format": layout, "mininterval": 0.5, "miniters": 0}
-        with tqdm(desc=first_step, total=1, disable=not self.show, file=stream(), **options) as self.bar:
+        with SparingBar(first_step, 1, self.show, layout) as self.bar:
             yield
             self.tell("Done", 1)
 
@@ -42,9 +41,10 @@ class Clock:
         if self.bar.disable:
             return
         spent = self.spent
+        left = time_left(spent, share)
         if share < 1 and self.has_budget:
             share = min(spent / self.seconds, 0.99)
-        left = tqdm.format_interval(spent / share - spent) if share else "?"
-        self.bar.set_postfix_str(f"{tqdm.format_interval(spent)} so far, about {left} left", refresh=False)
+            left = f", about {tqdm.format_interval(max(self.left, 0))} left"
+        self.bar.set_postfix_str(f"{tqdm.format_interval(spent)} so far{left}", refresh=False)
         self.bar.set_description_str(step, refresh=step != self.bar.desc)
         self.bar.update(max(share - self.bar.n, 0))

@@ -8,8 +8,10 @@ from ..backends.prompts import prompted
 from ..common.fingerprints import fingerprint
 from ..common.messages import warn
 from ..evidence import run_verdict
+from ..evidence.records import from_record, to_record
 from ..evidence.rows import BASELINE, Row
-from ..evidence.run import Run, ServerResult
+from ..evidence.run import Run
+from ..evidence.run_parts import ServerResult
 from ..examples.sameness import Example, matching
 from ..examples.splits import HOLDOUT, TUNING
 from ..formats import as_in_keys
@@ -19,6 +21,8 @@ from ..space import decoding_of, in_order
 from .evaluator import REPLAYS, Evaluator, Settings
 from .planning import check_measurable
 from .store import Store
+
+LONGEST_PROMPT = 6000  # characters that are kept to be shown
 
 
 def confirm(run: Run, evaluator: Evaluator, setting: Setting, server: Backend | None = None) -> None:
@@ -55,15 +59,27 @@ def confirm(run: Run, evaluator: Evaluator, setting: Setting, server: Backend | 
         run.replays |= replays
         run.work = {**evaluator.backend.work.to_dict(), "reused": len(evaluator.reused)}
         _recall_server(run, evaluator, number, examples)
+        _keep_a_prompt(run, evaluator.backend, number, examples or run.examples)
     else:
         run.server_results[number] = ServerResult(measured_by.backend.identity.label, rows)
-    run.judge_notes = [note for metric in evaluator.scorer.metrics for note in metric.notes()]
+    run.notes.on_judges = [note for metric in evaluator.scorer.metrics for note in metric.notes()]
     save(run, evaluator.store)
 
 
 def save(run: Run, store: Store) -> None:
-    run.number = store.save_run(run.to_record(), run.options.name, run.number)
+    run.number = store.save_run(to_record(run), run.options.name, run.number)
     run.finished = f"{datetime.now(UTC):%Y-%m-%d %H:%M:%S}"
+
+
+def _keep_a_prompt(run: Run, backend: Backend, number: int, examples: list[Example]) -> None:
+    """The setting's finished prompt for the shortest example, so that it can be shown without the model."""
+    if backend.builds_prompts:
+        shortest = min(examples, key=lambda example: len(str(example.columns["input"])))
+        prompt = backend.prompt_of(Task(shortest.columns, run.with_shots(run.settings[number])))
+        half = LONGEST_PROMPT // 2
+        if len(prompt) > LONGEST_PROMPT:
+            prompt = f"{prompt[:half]}\n[… {len(prompt) - LONGEST_PROMPT:,} more characters …]\n{prompt[-half:]}"
+        run.prompts.samples[str(number)] = prompt
 
 
 def _evaluate_missing(
@@ -73,7 +89,7 @@ def _evaluate_missing(
     if run.number_of(setting) is None:
         evaluator.backend.check_settings([run.settings[BASELINE], setting], [], [])
     split = run.verdict_split
-    missing = {number: each for number, each in pair.items() if run.rows_of(split, number).empty}
+    missing = {number: each for number, each in pair.items() if run.generations.of(split, number).empty}
     rows: list[Row] = []
     replays: dict[int, list[bool]] = {}
     if missing and split == HOLDOUT:
@@ -108,7 +124,7 @@ def _recall_server(run: Run, evaluator: Evaluator, number: int, examples: list[E
     if number == BASELINE or not examples:
         return
     for stored in evaluator.store.runs_with_servers():
-        earlier = Run.from_record(*evaluator.store.run(stored))
+        earlier = from_record(*evaluator.store.run(stored))
         earlier_number = _confirmed_as(earlier, run, number)
         if earlier_number is None:
             continue
@@ -118,7 +134,7 @@ def _recall_server(run: Run, evaluator: Evaluator, number: int, examples: list[E
         is_in_memory = run.identity.name is None  # its weights may have changed since
         if len(pairs) < len(examples) or is_in_memory:
             outcome = run_verdict.verdict_on(earlier, earlier_number).outcome
-            run.remarks[str(number)] = (
+            run.notes.on_settings[str(number)] = (
                 f"This sets aside the verdict {outcome!r} that run {stored} got for this setting on {result.on}, "
                 "since the examples or the weights may differ. Confirm it there again."
             )
@@ -152,13 +168,13 @@ def _confirmed_as(earlier: Run, run: Run, number: int) -> int | None:
 
 def count_try(run: Run, store: Store, model_fingerprint: str, number: int, setting: Setting) -> None:
     tries = _count_earlier_tries(run, store, model_fingerprint, number, setting)
-    run.tried_before[number] = max(tries, run.tries_under_other_metrics)
+    run.tries.earlier[number] = max(tries, run.tries.under_other_metrics)
 
 
 def _count_earlier_tries(run: Run, store: Store, model_fingerprint: str, number: int, setting: Setting) -> int:
     """Note this try in the store, and count the other candidates that the same examples have judged."""
-    if run.simultaneous and run.tried_before:  # all its settings are one try
-        return max(run.tried_before.values())
+    if run.simultaneous and run.tries.earlier:  # all its settings are one try
+        return max(run.tries.earlier.values())
     if run.simultaneous:
         keys = [example.key for example in run.examples_in(TUNING)]
         tried = run.settings
@@ -178,9 +194,9 @@ def _count_earlier_tries(run: Run, store: Store, model_fingerprint: str, number:
     if run.simultaneous or number != BASELINE:
         metric = run.metrics[0]
         earlier = store.note_judged(keys, candidate, f"{metric.sign:+} {metric.name} {metric.signature}".strip())
-        run.metric_switched = candidate in earlier
+        run.tries.metric_switched = candidate in earlier
         others = len(set(earlier) - {candidate})
     if len(run.table) > 1:  # a verdict for the baseline also uses up the choice of a method
         method = run.options.verdict
-        run.method_switched = bool(store.note_judged([f"method {key}" for key in keys], method))
-    return max(others, run.method_switched)
+        run.tries.method_switched = bool(store.note_judged([f"method {key}" for key in keys], method))
+    return max(others, run.tries.method_switched)

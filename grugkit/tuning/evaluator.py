@@ -17,11 +17,11 @@ from ..evidence.rows import Row
 from ..evidence.run import Run, calibration_key
 from ..examples.sameness import Example
 from ..examples.splits import TUNING
+from ..formats import under_earlier_keys
 from ..metrics import Metric
 from ..serving.handler import Setting
 from ..space import Labels, prompt_of
 from .calibrating import Calibration, calibrate
-from .earlier_keys import under_earlier_keys
 from .scoring import ScoreBuffer, Scorer
 from .store import Store
 
@@ -90,7 +90,7 @@ class Evaluator:
     ) -> list[Row]:
         """A scored row for each generation. `label` heads the progress bar, and `as_served` picks tasks to run alone.
 
-        If a metric fails, the rest of its chunk is still generated and stored, so that the mended sweep need not wait.
+        If a metric fails, the rest of its chunk is still generated and stored, so that the fixed sweep need not wait.
         """
         all_as_served = run.verdict_split == TUNING and run.options.as_served  # these rows also give the verdict
         by_folds = {number: self._calibrated(run, examples, setting) for number, setting in settings.items()}
@@ -134,11 +134,11 @@ class Evaluator:
         if setting.get("calibrate") is not True:
             return None
         key = calibration_key(setting)
-        is_needed = key not in run.calibrations or any(example.split == TUNING for example in examples)
+        is_needed = key not in run.prompts.calibrations or any(example.split == TUNING for example in examples)
         if is_needed and key not in self._calibrations:
             training = self.to_fit_on or [each for each in run.scorable([setting]) if each.split == TUNING]
             self._calibrations[key] = self.fit_calibration(run, training, setting)
-            run.calibrations[key] = self._calibrations[key].served
+            run.prompts.calibrations[key] = self._calibrations[key].served
         return self._calibrations.get(key)
 
     def fit_calibration(self, run: Run, examples: Sequence[Example], setting: Setting) -> Calibration:

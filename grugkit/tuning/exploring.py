@@ -16,8 +16,8 @@ from ..serving.handler import Setting
 from ..space import Labels, Space, grids
 from .evaluator import Evaluator
 from .planning import plan_sweep
-from .search import has_range
 from .store import Store
+from .trials import has_range
 
 
 def explore(backend: Backend, given: Any, space: Space | None, seed: int) -> tuple[pd.DataFrame, list[str]]:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from ..profiles.profile import Profile
 from ..serving.handler import FIELD
 
-CUE = "\nAnswer:"
+ANSWER_PREFIX = "\nAnswer:"
 MOST_LAYOUT_WORDS = 4  # beside its fields. A template with more has an instruction of its own.
 
 
@@ -27,21 +27,21 @@ class Layout(NamedTuple):
     """How an instruction and the input make a template."""
 
     body: str  # the input's fields, without any instruction
-    cue: str  # shows a base model that the input has ended
+    answer_prefix: str  # shows a base model that the input has ended
 
     @classmethod
     def of(cls, profile: Profile, is_base_model: bool) -> "Layout":
         body = profile.template
         if len(FIELD.sub("", body).split()) > MOST_LAYOUT_WORDS or not body.endswith("}"):
             body = "\n".join("{input}" if name == "input" else f"{name}: {{{name}}}" for name in profile.fields)
-        return cls(body, CUE if is_base_model else "")
+        return cls(body, ANSWER_PREFIX if is_base_model else "")
 
     def templates(self, name: str, instruction: str) -> dict[str, str]:
         """By their names."""
         text = instruction.replace("{", "{{").replace("}", "}}")
         return {
-            f"{name} before the input": f"{text}\n\n{self.body}{self.cue}",
-            f"{name} after the input": f"{self.body}\n\n{text}{self.cue}",
+            f"{name} before the input": f"{text}\n\n{self.body}{self.answer_prefix}",
+            f"{name} after the input": f"{self.body}\n\n{text}{self.answer_prefix}",
         }
 
 

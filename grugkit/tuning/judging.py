@@ -49,8 +49,7 @@ class ModelJudge:
             backend = backend.with_profile(backend.profile.replace(**bare))
         self.setting = resolve(changes, backend.resolver)
         self.backend = backend.for_sweep(Options())
-        added = getattr(getattr(backend, "tokenizer", None), "added_tokens_decoder", {}).values()
-        markers = [re.escape(token.content) for token in added if len(token.content.strip()) > 1]
+        markers = [re.escape(token) for token in backend.added_tokens() if len(token.strip()) > 1]
         self.markers = re.compile("|".join([MARKER, *markers]))
         self._start(Store(None), progress=False)
 

@@ -30,7 +30,7 @@ def answers_without_a_model(task: TaskType, run: Run, given: Sequence[Example], 
         training = [example for example in given if example.split == TUNING and _fold(example) != fold]
         if not any(example.columns["references"] for example in training):
             return {}
-        pool = tuning_pool(training, fields, run.first_index)
+        pool = tuning_pool(training, fields, run.prompts.first_index)
         inputs = [_fields_of(example, fields) for example in examples]
         for baseline in task.no_model_baselines:
             texts = baseline.answer(pool, inputs)

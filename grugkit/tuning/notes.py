@@ -26,12 +26,12 @@ RECITED_SHARE = 0.02  # fewer can be luck, such as a reference that nearly copie
 
 def tell(run: Run, text: str | None) -> None:
     if text:
-        run.notes.append(text)
+        run.notes.general.append(text)
         say(text)
 
 
 def _caution(run: Run, text: str) -> None:
-    run.notes.append(text)
+    run.notes.general.append(text)
     warn(text)
 
 
@@ -88,8 +88,8 @@ def about_the_examples(run: Run, prompt_columns: list[str], given: int) -> None:
     if given > len(run.examples):
         tell(
             run,
-            f"{count(given - len(run.examples), 'example')} of {given:,} will not be scored: the worked examples, with "
-            "any copies or others of their groups.",
+            f"{count(given - len(run.examples), 'example')} of {given:,} will not be scored: the few-shot examples, "
+            "with any copies or others of their groups.",
         )
     for caution in dependence(run.examples, run.options.group, prompt_columns):
         _caution(run, caution)
@@ -115,7 +115,7 @@ def _is_unseen(row: dict[str, Any], name: str) -> bool:
 
 
 def about_the_references(run: Run, misfits: list[str]) -> None:
-    run.metric_notes += misfits
+    run.notes.on_metrics += misfits
     for caution in misfits:
         warn(caution)
 
@@ -155,12 +155,12 @@ def about_the_answers(run: Run) -> None:
         remedy = 'Ask in the prompt for a last line such as "The answer is ...".'
         if sum(row["finish_reason"] == "length" for row in unread) > len(unread) / 2:
             remedy = "Most of them were cut off, so raise max_new_tokens."
-        run.metric_notes.append(
+        run.notes.on_metrics.append(
             f"{metric.name} found no answer in {len(unread):,} of {count(total, 'output')}, which score 0, such as "
             f"{unread[0]['output']!r:.80}. {remedy} The column {column} of results.outputs shows what it read.",
         )
         report = warn if len(unread) > total / 2 else say
-        report(run.metric_notes[-1])
+        report(run.notes.on_metrics[-1])
 
 
 def _why_empty(run: Run, row: Row) -> str:

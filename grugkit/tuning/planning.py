@@ -11,7 +11,8 @@ from ..backends.remote import servers
 from ..common.messages import check_choice, count
 from ..evidence import bounds
 from ..evidence.rows import BASELINE, SHARES
-from ..evidence.run import Run, RunOptions
+from ..evidence.run import Run
+from ..evidence.run_parts import PromptData, RunOptions
 from ..evidence.scores import MetricSpec
 from ..examples import few_shot
 from ..examples.sameness import Example
@@ -21,7 +22,7 @@ from ..profiles.parameters import AROUND_GENERATE, NEEDS, NUMBERS, PARAMETERS
 from ..profiles.profile import Profile
 from ..profiles.resolver import Resolver
 from ..serving.handler import Setting
-from .search import Search, corners, has_range
+from .trials import Trials, corners, has_range
 
 COLUMNS = {"id", "split", "setting", "seed", "output", "finish_reason", "new_tokens", "cost", "examples", "baseline"}
 COLUMNS |= {"decoded_tokens"}
@@ -32,7 +33,7 @@ class SweepPlan(NamedTuple):
     resolver: Resolver  # with the user's baseline
     listed: space.Plan  # the grids without a range
     widest: space.Plan  # all grids, with each range as its two ends
-    search: Search | None
+    search: Trials | None
     cautions: list[str]
     names: space.Names
     named: set[str]  # the parameters that the space or the baseline sets
@@ -78,7 +79,7 @@ def plan_sweep(
     search = None
     if trials:
         widest = space.plan([corners(grid, resolver) for grid in grids], resolver)
-        search = Search(ranged, resolver, trials, seed)
+        search = Trials(ranged, resolver, trials, seed)
 
     cautions = servers.check(target, widest.settings, resolver.profile)
     if target != servers.HANDLER:
@@ -208,11 +209,11 @@ def first_index(metrics: Sequence[Metric]) -> int | None:
 
 def check_measurable(backend: Backend, require: Mapping[str, Any] | None) -> None:
     if "prompt_tokens" in (require or {}) and not backend.knows_finish_reasons:
-        raise ValueError("require names 'prompt_tokens', which this handler does not tell; leave that bound out")
+        raise ValueError("require names 'prompt_tokens', which this handler does not tell; leave that requirement out")
     if "cut_off" in (require or {}) and not backend.knows_finish_reasons:
         raise ValueError(
             "require names 'cut_off', which cannot be measured, since this handler does not tell why a reply ended; "
-            "put a bound on 'new_tokens' instead"
+            "put a requirement on 'new_tokens' instead"
         )
 
 
@@ -252,7 +253,6 @@ def new_run(
         options=options,
         versions={"grugkit": __version__, "transformers": version("transformers"), "torch": version("torch")},
         names=plan.names,
-        few_shot=shots,
-        first_index=first_index(metrics),
+        prompts=PromptData(shots, first_index=first_index(metrics)),
         searched=plan.search.names if plan.search else [],
     )

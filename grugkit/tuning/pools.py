@@ -8,10 +8,10 @@ from ..examples.sameness import Example
 from ..examples.splits import TUNING
 from ..metrics.choices import with_letters
 from ..profiles.profile import Profile
-from ..serving.handler_features.bm25 import Pool, words_of
+from ..serving.handler_features.bm25 import FewShotIndex, words_of
 
 
-def tuning_pool(examples: Sequence[Example], fields: Sequence[str], first_index: int | None) -> Pool:
+def tuning_pool(examples: Sequence[Example], fields: Sequence[str], first_index: int | None) -> FewShotIndex:
     """One row for each distinct input that has a reference, in an order that the file's order does not change."""
     tuning = [example for example in examples if example.split == TUNING and example.columns["references"]]
     distinct = {example.key: example for example in sorted(tuning, key=lambda example: example.content)}
@@ -24,10 +24,10 @@ def tuning_pool(examples: Sequence[Example], fields: Sequence[str], first_index:
         shot = for_template(shot, [*fields, *system_columns(shot)])
         row = {name: shot[name] if name == "input" else str(shot[name]) for name in fields if name in shot}
         rows.append(row | {"reference": shot["references"][0], "group": groups.setdefault(example.unit, len(groups))})
-    return Pool(rows)
+    return FewShotIndex(rows)
 
 
-def grown_pool(profile: Profile, tuning: Pool) -> Pool:
+def grown_pool(profile: Profile, tuning: FewShotIndex) -> FewShotIndex:
     """The profile's own pool, followed by the tuning rows that it lacks."""
 
     def words_in(row: dict) -> tuple[str, ...]:
@@ -40,4 +40,4 @@ def grown_pool(profile: Profile, tuning: Pool) -> Pool:
         if words_in(row) not in known:
             group = groups.get(row["group"])
             added.append(row | {"group": f"{len(profile.pool)}+{row['group']}" if group is None else group})
-    return Pool([*profile.pool, *added])
+    return FewShotIndex([*profile.pool, *added])

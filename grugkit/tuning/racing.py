@@ -1,4 +1,4 @@
-"""Racing: evaluate in rounds, and go on with as few settings as are likely to hold one that is about the best."""
+"""Racing, or successive elimination: evaluate in rounds, and drop the settings that are unlikely to be the best."""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -50,7 +50,10 @@ def race_settings(run: Run, evaluator: Evaluator, numbers: Sequence[int], label:
             heading = f"{label}, {count(len(missing), 'setting')} in the race"
             rows += evaluator.evaluate(run, own, {number: run.settings[number] for number in missing}, heading)
         run.add(rows)
-        return run.score_matrix(run.metrics[0], run.frame[run.frame["id"].isin([example.id for example in examples])])
+        return run.generations.score_matrix(
+            run.metrics[0],
+            run.generations.frame[run.generations.frame["id"].isin([example.id for example in examples])],
+        )
 
     def barred() -> list[int]:
         if not run.bounds:

@@ -38,14 +38,14 @@ def rescore(
     run = _scored_again(old, Scorer(metrics, store, old.options.samples))
     completes = run.metrics == old.metrics and old.awaits_confirming(old.best)
     if completes:
-        run.metric_notes = old.metric_notes[:1]  # on its origin
+        run.notes.on_metrics = old.notes.on_metrics[:1]  # on its origin
     else:
         run.number = None
         run.options = replace(old.options, name=_own_name(old, run.metrics[0], store))
     notes.about_the_references(run, misfits(pd.DataFrame([example.columns for example in run.examples]), metrics))
     notes.about_the_answers(run)
     if backend is None:
-        run.judge_notes = [note for each in metrics for note in each.notes()]
+        run.notes.on_judges = [note for each in metrics for note in each.notes()]
         if not run.awaits_confirming(run.best):
             count_stored_try(run, store, run.best)
         confirming.save(run, store)
@@ -95,9 +95,11 @@ def _checked_metrics(old: Run, metric: Any) -> list[Metric]:
     metrics = as_metrics(metric)
     for name in {each.name for each in old.metrics} - {each.name for each in metrics}:
         if any(bound.column in (name, f"{name}_low", f"{name}_high") for bound in old.bounds):
-            raise ValueError(f"this run has a bound on {name}, which still holds; list {name} after the new metric")
+            raise ValueError(
+                f"this run has a requirement on {name}, which still holds; list {name} after the new metric"
+            )
     planning.checked_metrics(metrics, old.settings, old.resolver.profile, old.options)
-    return planning.fitted_metrics(metrics, old.few_shot, old.examples)
+    return planning.fitted_metrics(metrics, old.prompts.few_shot, old.examples)
 
 
 def _scored_again(old: Run, scorer: Scorer) -> Run:
@@ -115,18 +117,20 @@ def _scored_again(old: Run, scorer: Scorer) -> Run:
         metrics=[MetricSpec.of(metric) for metric in scorer.metrics],
         rows=again(old.rows),
         server_results={key: each._replace(rows=again(each.rows)) for key, each in old.server_results.items()},
-        metric_notes=[_on_its_origin(old)],
-        tried_before={},
-        **{name: copy.copy(getattr(old, name)) for name in ("settings", "replays", "remarks", "notes", "calibrations")},
+        notes=replace(copy.deepcopy(old.notes), on_metrics=[_on_its_origin(old)]),
+        tries=replace(old.tries, earlier={}),
+        prompts=copy.deepcopy(old.prompts),
+        settings=list(old.settings),
+        replays=dict(old.replays),
     )
     if old.tuned:
         stages = [stage | {"gain": None} for stage in old.tuned.stages]
         no_model = {name: again(rows) for name, rows in old.tuned.no_model.items()}
         run.tuned = replace(old.tuned, stages=stages, no_model=no_model)
     if not run.metrics[0].scores_as(old.metrics[0]):
-        for number, before in old.tried_before.items():
+        for number, before in old.tries.earlier.items():
             is_another = number not in (BASELINE, run.best) and not old.simultaneous
-            run.tries_under_other_metrics = max(run.tries_under_other_metrics, before + is_another)
+            run.tries.under_other_metrics = max(run.tries.under_other_metrics, before + is_another)
     return run
 
 
@@ -146,8 +150,8 @@ def _as_before(run: Run) -> list[Metric]:
         metric = None
         if spec.name in BUILT_IN and (spec.kind == "built-in" or spec.corpus):
             options = spec.corpus["options"] if spec.corpus else {}
-            if spec.name == "choice_match" and run.first_index is not None:
-                options = {"first_index": run.first_index}
+            if spec.name == "choice_match" and run.prompts.first_index is not None:
+                options = {"first_index": run.prompts.first_index}
             metric = Metric(spec.name, options=options).for_column([example.columns for example in run.examples])
         if metric is None or not MetricSpec.of(metric).scores_as(spec):
             names = ", ".join(each.name for each in run.metrics)

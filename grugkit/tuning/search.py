@@ -1,102 +1,36 @@
-"""Searching ranges with Optuna, in batches of trials that share one decode tree."""
+"""The one search loop. A proposer gives it settings, a batch at a time, and reads their scores from the run.
 
-from collections.abc import Sequence
-from typing import Any
+A grid is a single batch. `trials.py` proposes for ranges, and `staged_search.py` for `tune`.
+"""
 
-from ..common.messages import import_extra
-from ..evidence import ranking
-from ..evidence.gains import TuningGains
-from ..evidence.rows import BASELINE
+import contextlib
+from collections.abc import Generator, Sequence
+from typing import NamedTuple
+
 from ..evidence.run import Run
 from ..examples.splits import TUNING
-from ..profiles.parameters import NUMBERS, WHOLE_NUMBERS
-from ..profiles.resolver import Resolver
-from ..serving.handler import Setting
-from ..serving.handler_features.client_formats import clamp
-from ..space import Grid, Range, resolve
 from .evaluator import Evaluator
 from .racing import race_settings
 
-OUT_OF_BOUNDS = 1e9  # a search goes by rank, so this puts a setting that breaks a bound below all that do not
-BATCH = 12  # trials
-DIGITS = 3  # a default of 0.7134 would claim more than a sweep can know
+
+class Batch(NamedTuple):
+    label: str  # for the progress bar
+    numbers: Sequence[int]  # of settings that the run holds
 
 
-def has_range(grid: Grid) -> bool:
-    return any(isinstance(axis, Range) for axis in grid.values())
+Proposer = Generator[Batch, None, None]
 
 
-def corners(grid: Grid, resolver: Resolver) -> Grid:
-    """The grid with each range as its two ends, which is what must be valid."""
-    ends = {}
-    for name, axis in grid.items():
-        if not isinstance(axis, Range):
-            continue
-        resolve({name: axis.low}, resolver)  # a misspelt name gets its usual error
-        if name not in NUMBERS:
-            raise ValueError(f"{name} is not a number that can be searched; list its values")
-        resolve({name: axis.high}, resolver)
-        if not axis.low < axis.high or (axis.log and axis.low <= 0):
-            raise ValueError(f"the range of {name} needs low below high, and above 0 with log=True, got {axis}")
-        ends[name] = [axis.low, axis.high]
-    return grid | ends
-
-
-class Search:
-    def __init__(self, grids: Sequence[Grid], resolver: Resolver, trials: int, seed: int) -> None:
-        self.optuna = import_extra("optuna", "searching a Range")
-        self.grids = grids
-        self.resolver = resolver
-        self.trials = trials
-        self.seed = seed
-        self.names = [name for grid in grids for name, axis in grid.items() if isinstance(axis, Range)]
-
-    def run(self, run: Run, evaluator: Evaluator, race: bool) -> None:
-        """Add the settings that it proposes to the run, with their rows. The seed and the scores decide which."""
-        verbosity = self.optuna.logging.get_verbosity()
-        self.optuna.logging.set_verbosity(self.optuna.logging.WARNING)
-        try:
-            sampler = self.optuna.samplers.TPESampler(
-                seed=self.seed % 2**32, n_startup_trials=BATCH, constant_liar=True
-            )
-            study = self.optuna.create_study(direction="maximize", sampler=sampler)
-            for start in range(0, self.trials, BATCH):
-                trials = [study.ask() for _ in range(min(BATCH, self.trials - start))]
-                scores = _gains(run, evaluator, [self._suggest(trial) for trial in trials], race)
-                for trial, score in zip(trials, scores, strict=True):
-                    study.tell(trial, score)
-        finally:
-            self.optuna.logging.set_verbosity(verbosity)
-
-    def _suggest(self, trial: Any) -> Setting:
-        grid = trial.suggest_categorical("grid", range(len(self.grids)))
-        point = {}
-        for name, axis in self.grids[grid].items():
-            label = f"{grid}.{name}"
-            if not isinstance(axis, Range):
-                index = trial.suggest_categorical(label, range(len(axis)))
-                point[name] = list(axis)[index]
-            elif name in WHOLE_NUMBERS:
-                point[name] = trial.suggest_int(label, int(axis.low), int(axis.high), log=axis.log)
+def search(run: Run, evaluator: Evaluator, proposer: Proposer, race: bool) -> None:
+    """Add each batch's rows to the run: on all tuning examples, or in a race on as many as each setting deserves."""
+    with contextlib.closing(proposer):
+        for label, numbers in proposer:
+            if race:
+                race_settings(run, evaluator, numbers, label)
             else:
-                value = trial.suggest_float(label, axis.low, axis.high, log=axis.log)
-                point[name] = clamp(float(f"{value:.{DIGITS}g}"), axis.low, axis.high)
-        return resolve(point, self.resolver)
+                settings = {number: run.settings[number] for number in numbers}
+                run.add(evaluator.evaluate(run, run.examples_in(TUNING), settings, label))
 
 
-def _gains(run: Run, evaluator: Evaluator, proposed: list[Setting], race: bool) -> list[float]:
-    """Each setting's paired gain over the baseline, which is fair also to those that a race dropped."""
-    known = len(run.settings)
-    numbers = [run.include(setting) for setting in proposed]
-    new = {number: run.settings[number] for number in range(known, len(run.settings))}
-    if new and race:
-        race_settings(run, evaluator, list(new), "Searching")
-    elif new:
-        run.add(evaluator.evaluate(run, run.examples_in(TUNING), new, "Searching"))
-    gain = TuningGains(run, run.metrics[0])
-    gains = [gain(number, over=BASELINE) for number in numbers]
-    if not run.bounds:
-        return gains
-    table = run.table.set_index("setting")
-    penalties = OUT_OF_BOUNDS * (~table["meets"] + ranking.shortfall(run))
-    return [gain - penalties[number] for number, gain in zip(numbers, gains, strict=True)]
+def listed_settings(run: Run) -> Proposer:
+    yield Batch("Tuning", range(len(run.settings)))

@@ -5,7 +5,6 @@ from typing import Any
 
 from .. import space
 from ..backends.backend import Backend, Task
-from ..backends.remote.servers import refuse_what_needs_a_handler
 from ..evidence.run import Run
 from ..examples.sameness import Example
 from ..profiles.parameters import OFF
@@ -55,15 +54,13 @@ class Servable:
             return "this handler builds its own prompts."
         try:
             plan = planning.plan_sweep(self.backend, as_grid(setting), self.baseline, target=self.target)
-            server = self.backend.describe().server
-            if server:
-                refuse_what_needs_a_handler(server, plan.widest.settings, self.backend.profile)
+            self.backend.check_exportable(plan.widest.settings)
         except (ValueError, ImportError) as error:
             return str(error)
         return None
 
 
-def why_no_room(backend: Backend, run: Run, setting: Setting, longest: Sequence[Example]) -> str | None:
+def why_too_long(backend: Backend, run: Run, setting: Setting, longest: Sequence[Example]) -> str | None:
     """Its shots and its new tokens must leave room for the longest inputs."""
     try:
         for example in longest:

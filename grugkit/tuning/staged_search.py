@@ -15,16 +15,16 @@ from ..examples.sameness import Example
 from ..examples.splits import HOLDOUT, TUNING
 from ..serving.handler import Setting
 from ..serving.handler_features.lengths import overlay
-from ..space import FORMS, PROMPT_AXES, resolve
+from ..space import OUTPUT_CONSTRAINTS, PROMPT_AXES, resolve
 from .calibrating import NothingToLearn
 from .clock import Clock
 from .evaluator import Evaluator
 from .instructing import Layout
-from .lengths import token_counter
 from .proposing import SHOWN, proposed_instructions
-from .racing import FIRST_ROUND, race_settings, shuffled_units
-from .servable import Servable, name_of, why_no_room
-from .stages import FROM_THE_BASELINE, Stage, has_no_turns, quickest_gains_first
+from .racing import FIRST_ROUND, shuffled_units
+from .search import Batch, Proposer, search
+from .servable import Servable, name_of, why_too_long
+from .stages import Stage, Start, has_no_turns
 
 FIRST_PASS = 36  # tuning units. Without a budget there is no other pass.
 GROWTH = 2.25  # of the units, in each further pass
@@ -36,6 +36,7 @@ SCREENING_UNITS = 24
 FITTED_UNITS = 150  # that `calibrate` learns from, without a budget
 FITTING_SHARE = 0.25  # the most of a budget that it takes
 LONGEST_REPEATED = 32  # tokens of an instruction that stands in every few-shot example
+MORE_EXAMPLES = "more examples"  # the stage with which each later pass begins
 LONGEST_CHECKED = 3  # examples, under each setting before it runs
 
 
@@ -78,13 +79,12 @@ class StagedSearch:
         self.record.unfinished = [stage.name for stage in stages if stage.changes]
         self.evaluator.on_work = self._on_work
         with contextlib.suppress(TimeIsUp):
-            for number, units in enumerate(self._pass_sizes()):
-                self._one_pass(stages, units, is_first=number == 0)
+            search(run, self.evaluator, self._propose(stages), race=True)
         ran = {row["id"] for row in run.rows}
-        run.examples = [example for example in _examples(self.tuning) if example.id in ran]
+        run.set_examples([example for example in _examples(self.tuning) if example.id in ran])
         run.drop_settings_without_rows()
         self._sum_up()
-        run.examples += self._judged_in_time()
+        run.set_examples(run.examples + self._judged_in_time())
         self.evaluator.on_work = lambda: None
 
     def notes(self) -> list[str]:
@@ -110,29 +110,40 @@ class StagedSearch:
             if units >= len(self.tuning):
                 return
 
-    def _one_pass(self, stages: Sequence[Stage], units: int, is_first: bool) -> None:
-        run = self.run
-        run.examples = _examples(self.tuning[:units])
-        is_wide = units > FIRST_PASS
-        if not is_first:
-            self._race("more examples", self._leaders(3))
-        if is_first and self.clock.has_budget:
-            stages = quickest_gains_first(stages)
-        for stage in stages:
-            starts = [BASELINE] if stage.leaders == FROM_THE_BASELINE else self._leaders(stage.leaders)
-            changes = stage.changes + stage.wider * is_wide
-            if stage.name == "instruction":
-                starts = self._without_examples()[:1] or starts
-            if stage.name == "instruction" and is_wide and changes:
-                changes = changes + self._proposed(changes[0])
-            if stage.name == "calibration" and changes:
-                starts = self._to_calibrate(changes[0])
-            tried = [self._include(start, change) for start in starts for change in changes]
-            numbers = [number for number in dict.fromkeys(tried) if number is not None]
-            if numbers or not run.rows:
-                self._race(stage.name, numbers)
-            if stage.name in self.record.unfinished:
-                self.record.unfinished.remove(stage.name)
+    def _propose(self, stages: Sequence[Stage]) -> Proposer:
+        for number, units in enumerate(self._pass_sizes()):
+            self.run.set_examples(_examples(self.tuning[:units]))
+            if number:
+                yield from self._batch(MORE_EXAMPLES, self._leaders(3))
+            in_order = list(stages)
+            if not number and self.clock.has_budget:
+                in_order.sort(key=lambda stage: not stage.gains_quickly)
+            for stage in in_order:
+                numbers = self._settings_for(stage, is_wide=units > FIRST_PASS)
+                if numbers or not self.run.rows:
+                    yield from self._batch(stage.name, numbers)
+                if stage.name in self.record.unfinished:
+                    self.record.unfinished.remove(stage.name)
+
+    def _settings_for(self, stage: Stage, is_wide: bool) -> list[int]:
+        """The numbers of those that are worth trying, which the run then holds."""
+        changes = stage.changes + stage.wider * is_wide
+        if not changes:
+            return []
+        starts = self._starts(stage)
+        if stage.takes_proposals and is_wide:
+            changes += self._proposed(changes[0])
+        tried = [self._include(start, change) for start in starts for change in changes]
+        return [number for number in dict.fromkeys(tried) if number is not None]
+
+    def _starts(self, stage: Stage) -> list[int]:
+        if stage.start is Start.BASELINE:
+            return [BASELINE]
+        if stage.start is Start.BEST_TO_CALIBRATE:
+            return self._to_calibrate(stage.changes[0])
+        if stage.start is Start.BEST_WITHOUT_EXAMPLES:
+            return self._without_examples()[:1] or self._leaders(1)
+        return self._leaders(1)
 
     def _without_examples(self) -> list[int]:
         """The settings that need none of the user's examples, the best first."""
@@ -168,11 +179,12 @@ class StagedSearch:
         screened: set[str] = set()
         for number in ranked:
             setting = resolve(self._changed(run.settings[number], change), run.resolver)
-            if calibration_key(setting) in screened or len(screened) == SCREENED_PROMPTS:
+            key = calibration_key(setting)
+            if key in screened or len(screened) == SCREENED_PROMPTS:
                 continue
-            if why_no_room(self.evaluator.backend, run, setting, self.longest):
+            if why_too_long(self.evaluator.backend, run, setting, self.longest):
                 continue
-            screened.add(calibration_key(setting))
+            screened.add(key)
             try:
                 losses[number] = self.evaluator.fit_calibration(run, few, setting).loss
             except NothingToLearn as error:
@@ -182,14 +194,15 @@ class StagedSearch:
 
     def _choose_what_to_fit_on(self) -> None:
         """Once, so that a calibrated setting's rows all come from the same fit."""
+        if self.evaluator.to_fit_on:
+            return
         units = FITTED_UNITS
-        if self.clock.has_budget:
+        if self.clock.has_budget and self.evaluator.generated:
             per_second = len(self.evaluator.generated) / max(self.clock.spent - self.began, 1)
             affordable = FITTING_SHARE * self.clock.seconds * per_second / 2  # it takes as long as two generations
-            units = max(int(affordable), FIRST_ROUND) if self.evaluator.generated else units
-        if not self.evaluator.to_fit_on:
-            self.evaluator.to_fit_on = _examples(self.tuning[:units])
-            self.planned += len(self.evaluator.to_fit_on) + SCREENED_PROMPTS * SCREENING_UNITS
+            units = max(int(affordable), FIRST_ROUND)
+        self.evaluator.to_fit_on = _examples(self.tuning[:units])
+        self.planned += len(self.evaluator.to_fit_on) + SCREENED_PROMPTS * SCREENING_UNITS
 
     def _changed(self, start: Setting, change: Setting) -> Setting:
         """A change of a calibrated setting is not calibrated. Few-shot examples keep only a short instruction."""
@@ -199,7 +212,7 @@ class StagedSearch:
         has_examples = change.get("shots") or change.get("nearest_shots")
         if not has_examples or template == own_template:
             return values
-        if token_counter(self.evaluator.backend)(str(template)) <= LONGEST_REPEATED:
+        if self.evaluator.backend.count_tokens(str(template)) <= LONGEST_REPEATED:
             return values | {"template": template}
         return values | {"template": change.get("template", own_template)}
 
@@ -211,7 +224,7 @@ class StagedSearch:
         reason = self._why_pointless(start, change, values) or self.servable.why_not(changed)
         if not reason:
             setting = resolve(values, run.resolver)
-            reason = why_no_room(self.evaluator.backend, run, setting, self.longest)
+            reason = why_too_long(self.evaluator.backend, run, setting, self.longest)
         if reason:
             self.skipped.setdefault(name_of(change), reason)
             return None
@@ -226,7 +239,7 @@ class StagedSearch:
         reasons = any(row.get("think") for row in rows)
         if self.run.settings[start].get("calibrate") and not change.keys() & {*PROMPT_AXES, "choices", "do_sample"}:
             return "the leader is calibrated, which generates nothing."
-        if values["num_beams"] > 1 and any(values.get(name) for name in FORMS):
+        if values["num_beams"] > 1 and any(values.get(name) for name in OUTPUT_CONSTRAINTS):
             return "constrained beam search falls back to generate, which is slow."
         if change.get("thinking_budget") and rows and not reasons:
             return "the baseline does not reason."
@@ -255,13 +268,13 @@ class StagedSearch:
             return [BASELINE]
         return self.run.table["setting"].tolist()[:most]
 
-    def _race(self, name: str, numbers: list[int]) -> None:
-        run = self.run
+    def _batch(self, name: str, numbers: list[int]) -> Proposer:
+        """The leader is noted after it, also if time runs out on the way."""
         self.stage = name.capitalize()
         self._on_work()
         self.record.stages.append({"name": name, "before": self._leaders(1)[0]})
         try:
-            race_settings(run, self.evaluator, numbers, self.stage)
+            yield Batch(self.stage, numbers)
         finally:
             self.record.stages[-1]["leader"] = self._leaders(1)[0]
 
@@ -271,7 +284,7 @@ class StagedSearch:
         stages: list[dict] = []
         for stage in self.record.stages:
             listed = [each["name"] for each in stages]
-            is_first = stage["name"] not in ("more examples", *self.record.unfinished, *listed)
+            is_first = stage["name"] not in (MORE_EXAMPLES, *self.record.unfinished, *listed)
             if is_first or stage["leader"] != stage["before"]:
                 stages.append(stage | {"gain": gain(stage["leader"], over=stage["before"])})
         self.record.stages = stages

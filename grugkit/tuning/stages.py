@@ -1,5 +1,6 @@
 """What `tune` tries on a task, in order. The cheap changes that are likely to gain come first."""
 
+import enum
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -12,8 +13,8 @@ from ..examples.sameness import Example
 from ..profiles.parameters import OFF
 from ..serving.handler import Setting
 from ..tasks import TaskType
-from .instructing import CUE
-from .lengths import Lengths, token_counter
+from .instructing import ANSWER_PREFIX
+from .lengths import Lengths
 from .servable import REMOVABLE, Servable
 
 MOST_SHOTS = 8
@@ -23,14 +24,24 @@ MOST_CHARACTERS = 20_000  # of one example that are tokenised, to see how many f
 GREEDY = {"do_sample": False, "num_beams": 1}
 THINKING_BUDGETS = (128, 512)  # tokens
 WIDER_BUDGETS = (2048,)
-FROM_THE_BASELINE = 0
+
+
+class Start(enum.Enum):
+    """The setting over which a stage lays its changes."""
+
+    BASELINE = enum.auto()
+    LEADER = enum.auto()
+    BEST_WITHOUT_EXAMPLES = enum.auto()
+    BEST_TO_CALIBRATE = enum.auto()
 
 
 class Stage(NamedTuple):
     name: str
-    leaders: int  # how many of the best settings so far it starts from
-    changes: list[Setting]  # each is laid over each of them
-    wider: list[Setting]  # further ones, for when there is time
+    start: Start
+    changes: list[Setting]
+    wider: list[Setting] = []  # further ones, for when there is time
+    gains_quickly: bool = True  # so that it comes first under a budget that may not reach every stage
+    takes_proposals: bool = False  # of instructions, from the model, when there is time
 
 
 def stages_for(
@@ -73,18 +84,12 @@ def stages_for(
     stages = _reasoning_stages(task, backend, baseline, lengths, greedy | longer) if backend.profile.think_tags else []
     return [
         *stages,
-        Stage("output constraint", 1, first, []),
-        Stage("instruction", 1, instructions, []),
-        Stage("calibration", 1, calibrated, []),
-        Stage("few-shot examples", 1, prompts, more_prompts),
-        Stage("decoding", 1, decodings, more_decodings),
+        Stage("output constraint", Start.LEADER, first),
+        Stage("instruction", Start.BEST_WITHOUT_EXAMPLES, instructions, gains_quickly=False, takes_proposals=True),
+        Stage("calibration", Start.BEST_TO_CALIBRATE, calibrated, gains_quickly=False),
+        Stage("few-shot examples", Start.LEADER, prompts, more_prompts),
+        Stage("decoding", Start.LEADER, decodings, more_decodings, gains_quickly=False),
     ]
-
-
-def quickest_gains_first(stages: Sequence[Stage]) -> list[Stage]:
-    """For a budget that may not reach them all. Few-shot examples are two prompts, and instructions four or more."""
-    late = ("instruction", "calibration", "decoding")
-    return sorted(stages, key=lambda stage: stage.name in late)
 
 
 def has_no_turns(backend: Backend) -> bool:
@@ -109,11 +114,11 @@ def _reasoning_stages(
         return []
     chat_options = baseline.get("chat_options", backend.profile.chat_options) or {}
     off = [plain | {"chat_options": {**chat_options, **switch}}] if switch else []
-    if not is_switched_off(switch) or backend.describe().server:  # the switch may leave it reasoning
+    if not is_switched_off(switch) or not backend.sees_chat_template:  # the switch may leave it reasoning
         off.append(plain | {"thinking_budget": 0})
     return [
-        Stage("thinking off", FROM_THE_BASELINE, with_and_without_constraint(off), []),
-        Stage("thinking budget", FROM_THE_BASELINE, budgets(THINKING_BUDGETS), budgets(WIDER_BUDGETS)),
+        Stage("thinking off", Start.BASELINE, with_and_without_constraint(off)),
+        Stage("thinking budget", Start.BASELINE, budgets(THINKING_BUDGETS), budgets(WIDER_BUDGETS)),
     ]
 
 
@@ -133,7 +138,7 @@ def _prompts(
     if not task.references.tuning:
         return [], []
     profile = backend.profile
-    count_tokens = token_counter(backend)
+    count_tokens = backend.count_tokens
     lengths = []
     for example in sorted(tuning, key=lambda example: example.key)[:100]:
         columns = example.columns | {"input": transcript(example.columns["input"])}
@@ -146,7 +151,7 @@ def _prompts(
     if has_no_turns(backend) and profile.template.endswith(
         "}"
     ):  # nothing would tell the model that the input has ended
-        start["template"] = profile.template + CUE
+        start["template"] = profile.template + ANSWER_PREFIX
 
     def nearest(size: int) -> Setting:
         change = start | {"nearest_shots": size}

@@ -142,7 +142,7 @@ class Store:
             return dict(self._select("SELECT * FROM scores WHERE key IN ({})", keys))
 
     def add_scores(self, values: Mapping[str, float]) -> None:
-        """The table comes with the first score. A release that does not know it passes over it."""
+        """The table comes with the first score. A release that does not know it ignores it."""
         with self._writing():
             self._db.execute("CREATE TABLE IF NOT EXISTS scores (key TEXT PRIMARY KEY, value REAL) WITHOUT ROWID")
             self._db.executemany("INSERT OR IGNORE INTO scores VALUES (?, ?)", values.items())

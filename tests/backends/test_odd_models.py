@@ -11,7 +11,7 @@ from handlers import HANDLERS
 from test_own_handler import load, write
 
 import grugkit as gk
-from grugkit.decoding.probe import Pool
+from grugkit.decoding.probe import KVCache
 
 LENGTH = gk.Profile(defaults={"max_new_tokens": 4})
 LONG = [{"input": "word " * 40}]
@@ -116,7 +116,7 @@ def test_a_failed_trial_is_told_with_the_way_that_the_model_ran_instead(monkeypa
 
     expected = sweep(gk.load((tiny.model(), tiny.tokenizer()), LENGTH))
     assert "trials" not in expected.work
-    monkeypatch.setattr(Pool, "__init__", fail)
+    monkeypatch.setattr(KVCache, "__init__", fail)
     results = sweep(gk.load((tiny.model(), tiny.tokenizer()), LENGTH))
     (told,) = results.work["trials"]
     assert "on the tree, with a cache for each sequence, since" in told and "no such kernel" in told

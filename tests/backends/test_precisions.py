@@ -153,7 +153,7 @@ def test_both_handlers_refuse_an_overflow(overflowing, examples, handler):
 
 
 @pytest.mark.parametrize("handler", ["full", "plain"])
-def test_an_export_in_bfloat16_on_a_card_without_it(llama, examples, handler, monkeypatch, caplog):
+def test_an_export_in_bfloat16_on_a_gpu_without_it(llama, examples, handler, monkeypatch, caplog):
     results = sweep(gk.load(llama, PROFILE, device="cpu", dtype="bfloat16"), examples[:1], holdout=0)
     folder = results.export("out", handler=handler).resolve()
     asked = {}
@@ -203,7 +203,7 @@ def test_fit_goes_by_the_size_as_loaded(saved, capability, gigabytes, monkeypatc
 
 
 @pytest.mark.parametrize(("quantize", "expected"), [(None, "auto"), ("4bit", {"": 0})])
-def test_a_model_that_fits_one_card_in_4_bits_is_not_spread(quantize, expected, monkeypatch):
+def test_a_model_that_fits_one_gpu_in_4_bits_is_not_spread(quantize, expected, monkeypatch):
     checkpoint = Checkpoint(outline(), {"quantize": quantize})
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda card: (15e9, 16e9))
@@ -242,7 +242,7 @@ def test_cudnns_attention_is_left_out_wherever_generate_runs(way, model, llama, 
     assert seen == {False} and torch.backends.cuda.cudnn_sdp_enabled()
 
 
-def test_samples_from_another_kind_of_card_are_noted(model, examples, monkeypatch):
+def test_samples_from_another_kind_of_gpu_are_noted(model, examples, monkeypatch):
     def notes(space):
         return " ".join(sweep(model, examples[:3], space, holdout=0).notes)
 

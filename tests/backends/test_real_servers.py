@@ -15,7 +15,7 @@ import grugkit as gk
 from grugkit.backends.backend import Task
 from grugkit.backends.remote import client, probing, replies
 from grugkit.cli import main
-from grugkit.tuning.earlier_keys import under_earlier_keys
+from grugkit.formats import under_earlier_keys
 from grugkit.tuning.store import Store
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(calls it|leaves a stop|keeps its own values)")

@@ -40,7 +40,7 @@ def data(summary):
 def figures(sentence):
     """Releases word a verdict in other ways, and the earlier ones let an interval pass 1."""
     numbers = [max(min(float(text), 1), -1) if text[0] in "+-" else text for text in FIGURE.findall(sentence)]
-    return sentence.partition(":")[0], numbers, re.findall(r"(\d+) (?:other candidate|held-out \w+ would)", sentence)
+    return sentence.partition(":")[0], numbers, re.findall(r"(\d+) (?:other setting|held-out \w+ would)", sentence)
 
 
 def facts(summary):

@@ -8,7 +8,7 @@ from handling import handler
 from grugkit.decoding import engine as engine_module
 from grugkit.decoding.engine import Engine
 from grugkit.profiles.profile import Profile
-from grugkit.profiles.values import spell_out
+from grugkit.profiles.values import with_implied_values
 from grugkit.serving.handler import make_job, read_input, render_prompt
 
 TEXTS = ["a", "the cat sat on the mat, the cat sat", "Why is the sky blue? " * 3, "the cat sat on the hat"]
@@ -38,7 +38,7 @@ def random_changes(rng):
 
 
 def make_jobs(server, texts, changes):
-    settings = [server.resolver.setting(spell_out(change)) for change in changes]
+    settings = [server.resolver.setting(with_implied_values(change)) for change in changes]
     cases = [
         (render_prompt(server.tokenizer, server.config, read_input(server.config, text)), setting, seed)
         for seed, text in enumerate(texts)

@@ -10,7 +10,7 @@ from handling import handler, handler_of
 from oracle import TEXTS, check, make_jobs, random_changes, run, tiny_server
 
 import grugkit as gk
-from grugkit.decoding.pool import Pool
+from grugkit.decoding.kv_cache import KVCache
 from grugkit.decoding.probe import try_runners
 from grugkit.profiles.profile import Profile
 
@@ -51,7 +51,7 @@ def test_other_architectures_equal_generate(kind):
 def test_what_a_layer_asks_of_the_pool(kind, config):
     rng, server = random.Random(kind), tiny_server(kind, **config)
     check(server, TEXTS, [random_changes(rng) for _ in range(6)])
-    assert try_runners(server.model).result.runner is Pool
+    assert try_runners(server.model).result.runner is KVCache
 
 
 @pytest.mark.parametrize(
@@ -205,4 +205,4 @@ def test_real_models_equal_generate(name, settings):
     texts = ["What is the capital of France? Answer in one word.", "Summarize: The shop is shut on Monday for repairs."]
     with gk.load(name, device="cpu") as model:
         check(handler_of(model), texts, [random_changes(rng) for _ in range(settings)])
-        assert "t5" in name or try_runners(model.model).result.runner is Pool
+        assert "t5" in name or try_runners(model.model).result.runner is KVCache

@@ -4,7 +4,7 @@ import pytest
 import tiny
 import torch
 import transformers
-from handling import handler_of, replies_with_shortcuts
+from handling import handler_of, replies_with_speedups
 from oracle import TEXTS, check, make_jobs, random_changes, run, tiny_server
 from test_batched_generate import BATCHED, PROMPTS, checked
 
@@ -12,7 +12,7 @@ import grugkit as gk
 from grugkit.backends.own_handler import endpoint
 from grugkit.decoding import hardware
 from grugkit.decoding.engine import run_generate
-from grugkit.decoding.pool import Pool
+from grugkit.decoding.kv_cache import KVCache
 from grugkit.decoding.probe import try_runners
 
 pytestmark = pytest.mark.gpu
@@ -26,15 +26,13 @@ def test_the_tree_equals_generate_on_cuda(kind, tmp_path, monkeypatch):
     rng, model = random.Random(kind), gk.load(tiny.save(tmp_path / "m", kind), dtype="float32")
     assert model.model.device.type == "cuda"
     check(handler_of(model), TEXTS, [random_changes(rng) for _ in range(10)], max_rows=40)
-    assert kind not in DECODERS or try_runners(model.model).result.runner is Pool
+    assert kind not in DECODERS or try_runners(model.model).result.runner is KVCache
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma4_text", "qwen3_5", "t5"])
-def test_the_handlers_shortcuts_change_no_text_on_cuda(kind, monkeypatch):
+def test_the_handlers_speedups_change_no_text_on_cuda(kind, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    assert replies_with_shortcuts(tiny.model(kind).cuda(), True) == replies_with_shortcuts(
-        tiny.model(kind).cuda(), False
-    )
+    assert replies_with_speedups(tiny.model(kind).cuda(), True) == replies_with_speedups(tiny.model(kind).cuda(), False)
 
 
 def test_as_served_the_export_gives_the_held_out_outputs(llama, examples):
@@ -147,7 +145,7 @@ def test_a_sharded_model_equals_generate(llama, rest):
     if rest == 1 and torch.cuda.device_count() < 2:
         pytest.skip("needs two CUDA devices")
     first = dict.fromkeys(["model.embed_tokens", "model.rotary_emb", "model.layers.0"], rest)
-    places = {**first, **dict.fromkeys(tiny.SECOND_CARD["llama"], 0)}
+    places = {**first, **dict.fromkeys(tiny.SECOND_GPU["llama"], 0)}
     model = gk.load((transformers.AutoModelForCausalLM.from_pretrained(llama, device_map=places), tiny.tokenizer()))
     rng = random.Random(0)
     check(handler_of(model), TEXTS, [random_changes(rng) for _ in range(8)])

@@ -5,7 +5,7 @@ import tiny
 import torch
 from oracle import check, make_jobs, run, tiny_server
 
-from grugkit.decoding import attention, hardware, memory, pool
+from grugkit.decoding import attention, hardware, kv_cache, memory
 from grugkit.decoding.kernels import Kernels
 from grugkit.decoding.probe import try_runners
 
@@ -60,7 +60,7 @@ def test_the_warm_up_decides_what_is_kept_back(free, prefill, usable, monkeypatc
         def new_runner(prompts):
             return probed.runner(server.model, probed.layout, Kernels(server.model), prompts)
 
-        devices, chunk = memory.plan_memory(probed, new_runner, [(9,) * 600], pool.PREFILL_TOKENS["cpu"])
+        devices, chunk = memory.plan_memory(probed, new_runner, [(9,) * 600], kv_cache.PREFILL_TOKENS["cpu"])
         return devices[torch.device("cpu")].free, chunk
 
     assert planned() == (pytest.approx(usable), prefill)

@@ -9,9 +9,9 @@ import torch
 import transformers
 from oracle import TEXTS, make_jobs, run, tiny_server
 
-from grugkit.decoding import attention, pool
+from grugkit.decoding import attention, kv_cache
 from grugkit.decoding.kernels import Kernels
-from grugkit.decoding.pool import Pool
+from grugkit.decoding.kv_cache import KVCache
 from grugkit.decoding.probe import try_runners
 from grugkit.decoding.runner import AttentionLayout
 from grugkit.decoding.transfer import TransferBuffer
@@ -41,17 +41,17 @@ def wrong_mask(monkeypatch):
         table[attention.HIGH] += table[attention.HIGH] > 0
         return attention.AttentionPlan(buffer, table, *rest)
 
-    monkeypatch.setattr(pool, "AttentionPlan", plan)
+    monkeypatch.setattr(kv_cache, "AttentionPlan", plan)
 
 
 def wrong_positions(monkeypatch):
     """A new token is one place too far from its prompt."""
 
-    def call_model(runner, cache, logits_to_keep=None, right=Pool.call_model, **inputs):
+    def call_model(runner, cache, logits_to_keep=None, right=KVCache.call_model, **inputs):
         inputs["position_ids"] = inputs["position_ids"] + (logits_to_keep is None)
         return right(runner, cache, logits_to_keep, **inputs)
 
-    monkeypatch.setattr(Pool, "call_model", call_model)
+    monkeypatch.setattr(KVCache, "call_model", call_model)
 
 
 def not_a_number(monkeypatch):
@@ -72,7 +72,7 @@ def error_over_the_models_own(model):
     rng = np.random.default_rng(0)
     shared = rng.integers(8, 100, 20).tolist()
     prompts = sorted((*shared, *rng.integers(8, 100, length).tolist()) for length in (1, 12, 130))
-    runner, forest = Pool(model, AttentionLayout(), Kernels(model), prompts), Forest()
+    runner, forest = KVCache(model, AttentionLayout(), Kernels(model), prompts), Forest()
     forest.add_trees([Tree(prompt, np.zeros(0)) for prompt in prompts])
     list(runner.prefill(prompts, ()))
     for parents in ([0, 0, 1, 1, 2, 2], [0, 1, 1, 2, 3, 4, 5], [0, 1, 2, 3, 4, 5, 6]):
@@ -94,7 +94,7 @@ def error_over_the_models_own(model):
 def test_in_bfloat16_the_tree_is_as_near_to_float32_as_the_model_is(shape, device):
     model = in_bfloat16(shape, device)
     assert error_over_the_models_own(model) < 1.5
-    assert try_runners(model).result.runner is Pool
+    assert try_runners(model).result.runner is KVCache
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -138,6 +138,6 @@ def test_nan_in_the_weights_is_not_blamed_on_the_dtype():
 @pytest.mark.hub
 def test_a_real_model_in_bfloat16_passes_only_with_the_right_scale(monkeypatch):
     model = transformers.AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct", dtype="bfloat16")
-    assert try_runners(copy.copy(model)).result.runner is Pool
+    assert try_runners(copy.copy(model)).result.runner is KVCache
     wrong_scale(monkeypatch)
-    assert try_runners(model).result.runner is not Pool
+    assert try_runners(model).result.runner is not KVCache

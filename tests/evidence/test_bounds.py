@@ -27,7 +27,7 @@ def test_the_winner_is_the_best_setting_within_the_bounds(model, examples):
     assert results.table["max_new_tokens"].tolist() == [12, 8, 4, 2, 16]
     assert results.table["meets"].tolist() == [True] * 4 + [False]
     assert (results.verdict.outcome, results.verdict.meets, exported(results)["max_new_tokens"]) == ("better", True, 12)
-    assert "On the held-out side it meets new_tokens <= 12" in str(results.verdict)
+    assert "On the held-out split it meets new_tokens <= 12" in str(results.verdict)
     assert gk.Results.open("s.db").verdict == results.verdict
 
 
@@ -48,7 +48,7 @@ def test_a_bound_that_breaks_only_on_the_held_out_side_is_reported(model, exampl
     held = set(sweep(model, examples, None).outputs.query("split == 'holdout'")["id"])
     risk = gk.Metric(lambda text, example: example["id"] in held, name="risk")
     verdict = sweep(model, examples, {"risk": "< 0.1"}, metric=[length, risk]).verdict
-    assert verdict.meets is False and "On the held-out side it breaks risk < 0.1 (it has 1)" in str(verdict)
+    assert verdict.meets is False and "On the held-out split it breaks risk < 0.1 (it has 1)" in str(verdict)
 
 
 def test_a_race_goes_back_for_those_dropped_in_favour_of_a_leader_that_breaks_a_bound_late(model, examples):

@@ -32,16 +32,18 @@ def test_equal_settings_are_rarely_called_better(kind, monkeypatch):
             gains = scores - scores[:, :1]
             winner = gains[:, gains.mean(axis=0).argmax()]
             if stats.paired_interval(winner)[0] > 0:  # or the wider interval cannot be above 0
-                better += stats.paired_interval(winner, critical=stats.luckiest(gains))[0] > 0
+                better += stats.paired_interval(winner, critical=stats.max_t_critical_value(gains))[0] > 0
         print(f"{kind}, {size} examples, {settings} settings: better in {better / runs:.1%}")
         assert better / runs <= 0.05
 
 
 def test_independent_settings_cost_what_sidak_says_and_copies_nothing():
     values = np.random.default_rng(0).normal(0, 1, (2000, 20))
-    assert stats.luckiest(values) == pytest.approx(scipy_stats.norm.ppf((1 + 0.95 ** (1 / 20)) / 2), abs=0.1)
-    assert stats.luckiest(values + 3) == pytest.approx(stats.luckiest(values), abs=0.15)
-    assert stats.luckiest(values[:, [0] * 20]) == pytest.approx(1.96, abs=0.1)
+    assert stats.max_t_critical_value(values) == pytest.approx(
+        scipy_stats.norm.ppf((1 + 0.95 ** (1 / 20)) / 2), abs=0.1
+    )
+    assert stats.max_t_critical_value(values + 3) == pytest.approx(stats.max_t_critical_value(values), abs=0.15)
+    assert stats.max_t_critical_value(values[:, [0] * 20]) == pytest.approx(1.96, abs=0.1)
 
 
 def noisy(gain):

@@ -6,7 +6,7 @@ import pytest
 from scipy import stats as scipy_stats
 
 from grugkit.evidence import stats
-from grugkit.evidence.explaining import Parties, judge
+from grugkit.evidence.explaining import Wording, judge
 from grugkit.evidence.scores import MetricSpec
 
 
@@ -15,7 +15,7 @@ def outcome(candidate, baseline, scale=None):
         pd.DataFrame({"m": scores, "new_tokens": 5.0, "decoded_tokens": 5.0, "cost": 14.0, "prompt_tokens": 9.0})
         for scores in (candidate, baseline)
     ]
-    return judge(*tables, [scale or MetricSpec("m")], Parties("the winner"))
+    return judge(*tables, [scale or MetricSpec("m")], Wording("the winner"))
 
 
 def equal_settings(rng, kind, size):

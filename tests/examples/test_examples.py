@@ -61,7 +61,7 @@ def pairs(table):
 
 JSONL = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)
 TYPED = [(7, "000"), "NA", "None", (1.5, "0.00"), True]
-FORMS = {
+OUTPUT_CONSTRAINTS = {
     "csv": delimited(),
     "tsv": delimited(delimiter="\t"),
     "semicolons": delimited(delimiter=";"),
@@ -99,15 +99,15 @@ FORMS = {
 }
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", OUTPUT_CONSTRAINTS)
 def test_files_as_people_save_them(form):
-    assert pairs(read(FORMS[form], f"My data{extension_of(FORMS[form]).upper()}")) == ROWS
+    assert pairs(read(OUTPUT_CONSTRAINTS[form], f"My data{extension_of(OUTPUT_CONSTRAINTS[form]).upper()}")) == ROWS
 
 
 @pytest.mark.parametrize(("form", "name"), [("jsonl", "d.csv"), ("csv", "d.json"), ("csv", "d"), ("csv", "d.xlsx")])
 def test_a_file_of_another_kind_than_its_name_says_is_refused(form, name):
     with pytest.raises(ValueError, match=f"^{name}: "):
-        read(FORMS[form], name)
+        read(OUTPUT_CONSTRAINTS[form], name)
 
 
 @pytest.mark.parametrize(
@@ -162,7 +162,7 @@ def test_damaged_utf_8_is_never_read_in_silence():
 def test_damaged_files_give_a_table_or_a_value_error():
     rng, refused = random.Random(1), 0
     for _ in range(600):
-        data = rng.choice(list(FORMS.values()))
+        data = rng.choice(list(OUTPUT_CONSTRAINTS.values()))
         name = f"data{extension_of(data)}"
         data = bytearray(data if isinstance(data, bytes) else data.encode())
         at = rng.randrange(len(data))

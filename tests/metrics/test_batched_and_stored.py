@@ -23,7 +23,7 @@ def test_a_stored_metric_is_called_in_batches_and_not_again(model, examples):
     assert max(calls) == 64 and len(calls) < 7 and (total := sum(calls)) <= len(outputs)
     again = sweep(1)
     assert again.outputs.equals(outputs) and again.against(again).gain == 0 and not calls
-    sweep(1, [{**examples[0], "reference": "mended"}, *examples[1:]])
+    sweep(1, [{**examples[0], "reference": "fixed"}, *examples[1:]])
     assert 0 < sum(calls) <= 4
     sweep(2)
     assert sum(calls) == total

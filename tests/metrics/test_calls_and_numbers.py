@@ -11,7 +11,7 @@ import tiny
 
 import grugkit as gk
 
-FORMS = {
+OUTPUT_CONSTRAINTS = {
     "json": '{"name": "add", "arguments": {"n": N, "unit": "big cm"}}',
     "llama": '<function=add>{"n": N, "unit": "big cm"}</function>',
     "qwen": "<function=add>\n<parameter=n>\nN\n</parameter>\n<parameter=unit>\nbig cm\n</parameter>\n</function>",
@@ -39,12 +39,15 @@ def one(prediction, reference, metric="tool_call_match"):
     return gk.score([prediction], [reference], metric).iloc[0, 0]
 
 
-@pytest.mark.parametrize("written", FORMS)
+@pytest.mark.parametrize("written", OUTPUT_CONSTRAINTS)
 @pytest.mark.parametrize("wanted", ["json", "qwen", None])
 def test_a_call_matches_the_same_call_in_any_form_and_no_other(written, wanted):
     wanted = wanted or written
-    reference = FORMS[wanted].replace("N", "1")
-    for form in (FORMS[written], SPECIAL.sub("", FORMS[written])):  # a reply drops special tokens
+    reference = OUTPUT_CONSTRAINTS[wanted].replace("N", "1")
+    for form in (
+        OUTPUT_CONSTRAINTS[written],
+        SPECIAL.sub("", OUTPUT_CONSTRAINTS[written]),
+    ):  # a reply drops special tokens
         right = form.replace("N", "1")
         wrong = [form.replace("N", "9"), right.replace("add", "sub"), right.replace("big", "bog"), "I cannot help."]
         assert [one(text, reference) for text in (right, *wrong)] == [1, 0, 0, 0, 0]
@@ -57,9 +60,9 @@ def test_a_call_in_a_form_that_is_not_known_is_still_no_plain_reply(text):
     assert one(text, "No tool fits.") == 0
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", OUTPUT_CONSTRAINTS)
 def test_a_call_that_is_cut_off_matches_nothing_and_is_no_reference(form):
-    whole = FORMS[form].replace("N", "1")
+    whole = OUTPUT_CONSTRAINTS[form].replace("N", "1")
     cut = whole[: whole.index("big")]
     assert (one(cut, whole), one(cut, "No tool fits."), one("I cannot help.", "No tool fits.")) == (0, 0, 1)
     with pytest.raises(ValueError, match="looks like a call"):

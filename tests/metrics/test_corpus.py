@@ -12,7 +12,7 @@ import grugkit as gk
 from grugkit.backends.backend import Generation
 from grugkit.backends.local.backend import LocalBackend
 from grugkit.backends.own_handler.endpoint import Endpoint
-from grugkit.evidence.explaining import Parties, judge
+from grugkit.evidence.explaining import Wording, judge
 from grugkit.evidence.scores import MetricSpec, spread_statistics
 
 WORDS = ["the", "a", "cat", "dog", "sat", "ran", "on", "under", "mat", "tree", "big", "red", "old", "now", ",", "."]
@@ -127,7 +127,7 @@ def test_two_equally_good_systems_are_rarely_called_better(size, differing, monk
         for side in zip(*pairs, strict=True):
             table = spread_statistics(pd.DataFrame({"corpus_bleu statistics": side}), spec)
             tables.append(table.assign(corpus_bleu=50.0, new_tokens=5, decoded_tokens=5, cost=10, prompt_tokens=5))
-        better += judge(*tables, [spec], Parties("the winner")).outcome == "better"
+        better += judge(*tables, [spec], Wording("the winner")).outcome == "better"
     print(f"{size} units, of which {differing:.0%} differ: {better / runs:.1%}")
     assert better / runs <= 0.05
 

@@ -110,7 +110,7 @@ def test_the_export_serves_the_winning_prompt_and_a_keep_the_baselines(model, ex
     outputs = sweep(model, examples, space, holdout=0).outputs.query("setting == 1").set_index("id")["output"]
     results = sweep(model, examples, space, metric=lambda text, row: text == outputs.get(row["id"]), holdout=0)
     results.export("won", checks=2, with_examples=True)
-    assert "holds 2 worked examples of yours" in capsys.readouterr().err and main(["check", "won"]) == 0
+    assert "holds 2 few-shot examples of yours" in capsys.readouterr().err and main(["check", "won"]) == 0
     asked = [row for row in examples if row["id"] in outputs][:5]
     for version in (None, pinned_transformers):
         (replies,) = serve_elsewhere({"won": [{"inputs": row["input"]} for row in asked]}, version)["replies"]
@@ -137,8 +137,8 @@ def test_the_export_serves_the_winning_prompt_and_a_keep_the_baselines(model, ex
         ({"template": ["{input}", "{titel}: {input}"]}, r"names \{titel\}.*topic"),
         ({"template": ["no field"]}, "where the input goes"),
         ({"templates": ["{input}"]}, "did you mean 'template'"),
-        ({"shots": [0, 40]}, "shots=40 takes worked examples from the tuning side"),
-        ({"shots": [-1]}, "a number of worked examples"),
+        ({"shots": [0, 40]}, "shots=40 takes few-shot examples from the tuning split"),
+        ({"shots": [-1]}, "a number of few-shot examples"),
         ({"shots": [[{"input": "a"}]]}, "has no reference"),
         ({"system": [3]}, "system must be str or None"),
         ({"chat_options": {"enable_thinking": [True, False]}}, "list a dict for each"),

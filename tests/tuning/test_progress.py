@@ -9,7 +9,7 @@ import torch
 
 import grugkit as gk
 from grugkit.common.progress import Bar
-from grugkit.decoding import batch, engine, pool
+from grugkit.decoding import batch, engine, kv_cache
 from grugkit.decoding.probe import try_runners
 from grugkit.tuning import store
 
@@ -29,7 +29,7 @@ def frames(model, monkeypatch):
     model.model.get_input_embeddings().register_forward_pre_hook(lambda _, args: positions.append(args[0].numel()))
     monkeypatch.setattr(Bar, "reach", watched)
     monkeypatch.setattr(batch, "PROGRESS_SECONDS", 0)
-    monkeypatch.setitem(pool.PREFILL_TOKENS, "cpu", 64)
+    monkeypatch.setitem(kv_cache.PREFILL_TOKENS, "cpu", 64)
     return seen
 
 

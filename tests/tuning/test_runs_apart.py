@@ -66,7 +66,7 @@ def test_the_same_winner_under_another_metric_is_no_other_candidate(model, echo,
     first = sweep(model, **options)
     same = first.rescore(lambda text, _: 1 / len(text)).rescore(gk.Metric(lambda text, _: 2 / len(text), name="two"))
     assert same.best == first.best and same.verdict.tried_before == 0
-    assert "other candidate" not in same.verdict.sentence and "by another metric before" in same.verdict.sentence
+    assert "other setting" not in same.verdict.sentence and "by another metric before" in same.verdict.sentence
     assert first.rescore(three).verdict.tried_before == ("verdict" not in options)
 
 

@@ -24,7 +24,7 @@ from ...decoding import hardware
 from ...decoding.engine import Engine
 from ...profiles.parameters import as_ids
 from ...profiles.profile import LOADING_FIELDS, Profile
-from ...profiles.values import coerce, spell_out
+from ...profiles.values import coerce, with_implied_values
 from ...serving import handler
 from ...serving.handler import Config, Job, Prompt, Setting, main_device
 from ...serving.handler_features import calibration, speedups
@@ -221,6 +221,15 @@ class LocalBackend(Backend):
     def shortens(self, task: Task) -> bool:
         return self._job(task).prompt.shortened
 
+    def prompt_of(self, task: Task) -> str:
+        return self._job(task).prompt.text
+
+    def count_tokens(self, text: str) -> int:
+        return len(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    def added_tokens(self) -> list[str]:
+        return [token.content for token in self.tokenizer.added_tokens_decoder.values()]
+
     def fallback(self, task: Task) -> Fallback | None:
         job = self._job(task)
         if job.setting.get("calibrate") and job.reasoning and job.reasoning.opened:
@@ -324,7 +333,7 @@ class LocalBackend(Backend):
         changes = space.checked(given, self.resolver)
         live = LoadedHandler(self.model, self.tokenizer, prompted(self.profile, changes), speedups=False)
         changes = space.decoding_of(changes)
-        setting = self.resolver.setting(spell_out(changes, self.profile.temperature_samples))
+        setting = self.resolver.setting(with_implied_values(changes, self.profile.temperature_samples))
         unused = [name for name, value in changes.items() if not space.has_effect(name, value, setting)]
         if unused:
             warn(f"{', '.join(unused)} had no effect: {space.describe(setting, ())} decoding does not use it")

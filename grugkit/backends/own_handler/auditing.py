@@ -12,7 +12,7 @@ from ...decoding import hardware
 from ...profiles.profile import Profile
 from ...profiles.resolver import Resolver
 from ...serving.handler import Setting
-from .. import forms
+from .. import request_formats
 from .findings import Finding, find
 from .probing import ProbedHandler
 
@@ -26,19 +26,21 @@ class Audit:
     field: str
     notes: list[str]
 
-    def _facts(self) -> dict[str, str]:
-        facts = {
+    def _details(self) -> dict[str, str]:
+        details = {
             "Request": f"{self.form}, answered in {self.field}",
             "Defaults": ", ".join(f"{name}={value}" for name, value in self.defaults.items()) or "none were seen",
             "Ignored parameters": ", ".join(self.ignored) or "none",
         }
         if self.notes:
-            facts["Note"] = " ".join(self.notes)
-        facts["Findings"] = str(len(self.findings) or "none")
-        return facts
+            details["Note"] = " ".join(self.notes)
+        details["Findings"] = str(len(self.findings) or "none")
+        return details
 
     def __repr__(self) -> str:
-        lines = [textwrap.fill(f"{name}: {text}", 100, subsequent_indent="  ") for name, text in self._facts().items()]
+        lines = [
+            textwrap.fill(f"{name}: {text}", 100, subsequent_indent="  ") for name, text in self._details().items()
+        ]
         for number, finding in enumerate(self.findings, 1):
             lines += ["", f"{number}. {finding.title}"]
             for text in (finding.evidence, f"Fix: {finding.fix}"):
@@ -46,11 +48,11 @@ class Audit:
         return "\n".join(lines)
 
     def _repr_html_(self) -> str:
-        facts = "".join(markup.paragraph(text, lead=f"{name}:") for name, text in self._facts().items())
+        details = "".join(markup.paragraph(text, lead=f"{name}:") for name, text in self._details().items())
         if not self.findings:
-            return facts
+            return details
         rows = [(finding.title, finding.evidence, finding.fix) for finding in self.findings]
-        return facts + markup.table(pd.DataFrame(rows, columns=["finding", "evidence", "fix"]))
+        return details + markup.table(pd.DataFrame(rows, columns=["finding", "evidence", "fix"]))
 
 
 def audit(folder: str | os.PathLike, *, form: Any = None, field: str | None = None) -> Audit:
@@ -76,4 +78,4 @@ def _report(probed: ProbedHandler) -> Audit:
         notes = []
         if len(probed.first.calls) > 1:
             notes.append(f"It calls generate {len(probed.first.calls)} times a request.")
-    return Audit(defaults, probed.ignored, findings, probed.form, forms.spell(probed.field), notes)
+    return Audit(defaults, probed.ignored, findings, probed.form, request_formats.spell(probed.field), notes)

@@ -21,21 +21,28 @@ from ...profiles.parameters import AROUND_GENERATE, NEEDS, OFF
 from ...profiles.profile import Profile
 from ...profiles.resolver import Resolver
 from ...serving.handler import Setting, main_device
-from .. import forms
+from .. import request_formats
 from ..backend import Backend, Generation, Options, Task
 from ..description import Description, Identity, Original
 from ..local.metadata import own_token_ids
-from ..tokens import FIXED_DAY, NO_WORKERS, identity_of, on_other_random_numbers, reason_to_run_alone, stored_apart
+from ..tokens import (
+    FIXED_DAY,
+    NO_WORKERS,
+    identity_of,
+    on_other_random_numbers,
+    reason_to_run_alone,
+    stored_apart,
+)
 from . import wrapper
 from .endpoint import earlier_export
 from .interceptor import GenerateCall
 from .probing import ASKED, PROBES, ProbedHandler
 from .runner import HandlerRequest, RequestRunner
 from .settings import (
+    call_metadata_of,
     check_overrides,
     defaults_for_chat,
     defaults_for_long_inputs,
-    facts_of,
     overrides_for,
     request_parameters,
     wrapper_section,
@@ -57,14 +64,14 @@ class HandlerBackend(Backend):
             self.identity = identity_of(probed.model, str(folder))
         self.profile = Profile(defaults=probed.defaults)
         self.resolver = Resolver(self.profile, {}, bool(probed.model and probed.model.config.is_encoder_decoder))
-        self.prompt_columns = forms.columns_in([probed.form, probed.chat_form])
+        self.prompt_columns = request_formats.columns_in([probed.form, probed.chat_form])
         self.knows_finish_reasons = not probed.is_opaque
         if probed.is_opaque:  # there is no call of `generate` to override
             self.tunable = probed.request_names
         self._probed = probed
         self._engine = "auto"
         self._runner = RequestRunner(probed, "generate", None)
-        self._facts = facts_of(probed)
+        self._call_metadata = call_metadata_of(probed)
         self._requests: dict[str, Setting] = {}  # for each setting, the parameters that its requests carry
         self._overridden: set[str] = set()  # the settings that no request can ask for
         self._original = self._describe_original(folder)
@@ -92,7 +99,7 @@ class HandlerBackend(Backend):
         else:
             setting = space.resolve(parameters, self.resolver)
             request = HandlerRequest(
-                probed.body(input, self._parameters(setting)), seed, overrides_for(setting, self._facts)
+                probed.body(input, self._parameters(setting)), seed, overrides_for(setting, self._call_metadata)
             )
         return self._runner.call(request, seed)["output"]
 
@@ -160,17 +167,17 @@ class HandlerBackend(Backend):
                 "under 5. This sweep takes the latter. If the former is served, pass "
                 "baseline={'temperature': 0, 'max_new_tokens': 20}."
             )
-        if ASKED in forms.follow(probed.first.reply, probed.field):
+        if ASKED in request_formats.follow(probed.first.reply, probed.field):
             cautions.append("The handler's reply repeats the prompt, and the scores count that text; see gk.audit.")
         return cautions
 
     def _on_varying_defaults(self) -> list[str]:
-        if not self._facts["by_input"]:
+        if not self._call_metadata["by_input"]:
             return []
         by_length = defaults_for_long_inputs(self.probed)
         for_chat = defaults_for_chat(self.probed)
         cautions = []
-        for name, value in self._facts["by_input"].items():
+        for name, value in self._call_metadata["by_input"].items():
             if name in by_length:
                 cautions.append(
                     f"The handler works out {name} from each input. Settings with {name}={value}, which is what a "
@@ -188,7 +195,7 @@ class HandlerBackend(Backend):
         if key not in self._requests:
             parameters = request_parameters(self.probed, setting, self.resolver.setting({}))
             if parameters is None:
-                check_overrides(self.probed, setting, self._facts)
+                check_overrides(self.probed, setting, self._call_metadata)
                 self._overridden.add(key)
             self._requests[key] = parameters or {}
         return self._requests[key]
@@ -229,7 +236,7 @@ class HandlerBackend(Backend):
 
     def _request(self, task: Task) -> HandlerRequest:
         body = self.probed.body(self._given(task), self._parameters(task.setting))
-        return HandlerRequest(body, task.seed, overrides_for(task.setting, self._facts))
+        return HandlerRequest(body, task.seed, overrides_for(task.setting, self._call_metadata))
 
     def shortens(self, task: Task) -> bool:
         self._request(task)
@@ -284,9 +291,9 @@ class HandlerBackend(Backend):
         for_sampling = {name: value for name, value in sampling.items() if name in probed.request_names}
         with_temperature = probed.effective_setting({"temperature": PROBES["temperature"].values[0]})
         temperature_samples = bool((with_temperature or self.resolver.defaults)["do_sample"])
-        facts = dict(self._facts)
-        if facts:
-            facts |= {name: earlier[name] for name in ("names", "written") if name in earlier}
+        metadata = dict(self._call_metadata)
+        if metadata:
+            metadata |= {name: earlier[name] for name in ("names", "written") if name in earlier}
         return Original(
             source=str(source),
             digest=file_digest(source),
@@ -298,7 +305,7 @@ class HandlerBackend(Backend):
             earlier_parameters=earlier.get("parameters", {}),
             requests=self._requests,
             fields=probed.fields,
-            facts=facts,
+            facts=metadata,
         )
 
     def describe(self) -> Description:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ...profiles.parameters import as_ids
 from ...serving.handler import Setting
 from ...serving.handler_features.lengths import SAME_LENGTH
-from .. import forms
+from .. import request_formats
 from .probing import ASKED, PROBES, WRITTEN, ProbedHandler, active
 
 LONGEST_PROBE = 140_000  # tokens
@@ -51,12 +51,12 @@ def _no_parameters(probed: ProbedHandler) -> Iterator[Finding]:
 
 
 def _echo(probed: ProbedHandler) -> Iterator[Finding]:
-    text = forms.follow(probed.first.reply, probed.field)
+    text = request_formats.follow(probed.first.reply, probed.field)
     if ASKED in text:
         yield Finding(
             "echoed_prompt",
             "The reply echoes the prompt",
-            f"For the input {ASKED!r}, {forms.spell(probed.field)} began "
+            f"For the input {ASKED!r}, {request_formats.spell(probed.field)} began "
             f"{text[: text.index(ASKED) + len(ASKED)][-120:]!r}.",
             "decode only output[0, input_ids.shape[1]:], or give a pipeline return_full_text=False.",
         )
@@ -65,7 +65,7 @@ def _echo(probed: ProbedHandler) -> Iterator[Finding]:
 def _working_forms(probed: ProbedHandler) -> list[Any]:
     """Every usual request form whose input reaches a prompt, since handlers often build each one's apart."""
     usable = []
-    for form in (probed.form, probed.chat_form, *forms.TEXT_FORMS, *forms.CHAT_FORMS):
+    for form in (probed.form, probed.chat_form, *request_formats.TEXT_FORMS, *request_formats.CHAT_FORMS):
         if form and form not in usable:
             prompt = _prompt(probed, ASKED, form)
             if ASKED in prompt and f"'{ASKED}'" not in prompt:
@@ -114,7 +114,7 @@ def _lost_tail(probed: ProbedHandler, usable: list[Any]) -> Iterator[Finding]:
 def _dropped_turns(probed: ProbedHandler, usable: list[Any]) -> Iterator[Finding]:
     turns = [("user", EARLIER), ("assistant", WRITTEN), ("user", ASKED)]
     for form in usable:
-        placeholders = forms.placeholders(form)
+        placeholders = request_formats.placeholders(form)
         if "messages" not in placeholders or "input" in placeholders:
             continue
         prompt = _prompt(probed, [{"role": role, "content": text} for role, text in turns], form)

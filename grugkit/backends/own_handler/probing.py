@@ -14,7 +14,7 @@ import transformers
 from ...common.patching import replaced
 from ...profiles.parameters import AROUND_GENERATE, OFF, PARAMETERS, is_active
 from ...serving.handler import Setting, main_device
-from .. import forms
+from .. import request_formats
 from ..local.loading import without_loading_noise
 from . import endpoint, state
 from .interceptor import GenerateCall, installed, intercepted
@@ -61,7 +61,7 @@ class Exchange(NamedTuple):
         """The first error, or else the text of an "error" in the reply."""
         error = self.first_error
         if error is None:
-            return next((text for route, text in forms.leaves(self.reply) if "error" in route and text), None)
+            return next((text for route, text in request_formats.leaves(self.reply) if "error" in route and text), None)
         return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
 
 
@@ -110,7 +110,7 @@ class ProbedHandler:
     def __init__(self, folder: str | os.PathLike, form: Any = None, field: str | None = None) -> None:
         self.file = endpoint.handler_file(folder)
         if form is not None:
-            forms.check(form)
+            request_formats.check(form)
         self._stated: set[str] = set()
         self.endpoint = self._load()
         self.snapshot = state.Snapshot(self.endpoint.handler)
@@ -120,18 +120,18 @@ class ProbedHandler:
         )
         self.model: Any = next((item for item in held if isinstance(item, transformers.GenerationMixin)), None)
         self.main_call = -1  # which of several calls of `generate` takes the parameters
-        self.parameter_path = forms.PARAMETER_PATHS[0]
+        self.parameter_path = request_formats.PARAMETER_PATHS[0]
         usual, chat = self._find_forms(form)
         self.form = usual.form
         self.first = usual.exchange
         self.chat_form = chat.form if chat else None
         self.is_opaque = not self.first.calls  # it may call an API, or decode by itself
         written = None if self.is_opaque else WRITTEN
-        self.field = forms.find_field(self.first.reply, written, ASKED, field)
+        self.field = request_formats.find_field(self.first.reply, written, ASKED, field)
         self.fields = [self.field]  # and another, if conversations are answered in another shape
-        if chat and self.field not in dict(forms.leaves(chat.exchange.reply)):
-            named = field if forms.routes_called(chat.exchange.reply, field) else None
-            self.fields.append(forms.find_field(chat.exchange.reply, written, ASKED, named))
+        if chat and self.field not in dict(request_formats.leaves(chat.exchange.reply)):
+            named = field if request_formats.routes_called(chat.exchange.reply, field) else None
+            self.fields.append(request_formats.find_field(chat.exchange.reply, written, ASKED, named))
         self.request_names: dict[str, str] = {}  # for each parameter that the handler honours, its name in a request
         self.defaults: Setting = {}
         self._find_parameters()
@@ -216,7 +216,7 @@ class ProbedHandler:
             return self.send(request, respond, restore=restore, overrides=overrides)
 
     def body(self, given: Any = ASKED, parameters: Any = None, form: Any = None) -> Any:
-        values = forms.values_of(given)
+        values = request_formats.values_of(given)
         if form is None:
             chat = "input" not in values or values.get("tools")
             form = self.chat_form if chat else self.form
@@ -225,16 +225,16 @@ class ProbedHandler:
                     "the handler takes no conversation in any usual form; give texts, or pass form= with {messages}"
                 )
         if given is not ASKED:
-            forms.check_values(form, values)
-        names = forms.placeholders(form) - {"parameters", "tools"}
-        body = forms.fill(form, {**dict.fromkeys(names, values.get("input")), **values})
+            request_formats.check_values(form, values)
+        names = request_formats.placeholders(form) - {"parameters", "tools"}
+        body = request_formats.fill(form, {**dict.fromkeys(names, values.get("input")), **values})
         if parameters:
             return with_parameters(body, self.parameter_path, parameters)
         return body
 
     def probe_body(self, text: Any, form: Any = None) -> Any:
         """A probe's body for this text or conversation, with any other placeholder filled in."""
-        others = forms.placeholders(form or self.form) - {"input", "messages", "tools", "parameters"}
+        others = request_formats.placeholders(form or self.form) - {"input", "messages", "tools", "parameters"}
         return self.body({**dict.fromkeys(others, ASKED), "input": text}, form=form)
 
     def text_of(self, call: GenerateCall) -> str:
@@ -245,10 +245,10 @@ class ProbedHandler:
         failures: list[str] = []
         if named:
             text = self._first_working([named], failures, is_named=True)
-            chat = text if "messages" in forms.placeholders(named) else None
+            chat = text if "messages" in request_formats.placeholders(named) else None
         else:
-            text = self._first_working(forms.TEXT_FORMS, failures)
-            chat = self._first_working(forms.CHAT_FORMS, failures)
+            text = self._first_working(request_formats.TEXT_FORMS, failures)
+            chat = self._first_working(request_formats.CHAT_FORMS, failures)
             if chat and text and not chat.exchange.calls:  # nothing shows that the conversation was understood
                 chat = None
             elif chat and text and not text.exchange.calls:
@@ -280,10 +280,10 @@ class ProbedHandler:
 
     def _find_parameters(self) -> None:
         """Try each place for the parameters, and each of several calls, until the handler honours some."""
-        paths = forms.parameter_paths(self.form)
+        paths = request_formats.parameter_paths(self.form)
         if not paths:
             inputs_is_dict = isinstance(self.form.get("inputs"), dict)
-            paths = [path for path in forms.PARAMETER_PATHS if inputs_is_dict or "inputs" not in path]
+            paths = [path for path in request_formats.PARAMETER_PATHS if inputs_is_dict or "inputs" not in path]
         last_call_first = [-1 - index for index in range(max(len(self.first.calls), 1))]
         candidates = [(call, path) for call in last_call_first for path in paths]
         for call, path in [*candidates, candidates[0]]:  # if it honours none, end on the usual place
@@ -327,7 +327,7 @@ class ProbedHandler:
         spy = RecordingDict()
         body = with_parameters(self.body(), self.parameter_path, {})
         if self.parameter_path:
-            forms.follow(body, self.parameter_path[:-1])[self.parameter_path[-1]] = spy
+            request_formats.follow(body, self.parameter_path[:-1])[self.parameter_path[-1]] = spy
         with quietly(), self.snapshot.restoring(), intercepted(self.fake_answer), contextlib.suppress(Exception):
             self.endpoint(body)
         return spy.asked
@@ -343,4 +343,6 @@ class ProbedHandler:
 
     def _replies_differ(self, requests: list[Setting]) -> bool:
         exchanges = (self.probe(self.body(parameters=parameters)) for parameters in requests)
-        return len({repr(e.reply and forms.follow(e.reply, self.field)) for e in exchanges if not e.failure}) > 1
+        return (
+            len({repr(e.reply and request_formats.follow(e.reply, self.field)) for e in exchanges if not e.failure}) > 1
+        )

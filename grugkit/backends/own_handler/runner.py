@@ -14,7 +14,7 @@ from ...common.work import ASKED_FOR, Fallback, Work
 from ...decoding.engine import Engine
 from ...decoding.hardware import is_out_of_memory, unless_out_of_memory
 from ...serving.handler import Job
-from .. import forms
+from .. import request_formats
 from ..tokens import finish_reason
 from .interceptor import GenerateCall
 from .probing import Exchange, ProbedHandler, quietly
@@ -121,9 +121,9 @@ class RequestRunner:
         error = exchange.first_error
         if error and is_out_of_memory(error):
             raise error
-        text = forms.text_at(exchange.reply, probed.fields)
+        text = request_formats.text_at(exchange.reply, probed.fields)
         if exchange.failure or text is None:
-            fault = exchange.failure or f"{forms.spell(probed.field)} is no text in {exchange.reply!r:.200}"
+            fault = exchange.failure or f"{request_formats.spell(probed.field)} is no text in {exchange.reply!r:.200}"
             raise RuntimeError(f"the handler failed on {exchange.request!r:.300}: {fault}") from error
 
         calls = [call for call in exchange.calls if call.tokens is not None]

@@ -17,7 +17,7 @@ ORIGINAL_NAME = "original_handler.py"
 SIMPLE_TYPES = (bool, int, float, str, type(None))
 
 
-def facts_of(probed: ProbedHandler) -> dict[str, Any]:
+def call_metadata_of(probed: ProbedHandler) -> dict[str, Any]:
     """What `Overrides` must know of the handler. It is plain data, since an export needs it too."""
     if probed.is_opaque:
         return {}
@@ -62,11 +62,11 @@ def _other_defaults(probed: ProbedHandler, body: Any) -> Setting:
     return {name: other.get(name) for name, value in probed.defaults.items() if other.get(name) != value}
 
 
-def overrides_for(setting: Setting, facts: dict[str, Any]) -> dict[str, Any]:
+def overrides_for(setting: Setting, metadata: dict[str, Any]) -> dict[str, Any]:
     """The data for `Overrides`. Every value is pinned, except today's value of one that depends on the input."""
-    if not facts:
+    if not metadata:
         return {}
-    pinned = {name: value for name, value in setting.items() if (name, value) not in facts["by_input"].items()}
+    pinned = {name: value for name, value in setting.items() if (name, value) not in metadata["by_input"].items()}
     for new, total in SAME_LENGTH.items():  # the handler's own way to give this length must not win
         if new in pinned:
             pinned[total] = None
@@ -74,7 +74,7 @@ def overrides_for(setting: Setting, facts: dict[str, Any]) -> dict[str, Any]:
             pinned[new] = None
     if pinned.get("min_p") == OFF["min_p"]:
         pinned["min_p"] = None
-    copied = {name: facts[name] for name in ("call", "names", "written", "keys")}
+    copied = {name: metadata[name] for name in ("call", "names", "written", "keys")}
     return {"pinned": pinned, "samples": setting["do_sample"], **copied}
 
 
@@ -102,8 +102,8 @@ def request_parameters(probed: ProbedHandler, setting: Setting, own: Setting) ->
     return None
 
 
-def check_overrides(probed: ProbedHandler, setting: Setting, facts: dict[str, Any]) -> None:
-    exchange = probed.probe(probed.body(), overrides=Overrides(overrides_for(setting, facts), {}))
+def check_overrides(probed: ProbedHandler, setting: Setting, metadata: dict[str, Any]) -> None:
+    exchange = probed.probe(probed.body(), overrides=Overrides(overrides_for(setting, metadata), {}))
     if exchange.failure:
         raise ValueError(f"the handler fails under {space.describe(setting, setting)}: {exchange.failure}")
 

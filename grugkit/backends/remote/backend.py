@@ -13,6 +13,7 @@ from ...common.fingerprints import fingerprint
 from ...common.messages import count, listed, warn
 from ...common.progress import ProgressCallback, no_progress
 from ...common.work import Work
+from ...formats import earlier_probe_answers
 from ...profiles.profile import Profile
 from ...profiles.resolver import Resolver
 from ...profiles.values import coerce
@@ -21,7 +22,7 @@ from ..backend import FAILED, Backend, Generation, Options, Task
 from ..candidates import candidate_tasks, outcome_of
 from ..description import Description, Identity
 from ..prompts import as_example, prompt_columns
-from . import probing, replies
+from . import probing, replies, servers
 from .bodies import WAY_OF_DECODING, Post
 from .client import Client, ServerError
 from .replies import Record
@@ -35,6 +36,7 @@ REPLAYS = 3  # of stored requests, before any others are reused
 class RemoteBackend(Backend):
     assumed: Setting = {}  # the server's defaults, which it does not tell
     on_its_defaults: str
+    sees_chat_template = False
 
     def __init__(self, client: Client, kind: str, served: dict[str, Any], profile: Profile) -> None:
         """`served` is the model's entry in the server's list."""
@@ -107,6 +109,12 @@ class RemoteBackend(Backend):
         """The parameters of these settings that seem to have no effect on the server."""
         return probing.ignored(settings, self._ask)
 
+    def guesses_length(self, origin: str) -> bool:
+        return origin in ("transformers", "generation config")  # the latter is `assumed`
+
+    def check_exportable(self, settings: Sequence[Setting]) -> None:
+        servers.refuse_what_needs_a_handler(self.kind, settings, self.profile)
+
     def for_sweep(self, options: Options) -> Self:
         if options._replace(named=()) != Options():
             raise ValueError("engine, max_rows and workers are for a model in this process; use connect(concurrency=)")
@@ -127,8 +135,7 @@ class RemoteBackend(Backend):
         """If the store holds more of these tasks under another answer to the probe, say so, or take that one."""
         server = self._fingerprint_under(None)
         now = self._answer
-        respaced = [" ".join(text.split()) for text in now]  # as stores without a table of probes have it
-        answers = [now, *store.probe_answers(server), [], respaced]
+        answers = [now, *store.probe_answers(server), *earlier_probe_answers(now)]
         store.add_probe_answer(server, now)
         requests = [self.key_parts(task) for task in tasks]
 

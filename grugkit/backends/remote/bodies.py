@@ -13,7 +13,7 @@ from ...serving.handler_features.best_of import without_candidates
 from ...serving.handler_features.few_shot import nearest_shots
 from ...serving.handler_features.tool_calls import with_arguments_as_objects
 from ...space import decoding_of
-from .. import forms
+from .. import request_formats
 from ..backend import Task
 from ..prompts import given_for, pool_for, prompted
 from .servers import SERVERS, token_fields, translated
@@ -40,9 +40,11 @@ def for_handler(profile: Profile, form: Any, task: Task, named: Collection[str])
     if task.seed is not None:
         parameters["seed"] = task.seed
     if form:
-        example = for_template(task.example, forms.columns_in(form), "messages" in forms.placeholders(form))
+        example = for_template(
+            task.example, request_formats.columns_in(form), "messages" in request_formats.placeholders(form)
+        )
         columns = {name: value for name, value in example.items() if name != "references"}
-        return Post("", forms.request_for(form, forms.values_of(columns), parameters))
+        return Post("", request_formats.request_for(form, request_formats.values_of(columns), parameters))
     body = {"inputs": given_for(task.example, profile.to_dict())}
     if parameters:
         body["parameters"] = parameters

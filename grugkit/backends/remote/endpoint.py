@@ -10,7 +10,7 @@ from ... import space
 from ...profiles.parameters import IN_REQUESTS
 from ...profiles.profile import PLAIN_REPLY, Profile
 from ...serving.handler import Setting
-from .. import forms
+from .. import request_formats
 from ..backend import Task
 from ..description import HANDLER, Description
 from . import bodies, replies, servers
@@ -27,7 +27,7 @@ class EndpointBackend(RemoteBackend):
 
     def __init__(self, client: Client, model: str | None, profile: Profile, form: Any, field: str | None) -> None:
         if form is not None:
-            forms.check(form)
+            request_formats.check(form)
         self.form = form
         self.field = field
         super().__init__(client, HANDLER, {"id": model or client.url}, profile)
@@ -35,7 +35,7 @@ class EndpointBackend(RemoteBackend):
     def _take_profile(self, profile: Profile) -> None:
         super()._take_profile(profile)
         if self.form:
-            self.prompt_columns = forms.columns_in(self.form)
+            self.prompt_columns = request_formats.columns_in(self.form)
 
     def post(self, task: Task, named: Collection[str]) -> Post:
         return bodies.for_handler(self.profile, self.form, task, named)
@@ -52,6 +52,9 @@ class EndpointBackend(RemoteBackend):
                 if name not in IN_REQUESTS:
                     raise ValueError(f"no request to a handler can set {name}; leave it out")
         return []
+
+    def hides_length(self, origin: str) -> bool:
+        return origin == "transformers"
 
     def key_parts(self, task: Task) -> list[Any]:
         return [self.post(task, self.named), self.field, self.profile.reply or PLAIN_REPLY]

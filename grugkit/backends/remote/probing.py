@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 
 from ...serving.handler import Setting
-from ...space import FORMS, varying
+from ...space import OUTPUT_CONSTRAINTS, varying
 from .client import REFUSED, ServerError
 
 PROMPT = "Go on with this list, word for word: red blue red blue red blue red blue"
@@ -35,12 +35,16 @@ COLLAPSES = {"top_k": 1, "top_p": 0.001, "min_p": 1.0}
 
 
 def ignored(settings: Sequence[Setting], ask: Callable[[Setting], str]) -> list[str]:
-    """Most servers pass over a field that they do not know without a word.
+    """Most servers ignore a field that they do not know without a word.
 
-    A budget and a form are probed even where they do not vary, since only some routes of some servers know them.
+    A budget and an output constraint are probed even where they do not vary, since only some servers know them.
     """
     names = ["temperature" if name == "do_sample" else name for name in varying(settings)]
-    names += [name for name in ("thinking_budget", *FORMS) if any(each.get(name) is not None for each in settings)]
+    names += [
+        name
+        for name in ("thinking_budget", *OUTPUT_CONSTRAINTS)
+        if any(each.get(name) is not None for each in settings)
+    ]
     answers: dict[str, str] = {}
 
     def ask_once(values: Setting) -> str:

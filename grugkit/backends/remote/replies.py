@@ -5,7 +5,7 @@ from typing import Any
 
 from ...profiles.profile import PLAIN_REPLY, Profile
 from ...serving.handler_features.reasoning import around_closing_tag
-from .. import forms
+from .. import request_formats
 from ..backend import Generation
 
 Record = dict[str, Any]  # "output", "finish_reason" and "new_tokens", and any "reasoning" and "prompt_tokens"
@@ -91,11 +91,11 @@ def from_handler(reply: Any, profile: Profile, field: str | None) -> Record:
         raise Unusable
     keys = {value: key for key, value in (profile.reply or PLAIN_REPLY).items()}
     if field:
-        routes = forms.routes_called(reply, field)
+        routes = request_formats.routes_called(reply, field)
     else:
-        names = [keys.get("answer"), keys.get("text"), *forms.USUAL_FIELDS]
-        routes = [route for name in names for route in forms.routes_called(reply, name)] + [(), (0,)]
-    text = forms.text_at(reply, routes)
+        names = [keys.get("answer"), keys.get("text"), *request_formats.USUAL_FIELDS]
+        routes = [route for name in names for route in request_formats.routes_called(reply, name)] + [(), (0,)]
+    text = request_formats.text_at(reply, routes)
     if text is None:
         raise Unusable
     return _record(text, "unknown", item.get(keys.get("new_tokens")))

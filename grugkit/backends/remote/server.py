@@ -46,6 +46,7 @@ class ServerBackend(RemoteBackend):
             self.on_its_defaults = (
                 f"The baseline has the server's defaults, and {self.assumed['max_new_tokens']} tokens"
             )
+        self._tells_length = "max_new_tokens" in told
         self.tunable = SERVERS[kind].names
         self.refused: set[str] = set()  # fields that the server takes only at a value without effect, or not at all
         self.is_ollama = False
@@ -158,6 +159,9 @@ class ServerBackend(RemoteBackend):
             notes.append("The server applies its own chat template, and not the profile's; start it with that one.")
         return notes
 
+    def guesses_length(self, origin: str) -> bool:
+        return not self._tells_length and super().guesses_length(origin)
+
     def key_parts(self, task: Task) -> list[Any]:
         post = self.post(task)
         if self.kind == "llama.cpp":  # -1 means the same, and stores hold it
@@ -193,6 +197,9 @@ class ServerBackend(RemoteBackend):
         return replace(super().describe(), refused=sorted(self.refused))
 
     def prompt(self, input: Any) -> str:
+        return self.prompt_of(Task(as_example(input), self.resolver.setting({}), is_measured=False))
+
+    def prompt_of(self, task: Task) -> str:
         """The server renders a chat template itself, so these are the turns."""
-        body = self.post(Task(as_example(input), self.resolver.setting({}), is_measured=False)).body
+        body = self.post(task).body
         return transcript(body.get("messages") or body["prompt"])

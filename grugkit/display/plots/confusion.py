@@ -1,5 +1,6 @@
 """Which labels a setting mistakes for which."""
 
+import os
 import textwrap
 
 import numpy as np
@@ -15,14 +16,16 @@ from .canvas import BASE, WINNER, Plot, new_figure, text
 
 MOST_LABELS = 20
 LONGEST = 28  # characters of a label
+KEPT_START = 10  # of those
+DIFFERING = 6  # characters that are shown on each side of where two labels part
 ANOTHER = "(another label)"
 NO_LABEL = "(no label)"
 
 
-def confusion(run: Run, metric: MetricSpec, setting: int | None, side: str | None) -> Plot:
+def confusion(run: Run, metric: MetricSpec, setting: int | None, split: str | None) -> Plot:
     number = run.best if setting is None else setting
-    side = side or run.verdict_split
-    paired = side_by_side.checked_pair(run, number, side)
+    split = split or run.verdict_split
+    paired = side_by_side.checked_pair(run, number, split)
     labels = {normalised(label): label for example in run.examples for label in example.columns["references"]}
     if not 0 < len(labels) <= len(run.examples) * 0.75:
         raise ValueError("plot('confusion') is for labels, and these references hardly repeat; use results.browse()")
@@ -43,7 +46,7 @@ def confusion(run: Run, metric: MetricSpec, setting: int | None, side: str | Non
     others = [name for name in (ANOTHER, NO_LABEL) if name in counts and counts[name].any()]
     counts = counts.reindex(columns=[*shown, *others], fill_value=0)
 
-    source = count(len(paired.examples), f"{SPLIT_NAMES[side]} example")
+    source = count(len(paired.examples), f"{SPLIT_NAMES[split]} example")
     if len(shown) < len(by_mistakes):
         source += f"; the {len(shown)} labels of the commonest mistakes"
     title = textwrap.fill(f"Right and written labels under: {run.label(number)}", 70)
@@ -56,8 +59,22 @@ def confusion(run: Run, metric: MetricSpec, setting: int | None, side: str | Non
             colour = WINNER if row == column else BASE
             axes.fill_between([column - 0.5, column + 0.5], row - 0.5, row + 0.5, color=colour, alpha=strength, lw=0)
             axes.text(column, row, f"{times:,}", ha="center", va="center", fontsize=9)
-    names = [text(name if len(name) <= LONGEST else f"{name[:LONGEST]}…") for name in counts.columns]
+    names = [text(name) for name in short_labels(list(counts.columns))]
     axes.set_xticks(range(len(names)), names, rotation=45, ha="right", rotation_mode="anchor", fontsize=9)
     axes.set_yticks(range(len(shown)), names[: len(shown)], fontsize=9)
     axes.set(xlabel="written", ylabel="right", xlim=(-0.5, len(names) - 0.5), ylim=(len(shown) - 0.5, -0.5))
     return figure
+
+
+def short_labels(labels: list[str]) -> list[str]:
+    """A long label keeps its start, and the place where it differs from the one that is most like it."""
+    shortened = []
+    for label in labels:
+        shared = max((len(os.path.commonprefix([label, other])) for other in labels if other != label), default=0)
+        start, rest = "", label
+        if len(label) > LONGEST and shared > LONGEST - DIFFERING:
+            word_start = max(label.rfind(separator, 0, shared) for separator in " _-/.") + 1
+            start, rest = f"{label[:KEPT_START]}…", label[max(word_start, shared - DIFFERING) :]
+        room = LONGEST - len(start)
+        shortened.append(start + (rest if len(rest) <= room else f"{rest[:room]}…"))
+    return [short if shortened.count(short) == 1 else label for short, label in zip(shortened, labels, strict=True)]

@@ -13,13 +13,13 @@ MARKED = (0.5, 0.7, 0.9)  # confidences
 FEWEST_SHARE = 0.1  # below which the score rests on too few examples to draw
 
 
-def coverage(run: Run, metric: MetricSpec, setting: int | None, side: str | None) -> Plot:
+def coverage(run: Run, metric: MetricSpec, setting: int | None, split: str | None) -> Plot:
     number = run.best if setting is None else setting
-    side = side or run.verdict_split
-    rows = run.rows_of(side, number)
+    split = split or run.verdict_split
+    rows = run.generations.of(split, number)
     if "confidence" not in rows or rows.empty or rows["confidence"].hasnans:
         raise ValueError(
-            f"plot('coverage') needs a setting with calibrate=True that ran on the {side!r} side; pass one as setting="
+            f"plot('coverage') needs a setting with calibrate=True that ran on split {split!r}; pass one as setting="
         )
     rows = rows.sort_values("confidence", ascending=False)
     answered = np.arange(1, len(rows) + 1)
@@ -27,7 +27,7 @@ def coverage(run: Run, metric: MetricSpec, setting: int | None, side: str | None
     scores = rows[metric.name].cumsum().to_numpy() / answered
     shown = shares >= FEWEST_SHARE
 
-    source = count(len(rows), f"{SPLIT_NAMES[side]} example")
+    source = count(len(rows), f"{SPLIT_NAMES[split]} example")
     figure = new_figure(run, "The score if only the surest inputs are answered", 7, 4.2, source)
     axes = figure.subplots()
     axes.plot(shares[shown], scores[shown], color=WINNER)

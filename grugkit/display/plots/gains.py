@@ -20,12 +20,12 @@ FEWEST_IN_A_SLICE = 5  # units, for an interval to be drawn
 
 def verdict(run: Run, metric: MetricSpec, setting: int | None) -> Plot:
     number = run.best if setting is None else setting
-    side = run.verdict_split
+    split = run.verdict_split
     if metric != run.metrics[0]:
         raise ValueError(f"the verdict goes by {run.metrics[0].name}, so plot('verdict') takes no other metric")
-    if not run.examples_in(side):
+    if not run.examples_in(split):
         return new_figure(run, "Unclear: there is nothing to draw. Add examples.", 8, 0.8, "no held-out example")
-    scores, baseline_scores = side_by_side.checked_pair(run, number, side).by_unit()
+    scores, baseline_scores = side_by_side.checked_pair(run, number, split).by_unit()
     gains = gain_of(metric, scores, baseline_scores).by_unit
     found = run_verdict.verdict_on(run, number)
     subject = f"{run.label(number)} against the baseline"
@@ -36,7 +36,7 @@ def verdict(run: Run, metric: MetricSpec, setting: int | None) -> Plot:
         subject += f". With no model, {found.floor_name} scores as much or more"
     headline = dataclasses.replace(found, above_floor=None).headline  # of the comparison that is drawn
     title = textwrap.fill(f"{headline}: {subject}", 90)
-    figure = new_figure(run, title, 8, 4.4, count(len(gains), f"{SPLIT_NAMES[side]} {run.unit_name}"))
+    figure = new_figure(run, title, 8, 4.4, count(len(gains), f"{SPLIT_NAMES[split]} {run.unit_name}"))
     top, bottom = figure.subplots(2, sharex=True, height_ratios=[4, 1])
     limit = 1.04 * (float(np.abs(gains).max()) or 1.0)
     kinds = {"lost": gains[gains < 0], "tied": gains[gains == 0], "gained": gains[gains > 0]}
@@ -63,15 +63,15 @@ def verdict(run: Run, metric: MetricSpec, setting: int | None) -> Plot:
     return figure
 
 
-def slices(run: Run, metric: MetricSpec, by: str | None, setting: int | None, side: str | None) -> Plot:
+def slices(run: Run, metric: MetricSpec, by: str | None, setting: int | None, split: str | None) -> Plot:
     if by is None:
         raise ValueError("plot('slices') needs x=, which is a column of the examples or 'input_length'")
     number = run.best if setting is None else setting
-    whole = side_by_side.slices(run, by, number, side, metric)
+    whole = side_by_side.slices(run, by, number, split, metric)
     table = whole.nlargest(MOST_SLICES, "examples").sort_index()
-    side = whole["side"][0]
-    source = count(whole["examples"].sum(), f"{SPLIT_NAMES[side]} example")
-    if side == "tuning":
+    split = whole["side"][0]
+    source = count(whole["examples"].sum(), f"{SPLIT_NAMES[split]} example")
+    if split == "tuning":
         source += ", which flatter the winner"
     if len(table) < len(whole):
         source += f"; the {len(table)} largest of {len(whole)} slices"

@@ -32,7 +32,7 @@ def _label(run: Run, row: Any) -> str:
     if not remarks and row.examples < run.table["examples"].max():
         remarks.append(f"dropped after {row.examples}")
     if not remarks and run.bounds and not row.meets:
-        remarks.append("breaks a bound")
+        remarks.append("breaks a requirement")
     return textwrap.fill(with_remarks(run.label(row.setting), remarks), 76)
 
 

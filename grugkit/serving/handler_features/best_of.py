@@ -1,4 +1,7 @@
-"""Choosing one of several sampled answers, without a reference. An answer is None if its reasoning was cut off."""
+"""Choosing one of several sampled answers, by self-consistency ("vote") or minimum Bayes risk ("consensus").
+
+An answer is None if its reasoning was cut off.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence

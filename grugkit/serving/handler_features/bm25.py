@@ -16,7 +16,7 @@ ALWAYS_SHORT = 1000  # characters
 STEM = 4  # letters, by which "cards" finds "card" in any language
 
 
-class Pool(tuple):
+class FewShotIndex(tuple):
     """Its rows hold the template's fields and a "reference", and may name a "group" of rows that belong together."""
 
     def nearest(self, texts: Iterable[Any], fields: Sequence[str], most: int, leave_out: bool = False) -> list[dict]:

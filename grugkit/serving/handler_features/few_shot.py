@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from ..handler import Config, Input, Prompt, require, template_fields
-from .bm25 import Pool
+from .bm25 import FewShotIndex
 
 POOL_NAME = "pool.json"
 
 
-def read_pool(folder: Path, profile: dict[str, Any]) -> Pool:
-    pool = Pool(json.loads((folder / POOL_NAME).read_bytes()))
+def read_pool(folder: Path, profile: dict[str, Any]) -> FewShotIndex:
+    pool = FewShotIndex(json.loads((folder / POOL_NAME).read_bytes()))
     pool.nearest([], template_fields(profile), 1)  # which builds its index
     return pool
 

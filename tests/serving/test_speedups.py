@@ -106,7 +106,7 @@ PROFILES = [
 
 
 @pytest.mark.parametrize("fields", PROFILES)
-def test_with_and_without_shortcuts_the_replies_are_the_same(fields):
+def test_with_and_without_speedups_the_replies_are_the_same(fields):
     rng = random.Random(str(fields))
     words = tiny.tokenizer(chat=None)
     reply = {"text": "text", "answer": "answer", "tokens": "new_tokens"}
@@ -274,7 +274,7 @@ def test_prompt_lookup_is_named_where_it_can_do_nothing(examples):
         gk.sweep(t5, examples[:2], {"prompt_lookup_num_tokens": 4}, holdout=0, **QUIET)
 
 
-def test_in_16_bits_what_runs_as_served_takes_the_exports_shortcuts(llama, examples):
+def test_in_16_bits_what_runs_as_served_takes_the_exports_speedups(llama, examples):
     model = gk.load(llama, gk.Profile(system=SYSTEM, defaults=LENGTH), dtype="bfloat16")
     with forward_calls(model.model) as shapes:
         results = gk.sweep(model, examples[:4], [], holdout=0, as_served=True, **QUIET)

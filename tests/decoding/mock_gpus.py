@@ -22,7 +22,7 @@ WAIT_FOR_A_SIZE = {aten._local_scalar_dense.default, aten.nonzero.default, aten.
 crossings = Counter()  # of "up" and "down"
 
 
-class CardTensor(torch.Tensor):
+class GpuTensor(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl
 
     def __new__(cls, held, device):
@@ -42,7 +42,7 @@ class CardTensor(torch.Tensor):
         return _compute(operation, args, kwargs or {})
 
 
-class _Cards(TorchDispatchMode):
+class _Gpus(TorchDispatchMode):
     """Also catches operations that make a tensor on a card from none that lies there."""
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
@@ -51,23 +51,23 @@ class _Cards(TorchDispatchMode):
 
 def _compute(operation, args, kwargs):
     tensors = [item for item in tree_leaves((args, kwargs)) if isinstance(item, torch.Tensor)]
-    sources = [tensor.device for tensor in tensors if isinstance(tensor, CardTensor)]
+    sources = [tensor.device for tensor in tensors if isinstance(tensor, GpuTensor)]
     target = kwargs.get("device") or next(iter(sources), CPU)
     if not sources and target.type != "cuda":
         return operation(*args, **kwargs)
-    on_host = [tensor for tensor in tensors if not isinstance(tensor, CardTensor) and tensor.dim()]
+    on_host = [tensor for tensor in tensors if not isinstance(tensor, GpuTensor) and tensor.dim()]
     if operation is aten.copy_.default:
         target = args[0].device
     elif len(set(sources)) > 1 or (sources and on_host and operation not in TAKE_HOST_INDICES):
         raise RuntimeError(f"{operation} got tensors on {sorted({str(tensor.device) for tensor in tensors})}")
     crossings["up"] += len(on_host) * (target.type == "cuda")
     crossings["down"] += bool(sources) and (target == CPU or operation in WAIT_FOR_A_SIZE)
-    held, options = tree_map_only(CardTensor, lambda tensor: tensor.held, (args, kwargs))
+    held, options = tree_map_only(GpuTensor, lambda tensor: tensor.held, (args, kwargs))
     result = operation(*held, **{**options, **({"device": CPU} if "device" in options else {})})
     if held and result is held[0] and operation._schema.is_mutable and args[0].shape == result.shape:
         return args[0]
     card = torch.device("cuda", target.index or 0)
-    return result if target == CPU else tree_map_only(torch.Tensor, lambda tensor: CardTensor(tensor, card), result)
+    return result if target == CPU else tree_map_only(torch.Tensor, lambda tensor: GpuTensor(tensor, card), result)
 
 
 @contextlib.contextmanager
@@ -85,9 +85,9 @@ def pretend():
     def attend(query, keys, values, attn_mask=None, **options):
         parts = [part for part in (query, keys, values, attn_mask) if part is not None]
         assert len({part.device for part in parts}) == 1, "attention got tensors on several devices"
-        if not isinstance(query, CardTensor):
+        if not isinstance(query, GpuTensor):
             return attention(*parts, **options)
-        return CardTensor(attention(*(part.held for part in parts), **options), query.device)
+        return GpuTensor(attention(*(part.held for part in parts), **options), query.device)
 
     of_memory = ("memory_reserved", "memory_allocated", "max_memory_allocated", "reset_peak_memory_stats")
     nothing = dict.fromkeys(("_lazy_init", "is_current_stream_capturing", *of_memory), lambda *_: 0)
@@ -95,7 +95,7 @@ def pretend():
         mock.patch.multiple(torch.cuda, mem_get_info=lambda _: (1 << 30, 1 << 30), **nothing),
         mock.patch.object(torch, "Generator", HostGenerator),
         mock.patch.object(torch.nn.functional, "scaled_dot_product_attention", attend),
-        _Cards(),
+        _Gpus(),
         torch.no_grad(),
     ):
         yield
@@ -115,7 +115,7 @@ def spread(model, second, count):
             blocks[name] = f"cuda:{card}"
         for held in (module._parameters, module._buffers):
             held.update(
-                {key: CardTensor(t.detach(), torch.device("cuda", card)) for key, t in held.items() if t is not None}
+                {key: GpuTensor(t.detach(), torch.device("cuda", card)) for key, t in held.items() if t is not None}
             )
         for child, part in module.named_children():
             put(f"{name}.{child}".lstrip("."), part, card)

@@ -5,10 +5,10 @@ import random
 import sys
 from concurrent.futures import ProcessPoolExecutor
 
-import cards
+import mock_gpus
 import pytest
 import tiny
-from handling import replies_with_shortcuts
+from handling import replies_with_speedups
 from oracle import TEXTS, make_jobs, random_changes, run, tiny_server
 
 from grugkit.decoding.probe import try_runners
@@ -22,34 +22,34 @@ def elsewhere():
         yield lambda *call: process.submit(*call).result()
 
 
-def on_cards(kind, count, texts, changes):
+def on_gpus(kind, count, texts, changes):
     """The tree's outputs on cards, `generate`'s on the CPU, the runner, and the transfers before each forward call."""
     server, counts = tiny_server(kind, seed=1), []
     cases, jobs = make_jobs(server, texts, changes)
     expected = [tiny.generate(server.model, p.ids, seed, tokenizer=server.tokenizer, **s) for p, s, seed in cases]
     server = tiny_server(kind, seed=1)  # one in which generate has left nothing on the CPU
-    with cards.pretend():
-        cards.spread(server.model, tiny.SECOND_CARD[kind], count)
+    with mock_gpus.pretend():
+        mock_gpus.spread(server.model, tiny.SECOND_GPU[kind], count)
         found = try_runners(server.model).result
         used = found.runner.__name__, len(found.slot_bytes | found.row_bytes)
-        server.model.register_forward_pre_hook(lambda *_: counts.append(cards.crossings.copy()))
+        server.model.register_forward_pre_hook(lambda *_: counts.append(mock_gpus.crossings.copy()))
         outputs = run(server, jobs, max_rows=24)[0]
     steps = [dict(after - before) for before, after in zip(counts, counts[1:], strict=False)]
     return outputs, expected, used, steps
 
 
 @pytest.mark.parametrize("count", [1, 2])
-@pytest.mark.parametrize("kind", tiny.SECOND_CARD)
-def test_the_tree_equals_generate_on_cards(kind, count, elsewhere):
+@pytest.mark.parametrize("kind", tiny.SECOND_GPU)
+def test_the_tree_equals_generate_on_gpus(kind, count, elsewhere):
     rng = random.Random(kind)
     changes = [{**random_changes(rng), "max_new_tokens": 7} for _ in range(6)]
-    outputs, expected, found, _ = elsewhere(on_cards, kind, count, TEXTS[:3], changes)
-    assert outputs == expected and found == ("SharedEncoder" if kind == "bart" else "Pool", count)
+    outputs, expected, found, _ = elsewhere(on_gpus, kind, count, TEXTS[:3], changes)
+    assert outputs == expected and found == ("SharedEncoder" if kind == "bart" else "KVCache", count)
 
 
 @pytest.mark.parametrize("count", [1, 2])
 @pytest.mark.parametrize("kind", ["llama", "qwen3_5"])
-def test_a_step_has_one_upload_for_each_card_and_one_download(kind, count, elsewhere):
+def test_a_step_has_one_upload_for_each_gpu_and_one_download(kind, count, elsewhere):
     shared = {"max_new_tokens": 8, "min_new_tokens": 8, "repetition_penalty": 1.2}
     ways = [
         {},
@@ -57,16 +57,16 @@ def test_a_step_has_one_upload_for_each_card_and_one_download(kind, count, elsew
         {"temperature": 0.8, "top_p": 0.9},
         {"temperature": 1, "top_k": 0},
     ]
-    *_, steps = elsewhere(on_cards, kind, count, TEXTS[1:3], [{**shared, **way} for way in ways])
+    *_, steps = elsewhere(on_gpus, kind, count, TEXTS[1:3], [{**shared, **way} for way in ways])
     assert steps[-6:] == [{"up": count, "down": 1}] * 6
 
 
-def shortcuts_on_two_cards():
+def speedups_on_two_gpus():
     built = tiny.model()
-    with cards.pretend():
-        cards.spread(built, tiny.SECOND_CARD["llama"], 2)
-        return replies_with_shortcuts(built, True)
+    with mock_gpus.pretend():
+        mock_gpus.spread(built, tiny.SECOND_GPU["llama"], 2)
+        return replies_with_speedups(built, True)
 
 
-def test_the_handlers_shortcuts_keep_their_tensors_on_the_right_cards(elsewhere):
-    assert elsewhere(shortcuts_on_two_cards) == replies_with_shortcuts(tiny.model(), False)
+def test_the_handlers_speedups_keep_their_tensors_on_the_right_gpus(elsewhere):
+    assert elsewhere(speedups_on_two_gpus) == replies_with_speedups(tiny.model(), False)

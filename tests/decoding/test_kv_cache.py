@@ -1,4 +1,4 @@
-"""The rolling batch on the pool: what it holds, and that it stays exact while prompts come and go."""
+"""The rolling batch on the KV cache: what it holds, and that it stays exact while prompts come and go."""
 
 import random
 
@@ -7,8 +7,8 @@ import pytest
 import torch
 from oracle import check, make_jobs, random_changes, run, tiny_server
 
-from grugkit.decoding import hardware, pool, scheduler, states
-from grugkit.decoding.pool import Pool
+from grugkit.decoding import hardware, kv_cache, scheduler, states
+from grugkit.decoding.kv_cache import KVCache
 from grugkit.decoding.probe import try_runners
 from grugkit.decoding.slots import HIGH, LOW, POSITION, SLOT, Slots
 from grugkit.serving.handler import make_job
@@ -20,22 +20,22 @@ TODAY = ["gemma3_text", "gemma4_text", "qwen3_5", "mixtral", "granite", "granite
 
 @pytest.fixture
 def steps(monkeypatch):
-    """After each step: its level, the slots in use, and the elements that the pool has for a slot."""
-    seen, step = [], Pool.decode
+    """After each step: its level, the slots in use, and the elements that the KV cache has for a slot."""
+    seen, step = [], KVCache.decode
 
     def watched(runner, level, buffer):
         logits = step(runner, level, buffer)
         seen.append((level, runner.slots.table.copy(), sum(sample.numel() for sample in runner.memory_samples()[0])))
         return logits
 
-    monkeypatch.setattr(Pool, "decode", watched)
+    monkeypatch.setattr(KVCache, "decode", watched)
     return seen
 
 
 @pytest.mark.parametrize("kind", TODAY)
 def test_todays_models_equal_generate_while_prompts_enter_and_leave(kind, steps, monkeypatch):
-    monkeypatch.setattr(pool, "PREFILL_BLOCK", 16)
-    monkeypatch.setitem(pool.PREFILL_TOKENS, "cpu", 24)
+    monkeypatch.setattr(kv_cache, "PREFILL_BLOCK", 16)
+    monkeypatch.setitem(kv_cache.PREFILL_TOKENS, "cpu", 24)
     rng, server = random.Random(kind), tiny_server(kind, seed=1)
     changes = [{"max_new_tokens": 30, "temperature": 1.0}, *(random_changes(rng) for _ in range(7))]
     try_runners(server.model), steps.clear()
@@ -93,7 +93,7 @@ def test_when_the_pool_runs_short_the_youngest_prompt_waits(kind, monkeypatch):
         stores[id(longer)] = longer
         return longer
 
-    for module in (pool, states):
+    for module in (kv_cache, states):
         monkeypatch.setattr(module, "with_room", measured)
     changes = [{"max_new_tokens": 60, "min_new_tokens": 60, "temperature": t} for t in (0.7, 1.5, 3.0)]
     check(server, TEXTS, changes)

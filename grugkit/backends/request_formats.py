@@ -1,7 +1,7 @@
 """The request bodies and reply fields of a handler that grugkit did not write.
 
-A form is a request body with placeholders: "{input}" for the text, "{messages}" for a conversation, "{tools}" or any
-other column by name, and "{parameters}" where the parameters go.
+A request format, or `form`, is a request body with placeholders: "{input}" for the text, "{messages}" for a
+conversation, "{tools}" or any other column by name, and "{parameters}" where the parameters go.
 """
 
 import re

@@ -1,4 +1,4 @@
-"""The runner that holds each token's keys and values once, in a pool of slots for each attention layer."""
+"""The runner with one KV cache for all rows: each token's keys and values lie once, in a slot of each layer."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -42,7 +42,7 @@ class Chunk(NamedTuple):
         return [self._replace(start=start, stop=min(start + PREFILL_BLOCK, self.stop)) for start in starts]
 
 
-class Pool(ModelRunner):
+class KVCache(ModelRunner):
     splits_prompts = True
 
     def __init__(self, model: Any, layout: AttentionLayout, kernels: Kernels, prompts: Sequence[TokenIds]) -> None:
@@ -58,8 +58,8 @@ class Pool(ModelRunner):
 
         self.capabilities = Capabilities(rolls=True, shares_slots=True, prefill=for_device(PREFILL_TOKENS, self.device))
         self.slots = Slots()
-        self.pools: dict[int, list[Tensor]] = {}  # by attention layer: keys and values, each [slots, key heads, d]
-        self.pool_owners: dict[tuple[int, torch.device], int] = {}
+        self.layers: dict[int, list[Tensor]] = {}  # by attention layer: keys and values, each [slots, key heads, d]
+        self.layer_owners: dict[tuple[int, torch.device], int] = {}
         self.states: States | None = None
         if any(name.startswith("LinearAttention") for name in layer_types):
             self.states = States()
@@ -75,7 +75,7 @@ class Pool(ModelRunner):
         return self.slots.needed_for(parents)
 
     def memory_samples(self) -> tuple[list[Tensor], list[Tensor]]:
-        token = [pool[0] for keys_and_values in self.pools.values() for pool in keys_and_values]
+        token = [cache[0] for keys_and_values in self.layers.values() for cache in keys_and_values]
         if not self.states:
             return token, []
         return token, [store[0] for store in self.states.stores.values()]
@@ -93,18 +93,18 @@ class Pool(ModelRunner):
 
         budget = min(self.limits.prefill, max(self.limits.slots, PREFILL_BLOCK))
         chunks: list[Chunk] = []
-        room = budget  # calls of one size need one set of kernels
+        left = budget  # calls of one size need one set of kernels
         for index, prompt in enumerate(prompts):
             start = shared[index]
             while start < len(prompt):
-                size = min(PREFILL_BLOCK, len(prompt) - start, room)
+                size = min(PREFILL_BLOCK, len(prompt) - start, left)
                 chunks.append(Chunk(first_row + index, prompt, columns[index], start, start + size))
                 start += size
-                room -= size
-                if not room:
+                left -= size
+                if not left:
                     yield self._prefill_chunks(chunks)
                     chunks = []
-                    room = budget
+                    left = budget
         if chunks:
             yield self._prefill_chunks(chunks)
 
@@ -206,11 +206,11 @@ class Pool(ModelRunner):
         self.heads_per_key = heads // keys.shape[1]
         self.unseen_windows.discard(mask.window)
 
-        # Layers that share keys have one pool on each of their devices.
-        owner = self.pool_owners.setdefault((self.layout.key_sources[layer], query.device), layer)
+        # Layers that share keys have one cache on each of their devices.
+        owner = self.layer_owners.setdefault((self.layout.key_sources[layer], query.device), layer)
         if owner == layer:
             self._write(layer, keys, values)
-        keys, values = self.pools[owner]
+        keys, values = self.layers[owner]
         soft_cap = options.get("softcap") if self.applies_soft_cap else None
         attention_options = AttentionOptions(options.get("scaling"), soft_cap, options.get("s_aux"))
         if not attention_options.is_fused:
@@ -220,14 +220,14 @@ class Pool(ModelRunner):
 
     def _write(self, layer: int, keys: Tensor, values: Tensor) -> None:
         slots = self.inputs(keys.device)[2].flatten()
-        old_pools = self.pools.get(layer, (None, None))
-        self.pools[layer] = []
-        for old, new in zip(old_pools, (_by_token(keys), _by_token(values)), strict=True):
-            pool = with_room(old, new, self.slots.high_water, self.limits.slots)
-            self.pools[layer].append(pool.index_copy_(0, slots, new))
+        before = self.layers.get(layer, (None, None))
+        self.layers[layer] = []
+        for old, new in zip(before, (_by_token(keys), _by_token(values)), strict=True):
+            cache = with_room(old, new, self.slots.high_water, self.limits.slots)
+            self.layers[layer].append(cache.index_copy_(0, slots, new))
 
     def _inspect_layer(self, layer: int, keys: Tensor, values: Tensor, mask: Any, options: dict[str, Any]) -> None:
-        """In the model's first forward call: refuse what the pool cannot do, and find the layers that share keys."""
+        """In the model's first forward call: refuse what this cannot do, and find the layers that share keys."""
         tensors = {name for name, value in options.items() if isinstance(value, Tensor)}
         if not isinstance(mask, MaskSpec) or tensors - KNOWN_TENSORS or options.get("is_causal") is False:
             raise UnsupportedModel

@@ -15,7 +15,8 @@ from .backends.description import HANDLER
 from .backends.prompts import prompt_columns
 from .builtin_profiles import as_profile
 from .common.messages import count
-from .evidence.run import Run, RunOptions
+from .evidence.run import Run
+from .evidence.run_parts import RunOptions
 from .evidence.tune_record import TuneRecord
 from .evidence.verdict import FEWEST_UNITS
 from .examples.reading import read_for_templates
@@ -30,7 +31,7 @@ from .sweeps import Given, finished, started
 from .tasks import TaskType
 from .tuning import no_model, planning
 from .tuning.clock import Clock
-from .tuning.instructing import CUE, Layout, checked_instructions, instruction_templates
+from .tuning.instructing import ANSWER_PREFIX, Layout, checked_instructions, instruction_templates
 from .tuning.lengths import Lengths
 from .tuning.pools import grown_pool, tuning_pool
 from .tuning.racing import shuffled_units
@@ -179,7 +180,7 @@ def _search(
         scorable = len(run.examples)
         search = StagedSearch(run, record, evaluator, servable, clock, layout)
         search.search(stages)
-        run.notes += search.notes() + _on_the_size(run, given, scorable, clock)
+        run.notes.general += search.notes() + _on_the_size(run, given, scorable, clock)
         record.no_model = no_model.scored(answers, run, evaluator.scorer)
         return finished(run, evaluator)
 
@@ -191,7 +192,7 @@ def _check_minutes(minutes: Any) -> None:
 
 
 def _check_size(examples: Sequence[Example], options: RunOptions) -> None:
-    units = {side: len({each.unit for each in examples if each.split == side}) for side in (TUNING, HOLDOUT)}
+    units = {part: len({each.unit for each in examples if each.split == part}) for part in (TUNING, HOLDOUT)}
     if units[TUNING] >= FEWEST_TO_TUNE and (units[HOLDOUT] >= FEWEST_UNITS or not options.holdout):
         return
     remedy = "Add examples: 50 are usually enough to start."
@@ -210,8 +211,8 @@ def _within_budget(examples: list[Example], seed: int, clock: Clock) -> list[Exa
         return examples
     units = shuffled_units(examples, seed)
     kept = set()
-    for side in (TUNING, HOLDOUT):
-        names = [name for name, own in units.items() if own[0].split == side]
+    for part in (TUNING, HOLDOUT):
+        names = [name for name, own in units.items() if own[0].split == part]
         kept.update(names[: max(int(most * len(names) / len(units)), FEWEST_READ // 4)])
     return [example for example in examples if example.unit in kept]
 
@@ -254,7 +255,10 @@ def _plan(servable: Servable, stages: Sequence[Stage], templates: dict[str, str]
     grids = [as_grid(change) for change in changes if not servable.why_not(change)]
     plan = planning.plan_sweep(backend, grids, servable.baseline, target=servable.target)
     if any("template" in grid for grid in grids):
-        plan.names["template"] = {"as is": backend.profile.template, "with a cue": backend.profile.template + CUE}
+        plan.names["template"] = {
+            "as is": backend.profile.template,
+            "with an answer prefix": backend.profile.template + ANSWER_PREFIX,
+        }
         plan.names["template"] |= templates
     return plan._replace(listed=space.plan([], plan.resolver))
 
