@@ -1,9 +1,11 @@
 """The notebooks, the README's example and the wheel, used as a newcomer would."""
 
+import contextlib
 import inspect
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -12,6 +14,7 @@ from pathlib import Path
 
 import nbformat
 import pytest
+import tiny
 from conftest import ROOT
 from jupyter import CHROMIUM, lab
 from jupyter_client import KernelManager
@@ -83,7 +86,6 @@ def test_a_saved_notebooks_output_is_that_of_its_code(file):
     assert notebook.metadata.get("code_digest") == code_digest(notebook), f"run tests/saved_notebooks.py {file}"
 
 
-@pytest.mark.hub
 @pytest.mark.skipif(not CHROMIUM, reason="needs chromium on the PATH, or in GRUGKIT_CHROMIUM")
 def test_in_jupyterlab_the_quickstart_takes_other_headers_and_any_cell_runs_again(tmp_path):
     from playwright.sync_api import expect
@@ -92,6 +94,7 @@ def test_in_jupyterlab_the_quickstart_takes_other_headers_and_any_cell_runs_agai
     samples.assign(body=samples["input"], headline=samples["references"].str[0])[["body", "headline"]].to_csv("my.csv")
     notebook = nbformat.read(ROOT / "notebooks" / "00_quickstart.ipynb", 4)
     cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
+    cells[0].source += f"\nMODEL = {str(tiny.save(tmp_path / 'model'))!r}"
     cells[0].source += '\nDATA, INPUT, REFERENCE = "my.csv", "body", "headline"\nTODAY["max_new_tokens"] = 8'
     for cell in cells:
         cell.update(outputs=[], execution_count=None)
@@ -177,23 +180,30 @@ def test_a_bare_notebook_installs_the_wheel_beside_its_torch_and_runs_the_quicks
     # The dependencies come from this environment. Its editable grugkit does not, as that takes a .pth file of its own.
     (site,) = Path("fresh").glob("lib/*/site-packages")
     (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
-    manager = KernelManager(client_class="jupyter_client.asynchronous.AsyncKernelClient")
-    manager.kernel_spec.argv[0] = str(tmp_path / "fresh" / "bin" / "python")
+
+    @contextlib.contextmanager
+    def fresh_kernel():
+        manager = KernelManager(client_class="jupyter_client.asynchronous.AsyncKernelClient")
+        manager.kernel_spec.argv[0] = str(tmp_path / "fresh" / "bin" / "python")
+        try:
+            yield manager
+        finally:
+            manager.shutdown_kernel(now=True)
 
     notebook = at_a_small_size(NOTEBOOKS[0])
     (install,) = re.findall(r"`(%pip install .*?)`", notebook.cells[0].source)
     notebook.cells[:0] = map(nbformat.v4.new_code_cell, [install, "import grugkit\nprint(grugkit.__file__)"])
-    try:
+    with fresh_kernel() as manager:
         run_to_a_verdict(notebook, km=manager)
-        manager.restart_kernel(now=True)
-        coming_back = nbformat.v4.new_notebook(cells=[notebook.cells[-1]])
-        coming_back.cells.insert(1, nbformat.v4.new_code_cell("results.plot('verdict')"))
+    coming_back = nbformat.v4.new_notebook(
+        cells=[notebook.cells[-1], nbformat.v4.new_code_cell("results.plot('cost')")]
+    )
+    with fresh_kernel() as manager:
         NotebookClient(coming_back, km=manager, timeout=600).execute()
-    finally:
-        manager.shutdown_kernel(now=True)
     assert all("image/png" in cell.outputs[0]["data"] for cell in coming_back.cells)
     assert Path(notebook.cells[1].outputs[0].text.strip()).is_relative_to(tmp_path)
     assert [folder.name.split("-")[0] for folder in site.glob("*.dist-info")] == ["grugkit"]
+    shutil.copytree(".grugkit", "grugkit-demo")  # the demo makes the same call, so it needs no new generations
     done = subprocess.run(["fresh/bin/grugkit", "demo", "--limit", "50"], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     for name in ("table.csv", "ranking.png", "endpoint/handler.py"):

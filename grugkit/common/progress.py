@@ -70,6 +70,7 @@ class Bar(SparingBar):
         """Stored generations took no time, and must not shorten the time left."""
         self.initial = getattr(self, "initial", 0) + count
         self.update(count)
+        self._next_draw = 0
         self.refresh()
 
     def reach(self, position: float) -> None:

@@ -29,18 +29,24 @@ SECOND = json.loads((second_release.FIXTURES / "results.json").read_text())
 
 
 def data(summary):
-    """Without the verdict, and with the decoded tokens under the name that they had."""
+    """Without the verdict, with the decoded tokens under the name that they had, and with notes in today's words."""
     summary = copy.deepcopy(summary)
     for table in (summary["outputs"], summary["table"]):
         if "decoded_tokens" in table:
             table["cost"] = table.pop("decoded_tokens")
+    if "notes" in summary:
+        summary["notes"] = [note.replace("worked examples", "few-shot examples") for note in summary["notes"]]
     return summary | {"verdict": ""}
 
 
 def figures(sentence):
     """Releases word a verdict in other ways, and the earlier ones let an interval pass 1."""
     numbers = [max(min(float(text), 1), -1) if text[0] in "+-" else text for text in FIGURE.findall(sentence)]
-    return sentence.partition(":")[0], numbers, re.findall(r"(\d+) (?:other setting|held-out \w+ would)", sentence)
+    return (
+        sentence.partition(":")[0],
+        numbers,
+        re.findall(r"(\d+) (?:other setting|other candidate|held-out \w+ would)", sentence),
+    )
 
 
 def facts(summary):

@@ -92,5 +92,5 @@ def test_of_tokens_that_tie_greedy_decoding_takes_the_first():
 
 
 def test_scores_that_are_not_numbers_are_refused():
-    with pytest.raises(FloatingPointError, match="bfloat16"):
+    with pytest.raises(FloatingPointError, match="not finite"):
         offers([(1,)], [{"max_new_tokens": 1}], np.zeros(1, int), torch.full((1, VOCABULARY), torch.nan))

@@ -20,7 +20,9 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-server"), reason="needs llama-server, as from conda-forge")
 needs_ollama = pytest.mark.skipif(not shutil.which("ollama"), reason="needs ollama, as from conda-forge")
 NO_THOUGHT = "<think>\n\n</think>\n\n"
-THINKS = tiny.CHAT + "{% if enable_thinking is defined and not enable_thinking %}" + NO_THOUGHT + "{% endif %}"
+THOUGHT = "{% if m.reasoning_content %}<think>\n{{ m.reasoning_content }}\n</think>\n\n{% endif %}"
+THINKS = tiny.CHAT.replace("{{ m.content }}", THOUGHT + "{{ m.content }}")
+THINKS += "{% if enable_thinking is defined and not enable_thinking %}" + NO_THOUGHT + "{% endif %}"
 THINKS_IN_GO = (
     "{{ range .Messages }}<|{{ .Role }}|>{{ if .Thinking }}<think>{{ .Thinking }}</think>{{ end }}{{ .Content }}<|end|>"
     "{{ end }}<|assistant|>{{ if and .IsThinkSet (not .Think) }}" + NO_THOUGHT + "{{ end }}"

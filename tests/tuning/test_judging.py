@@ -4,10 +4,10 @@ import gc
 
 import pytest
 import tiny
-from grugkit.decoding.pool import FewShotIndex
 from mock_server import serving
 
 import grugkit as gk
+from grugkit.decoding.kv_cache import KVCache
 
 QUESTION = "Topic {topic}. Is [{output}] like [{reference}]? {{Yes}} or no."
 
@@ -107,7 +107,7 @@ def test_a_local_judge_equals_generate_and_runs_once_after_the_batch_is_freed(mo
     pools = []  # alive at each call of the judge's encoder
 
     def count_pools(*_):
-        pools.append(sum(type(each) is FewShotIndex for each in gc.get_objects()))
+        pools.append(sum(type(each) is KVCache for each in gc.get_objects()))
 
     gc.collect()
     gc.disable()

@@ -88,7 +88,7 @@ def test_every_run_of_a_release_is_ranked_by_a_new_metric(release):
 
 def test_what_would_change_the_run_is_refused(model, examples):
     results = sweep(model, examples[:6], [tiny.letters, "f1"], require={"f1": "<= 1"})
-    with pytest.raises(ValueError, match="bound on f1.*list f1"):
+    with pytest.raises(ValueError, match="requirement on f1.*list f1"):
         results.rescore(short)
     with pytest.raises(ValueError, match="differs from it in its digest"):
         results.rescore([short, "f1"], gk.load(tiny.save(Path("other"), seed=1), device="cpu"))

@@ -77,7 +77,7 @@ def new_tokens(job: Job, output: torch.Tensor, criteria: list[Any]) -> list[list
     """Those of each row of `generate`'s output, up to where a call for that row alone would have stopped."""
     eos = job.setting["eos_token_id"]
     tokens = output[:, job.start :]
-    ends = torch.isin(tokens, tokens.new_tensor([] if eos is None else eos))
+    ends = torch.isin(tokens, torch.tensor([] if eos is None else eos, dtype=torch.long, device=tokens.device))
     for has_ended in criteria:
         for step in range(tokens.shape[1]):
             ends[:, step] |= has_ended(output[:, : job.start + step + 1].clamp(min=0), None)
