@@ -33,8 +33,7 @@ TURNS = "<bos><start_of_turn>system\n{}<end_of_turn>\n<start_of_turn>user\nHi<en
 
 def phi3_pair():
     """Phi-3's ids: 32000 pads, 32001 is the assistant's marker, and 32007 ends a turn."""
-    words, built = tiny.tokenizer(), tiny.model("phi3", vocab_size=32008, max_position_embeddings=4096)
-    words.add_tokens([f"w{n}" for n in range(32000 - len(words))])
+    words, built = tiny.tokenizer(size=32000), tiny.model("phi3", vocab_size=32008, max_position_embeddings=4096)
     words.add_tokens([f"<|marker{n}|>" for n in range(8)], special_tokens=True)
     built.generation_config.update(
         do_sample=True, temperature=0.3, eos_token_id=[32001, *range(8, 102)], no_repeat_ngram_size=1, min_length=900

@@ -140,9 +140,10 @@ SECOND_GPU = {
 }
 
 
-def tokenizer(chat=CHAT):
+def tokenizer(chat=CHAT, size=VOCABULARY):
     """A token per byte. It adds BOS, as Llama's and Gemma's do."""
     words = SPECIAL + sorted(pre_tokenizers.ByteLevel.alphabet())
+    words += [f"w{n}" for n in range(size - len(words))]
     core = Tokenizer(models.BPE({word: index for index, word in enumerate(words)}, []))
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     core.decoder = decoders.ByteLevel()

@@ -64,6 +64,7 @@ class Backend(ABC):
     work: Work  # how this sweep's generations came about
     builds_prompts = True  # by its profile, so that another profile gives other prompts
     knows_finish_reasons = True
+    runs_in_batches = True  # of ours, unless `fallback` says that a task runs alone
     sees_chat_template = True  # so that it knows whether `thinking_switch` works
     context: int | None = None  # the most tokens of a prompt and its reply together, where that is known
     tunable: Collection[str] | None = None  # the only parameters that it takes, if it does not take all

@@ -207,7 +207,7 @@ class Evaluator:
 
     def batch_can_change(self, task: Task) -> bool:
         """Whether the task would run in a batch whose rounding can change its text."""
-        if not self.backend.identity.rounds_in_batches:
+        if not (self.backend.runs_in_batches and self.backend.identity.rounds_in_batches):
             return False
         fallback = self.backend.fallback(task)
         return not (fallback and fallback.alone)

@@ -46,6 +46,12 @@ def test_the_baseline_of_llama_cpp_is_what_it_says_that_it_serves(server):
     assert baseline.items() >= {"do_sample": False, "max_new_tokens": 40}.items()
 
 
+def test_a_verdict_from_a_server_does_not_speak_of_our_batches(server, examples):
+    results = gk.sweep(connect(server), examples, {"max_new_tokens": [2]}, metric=tiny.letters, progress=False)
+    assert results.verdict.units
+    assert "batches" not in str(results.verdict)
+
+
 def test_a_request_that_always_gets_a_500_is_marked_counted_and_tried_again_later(server, examples):
     model = connect(server, retries=1)
     server.fault = lambda body: "500" if "question 148" in str(body) else None

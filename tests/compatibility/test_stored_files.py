@@ -29,7 +29,7 @@ SECOND = json.loads((second_release.FIXTURES / "results.json").read_text())
 
 
 def data(summary):
-    """Without the verdict, with the decoded tokens under the name that they had, and with notes in today's words."""
+    """Without the verdict, with the decoded tokens under their old name, and with notes in today's words."""
     summary = copy.deepcopy(summary)
     for table in (summary["outputs"], summary["table"]):
         if "decoded_tokens" in table:

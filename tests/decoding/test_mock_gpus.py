@@ -1,6 +1,7 @@
 """Placement and transfers, on pretend GPUs."""
 
 import multiprocessing
+import os
 import random
 import sys
 from concurrent.futures import ProcessPoolExecutor
@@ -18,7 +19,8 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="mock GPUs need 
 
 @pytest.fixture(scope="module")
 def elsewhere():
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+    hide_real_gpus = (os.putenv, ("CUDA_VISIBLE_DEVICES", ""))
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), *hide_real_gpus) as process:
         yield lambda *call: process.submit(*call).result()
 
 

@@ -150,9 +150,15 @@ class LocalBackend(Backend):
         if self._last_input != given:
             self._last_input = copy.deepcopy(given)
             self._last_prompts = {}
-        key = (id(config), setting.get("max_new_tokens"))
+        new_tokens = setting.get("max_new_tokens", 1)
+        whole = self._last_prompts.get(id(config))
+        if whole and len(whole.ids) + new_tokens <= config.model["context"]:
+            return whole
+        key = (id(config), new_tokens)
         if key not in self._last_prompts:
-            self._last_prompts[key] = build_prompt(self.tokenizer, config, given, setting)
+            prompt = self._last_prompts[key] = build_prompt(self.tokenizer, config, given, setting)
+            if not (prompt.shortened or config.profile.get("nearest_shots")):  # so it suits any length that fits
+                self._last_prompts[id(config)] = prompt
         return self._last_prompts[key]
 
     # For a sweep

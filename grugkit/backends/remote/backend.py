@@ -36,6 +36,7 @@ REPLAYS = 3  # of stored requests, before any others are reused
 class RemoteBackend(Backend):
     assumed: Setting = {}  # the server's defaults, which it does not tell
     on_its_defaults: str
+    runs_in_batches = False
     sees_chat_template = False
 
     def __init__(self, client: Client, kind: str, served: dict[str, Any], profile: Profile) -> None:

@@ -51,9 +51,7 @@ def llama_cpp_defaults(client: Client, model: str) -> Setting:
     """From its flags and its GGUF file. Empty if it does not tell them, as behind a proxy that hides the route."""
     try:
         props = client.send(f"/props?{urlencode({'model': model})}", None, dict)
-    except ServerError as error:
-        if error.status not in NO_SUCH_ROUTE:
-            raise
+    except ServerError:
         return {}
     told = props.get("default_generation_settings", {}).get("params", {})
     defaults = {}
