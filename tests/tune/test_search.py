@@ -90,11 +90,13 @@ def test_held_out_references_change_nothing_that_is_tried(model, parrot):
 def test_a_budget_is_kept_and_a_larger_one_goes_on(model, parrot):
     rows = [{"input": f"item{n} shade{n % 3}", "reference": LABELS[n % 3]} for n in range(600)]
     scored = []
+    of_the_winner = 0  # held-out generations, which are of no use if more time finds another winner
     for minutes in (5, 25):
         start, before = parrot.now, parrot.generations
         results = tune(model, rows, minutes=minutes, store="s.db")
         assert 0.8 < (parrot.now - start) / (60 * minutes) < 1.2 and results.verdict.outcome == "better"
-        assert results.work["reused"] >= 0.75 * before  # the two budgets need not try the same settings
+        assert results.work["reused"] >= before - of_the_winner
+        of_the_winner = len(results.outputs.query("split == 'holdout' and setting != 0"))
         scored.append(len(results.examples))
         assert results.plot() and f"It scored {scored[-1]} of" in " ".join(results.notes)
     assert scored[1] > 2 * scored[0]
