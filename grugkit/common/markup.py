@@ -94,8 +94,9 @@ def _style(column: pd.Series) -> str:
     if pd.api.types.is_numeric_dtype(column):
         return CELL.format("right")
     style = CELL.format("left;text-align:start")  # JupyterLab drops "start" from a notebook that it does not trust
-    if any(len(str(value)) > 40 for value in column):
-        style += ";min-width:6em;overflow-wrap:anywhere"
+    longest = max((len(str(value)) for value in column), default=0)
+    if longest > 40:
+        style += f";min-width:{16 if longest > 150 else 6}em;overflow-wrap:anywhere"
     return style
 
 

@@ -138,8 +138,7 @@ def _winners_prompt(run: Run) -> str:
     if not prompt:
         return ""
     owner = "baseline" if run.best == BASELINE else "winner"
-    style = (
-        "white-space:pre-wrap;max-width:60em;max-height:22em;overflow-y:auto;border-left:3px solid #888;padding:0.5em"
-    )
+    style = "white-space:pre-wrap;word-break:normal;overflow-wrap:anywhere;max-width:60em;max-height:40em;"
+    style += "overflow-y:auto;border-left:3px solid #888;padding:0.5em;margin:0 0 1em"
     text = f'<pre class="{markup.NO_MATH}" dir="auto" style="{style}">{markup.escape(prompt)}</pre>'
     return markup.paragraph(f"The {owner}'s prompt, for one example:") + text
