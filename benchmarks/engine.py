@@ -35,7 +35,7 @@ MIXED = [
     {**LENGTH, "num_beams": [1, 2, 4], "repetition_penalty": [1.0, 1.1, 1.2], "no_repeat_ngram_size": [0, 3]},
     {**LENGTH, "temperature": [0.3, 0.7, 1.0], "top_p": [0.9, 1.0], "repetition_penalty": [1.0, 1.1, 1.2]},
 ]
-# The 27B hybrid on an 80 GB card, in bytes.
+# The 27B hybrid on an 80 GB GPU, in bytes.
 FREE, TOKEN, STATE, VOCABULARY = 30e9, 66_000, 155_000_000, 248_320
 
 

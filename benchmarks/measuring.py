@@ -124,9 +124,9 @@ def write_own_handler(folder: Path, model: Any, opening: Sequence[dict[str, str]
 
 
 def machine() -> str:
-    card = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
+    gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
     versions = f"torch {torch.__version__}, transformers {transformers.__version__}"
-    return f"{platform.machine()}, {os.cpu_count()} cores, {card}; {versions}"
+    return f"{platform.machine()}, {os.cpu_count()} cores, {gpu}; {versions}"
 
 
 def now() -> float:

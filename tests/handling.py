@@ -46,7 +46,7 @@ def exported(model, folder="out", rows=({"input": "Hi"},), **options):
 
 
 def replies_with_speedups(built, are_on):
-    """To requests that between them take every shortcut, if those are on and the model allows."""
+    """To requests that between them take every speed-up, if those are on and the model allows."""
     profile = gk.Profile(system="Be brief. " * 9, stop=["e"], defaults={"max_new_tokens": 6, "presence_penalty": 1})
     serve = handler(built, tiny.tokenizer(), profile, are_on)
     requests = [

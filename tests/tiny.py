@@ -130,7 +130,7 @@ CONFIGS = {
     "bloom": {**IDS, "hidden_size": 32, "n_layer": 2, "n_head": 4, "initializer_range": 0.3},
 }
 
-# What lies on the second of two cards.
+# What lies on the second of two GPUs.
 SECOND_GPU = {
     "llama": ["model.layers.1", "model.norm", "lm_head"],
     "gpt2": ["transformer.h.1", "transformer.ln_f", "lm_head"],

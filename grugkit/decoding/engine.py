@@ -83,7 +83,8 @@ class Engine:
         """
         fallbacks: dict[int, Fallback] = {}
         for index, (job, reason) in enumerate(itertools.zip_longest(jobs, alone)):
-            if found := Fallback(reason, alone=True) if reason else self.fallback(job):
+            found = Fallback(reason, alone=True) if reason else self.fallback(job)
+            if found:
                 fallbacks[index] = found
             self._validate(job)
 

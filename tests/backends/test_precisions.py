@@ -1,4 +1,4 @@
-"""Quantised weights, float16, and what else a small card or a Mac meets."""
+"""Quantised weights, float16, and what else a small GPU or a Mac meets."""
 
 import json
 import logging
@@ -206,7 +206,7 @@ def test_fit_goes_by_the_size_as_loaded(saved, capability, gigabytes, monkeypatc
 def test_a_model_that_fits_one_gpu_in_4_bits_is_not_spread(quantize, expected, monkeypatch):
     checkpoint = Checkpoint(outline(), {"quantize": quantize})
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda card: (15e9, 16e9))
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda gpu: (15e9, 16e9))
     assert sizes.device_map(checkpoint, "cuda", torch.float16) == expected
 
 

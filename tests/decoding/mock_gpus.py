@@ -43,7 +43,7 @@ class GpuTensor(torch.Tensor):
 
 
 class _Gpus(TorchDispatchMode):
-    """Also catches operations that make a tensor on a card from none that lies there."""
+    """Also catches operations that make a tensor on a GPU from none that lies there."""
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         return _compute(operation, args, kwargs or {})
@@ -66,8 +66,8 @@ def _compute(operation, args, kwargs):
     result = operation(*held, **{**options, **({"device": CPU} if "device" in options else {})})
     if held and result is held[0] and operation._schema.is_mutable and args[0].shape == result.shape:
         return args[0]
-    card = torch.device("cuda", target.index or 0)
-    return result if target == CPU else tree_map_only(torch.Tensor, lambda tensor: GpuTensor(tensor, card), result)
+    gpu = torch.device("cuda", target.index or 0)
+    return result if target == CPU else tree_map_only(torch.Tensor, lambda tensor: GpuTensor(tensor, gpu), result)
 
 
 @contextlib.contextmanager
@@ -102,23 +102,23 @@ def pretend():
 
 
 def spread(model, second, count):
-    """Put the modules named in `second` on the last card, with accelerate's own hooks as a real load attaches them."""
+    """Put the modules named in `second` on the last GPU, with accelerate's own hooks as a real load attaches them."""
     blocks = {}
 
-    def put(name, module, card):
-        card = count - 1 if name in second else card
+    def put(name, module, gpu):
+        gpu = count - 1 if name in second else gpu
         if (
             name
             and not any(part.startswith(f"{name}.") for part in second)
             and not any(name.startswith(f"{b}.") for b in blocks)
         ):
-            blocks[name] = f"cuda:{card}"
+            blocks[name] = f"cuda:{gpu}"
         for held in (module._parameters, module._buffers):
             held.update(
-                {key: GpuTensor(t.detach(), torch.device("cuda", card)) for key, t in held.items() if t is not None}
+                {key: GpuTensor(t.detach(), torch.device("cuda", gpu)) for key, t in held.items() if t is not None}
             )
         for child, part in module.named_children():
-            put(f"{name}.{child}".lstrip("."), part, card)
+            put(f"{name}.{child}".lstrip("."), part, gpu)
 
     put("", model, 0)
     if count > 1:

@@ -140,7 +140,7 @@ def test_really_running_out_of_memory_changes_no_output():
     assert work.retries and outputs == expected
 
 
-@pytest.mark.parametrize("rest", ["cpu", 1], ids=["offloaded", "on a second card"])
+@pytest.mark.parametrize("rest", ["cpu", 1], ids=["offloaded", "on a second GPU"])
 def test_a_sharded_model_equals_generate(llama, rest):
     if rest == 1 and torch.cuda.device_count() < 2:
         pytest.skip("needs two CUDA devices")

@@ -1,4 +1,4 @@
-"""Placement and transfers, on pretend GPUs."""
+"""Placement and transfers, on mock GPUs."""
 
 import multiprocessing
 import os
@@ -25,7 +25,7 @@ def elsewhere():
 
 
 def on_gpus(kind, count, texts, changes):
-    """The tree's outputs on cards, `generate`'s on the CPU, the runner, and the transfers before each forward call."""
+    """The tree's outputs on GPUs, `generate`'s on the CPU, the runner, and the transfers before each forward call."""
     server, counts = tiny_server(kind, seed=1), []
     cases, jobs = make_jobs(server, texts, changes)
     expected = [tiny.generate(server.model, p.ids, seed, tokenizer=server.tokenizer, **s) for p, s, seed in cases]

@@ -35,7 +35,6 @@ REPLAYS = 3  # of stored requests, before any others are reused
 
 class RemoteBackend(Backend):
     assumed: Setting = {}  # the server's defaults, which it does not tell
-    on_its_defaults: str
     runs_in_batches = False
     sees_chat_template = False
 
@@ -60,6 +59,10 @@ class RemoteBackend(Backend):
     @abstractmethod
     def check(self, settings: Sequence[Setting]) -> list[str]:
         """Refuse what no request can ask for. Returns notes on what the server reads differently."""
+
+    @abstractmethod
+    def on_its_defaults(self) -> str:
+        """What the baseline has where the user states nothing."""
 
     @abstractmethod
     def key_parts(self, task: Task) -> list[Any]: ...
@@ -103,7 +106,7 @@ class RemoteBackend(Backend):
         ]
         told = {*self.profile.defaults, *self.profile.locked, *stated}
         if not (told & WAY_OF_DECODING and "max_new_tokens" in told):
-            notes.append(f"{self.on_its_defaults}; state today's with baseline=.")
+            notes.append(f"{self.on_its_defaults()}; state today's with baseline=.")
         return notes
 
     def ignored(self, settings: Sequence[Setting]) -> list[str]:

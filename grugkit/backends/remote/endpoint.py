@@ -23,7 +23,6 @@ from .replies import Record
 class EndpointBackend(RemoteBackend):
     builds_prompts = False
     knows_finish_reasons = False
-    on_its_defaults = "A handler keeps its own values for what this sweep does not name, whatever the tables show"
 
     def __init__(self, client: Client, model: str | None, profile: Profile, form: Any, field: str | None) -> None:
         if form is not None:
@@ -52,6 +51,9 @@ class EndpointBackend(RemoteBackend):
                 if name not in IN_REQUESTS:
                     raise ValueError(f"no request to a handler can set {name}; leave it out")
         return []
+
+    def on_its_defaults(self) -> str:
+        return "A handler keeps its own values for what this sweep does not name, whatever the tables show"
 
     def hides_length(self, origin: str) -> bool:
         return origin == "transformers"

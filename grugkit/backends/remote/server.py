@@ -39,14 +39,7 @@ class ServerBackend(RemoteBackend):
         told = listing.llama_cpp_defaults(client, served["id"]) if kind == "llama.cpp" else {}
         self.assumed = {"do_sample": True, "max_new_tokens": USUAL_LENGTH, **SERVERS[kind].defaults}
         self.assumed |= {name: value for name, value in told.items() if name in self.assumed or value != OFF[name]}
-        self.on_its_defaults = (
-            f"A server does not tell its defaults. The baseline assumes its usual ones, and {USUAL_LENGTH} tokens"
-        )
-        if told:
-            self.on_its_defaults = (
-                f"The baseline has the server's defaults, and {self.assumed['max_new_tokens']} tokens"
-            )
-        self._tells_length = "max_new_tokens" in told
+        self._told = told
         self.tunable = SERVERS[kind].names
         self.refused: set[str] = set()  # fields that the server takes only at a value without effect, or not at all
         self.is_ollama = False
@@ -55,6 +48,12 @@ class ServerBackend(RemoteBackend):
         if self._is_openai_reasoning_model:
             self._tags_seen = USUAL_THINK_TAGS  # it hides its reasoning, and needs the room for it all the same
             self._refusal_of({"do_sample": True, "temperature": 1.0, "stop_strings": ["."]})
+
+    def on_its_defaults(self) -> str:
+        length = f"{self.assumed['max_new_tokens']} tokens"
+        if self._told:
+            return f"The baseline has the server's defaults, and {length}"
+        return f"A server does not tell its defaults. The baseline assumes its usual ones, and {length}"
 
     @property
     def _is_openai_reasoning_model(self) -> bool:
@@ -160,7 +159,7 @@ class ServerBackend(RemoteBackend):
         return notes
 
     def guesses_length(self, origin: str) -> bool:
-        return not self._tells_length and super().guesses_length(origin)
+        return "max_new_tokens" not in self._told and super().guesses_length(origin)
 
     def key_parts(self, task: Task) -> list[Any]:
         post = self.post(task)
