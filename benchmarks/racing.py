@@ -24,9 +24,9 @@ def replay(scores: pd.DataFrame, settings: dict[int, dict], order: list[str]) ->
     """The share of generations that a race uses, and how far its pick scores below the full sweep's."""
     used = []
 
-    def measure(units: list[str], alive: list[int]) -> pd.DataFrame:
-        used.append(len(units) * len(alive))
-        return scores.loc[units, alive]
+    def measure(groups: list[str], alive: list[int]) -> pd.DataFrame:
+        used.append(len(groups) * len(alive))
+        return scores.loc[groups, alive]
 
     means = scores.mean()
     finishers = race(order, settings, 0, measure)

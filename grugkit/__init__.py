@@ -25,25 +25,7 @@ _MODULES = {
     "compare": "comparisons",
     "runs": "comparisons",
 }
-__all__ = [
-    "PROFILES",
-    "Metric",
-    "Model",
-    "Profile",
-    "Range",
-    "Results",
-    "audit",
-    "compare",
-    "connect",
-    "judge",
-    "load",
-    "load_handler",
-    "read_examples",
-    "runs",
-    "score",
-    "sweep",
-    "tune",
-]
+__all__ = list(_MODULES)
 
 if TYPE_CHECKING:
     from .auto_tune import tune

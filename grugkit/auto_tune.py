@@ -17,8 +17,8 @@ from .builtin_profiles import as_profile
 from .common.messages import count
 from .evidence.run import Run
 from .evidence.run_parts import RunOptions
-from .evidence.tune_record import TuneRecord
-from .evidence.verdict import FEWEST_UNITS
+from .evidence.tuned_run import TunedRun
+from .evidence.verdict import FEWEST_GROUPS
 from .examples.reading import read_for_templates
 from .examples.sameness import Example
 from .examples.splits import HOLDOUT, TUNING, chosen_holdout, on_own_split, split
@@ -33,17 +33,18 @@ from .tuning import no_model, planning
 from .tuning.clock import Clock
 from .tuning.instructing import ANSWER_PREFIX, Layout, checked_instructions, instruction_templates
 from .tuning.lengths import Lengths
+from .tuning.pacing import within_reach
 from .tuning.pools import grown_pool, tuning_pool
-from .tuning.racing import shuffled_units
+from .tuning.racing import shuffled_groups
 from .tuning.servable import Servable, as_grid
-from .tuning.staged_search import StagedSearch, within_reach
+from .tuning.staged_search import StagedSearch
 from .tuning.stages import Stage, has_no_turns, stages_for
 from .tuning.store import DEFAULT_PATH
 
-FEWEST_TO_TUNE = 12  # units
+FEWEST_TO_TUNE = 12  # groups
 MOST_CHECKED = 250  # examples that are rendered before the search, the longest first
-UNITS_PER_SECOND = 100  # of a budget. Indexing more of a large set would use it up.
-FEWEST_READ = 1000  # units, whatever the budget
+GROUPS_PER_SECOND = 100  # of a budget. Indexing more of a large set would use it up.
+FEWEST_READ = 1000  # groups, whatever the budget
 
 
 def tune(
@@ -86,7 +87,7 @@ def tune(
             their own test rows, or else 0.3.
         group: A column. Rows that share its value stay together, count as one, and are never each other's shots.
         seed: For the order of the examples, for drawing shots and for sampling.
-        require: Bounds that the winner must meet, such as `{"prompt_tokens": "<= 200"}`.
+        require: Requirements that the winner must meet, such as `{"prompt_tokens": "<= 200"}`.
         target: What will serve the result. Only what it can serve is tried.
         store: The SQLite file that keeps every generation, so that the call resumes, also with more minutes.
         name: A name for this run, by which `Results.open` finds it.
@@ -172,16 +173,16 @@ def _search(
     reachable = within_reach(given.examples, options.seed, clock)
     checked = sorted(reachable, key=lambda example: -len(str(example.columns)))[:MOST_CHECKED]
     with started(backend, plan, metrics, given, options, backend_options, store, False, checked) as (run, evaluator):
-        record = TuneRecord(task.name, task.labels, sorted(task.public_names), lengths.is_added)
-        run.tuned = record
+        run = TunedRun.of(run, task=task.name, allowed_labels=task.labels, public_names=sorted(task.public_names))
+        run.set_the_length = lengths.is_added
         asked = within_reach(run.examples, options.seed, clock)
         asked = [example for example in asked if example.split == run.verdict_split]
         answers = no_model.answers_without_a_model(task, run, given.examples, asked)
         scorable = len(run.examples)
-        search = StagedSearch(run, record, evaluator, servable, clock, layout)
+        search = StagedSearch(run, evaluator, servable, clock, layout)
         search.search(stages)
         run.notes.general += search.notes() + _on_the_size(run, given, scorable, clock)
-        record.no_model = no_model.scored(answers, run, evaluator.scorer)
+        run.no_model = no_model.scored(answers, run, evaluator.scorer)
         return finished(run, evaluator)
 
 
@@ -192,29 +193,29 @@ def _check_minutes(minutes: Any) -> None:
 
 
 def _check_size(examples: Sequence[Example], options: RunOptions) -> None:
-    units = {part: len({each.unit for each in examples if each.split == part}) for part in (TUNING, HOLDOUT)}
-    if units[TUNING] >= FEWEST_TO_TUNE and (units[HOLDOUT] >= FEWEST_UNITS or not options.holdout):
+    groups = {part: len({each.group for each in examples if each.split == part}) for part in (TUNING, HOLDOUT)}
+    if groups[TUNING] >= FEWEST_TO_TUNE and (groups[HOLDOUT] >= FEWEST_GROUPS or not options.holdout):
         return
     remedy = "Add examples: 50 are usually enough to start."
     if isinstance(options.holdout, str):
         remedy = f"It held out the rows of the split {options.holdout!r}. Add examples, or pass holdout=0.3."
     raise ValueError(
-        f"tune needs {FEWEST_TO_TUNE} distinct examples or groups to tune on and {FEWEST_UNITS} to hold out, and "
-        f"these give {units[TUNING]:,} and {units[HOLDOUT]:,}. {remedy}"
+        f"tune needs {FEWEST_TO_TUNE} distinct examples or groups to tune on and {FEWEST_GROUPS} to hold out, and "
+        f"these give {groups[TUNING]:,} and {groups[HOLDOUT]:,}. {remedy}"
     )
 
 
 def _within_budget(examples: list[Example], seed: int, clock: Clock) -> list[Example]:
-    """Of a set that is too large for the budget, the units of each split that a search would take first."""
-    most = max(UNITS_PER_SECOND * clock.seconds, FEWEST_READ)
+    """Of a set that is too large for the budget, the groups of each split that a search would take first."""
+    most = max(GROUPS_PER_SECOND * clock.seconds, FEWEST_READ)
     if len(examples) <= most:
         return examples
-    units = shuffled_units(examples, seed)
+    groups = shuffled_groups(examples, seed)
     kept = set()
     for part in (TUNING, HOLDOUT):
-        names = [name for name, own in units.items() if own[0].split == part]
-        kept.update(names[: max(int(most * len(names) / len(units)), FEWEST_READ // 4)])
-    return [example for example in examples if example.unit in kept]
+        names = [name for name, own in groups.items() if own[0].split == part]
+        kept.update(names[: max(int(most * len(names) / len(groups)), FEWEST_READ // 4)])
+    return [example for example in examples if example.group in kept]
 
 
 def _as_read_by(task: TaskType, example: Example) -> Example:
@@ -249,7 +250,7 @@ def _with_the_new_rows(backend: Backend, examples: Sequence[Example], metrics: S
 
 
 def _plan(servable: Servable, stages: Sequence[Stage], templates: dict[str, str]) -> planning.SweepPlan:
-    """It lists only the baseline, and prepares for every change that can be served."""
+    """A plan that lists only the baseline, and is prepared for every change that can be served."""
     backend = servable.backend
     changes = [change for stage in stages for change in stage.changes + stage.wider]
     grids = [as_grid(change) for change in changes if not servable.why_not(change)]

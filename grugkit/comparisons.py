@@ -1,4 +1,4 @@
-"""Several runs at once: those that a store holds, and the best of some against the first."""
+"""Comparing several runs, and listing those in a store."""
 
 import os
 from collections.abc import Mapping
@@ -12,10 +12,8 @@ from .display import views
 from .evidence import between_runs, run_verdict
 from .evidence.records import from_record
 from .evidence.run import Run, SettingLike
-from .evidence.verdict import Verdict
 from .export import writing
-from .results import Results
-from .serving.handler import Setting
+from .results import Ranking, Results
 from .tuning.store import DEFAULT_PATH, Store
 
 if TYPE_CHECKING:
@@ -24,8 +22,8 @@ if TYPE_CHECKING:
 LISTED = ("number", "name", "finished", "model", "metric", "settings", "examples", "best", "score", "outcome", "gain")
 
 
-class Comparison:
-    """Runs on the examples that they share. The first run's baseline is what the winner must beat."""
+class Comparison(Ranking):
+    """Each run's winner and baseline, on the examples that the runs share. The first's baseline is the one to beat."""
 
     def __init__(self, runs: Mapping[str, Results]) -> None:
         first = next(iter(runs.values()))
@@ -33,21 +31,6 @@ class Comparison:
         self._run, self._origins = between_runs.compare(
             {name: each._run for name, each in runs.items()}, first._rescore
         )
-
-    @property
-    def table(self) -> pd.DataFrame:
-        """Each run's winner and baseline on the shared tuning examples, best first."""
-        return self._run.table.copy()
-
-    @property
-    def best(self) -> Setting:
-        """The top setting on the tuning examples, with its run's name under "run"."""
-        return dict(self._run.settings[self._run.best])
-
-    @property
-    def verdict(self) -> Verdict:
-        """Whether the best setting of all the runs beats the first run's baseline beyond luck."""
-        return run_verdict.verdict_on(self._run, self._run.best)
 
     def plot(self, kind: str = "ranking", *, metric: str | None = None) -> "Figure":
         """A figure, as `Results.plot` draws it."""
@@ -80,12 +63,6 @@ class Comparison:
         results = self._results[name]
         options = writing.ExportOptions(handler, generation_config, checks, overwrite, target, with_examples)
         return writing.export(results._run, results._backend, Path(folder), results.setting(number), decision, options)
-
-    def __repr__(self) -> str:
-        return views.as_text(self._run, self.verdict)
-
-    def _repr_html_(self) -> str:
-        return views.as_html(self._run, self.verdict)
 
 
 def compare(runs: Mapping[str, Results]) -> Comparison:

@@ -1,4 +1,4 @@
-"""Reading what grugkit stored. All that earlier releases stored differently is brought up to date here."""
+"""Reading what grugkit stored, with all migrations from earlier releases."""
 
 import json
 import os
@@ -35,7 +35,7 @@ def read_record(folder: Path) -> dict[str, Any]:
 
 
 def read_record_file(folder: Path) -> dict[str, Any]:
-    """Empty if there is none, or if the file of that name is somebody else's."""
+    """Read tuning.json. Gives {} if there is none, or if grugkit did not write the file of that name."""
     try:
         record = json.loads((folder / RECORD_NAME).read_bytes())
     except (OSError, ValueError):
@@ -63,7 +63,7 @@ def _read_config(file: Path) -> tuple[dict[str, Any], dict[str, Any] | None]:
 
 
 def _from_format_1(stored: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """One file held both. Its `facts` are dropped, since only the handler.py of its own export reads those."""
+    """Split a config of format 1 into a config and a record. Only its own handler.py reads its `facts`."""
     model = {"name": None, **stored.get("model", {})}
     config: dict[str, Any] = {"format_version": CONFIG_VERSION, "profile": dict(stored["profile"]), "model": model}
     config |= {name: stored[name] for name in ("original", "target") if name in stored}
@@ -80,7 +80,7 @@ def _from_format_1(stored: dict[str, Any]) -> tuple[dict[str, Any], dict[str, An
 
 
 def was_edited(config: Mapping[str, Any], record: Mapping[str, Any]) -> bool:
-    """Also true of a config that no export wrote."""
+    """Whether the config differs from the one that the export wrote, or no export wrote it."""
     return record.get("config_digest") != fingerprint(config)
 
 
@@ -95,7 +95,7 @@ def edited_values(config: Mapping[str, Any], record: Mapping[str, Any]) -> list[
 
 
 def upgraded(stored: dict[str, Any]) -> dict[str, Any]:
-    """A run's record, as this release writes it. A field with a default may still be absent."""
+    """Migrate a run's record to what this release writes. A field with a default may still be absent."""
     stored["description"].pop("facts", None)  # they were for a config of format 1
     columns = stored["rows"]
     stored["rows"] = [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
@@ -121,7 +121,7 @@ def _add_the_tune_record(record: dict[str, Any]) -> None:
 
 
 def _count_the_prompt_in_the_cost(record: dict[str, Any]) -> None:
-    """The cost was the decoded tokens. The run keeps its winner, so its ties and its bound still go by those."""
+    """Add the prompt to a cost that was decoded tokens. Ties and requirements keep the old cost, and so the winner."""
     metrics = [metric["name"] for metric in record["scales"]]
     from_servers = [row for result in record.get("served", {}).values() for row in result["rows"]]
     for row in (*record["rows"], *from_servers, *record.get("floor", ())):
@@ -135,7 +135,7 @@ def _count_the_prompt_in_the_cost(record: dict[str, Any]) -> None:
 
 
 def as_in_keys(profile: Profile) -> dict[str, Any]:
-    """The profile as a store knows a try by it: with every field of the first release, at that release's default."""
+    """The profile as store keys hold it: with every field of the first release, at that release's default."""
     later = ("shots", "chat_options", "thinking_message", "quantize", "nearest_shots", "pool", "choices")
     fields = {name: value for name, value in vars(DEFAULT).items() if name not in later}
     return fields | {"shorten": "end", "reply": PLAIN_REPLY} | profile.to_dict()

@@ -1,4 +1,4 @@
-"""The user's handle on a back end, and the ways to get one."""
+"""`Model`, and the functions that load or connect to one."""
 
 import os
 from typing import Any, Self
@@ -89,7 +89,7 @@ class Model:
 
 
 def _as_model(backend: Backend) -> Model:
-    """A profile without think_tags gets those of the model, if it reasons."""
+    """Wrap a back end. A profile without think_tags gets those of the model, if it reasons."""
     profile = backend.profile
     tags = profile.think_tags or backend.detected_think_tags()
     if tags and not profile.think_tags:

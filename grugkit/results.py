@@ -30,7 +30,34 @@ if TYPE_CHECKING:
     from .model import Model
 
 
-class Results:
+class Ranking:
+    """What one sweep and a comparison of several have in common: ranked settings, and a verdict on the best."""
+
+    _run: Run
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """A row per setting, best first: its parameters, and its scores on the tuning examples with 95% intervals."""
+        return self._run.table.copy()
+
+    @property
+    def best(self) -> Setting:
+        """The top setting on the tuning examples, whatever the verdict. In a comparison, "run" names its run."""
+        return dict(self._run.settings[self._run.best])
+
+    @property
+    def verdict(self) -> Verdict:
+        """Whether the best setting beats the baseline beyond luck."""
+        return run_verdict.verdict_on(self._run, self._run.best)
+
+    def __repr__(self) -> str:
+        return views.as_text(self._run, self.verdict)
+
+    def _repr_html_(self) -> str:
+        return views.as_html(self._run, self.verdict)
+
+
+class Results(Ranking):
     """A finished sweep. Print it, or show it in a notebook, to see the ranking and the verdict.
 
     Read it with `table`, `outputs`, `verdict`, `compare`, `browse` and `plot`, and ship it with `export`. Wherever a
@@ -60,11 +87,6 @@ class Results:
         return cls(from_record(*opened.run(run)), opened)
 
     @property
-    def table(self) -> pd.DataFrame:
-        """A row per setting, best first: its parameters, and its scores on the tuning examples with 95% intervals."""
-        return self._run.table.copy()
-
-    @property
     def outputs(self) -> pd.DataFrame:
         """A row per generation: the example's id, the setting, the output, how it ended, and its scores."""
         return self._run.outputs()
@@ -77,11 +99,6 @@ class Results:
         return table
 
     @property
-    def best(self) -> Setting:
-        """The top setting on the tuning examples, whatever the verdict."""
-        return dict(self._run.settings[self._run.best])
-
-    @property
     def baseline(self) -> Setting:
         """The setting that is served today, which the winner has to beat."""
         return dict(self._run.settings[BASELINE])
@@ -90,11 +107,6 @@ class Results:
     def origins(self) -> dict[str, str]:
         """Where each of the baseline's values came from."""
         return self._run.origins
-
-    @property
-    def verdict(self) -> Verdict:
-        """Whether the best setting beats the baseline beyond luck."""
-        return run_verdict.verdict_on(self._run, self._run.best)
 
     @property
     def notes(self) -> list[str]:
@@ -310,9 +322,3 @@ class Results:
     @property
     def _rescore(self) -> between_runs.Rescore | None:
         return self._evaluator.scorer if self._evaluator else None
-
-    def __repr__(self) -> str:
-        return views.as_text(self._run, self.verdict)
-
-    def _repr_html_(self) -> str:
-        return views.as_html(self._run, self.verdict)

@@ -19,7 +19,7 @@ from .examples.reading import read_for_templates
 from .examples.sameness import Example
 from .examples.splits import chosen_holdout, on_own_split, split
 from .examples.table import INPUT_COLUMNS, NOTES
-from .metrics import Metric, misfits
+from .metrics import Metric, mismatches
 from .metrics.choices import with_letters
 from .model import Model
 from .results import Results
@@ -89,7 +89,7 @@ def sweep(
         max_settings: The largest space to accept.
         progress: Whether to show progress bars.
         as_served: In 16 bits, run the examples for the verdict one at a time, so that they round as requests do.
-        require: Bounds that the winner must meet, on columns of the table, such as `{"cut_off": "<= 0.05"}`.
+        require: Requirements that the winner must meet, on columns of the table, such as `{"cut_off": "<= 0.05"}`.
         verdict: "holdout", or "simultaneous", which uses every example both to choose and to test, and widens the
             interval to allow for that. It suits a small set.
         target: What will serve the result: "handler", "vllm", "llama.cpp" or "ollama". A setting that it cannot
@@ -171,17 +171,17 @@ def started(
     fallbacks = evaluator.fallbacks(checked, settings)
 
     with backend.opened():
-        plan.cautions.extend(evaluator.recognise(checked, settings))
+        plan.warnings.extend(evaluator.recognise(checked, settings))
         run = planning.new_run(backend, plan, metrics, shots, examples, options)
         run.prompts.drew_pool = draws_pool
         run.prompts.input_columns = given.table.attrs.get(INPUT_COLUMNS, [])
         run.notes.general += given.table.attrs.get(NOTES, [])
         for note in given.notes:
             notes.tell(run, note)
-        notes.about_the_plan(run, plan, shortened, len(checked))
+        notes.about_the_plan(run, backend, plan, shortened, len(checked))
         notes.about_slow_settings(run, fallbacks)
         notes.about_the_examples(run, prompt_columns, len(given.examples))
-        notes.about_the_references(run, misfits(given.table, metrics))
+        notes.about_the_references(run, mismatches(given.table, metrics))
         yield run, evaluator
 
 

@@ -43,10 +43,10 @@ def test_worse_and_no_worse_from_stored_scores(model, echo):
 
 def test_the_examples_that_a_margin_is_said_to_need_do_show_it():
     for differences in ([0.0] * 30, [0.1, -0.1, 0.0] * 10, [1, -1] + [0] * 28):
-        needed = stats.units_for_margin(differences, 0.02)
+        needed = stats.groups_for_margin(differences, 0.02)
         enough, fewer = (differences * max(int(needed * share / 30), 1) for share in (1, 0.3))
         assert stats.paired_interval(enough)[0] > -0.02 > stats.paired_interval(fewer)[0]
-    assert stats.units_for_margin([-0.1, 0.0] * 9, 0.02) is None
+    assert stats.groups_for_margin([-0.1, 0.0] * 9, 0.02) is None
 
 
 @pytest.mark.parametrize("live", [True, False])

@@ -1,9 +1,10 @@
-"""The contract between a sweep and whatever writes text. Tasks go in, and generations come out as text."""
+"""The interface between a sweep and whatever generates text. Tasks go in, and generations come out."""
 
 import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from ..common.progress import ProgressCallback, no_progress
@@ -83,12 +84,12 @@ class Backend(ABC):
         """The same model under these options, with a count of work of its own. It starts nothing."""
 
     def opened(self) -> contextlib.AbstractContextManager[None]:
-        """Holds whatever runs the tasks, such as workers. Keys and the description are final once it is open."""
+        """Start whatever runs the tasks, such as workers. Keys and the description are final once it is open."""
         return contextlib.nullcontext()
 
     @abstractmethod
     def shortens(self, task: Task) -> bool:
-        """Whether the input loses text to fit the prompt. Refuses an example that gives no prompt."""
+        """Whether the input is truncated to fit the prompt. Refuses an example that gives no prompt."""
 
     def fallback(self, task: Task) -> Fallback | None:
         """Why the task would leave our decode tree, if there is one. Refuses one that the sweep's options rule out."""
@@ -96,13 +97,13 @@ class Backend(ABC):
 
     @abstractmethod
     def run(self, tasks: Sequence[Task], on_progress: ProgressCallback = no_progress) -> Iterator[tuple[Task, Any]]:
-        """Each task as it finishes, with a record of its generation as JSON data.
+        """Yield each task as it finishes, with a record of its generation as JSON data.
 
         One that does not fit in memory is left out. `on_progress` hears how much is done, also while nothing finishes.
         """
 
     def is_final(self, record: Any) -> bool:
-        """Whether to store it. If not, a later sweep tries its task again."""
+        """Whether to store this record. If not, a later sweep tries its task again."""
         return True
 
     @abstractmethod
@@ -110,11 +111,11 @@ class Backend(ABC):
 
     @abstractmethod
     def key(self, task: Task) -> str:
-        """Its key in the store: equal for tasks with equal generations, in every release."""
+        """The task's key in the store: equal for tasks with equal generations, in every release."""
 
     @abstractmethod
     def recognise(self, store: "Store", tasks: Sequence[Task]) -> list[str]:
-        """Settle which stored generations are this model's. Returns what the user should know of that."""
+        """Decide which stored generations came from this model. Returns any warnings about that."""
 
     @abstractmethod
     def describe(self) -> Description: ...
@@ -124,11 +125,11 @@ class Backend(ABC):
         return self.prompt(task.example["input"])
 
     def count_tokens(self, text: str) -> int:
-        """An estimate, where no tokenizer can be asked. Few spend more than a token on three bytes."""
+        """The tokens of a text. Without a tokenizer this is an upper estimate, of three bytes to a token."""
         return len(text.encode()) // 3 + 1
 
     def added_tokens(self) -> list[str]:
-        """The texts that its tokenizer reads as tokens of their own, as far as they are known."""
+        """The tokenizer's added tokens, as far as they are known."""
         return []
 
     def guesses_length(self, origin: str) -> bool:
@@ -136,11 +137,11 @@ class Backend(ABC):
         return origin == "transformers"
 
     def hides_length(self, origin: str) -> bool:
-        """Whether it then serves a length of its own, which it does not tell."""
+        """Whether a default from this layer stands for a length that the back end serves and does not tell."""
         return False
 
     def check_exportable(self, settings: Sequence[Setting]) -> None:
-        """Refuse settings that a sweep can run on it, and that it could not serve by itself."""
+        """Refuse settings that a sweep can run on this back end, but that it could not serve by itself."""
         return
 
     def detected_think_tags(self) -> Sequence[str]:
@@ -148,7 +149,7 @@ class Backend(ABC):
         return ()
 
     def thinking_switch(self) -> Mapping[str, Any] | None:
-        """The chat options under which it reasons least, if it has any. None if its thinking is off already."""
+        """The chat options under which the model reasons least, or {}. None if its thinking is off already."""
         return {}
 
     # For `Model`
@@ -165,6 +166,10 @@ class Backend(ABC):
     @abstractmethod
     def serving(self, defaults: Setting) -> Callable[[Task], tuple[Any, Any]]:
         """A function that gives the request for a task to an export with these defaults, and its reply."""
+
+    def save(self, folder: Path) -> None:
+        """Write out a model that is only in memory, and so has no name to be loaded by."""
+        raise NotImplementedError(f"{self.identity.label} is loaded by its name")
 
     @abstractmethod
     def close(self) -> None: ...

@@ -1,4 +1,4 @@
-"""A task with several candidates: a task for each, and the choice among their generations, for any back end."""
+"""Running a task's candidates as tasks of their own, and selecting among them, for any back end."""
 
 from collections.abc import Sequence
 from dataclasses import replace

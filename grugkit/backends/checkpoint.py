@@ -59,7 +59,7 @@ def find_place(name: str, revision: str | None = None) -> Place:
 
 
 def _has_file(name: str, file: str, revision: str | None) -> bool:
-    """transformers takes a Hub that does not answer for a file that is not there, and then loads another model."""
+    """Whether the model has this file. Unlike transformers, it raises an error if the Hub does not answer."""
     if Path(name).is_dir():
         return (Path(name) / file).is_file()
     cached = huggingface_hub.try_to_load_from_cache(name, file, revision=revision)
@@ -176,7 +176,7 @@ class Checkpoint:
         return tokenizer
 
     def _tokenizer_options(self, place: Place) -> dict[str, Any]:
-        """Where mistral-common is installed, transformers takes its tokenizer, which has no chat template.
+        """Keep transformers from using mistral-common's tokenizer, which has no chat template.
 
         Naming this option, at any value, is the one way to refuse that in every version.
         """
@@ -288,7 +288,7 @@ def tokenizer_for_version_4(place: Place) -> tuple[str, dict[str, Any]]:
 
 
 def skips_clean_up(tokenizer: Any) -> bool:
-    """Llama 3's and SmolLM3's ask to drop the space in "a .", which for BPE only transformers 4 does."""
+    """Whether the tokenizer asks to drop the space in "a ." and does not. For BPE, only transformers 4 does."""
     if not tokenizer.clean_up_tokenization_spaces:
         return False
     return " ." in tokenizer.decode(tokenizer.encode("a .", add_special_tokens=False))

@@ -1,10 +1,10 @@
 """What a run keeps of its model: enough to export a setting without it."""
 
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..profiles.profile import DEFAULT, Profile
+from ..profiles.profile import Profile
 from ..serving.handler import Setting
 from .checkpoint import Checkpoint
 
@@ -27,7 +27,7 @@ class Identity:
     quantize: str | None = None
 
     def to_dict(self) -> dict[str, Any]:
-        """Store keys hold this, with `quantize` only where it is in use."""
+        """The fields as store keys hold them, with `quantize` only where it is in use."""
         return {name: value for name, value in asdict(self).items() if name != "quantize" or value}
 
     @property
@@ -50,7 +50,7 @@ class Identity:
 
     @property
     def rounds_in_batches(self) -> bool:
-        """A batch rounds differently from a single request, which changes the text in 16 bits or fewer."""
+        """Whether a batch's rounding can change the text, as it does in 16 bits or fewer."""
         return self.dtype != "float32" or bool(self.quantize)
 
     def checkpoint(self, profile: Profile, name: str | None = None) -> Checkpoint:
@@ -73,12 +73,12 @@ class Original:
     earlier_parameters: Setting  # of the export that it is, if it is one
     requests: dict[str, Setting]  # for each setting that was checked, the parameters that its requests carry
     fields: list[Any] = field(default_factory=list)
-    facts: dict[str, Any] = field(default_factory=dict)  # metadata on its call of `generate`, for `Overrides`
+    call_metadata: dict[str, Any] = field(default_factory=dict)  # on its call of `generate`, for `Overrides`
 
 
 @dataclass(frozen=True)
 class Description:
-    """None stands for what does not apply, or was not recorded."""
+    """A model as a run records it. A field is None if it does not apply, or was not recorded."""
 
     model: Identity
     profile: Profile
@@ -99,24 +99,43 @@ class Description:
     form: Any = None
     refused: list[str] = field(default_factory=list)  # fields of a request that it does not take
 
-    def to_record(self) -> dict[str, Any]:
-        return asdict(replace(self, profile=DEFAULT)) | {"profile": self.profile.for_handler()}
-
-    @classmethod
-    def from_record(cls, record: dict[str, Any]) -> "Description":
-        typed: dict[str, Any] = {"model": Identity(**record["model"]), "profile": Profile.from_dict(record["profile"])}
-        if record.get("original"):
-            typed["original"] = Original(**record["original"])
-        return cls(**record | typed)
-
     @property
     def hides_prompts(self) -> bool:
         """Whether a handler that grugkit did not write builds them, here or behind a URL."""
         return bool(self.original) or self.server == HANDLER
 
     @property
+    def takes_a_profile(self) -> bool:
+        """Whether the user can change how its replies are read, by giving it another profile."""
+        return not self.original
+
+    @property
+    def tells_stop_from_eos(self) -> bool:
+        """Whether its finish reasons tell a stop string from the end token. Not every server's do."""
+        return not self.server
+
+    @property
+    def handler_digest(self) -> str | None:
+        """The hash of the user's own handler.py, if that serves the model."""
+        return self.original.digest if self.original else None
+
+    @property
+    def sources_of_defaults(self) -> dict[str, str]:
+        """What to call the layers of the resolver that this back end fills."""
+        return {
+            "profile": "the handler" if self.original else "the profile",
+            "generation config": "the server's usual values" if self.server else "generation config",
+        }
+
+    def on_work(self, work: dict[str, Any]) -> str:
+        """Say where a run's new generations came from."""
+        if self.server:
+            return f"{work['generate']:,} from {self.model.device} (retries: {work['retries']:,})"
+        return f"{work['tree']:,} on the decode tree, {work['generate']:,} through plain generate"
+
+    @property
     def profile_for_a_server(self) -> Profile:
-        """A server cannot know that the tokenizer which was measured had no chat template."""
+        """The profile, with `chat=False` if the measured tokenizer had no chat template. A server cannot know that."""
         if self.chats is False:
             return self.profile.replace(chat=False)
         return self.profile

@@ -35,7 +35,7 @@ def prompted(profile: Profile, setting: Setting) -> Profile:
 
 
 class IndexWithoutCopies(NamedTuple):
-    """Finds neither a copy of the input nor its group, which would give the answer away."""
+    """A few-shot index that never gives a copy of the input or its group, which would give the answer away."""
 
     pool: FewShotIndex
 
@@ -51,7 +51,7 @@ def pool_for(profile: Profile, is_measured: bool) -> Any:
 
 
 def system_columns(shot: Mapping[str, Any]) -> list[str]:
-    """A prompt has one system turn, and it is not a shot's."""
+    """A shot's columns that hold a system prompt. They are left out, since a prompt has only one."""
     return [name for name in shot if plain_name(name) in SYSTEM_COLUMNS]
 
 

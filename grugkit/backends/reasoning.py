@@ -36,7 +36,7 @@ def think_tags_of(tokenizer: Any, profile: Profile) -> Tags:
 
 
 def think_tags_in(record: Mapping[str, Any]) -> Tags:
-    """Those that a server's reply shows. One that splits the reasoning off hides its tags, so any will do."""
+    """The think tags that a server's reply shows. If it splits the reasoning off, the usual ones will do."""
     if record.get("reasoning"):
         return USUAL_THINK_TAGS
     return next((tags for tags in KNOWN_TAGS.values() if record["output"].lstrip().startswith(tags[0])), ())

@@ -159,7 +159,7 @@ def find_field(reply: Any, written: str | None, asked: str, name: str | None) ->
 
 
 def _likeliest(texts: Mapping[Route, str], written: str | None, asked: str) -> list[Route]:
-    """Each step narrows the choice, unless it would leave nothing."""
+    """The routes most likely to hold the text. Each test narrows the choice, unless it would leave nothing."""
     routes = list(texts)
     if written:
         routes = [route for route in routes if written.casefold() in texts[route].casefold()] or routes

@@ -28,7 +28,7 @@ def identity_of(model: Any, name: str | None = None, **more: Any) -> Identity:
 
 
 def tokenizer_fingerprint(tokenizer: Any) -> str:
-    """Changes with the vocabulary, the chat template, and the way in which one sample text is split."""
+    """A hash of the vocabulary, the chat template, and how one sample text is split."""
     sample = tokenizer(" A sample: 1,234 cafés.\n")["input_ids"]
     return fingerprint(tokenizer.get_vocab(), tokenizer.chat_template, sample)
 
@@ -45,7 +45,7 @@ def stored_apart(task: Task, identity: Identity, engine: str) -> bool:
 
 
 def on_other_random_numbers(store: "Store", backend: Backend, tasks: Sequence[Task], device: torch.device) -> list[str]:
-    """A seed draws other numbers on another kind of GPU, and the store's keys hold only the device's type."""
+    """Warn if stored samples were drawn on another kind of GPU, where a seed gives other numbers."""
     sampled = [task for task in tasks if task.seed is not None]
     if not sampled or device.type == "meta":
         return []

@@ -1,5 +1,3 @@
 """The `grugkit` command."""
 
 from .commands import main
-
-__all__ = ["main"]

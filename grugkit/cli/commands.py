@@ -63,10 +63,10 @@ def _tune_and_export(args: argparse.Namespace, search: Callable[..., "gk.Results
     from ..builtin_profiles import as_profile
     from ..examples.reading import read_for_templates
     from ..space import check_values
-    from .spacefiles import parse_bounds, parse_setting
+    from .spacefiles import parse_requirements, parse_setting
 
     # All that can be checked without the model comes first.
-    require = parse_bounds(args.require or ())
+    require = parse_requirements(args.require or ())
     baseline = parse_setting(args.baseline) if args.baseline else {}
     check_values([{name: [value] for name, value in baseline.items()}], as_profile(args.profile))
     references = [Path(name) if Path(name).suffix and Path(name).is_file() else name for name in args.reference or ()]
@@ -207,7 +207,7 @@ def _store_at(place: str | None) -> Path:
 
 
 def _open(which: str, store: str | None) -> "gk.Results":
-    """With --store, a name is a run's even if a folder has it too."""
+    """Open a run by its folder, store, number or name. With --store, a name wins over a folder."""
     if _store_at(which).is_file() and not (store and which in set(gk.runs(_store_at(store))["name"])):
         return gk.Results.open(_store_at(which))
     if not _store_at(store).is_file():

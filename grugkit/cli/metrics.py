@@ -13,7 +13,7 @@ FIRST_OPTION = re.compile(r"\s+(?=\w+=)")
 
 
 def parse_metrics(texts: Iterable[str]) -> list[Metric]:
-    """Each text holds metrics between commas, as in "corpus_bleu tokenize=zh, json_fields key=rating"."""
+    """Parse metrics between commas, as in "corpus_bleu tokenize=zh, json_fields key=rating"."""
     return as_metrics([_metric(part.strip()) for text in texts for part in text.split(",")])
 
 

@@ -58,21 +58,14 @@ def build_parser() -> argparse.ArgumentParser:
     add("--metric", action="append", help=f"{METRIC_HELP}; by default the run's own")
     add("--store", help="in which to look up a number or a name (default: .grugkit/store.sqlite)")
     add("--model", help="the run's model, folder or URL, to confirm a new winner on the held-out examples")
-    add("--device", help="cpu, cuda, cuda:N or mps (default: the best present)")
-    add("--trust-remote-code", action="store_true", help="run code from the model's repository")
-    add("--form", metavar="JSON", help="your handler's request, as in the sweep")
-    add("--field", help="the field of your handler's reply, as in the sweep")
     add("--out", help="a folder for the table, figure, report and the export, endpoint/")
-    add("--handler", choices=("plain", "full"), default="plain", help="full holds every feature, needed or not")
-    add("--overwrite", action="store_true", help="replace files that grugkit did not write")
-    add("--with-examples", action="store_true", help="let the export hold rows of yours that were picked as shots")
+    _add_model_and_export_arguments(add)
 
     add = command(
         "audit", "Run your own handler.py on probe requests, and report its real defaults and its faults."
     ).add_argument
     add("folder")
-    add("--form", metavar="JSON", help="the handler's request, if it is not detected")
-    add("--field", help="the field of the reply that holds the text, if it is not detected")
+    _add_format_arguments(add)
 
     add = command("check", "Load an export as the endpoint does, and replay the requests that it saved.").add_argument
     add("folder")
@@ -89,11 +82,16 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def _add_tuning_arguments(add: Callable[..., Any]) -> None:
-    """Those that `tune` and `sweep` share."""
+    """Add the arguments that `tune` and `sweep` share."""
     add("model", help="a Hub id, a model's folder, a folder with your own handler.py, or a server's URL")
     add("data", help="a JSONL, JSON, CSV, TSV, xlsx or Parquet file, or a bundled set's name")
     add("--out", required=True, help="the folder for the table, figure, report and the export, endpoint/")
-    add("--require", action="append", metavar="BOUND", help="the winner must meet it: 'cut_off<=0.05'; repeat for more")
+    add(
+        "--require",
+        action="append",
+        metavar="TEST",
+        help="the winner must meet it: 'cut_off<=0.05'; repeat for more",
+    )
     add("--name", help="of this run in its store")
     add("--baseline", metavar="SETTING", help="what is served today: 'temperature=0.7 max_new_tokens=64'")
     add("--profile", help="a built-in's name or a handler config")
@@ -125,14 +123,10 @@ def _add_tuning_arguments(add: Callable[..., Any]) -> None:
     add("--as-served", action="store_true", help="in 16 bits, run the held-out examples one request at a time")
     add("--max-rows", type=_positive, help="the most sequences in one forward call")
     add("--store", help=f"the SQLite file that makes a sweep resumable (default: OUT/{STORE_NAME})")
-    add("--device", help="cpu, cuda, cuda:N or mps (default: the best present)")
     add("--dtype", help="float32, bfloat16 or float16")
     add("--quantize", choices=("4bit", "8bit"), help="for a model that would not fit otherwise")
     add("--revision", help="a Hub branch, tag or commit")
-    add("--trust-remote-code", action="store_true", help="run code from the model's repository")
-    add("--form", metavar="JSON", help="""your handler's request, such as '{"inputs": {"text": "{input}"}}'""")
     add("--ignore-handler", action="store_true", help="use the model in a folder, and not its handler.py")
-    add("--field", help="the field of your handler's reply that holds the text")
     add(
         "--export",
         choices=("verdict", "best", "baseline"),
@@ -150,11 +144,24 @@ def _add_tuning_arguments(add: Callable[..., Any]) -> None:
     add("--same-model", action="store_true", help="resume even if the server's answer to its probe has changed")
     add("--concurrency", type=_positive, default=4, help="requests to the server at once (default: %(default)s)")
     add("--timeout", type=float, default=120.0, help="seconds to wait for a reply (default: %(default)s)")
-    add("--handler", choices=("plain", "full"), default="plain", help="full holds every feature, needed or not")
     add("--generation-config", action="store_true", help="also export generation_config.json")
     add("--checks", type=_positive, default=0, metavar="N", help="save N inputs and replies for `grugkit check`")
+    _add_model_and_export_arguments(add)
+
+
+def _add_model_and_export_arguments(add: Callable[..., Any]) -> None:
+    """Add the arguments that `rescore` has too."""
+    add("--device", help="cpu, cuda, cuda:N or mps (default: the best present)")
+    add("--trust-remote-code", action="store_true", help="run code from the model's repository")
+    add("--handler", choices=("plain", "full"), default="plain", help="full exports every feature, needed or not")
     add("--overwrite", action="store_true", help="replace files that grugkit did not write")
     add("--with-examples", action="store_true", help="let the export hold rows of yours that were picked as shots")
+    _add_format_arguments(add)
+
+
+def _add_format_arguments(add: Callable[..., Any]) -> None:
+    add("--form", metavar="JSON", help="""your handler's request, such as '{"inputs": {"text": "{input}"}}'""")
+    add("--field", help="the field of your handler's reply that holds the text, if it is not detected")
 
 
 def _share_or_name(text: str) -> float | str:

@@ -10,7 +10,7 @@ from typing import Any
 import json5
 import yaml
 
-from ..evidence import bounds
+from ..evidence import requirements
 from ..examples.files import read_text
 from ..examples.files.json_rows import unique_keys
 from ..profiles.values import coerce
@@ -19,7 +19,7 @@ from ..space.names import Named
 
 RANGE = re.compile(r"(-?[\d.]*\d)\s*\.\.\s*(-?[\d.]*\d)")
 AXIS = re.compile(r"(?:^|[\s,;]+)([A-Za-z_][\w-]*)\s*=\s*")
-BOUND = re.compile(r"([^\W\d][\w-]*)\s*(?=[<>≤≥=])")
+REQUIREMENT = re.compile(r"([^\W\d][\w-]*)\s*(?=[<>≤≥=])")
 QUOTED = re.compile(r""""(?:\\.|[^"\\])*"|(?<!\w)'(?:\\.|[^'\\])*'""")
 
 
@@ -58,7 +58,7 @@ def _grids(data: Any, folder: Path = Path()) -> list[dict[str, Any]]:
 
 
 def _schemas(values: Any, folder: Path) -> Any:
-    """A text is the name of a schema's file, which lies relative to `folder`. It also gives the schema its name."""
+    """Read the schemas that are given as files, relative to `folder`. Each is named after its file."""
     if isinstance(values, str):
         values = [values]
     if isinstance(values, list) and any(isinstance(value, str) for value in values):
@@ -79,7 +79,7 @@ def _schemas(values: Any, folder: Path) -> Any:
 
 
 def _names_a_file(value: Any) -> bool:
-    """As against a value in a schema, such as "object" or the URL of its draft."""
+    """Whether a value is a schema's file name, and not a part of a schema such as "object" or its draft's URL."""
     return isinstance(value, str) and value.endswith((".json", ".yaml", ".yml")) and "://" not in value
 
 
@@ -117,16 +117,16 @@ def _is_a_list_itself(name: str, first: Any) -> bool:
     )
 
 
-def parse_bounds(texts: Iterable[str]) -> dict[str, list[str]]:
+def parse_requirements(texts: Iterable[str]) -> dict[str, list[str]]:
     """Texts such as "cut_off<=0.05 new_tokens<30", as `require=` takes them."""
     require: dict[str, list[str]] = {}
     for text in texts:
-        before, *parts = BOUND.split(text)
+        before, *parts = REQUIREMENT.split(text)
         if before.strip() or not parts:
             raise ValueError(f"--require takes requirements such as 'cut_off<=0.05', in quotes, got {text!r}")
-        for column, bound in zip(parts[::2], parts[1::2], strict=True):
-            require.setdefault(column, []).append(bound.strip(" ,;"))
-    bounds.parse(require)
+        for column, requirement in zip(parts[::2], parts[1::2], strict=True):
+            require.setdefault(column, []).append(requirement.strip(" ,;"))
+    requirements.parse(require)
     return require
 
 
@@ -142,7 +142,7 @@ def _axis(name: str, values: Any) -> Any:
 
 
 def _axes(text: str) -> dict[str, Any]:
-    """A name and an equals sign begin an axis, except inside quotes."""
+    """Parse `name=a,b other=c`. A name and an equals sign begin an axis, except inside quotes."""
     text = text.strip()
     heads = list(AXIS.finditer(QUOTED.sub(lambda match: '"' * len(match[0]), text)))
     ends = [*(head.start() for head in heads[1:]), len(text)]
@@ -180,7 +180,7 @@ class _Yaml(yaml.SafeLoader):
 
 
 def _document(file: Path) -> Any:
-    """JSON5 covers JSON with comments, single quotes and trailing commas."""
+    """Read a TOML, YAML or JSON file. JSON may have comments, single quotes and trailing commas."""
     text = read_text(file)
     if file.suffix.lower() == ".toml":
         return tomllib.loads(text)

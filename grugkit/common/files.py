@@ -28,7 +28,7 @@ def files_in(folder: Path) -> list[str]:
 
 @contextlib.contextmanager
 def staging(folder: Path) -> Iterator[Path]:
-    """An empty place to prepare files in, on the same disk as `folder`. After an error nothing of it is left."""
+    """Give an empty folder to prepare files in, on the same disk as `folder`. An error leaves nothing of it."""
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"{folder} is a file; export to a folder")
     made = [path for path in (folder, *folder.parents) if not path.exists()]
@@ -45,7 +45,7 @@ def staging(folder: Path) -> Iterator[Path]:
 
 
 def abandoned_stagings(folder: Path) -> list[Path]:
-    """The places that `staging` made in this folder, and that a killed process could not remove."""
+    """The staging folders that a killed process left in this folder."""
     found = []
     for scratch in sorted(folder.glob(".grugkit-*")):
         if scratch.is_dir() and all(re.fullmatch(r"new|old-\d+", path.name) for path in scratch.iterdir()):
@@ -81,7 +81,7 @@ def move_in(staged: Path, folder: Path, last: Sequence[str], remove: Iterable[st
 
 
 def _keep_copy(target: Path, backup: Path) -> None:
-    """The file stays in place meanwhile, so that even a killed export leaves none missing."""
+    """Back up a file and leave it in place, so that even a killed export leaves none missing."""
     try:
         os.link(target, backup, follow_symlinks=False)
     except (OSError, NotImplementedError):

@@ -26,14 +26,14 @@ class Html(str):
 
 
 def escape(text: Any) -> str:
-    """MathJax looks for delimiters within one text node, so each gets an element of its own."""
+    """Escape text for HTML and MathJax, which cannot pair delimiters that lie in separate elements."""
     if isinstance(text, Html):
         return text
     return re.sub(r"[$\\]", r"<span>\g<0></span>", html.escape(str(text)))
 
 
 def mark_line_breaks(text: str, shortest_run: int = 1) -> str:
-    """Each run of at least this many line breaks as one visible mark, so that blank lines take no room."""
+    """Replace each run of at least this many line breaks by one visible mark."""
 
     def mark(run: re.Match) -> str:
         breaks = run[0].count("\n")
@@ -49,7 +49,7 @@ def styled(text: str, style: str) -> str:
 
 
 def paragraph(text: str, lead: str = "") -> str:
-    """`lead` opens it, in bold."""
+    """An HTML paragraph, which starts with `lead` in bold."""
     content = escape(text)
     if lead:
         content = f"<b>{escape(lead)}</b> {content}"
@@ -57,7 +57,7 @@ def paragraph(text: str, lead: str = "") -> str:
 
 
 def labelled_lines(lines: Iterable[tuple[str, str, str]]) -> str:
-    """Each line has a label, a text, and perhaps a figure."""
+    """An HTML table with a row for each label, text and optional figure."""
     left = CELL.format("left")
     rows = []
     for label, text, figure in lines:

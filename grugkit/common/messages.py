@@ -27,7 +27,7 @@ def say(text: str) -> None:
 
 
 def warn(text: str) -> None:
-    """A warning that points at the user's line, not at the library's."""
+    """Issue a warning that points at the user's line, not at the library's."""
     ours = (f"{Path(__file__).parents[1]}{os.sep}", contextlib.__file__)
     frame: Any = sys._getframe()
     level = 1
@@ -44,7 +44,7 @@ def count(number: int, noun: str) -> str:
 
 
 def listed(items: Sequence[str], most: int = 5) -> str:
-    """The first few, and how many more there are."""
+    """Join the first few items with commas, and say how many more there are."""
     if len(items) <= most:
         return ", ".join(items)
     return f"{', '.join(items[:most])} and {len(items) - most:,} more"

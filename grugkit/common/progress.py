@@ -1,4 +1,4 @@
-"""The progress bar. It follows the work done, since generations end in bursts and would predict nothing."""
+"""The progress bar. It shows the share of work done, since generations finish in bursts."""
 
 from collections.abc import Callable
 from typing import Any
@@ -20,7 +20,7 @@ def no_progress(share: float) -> None:
 
 
 def time_left(spent: float, share: float) -> str:
-    """The end of a bar's text. It is empty until an estimate is sound."""
+    """The estimate that ends a bar's text. It is empty until enough is done to make one."""
     is_sound = (share >= SOUND_SHARE and spent >= SOUND_SECONDS) or (
         share >= SOUND_SHARE / 10 and spent >= LONG_SECONDS
     )
@@ -30,7 +30,7 @@ def time_left(spent: float, share: float) -> str:
 
 
 class SparingBar(tqdm):
-    """In a log, which keeps each update, it is drawn for each new label, at its end, and otherwise ever more rarely."""
+    """A progress bar that does not flood a log: there it redraws for a new label, at its end, and ever more rarely."""
 
     def __init__(self, label: str, total: int, show: bool, layout: str) -> None:
         self._is_in_a_log = not (in_notebook() or stream().isatty())
@@ -51,7 +51,7 @@ class SparingBar(tqdm):
 
 
 class Bar(SparingBar):
-    """Its share counts work, so two generations that are half done count as one. Its number is of finished ones."""
+    """A progress bar of generations. Its percentage counts unfinished work too, and its number only finished ones."""
 
     finished = 0
 
@@ -67,7 +67,7 @@ class Bar(SparingBar):
         return {**values, "n": done, "finished": self.finished, "left": time_left(values.get("elapsed", 0), share)}
 
     def skip(self, count: int) -> None:
-        """Stored generations took no time, and must not shorten the time left."""
+        """Count generations that came from the store, without shortening the estimate of the time left."""
         self.initial = getattr(self, "initial", 0) + count
         self.update(count)
         self._next_draw = 0

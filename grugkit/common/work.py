@@ -1,4 +1,4 @@
-"""How a sweep's generations came about."""
+"""Counters of how a sweep's generations were made."""
 
 from collections import Counter
 from dataclasses import dataclass, field

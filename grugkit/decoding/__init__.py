@@ -14,7 +14,7 @@ scheduler        which prompts are in the batch
 tree             the rows, and the tokens that lead to each
 searches         greedy, sampled and beam search on those rows
 sampling_params  every job's parameters, as arrays
-sampler          from logits to each sequence's candidate tokens
+sampler          from logits to each sequence's top-k tokens
 constraints      what a thinking budget or a schema allows each sequence
 noise            the random numbers of sampling
 

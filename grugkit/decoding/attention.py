@@ -38,7 +38,7 @@ class AttentionOptions(NamedTuple):
 
     @property
     def is_fused(self) -> bool:
-        """Whether torch's kernels can do it, which never hold all the scores."""
+        """Whether torch's fused kernels can compute this attention. They never hold all the scores."""
         return self.soft_cap is None and self.sinks is None
 
 
@@ -170,7 +170,7 @@ class AttentionOverride:
 
     @contextlib.contextmanager
     def using(self, attention: Callable[..., tuple[Tensor, None]]) -> Iterator[None]:
-        """For one forward call, in which each layer gets a `MaskSpec` as its mask."""
+        """Use this attention function for one forward call, in which each layer gets a `MaskSpec` as its mask."""
         before = [config._attn_implementation_internal for config in self.configs]
         transformers.AttentionInterface.register(IMPLEMENTATION, attention)
         try:

@@ -43,7 +43,7 @@ class Batch:
         self._reported_at = 0.0
 
     def run(self) -> Iterator[Finished]:
-        """Each job as it ends."""
+        """Yield each job as it ends."""
         while self.scheduler.waiting or len(self.searches.sequences().jobs):
             level = self._extend_rows()
             self.runner.limits = self.scheduler.limits

@@ -16,9 +16,9 @@ from ..serving.handler import SAMPLING_LOCK, Job, main_device
 from ..serving.handler_features.batching import Batcher, stop_reaches_padding
 from . import hardware
 from .fallback import BY_PLACE_IN_CACHE
+from .memory import USABLE
 from .searches import Finished
 
-USABLE = {"cuda": 0.8, "mps": 0.6, "cpu": 0.5}  # of the free memory
 ACTIVATIONS = 24  # hidden states for each token of a prompt, while it is read
 LOGIT_BYTES = 24  # for each token of the vocabulary, in a row's copies of its scores
 CALL_TOKENS = {"cuda": 512, "mps": 128, "cpu": 48}  # reading so many takes about as long as one decoding step
@@ -37,7 +37,7 @@ class BatchedGenerate:
         self.work = work
 
     def run(self, jobs: Mapping[int, Job]) -> Iterator[Finished]:
-        """A batch that runs out of memory is halved. A job that does not fit even by itself is left out."""
+        """Yield each job's tokens. A batch that runs out of memory is halved, and a job that never fits is left out."""
         waiting = deque(self._batches(jobs))
         most = len(jobs)  # in a batch
         while waiting:
@@ -76,7 +76,7 @@ class BatchedGenerate:
         return not padding or self._can_pad(others[0])
 
     def _bytes_for_a_row(self, length: int) -> int:
-        """An upper estimate, as if no heads shared their keys."""
+        """An upper estimate of a row's memory, as if no heads shared their keys."""
         hidden_size = getattr(self.config, "hidden_size", 4096)
         layers = getattr(self.config, "num_hidden_layers", 32)
         token_bytes = (2 * layers + ACTIVATIONS) * hidden_size * self.model.dtype.itemsize
@@ -110,7 +110,7 @@ class BatchedGenerate:
 
 @contextlib.contextmanager
 def _each_row_seeded(seeds: Sequence[int | None], device: torch.device) -> Iterator[None]:
-    """`generate` draws for a whole batch from one stream, and has no option for a seed in each row."""
+    """Give each row its own random stream. `generate` has only one for a whole batch."""
     multinomial = torch.multinomial
     thread = threading.current_thread()
     generators = [None if seed is None else torch.Generator(device).manual_seed(seed) for seed in seeds]

@@ -32,7 +32,7 @@ class CacheRows(ModelRunner):
         return output.logits[:, -1]
 
     def memory_samples(self) -> tuple[list[Tensor], list[Tensor]]:
-        """Each is listed twice, since a fork holds the old rows and the new."""
+        """One token's and one row's tensors, each twice, since a fork holds the old rows and the new."""
         cache = getattr(self.cache, "self_attention_cache", self.cache)
         tensors = [getattr(layer, name, None) for layer in cache.layers for name in ("keys", "values")]
         token = [tensor[0, ..., 0, :] for tensor in tensors if tensor is not None and tensor.numel()]

@@ -22,7 +22,7 @@ class Restrictions(NamedTuple):
 
 
 class Constraints:
-    """A constrained job has no beams, and so one sequence."""
+    """The current constraint of each job. A constrained job has no beams, and so one sequence."""
 
     def __init__(self, params: SamplingParams, first: Mapping[int, Constraint]) -> None:
         self.params = params
@@ -68,7 +68,7 @@ class Constraints:
     def _force_where_all_are_banned(
         self, restrictions: Restrictions, forest: Forest, jobs: np.ndarray, rows: np.ndarray
     ) -> None:
-        """As the handler does: the first token of the mask."""
+        """Force the mask's first token where other rules ban all that it allows, as the handler does."""
         masked = np.flatnonzero(restrictions.mask_of != NO_MASK)
         banned = self.params.banned(forest, jobs[masked], rows[masked])
         forced = self.params.forced(forest, jobs[masked], rows[masked])

@@ -40,7 +40,7 @@ PLAIN_ROWS = {"cuda": 1024, "mps": 128, "cpu": 64}  # in a batch of `generate`, 
 
 
 class Engine:
-    """`kind` is "auto", "tree" (refuse to fall back) or "generate" (never use the trees)."""
+    """Runs jobs on one model. `kind` is "auto", "tree" (refuse to fall back) or "generate" (never use the trees)."""
 
     def __init__(self, model: Any, tokenizer: Any, kind: str = "auto", max_rows: int | None = None) -> None:
         self._model = weakref.ref(model)  # results keep their engine, and must not keep the weights
@@ -106,7 +106,7 @@ class Engine:
     def _run_on_tree(
         self, jobs: dict[int, Job], on_progress: ProgressCallback
     ) -> Generator[Finished, None, dict[int, Fallback]]:
-        """Returns the jobs that the trees could not finish, and why."""
+        """Decode jobs on the trees, and return those that they could not finish, and why."""
         probed = self._probe()
         if not probed:
             failure = f"{type(self.model).__name__} failed a trial on the tree"
@@ -143,7 +143,7 @@ class Engine:
                 yield index, tokens
 
     def _probe(self) -> ProbeResult | None:
-        """Also notes which way the model will run and why, unless that is the first choice."""
+        """Find the model's runner, and note why if that is not the first choice."""
         trial = unless_out_of_memory(try_runners, self.model) or Trial(None, ["the trial ran out of memory"])
         if trial.failures:
             way = f"on the tree, {WAYS[trial.result.runner]}" if trial.result else "through plain generate"
@@ -154,7 +154,7 @@ class Engine:
         return trial.result
 
     def _validate(self, job: Job) -> None:
-        """Only `generate` can judge the values of its rarer parameters, so ask it for one token first."""
+        """Check the rarer parameters by asking `generate` for one token, since only it can judge their values."""
         rare = {name: job.setting[name] for name in fallback.not_implemented(job)}
         if not rare or job.setting.get("calibrate"):
             return
@@ -171,7 +171,7 @@ class Engine:
             raise ValueError(f"generate refuses {rare}: {error}") from error
 
     def _at_risk(self) -> AtRisk:
-        """From the model's size and not from a clock, so that a sweep has the same batches each time."""
+        """How much unfinished work a batch may hold. It goes by the model's size, so that batches are repeatable."""
         flops = for_device(FLOPS, self._device)
         if self._device.type == "cpu":
             flops *= torch.get_num_threads()
@@ -228,7 +228,7 @@ def run_generate(speedups: Speedups, job: Job) -> tuple[Any, ...]:
 
 
 def _stop_tests(jobs: Sequence[Job], tokenizer: Any) -> list[StopTest | None]:
-    """Jobs with the same stop strings share one test."""
+    """Each job's test for its stop strings. Jobs with the same ones share a test."""
 
     @functools.cache
     def as_test(criteria: Any) -> StopTest | None:

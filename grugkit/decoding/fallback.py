@@ -73,7 +73,7 @@ def reason_to_run_model_alone(model: Any) -> str | None:
 
 
 def reason_to_run_job_alone(job: Job, max_length: float) -> str | None:
-    """`max_length` is the model's `rotary_limit`."""
+    """Why a batched `generate` could change this job's text, or None. `max_length` is the model's `rotary_limit`."""
     if job.setting.get("calibrate"):
         return "calibrate, which scores the choices and generates nothing"
     if names := [name for name in not_implemented(job) if name not in ROW_BY_ROW]:
@@ -93,7 +93,7 @@ def not_implemented(job: Job) -> list[str]:
 
 
 def rotary_limit(config: Any) -> float:
-    """Past this length, a row's positions depend on the longest row of its batch."""
+    """The length past which a row's rotary positions depend on the longest row of its batch."""
     if config.is_encoder_decoder:
         return math.inf
     config = config.get_text_config(decoder=True)

@@ -85,7 +85,7 @@ def free_bytes(device: str | torch.device) -> int:
         allowed = torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
         return min(allowed, free_bytes("cpu"))
     if device.type != "cuda":
-        return min([psutil.virtual_memory().available, *_container_room()])
+        return min([psutil.virtual_memory().available, *_container_free_bytes()])
     try:
         unused, _ = torch.cuda.mem_get_info(device.index)
     except RuntimeError:  # as for a GPU that is full, or that another process holds exclusively
@@ -101,8 +101,8 @@ def tells_its_peak(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-def _container_room() -> Iterator[int]:
-    """A container may have less than its machine. Cached files count as free, as they do there."""
+def _container_free_bytes() -> Iterator[int]:
+    """The free memory within a container's limit. Cached files count as free, as they do on the machine."""
     for limit, used, prefix in CGROUP_FILES:
         with contextlib.suppress(OSError, ValueError):  # there is no such file, or the limit is "max"
             room = int((CGROUP / limit).read_text()) - int((CGROUP / used).read_text())
@@ -139,7 +139,7 @@ def not_finite(dtype: torch.dtype) -> FloatingPointError:
 
 
 def weights_bytes(model: Any) -> int:
-    """With the scales that bitsandbytes keeps beside its weights."""
+    """The size of the weights, with the scales that bitsandbytes keeps beside them."""
     tensors = [*model.parameters(), *model.buffers()]
     scales = [getattr(getattr(tensor, "quant_state", None), "absmax", None) for tensor in tensors]
     return sum(tensor.nbytes for tensor in (*tensors, *scales) if tensor is not None)

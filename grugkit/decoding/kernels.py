@@ -20,7 +20,7 @@ ROWS_FOR_ONEDNN_ON_INTEL = range(8, 48)
 
 
 class Kernels:
-    """On x86, torch multiplies float32 with MKL, which is half as fast as oneDNN on AMD's processors."""
+    """Chooses the kernels. On x86, torch multiplies float32 with MKL, which on AMD is half as fast as oneDNN."""
 
     def __init__(self, model: Any) -> None:
         self.forwards: dict[torch.nn.Module, Any] = {}
@@ -58,7 +58,7 @@ def _onednn(weight: Tensor, bias: Tensor | None, input: Tensor) -> Tensor:
 
 
 def _linear(weight: Tensor, bias: Tensor | None, input: Tensor) -> Tensor:
-    """oneDNN compiles and keeps a kernel for each number of rows, so they are padded to one of a few numbers."""
+    """Multiply with oneDNN. It keeps a kernel for each number of rows, so they are padded to one of a few."""
     rows = input.numel() // input.shape[-1]
     step = next(step for most, step in ROW_STEPS.items() if rows <= most)
     if rows % step == 0:

@@ -16,7 +16,7 @@ from .prefixes import Prefixes
 from .runner import AttentionLayout, ModelRunner, TokenIds, UnsupportedModel
 from .scheduler import Capabilities
 from .slots import SLOT, QueryBlocks, Slots
-from .states import States, StatesOnly, with_room
+from .states import States, StatesOnly, with_capacity
 from .transfer import TransferBuffer
 from .tree import Level, common_length
 
@@ -81,7 +81,7 @@ class KVCache(ModelRunner):
         return token, [store[0] for store in self.states.stores.values()]
 
     def prefill(self, prompts: Sequence[TokenIds], previous_prompt: TokenIds) -> Iterator[Tensor | None]:
-        """Prompts are packed end to end, with no padding."""
+        """Read prompts, packed end to end with no padding."""
         pairs = itertools.pairwise([previous_prompt, *prompts])
         shared = [common_length(before, prompt[:-1]) for before, prompt in pairs]
         if self.states:
@@ -109,7 +109,7 @@ class KVCache(ModelRunner):
             yield self._prefill_chunks(chunks)
 
     def _prefill_with_states(self, states: States, prompt: TokenIds, shared: int) -> Iterator[Tensor | None]:
-        """A recurrent state needs each prompt by itself. It goes on from a prefix whose states and slots are held."""
+        """Read each prompt by itself, as a recurrent state needs, going on from any cached prefix."""
         start = self.prefixes.resume(prompt, shared)
         cache = self.prefixes.cache() if start else StatesOnly(config=self.model.config)
         row = self.slots.rows
@@ -223,7 +223,7 @@ class KVCache(ModelRunner):
         before = self.layers.get(layer, (None, None))
         self.layers[layer] = []
         for old, new in zip(before, (_by_token(keys), _by_token(values)), strict=True):
-            cache = with_room(old, new, self.slots.high_water, self.limits.slots)
+            cache = with_capacity(old, new, self.slots.high_water, self.limits.slots)
             self.layers[layer].append(cache.index_copy_(0, slots, new))
 
     def _inspect_layer(self, layer: int, keys: Tensor, values: Tensor, mask: Any, options: dict[str, Any]) -> None:

@@ -10,7 +10,7 @@ from .probe import ProbeResult
 from .runner import ModelRunner, TokenIds
 from .scheduler import MIN_PREFILL, Limits, Memory
 
-USABLE = {"mps": 0.6, "cpu": 0.5}  # of the free memory, on a device that cannot tell what a forward call takes
+USABLE = {"cuda": 0.8, "mps": 0.6, "cpu": 0.5}  # of the free memory, where no warm-up measured a forward call
 USABLE_BESIDE_THE_PEAK = 0.92  # the rest is for keys that attention gathers, and for gaps between allocations
 PEAK_MARGIN = 2  # a warm-up stands for calls of up to about twice its size
 NewRunner = Callable[[Sequence[TokenIds]], ModelRunner]

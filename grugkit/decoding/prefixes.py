@@ -15,7 +15,7 @@ MAX_KEPT = 4  # each takes the memory of a row
 
 
 class Prefixes:
-    """Prompts come in sorted order, so the prefixes that are still of use lie inside one another."""
+    """A stack of cached prefixes. Prompts come sorted, so those that are still of use lie inside one another."""
 
     def __init__(self, prompts: Sequence[TokenIds], min_tokens: int = MIN_TOKENS) -> None:
         ordered = sorted(set(prompts))

@@ -51,7 +51,7 @@ _trials: weakref.WeakKeyDictionary[Any, dict[Any, Trial]] = weakref.WeakKeyDicti
 
 
 def try_runners(model: Any) -> Trial:
-    """A model is tried once."""
+    """Try the runners on a model, once, and keep the result."""
     trials = _trials.setdefault(model, {})
     state = (model.device, model.dtype, getattr(model.config, "_attn_implementation", None))
     if state not in trials:
@@ -124,7 +124,7 @@ def _passes(trial: Callable[[Any], bool], runner: ModelRunner) -> bool:
 
 
 def _resumes_states(probed: KVCache) -> bool:
-    """The states are compared too, since in 16 bits the logits alone could hide one that was forgotten."""
+    """Whether the runner can go on from a prefix's states. In 16 bits, the logits alone could hide a lost one."""
     resumed, whole = (KVCache(probed.model, probed.layout, probed.kernels, SHARING) for _ in range(2))
     resumed.prefixes = Prefixes(SHARING, min_tokens=1)
     *_, logits = resumed.prefill(SHARING, ())
@@ -138,7 +138,7 @@ def _resumes_states(probed: KVCache) -> bool:
 
 
 def _pads_decoder(probed: Seq2SeqRows) -> bool:
-    """The second prompt joins when the first is some tokens deep."""
+    """Whether padding is harmless, when a second prompt joins the first some tokens in."""
     runner = type(probed)(probed.model, probed.layout, probed.kernels, PROMPTS)
     forest = Forest(runner.start_token)
     tokens = (50, 51, 52)

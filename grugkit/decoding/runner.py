@@ -1,4 +1,4 @@
-"""The interface of a forward pass. `pool`, `cache_rows` and `seq2seq` implement it."""
+"""The interface of a forward pass. `kv_cache`, `cache_rows` and `seq2seq` implement it."""
 
 import inspect
 from abc import ABC, abstractmethod
@@ -35,7 +35,7 @@ class AttentionLayout:
 
 
 class ModelRunner(ABC):
-    """Rows are numbered as in the forest: those of a decode step first, and then the prompts that are prefilled."""
+    """Runs the model on a forest's rows: those of a decode step first, and then the prompts that are prefilled."""
 
     capabilities: Capabilities
     splits_prompts = False  # so that a long one is read in several forward calls
@@ -65,7 +65,7 @@ class ModelRunner(ABC):
         """One token's keys and values, and one row's recurrent states, whose sizes can be measured."""
 
     def slots_in_use(self, parents: np.ndarray | None = None) -> int:
-        """Now, or after a step from these rows. A runner that shares no slots counts none."""
+        """The KV cache's slots in use now, or after a step from these rows. A runner that shares none gives 0."""
         return 0
 
     def call_model(self, cache: Any, logits_to_keep: Any = None, **inputs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""From logits to candidate tokens, for all sequences at once. The result is that of transformers' own processors.
+"""From logits to the top-k tokens of all sequences at once. The result is that of transformers' own processors.
 
 Penalties and bans touch only a row's *watched* tokens: those in its text, and a few special ones. All others keep
 their order under any setting. So the vocabulary is searched once for each row, for its best unwatched tokens, and each
@@ -22,7 +22,7 @@ from .transfer import TransferBuffer, Upload
 from .tree import NO_TOKEN, Forest
 
 TIES = 8  # top_k keeps every token that ties with the k-th, so a shortlist holds a few more
-MIN_CANDIDATES = 4  # greedy decoding needs more than one, to break a tie as `generate` does
+MIN_TOP_TOKENS = 4  # greedy decoding needs more than one, to break a tie as `generate` does
 MAX_SHORTLIST = 256
 SCORES_AT_ONCE = {
     "cuda": 1 << 27,
@@ -79,7 +79,7 @@ class Sampler:
         self.buffer = buffer
         self.rows_at_once = rows_at_once(noise.device, params.vocab_size)
         self.num_sequences = len(jobs)
-        self.num_candidates = max(int(params.num_candidates[jobs].max()), MIN_CANDIDATES)
+        self.num_top_tokens = max(int(params.num_top_tokens[jobs].max()), MIN_TOP_TOKENS)
 
         samples = params.do_sample[jobs]
         self.streams = np.unique(noise.stream_of[jobs[samples]])
@@ -101,16 +101,16 @@ class Sampler:
         """Queue all work on the device. `logits` is [rows, vocabulary]."""
         logits = logits.to(self.noise.device)
         noise = self.noise.draw(self.streams, logits.shape[1])
-        results = [group.candidates(logits, noise) for group in self.groups]
+        results = [group.top_tokens(logits, noise) for group in self.groups]
         self._shapes = [result.shape for result in results]
         self._results = torch.cat([result.flatten() for result in results])
 
     def download(self) -> tuple[np.ndarray, np.ndarray]:
-        """The candidate tokens and their scores, both [sequences, candidates] and best first, in one transfer."""
+        """The top tokens and their scores, both [sequences, k] and best first, in one transfer."""
         results = self._results.cpu().numpy()
         if not results.max() < np.inf:  # which is also true of NaN
             raise FloatingPointError("a score is not finite")
-        tokens = np.zeros((self.num_sequences, self.num_candidates), int)
+        tokens = np.zeros((self.num_sequences, self.num_top_tokens), int)
         scores = np.full(tokens.shape, -np.inf, np.float32)
         start = 0
         for group, shape in zip(self.groups, self._shapes, strict=True):
@@ -144,7 +144,7 @@ class SamplerGroup:
         self.method = method
         self.members = members
         self.rows_at_once = sampler.rows_at_once
-        self.shortlist_size = sampler.num_candidates
+        self.shortlist_size = sampler.num_top_tokens
 
         # A row counts once for each mask that its sequences have.
         mask_of = sampler.restrictions.mask_of[members]
@@ -192,8 +192,8 @@ class SamplerGroup:
         self.needs_sorting = self.tail_mass is not None or top_k.min() < params.vocab_size
         self.noise_index = upload(sampler.streams.searchsorted(sampler.noise.stream_of[jobs, None]))
 
-    def candidates(self, logits: Tensor, noise: Tensor) -> Tensor:
-        """[2, sequences, candidates]: tokens, whose ids are exact as floats up to 2**24, and their scores."""
+    def top_tokens(self, logits: Tensor, noise: Tensor) -> Tensor:
+        """[2, sequences, k]: tokens, whose ids are exact as floats up to 2**24, and their scores."""
         device = logits.device
         watched = self.watched(device)
         row_index = self.row_index(device)

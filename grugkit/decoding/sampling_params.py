@@ -40,7 +40,7 @@ class StopTest(NamedTuple):
 
 
 class SamplingParams:
-    """In the methods, `jobs` and `rows` have an entry for each sequence."""
+    """The parameters of all jobs. In its methods, `jobs` and `rows` have an entry for each sequence."""
 
     def __init__(
         self,
@@ -90,12 +90,12 @@ class SamplingParams:
         special = np.hstack([self.eos, self.suppressed, self.forced_bos, self.forced_eos])
         self.special = np.union1d(special[special != NO_TOKEN], [0]).astype(np.int32)  # 0 is also used as padding
 
-        # A beam search needs enough candidates to go on even if every beam's best tokens are all EOS.
+        # A beam search needs enough top tokens to go on even if every beam's best tokens are all EOS.
         per_beam = np.maximum(2, 1 + (self.eos != NO_TOKEN).sum(axis=1))
-        self.num_candidates = np.where(self.num_beams > 1, per_beam * self.num_beams, 1)
+        self.num_top_tokens = np.where(self.num_beams > 1, per_beam * self.num_beams, 1)
 
     def would_end(self, forest: Forest, jobs: np.ndarray, rows: np.ndarray, tokens: np.ndarray) -> np.ndarray:
-        """Whether each token would end its job's sequence. Here `rows` and `tokens` are [jobs, candidates]."""
+        """Whether each token would end its job's sequence. Here `rows` and `tokens` are [jobs, k]."""
         ends = (tokens[:, :, None] == self.eos[jobs, None]).any(axis=2)
         ends |= forest.depth_of(rows) + 1 >= self.max_new_tokens[jobs, None]
         for number, test in enumerate(self.stop_tests):
@@ -104,11 +104,11 @@ class SamplingParams:
                 _, tails = forest.token_table(rows[to_test], tail=test.span)
                 ends[to_test] = test.matches(np.column_stack([tails[:, 1:], tokens[to_test]]))
         if self.answer_stops:
-            for index, candidate in zip(*np.nonzero(~ends), strict=True):
+            for index, rank in zip(*np.nonzero(~ends), strict=True):
                 stop = self.answer_stops.get(jobs[index])
-                if stop and stop.may_end_at(int(tokens[index, candidate])):
-                    output = forest.output(rows[index, candidate], tokens[index, candidate])
-                    ends[index, candidate] = stop.has_ended(output)
+                if stop and stop.may_end_at(int(tokens[index, rank])):
+                    output = forest.output(rows[index, rank], tokens[index, rank])
+                    ends[index, rank] = stop.has_ended(output)
         return ends
 
     def watched(self, forest: Forest, jobs: np.ndarray, distinct_rows: np.ndarray) -> np.ndarray:

@@ -33,7 +33,7 @@ class Limits(NamedTuple):
 
 
 class AtRisk(NamedTuple):
-    """Unfinished work is lost at an interrupt, so the batch is no wider than this needs."""
+    """A limit on the batch's unfinished work, which an interrupt would lose."""
 
     positions: float  # that the running prompts and their outputs may come to
     rows: int  # a batch with fewer would waste the device, unless reading prompts keeps that busy
@@ -88,7 +88,7 @@ class Scheduler:
         self._ended_sequences = 0
 
     def _rows_worth_running(self, at_risk: AtRisk) -> float:
-        """Long prompts with short answers need few rows, and more would only hold their keys and values."""
+        """How many rows keep the device busy. Long prompts with short answers need few."""
         prompts = [tree.prompt for tree in self.waiting]
         to_read = sum(map(len, prompts))
         if self.capabilities.shares_slots:
@@ -190,13 +190,13 @@ class Scheduler:
         return min(ROW_MARGIN * self._warm_row_steps / self._warm_sequence_steps, 1)
 
     def _likely_share(self, tree: Tree) -> float:
-        """Of the forecast rows. Until sharing has been seen they allow for none, which is seldom so in a wide tree."""
+        """The share of the forecast rows likely to be needed. A forecast assumes no sharing until it sees some."""
         if self._warm_sequence_steps:
             return 1 / ROW_MARGIN
         return max(float(self.params.num_beams[tree.jobs].sum()) ** -0.25, 0.35)
 
     def _can_batch(self, admitted: list[Tree], tree: Tree) -> bool:
-        """Where rows share no slots they are padded, so their prompts must have similar lengths."""
+        """Whether the prompts can run together. Rows that share no slots are padded, so need similar lengths."""
         if self.capabilities.shares_slots or not admitted:
             return True
         shortest = len(admitted[0].prompt)
@@ -229,12 +229,12 @@ class Scheduler:
             self._jobs_since_change = 0
 
     def preempt(self, trees: Sequence[Tree]) -> None:
-        """These start again later. Nothing is admitted until a job has finished."""
+        """Put these trees back, to start again later. Nothing is admitted until a job has finished."""
         self.waiting.extendleft(reversed([tree for tree in trees if len(tree.jobs)]))
         self._paused = True
 
     def shrink(self, trees: Sequence[Tree], rows: int) -> None:
-        """Memory ran out with these trees on this many rows. A single job at the smallest size is given up.
+        """Lower the limits after memory ran out with these trees. A single job at the smallest size is given up.
 
         The size recovers as jobs finish, and more slowly each time, so that a lasting limit is rarely met again.
         """

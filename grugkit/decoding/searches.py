@@ -1,6 +1,6 @@
 """Greedy, sampled and beam search on the rows of the trees. Searches of one kind take their step together, as arrays.
 
-In each step a search gets the candidate tokens of its sequences. It then finishes, or names each one's next token.
+In each step a search gets the top k tokens of its sequences. It then finishes, or names each one's next token.
 """
 
 from typing import NamedTuple
@@ -23,7 +23,7 @@ class Sequences(NamedTuple):
 
 
 class GreedySearch:
-    """Takes each job's best candidate. A sampled token arrives as the only candidate, so this serves sampling too."""
+    """Takes each job's best token. A sampled token arrives as the only one, so this serves sampling too."""
 
     def __init__(self, params: SamplingParams, num_beams: int = 1) -> None:
         self.params = params
@@ -43,7 +43,7 @@ class GreedySearch:
         self.next_tokens = self.next_tokens[mask]
 
     def advance(self, forest: Forest, tokens: np.ndarray, scores: np.ndarray) -> list[Finished]:
-        """`tokens` and `scores` are [sequences, candidates], best first."""
+        """`tokens` and `scores` are [sequences, k], best first."""
         tied_for_best = np.where(scores == scores[:, :1], tokens, tokens[:, :1])
         self.next_tokens = tied_for_best.min(axis=1, keepdims=True)  # `generate` takes the lowest id
         ended = self.params.would_end(forest, self.jobs, self.rows, self.next_tokens)[:, 0]
@@ -58,9 +58,9 @@ class GreedySearch:
 class BeamSearch(GreedySearch):
     """The beam search of transformers, decision for decision."""
 
-    def __init__(self, params: SamplingParams, num_beams: int, num_candidates: int) -> None:
+    def __init__(self, params: SamplingParams, num_beams: int, num_top_tokens: int) -> None:
         super().__init__(params, num_beams)
-        self.num_candidates = num_candidates
+        self.num_top_tokens = num_top_tokens
         self.running_scores = np.zeros((0, num_beams), np.float32)
         self.finished_scores = self.running_scores  # best first
         self.best_outputs: dict[int, tuple[int, ...]] = {}
@@ -80,12 +80,12 @@ class BeamSearch(GreedySearch):
         self.finished_scores = self.finished_scores[mask]
 
     def advance(self, forest: Forest, tokens: np.ndarray, scores: np.ndarray) -> list[Finished]:
-        # The best continuations of each job, over all its beams: [jobs, candidates].
+        # The best continuations of each job, over all its beams: [jobs, k].
         each_job = np.arange(len(self.jobs))[:, None]
-        per_beam = min(self.num_candidates, tokens.shape[1])
+        per_beam = min(self.num_top_tokens, tokens.shape[1])
         totals = self.running_scores.reshape(-1, 1) + scores[:, :per_beam]
         totals = totals.reshape(len(self.jobs), -1)
-        best = _best(totals, self.num_candidates)
+        best = _best(totals, self.num_top_tokens)
         totals = totals[each_job, best]
         rows = self.rows[each_job, best // per_beam]
         tokens = tokens[:, :per_beam].reshape(len(self.jobs), -1)[each_job, best]
@@ -139,17 +139,17 @@ class Searches:
     def __init__(self, params: SamplingParams) -> None:
         self.params = params
         self.by_kind: dict[tuple[int, int], GreedySearch] = {}
-        kinds = set(zip(params.num_beams.tolist(), params.num_candidates.tolist(), strict=True))
-        for num_beams, num_candidates in sorted(kinds):
+        kinds = set(zip(params.num_beams.tolist(), params.num_top_tokens.tolist(), strict=True))
+        for num_beams, num_top_tokens in sorted(kinds):
             if num_beams == 1:
-                self.by_kind[num_beams, num_candidates] = GreedySearch(params)
+                self.by_kind[num_beams, num_top_tokens] = GreedySearch(params)
             else:
-                self.by_kind[num_beams, num_candidates] = BeamSearch(params, num_beams, num_candidates)
+                self.by_kind[num_beams, num_top_tokens] = BeamSearch(params, num_beams, num_top_tokens)
 
     def add(self, jobs: np.ndarray, roots: np.ndarray) -> None:
         """Start these jobs, each on the row of its prompt."""
-        for (num_beams, num_candidates), search in self.by_kind.items():
-            mask = (self.params.num_beams[jobs] == num_beams) & (self.params.num_candidates[jobs] == num_candidates)
+        for (num_beams, num_top_tokens), search in self.by_kind.items():
+            mask = (self.params.num_beams[jobs] == num_beams) & (self.params.num_top_tokens[jobs] == num_top_tokens)
             search.add(jobs[mask], roots[mask])
 
     def drop(self, jobs: np.ndarray) -> None:

@@ -22,7 +22,7 @@ class Sample(NamedTuple):
 
 
 def agrees(runner: ModelRunner, samples: Sequence[Sample]) -> bool:
-    """If the model itself gives no finite logit, any agree, and sampling refuses them with a better message."""
+    """Whether the logits match the model's. If it gives no finite one they do, and sampling then reports that."""
     expected = _uncached_logits(runner, samples)
     if not expected.isfinite().any():
         return True

@@ -26,7 +26,7 @@ def state_entries(cache: Any) -> Iterator[tuple[dict[int, Tensor], int]]:
                     yield states, key
 
 
-def with_room(store: Tensor | None, like: Tensor, needed: int, planned: int) -> Tensor:
+def with_capacity(store: Tensor | None, like: Tensor, needed: int, planned: int) -> Tensor:
     """`store`, or if it is too short a longer one with its contents: as long as `planned`, if that is enough."""
     if store is not None and len(store) >= needed:
         return store
@@ -51,7 +51,7 @@ class States:
         self.cache = cache
         self.entry_of = np.append(self.entry_of, entry)
         for number, (states, key) in enumerate(state_entries(cache)):
-            self.stores[number] = with_room(self.stores.get(number), states[key], entry + 1, planned)
+            self.stores[number] = with_capacity(self.stores.get(number), states[key], entry + 1, planned)
             self.stores[number][entry : entry + 1] = states[key]
 
     def plan_copies(self, parents: np.ndarray, buffer: TransferBuffer) -> Upload | None:
@@ -69,7 +69,7 @@ class States:
         """Make the copies, and point the cache at the stores. Layers write their new state over the old."""
         rows = len(self.entry_of)
         for number, (states, key) in enumerate(state_entries(self.cache)):
-            store = with_room(self.stores[number], states[key], rows, planned)
+            store = with_capacity(self.stores[number], states[key], rows, planned)
             self.stores[number] = store
             if copies:
                 sources, targets = copies(store.device)

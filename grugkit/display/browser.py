@@ -28,7 +28,7 @@ MOST_SUGGESTED = 50
 
 
 class Browser(widgets.VBox):
-    """Only the example on show is rendered, so its speed does not depend on how many there are."""
+    """The widget. It renders only the example on show, so its speed does not depend on how many there are."""
 
     def __init__(self, run: Run, first: int, second: int, metric: MetricSpec) -> None:
         self._run = run
@@ -181,7 +181,7 @@ class Browser(widgets.VBox):
         )
 
     def _repr_html_(self) -> str:
-        """For where no kernel runs: the largest gain and the largest loss."""
+        """The static view, for where no kernel runs: the largest gain and the largest loss."""
         rows = self._paired(self.first.value, self.second.value, TUNING, self.metric.value)
         leads = {}  # by the row's index, so that one example is shown only once
         if len(rows):
@@ -200,7 +200,7 @@ class Browser(widgets.VBox):
         return {**super()._repr_mimebundle_(**options), "text/html": self._repr_html_()}
 
     def _ipython_display_(self) -> None:
-        """JupyterLab prefers a widget even without a kernel, so the static view is an output of its own.
+        """Show the static view as an output of its own, since JupyterLab prefers a widget even without a kernel.
 
         A running widget hides it. It hides the error that a saved notebook shows in the widget's place.
         """

@@ -19,7 +19,7 @@ PARTING = "font-weight:bold;background:#0072B240"
 
 
 class Exploration:
-    """`table` has a row per setting, the baseline first. It also holds any reasoning, and the other candidates."""
+    """What `explore` returns. `table` has a row per setting, the baseline first, with any reasoning and candidates."""
 
     def __init__(self, table: pd.DataFrame, labels: list[str]) -> None:
         self.table = table

@@ -72,10 +72,10 @@ def _details(run: Run) -> pd.DataFrame:
     for name in ("template", "system"):
         if name not in run.settings[BASELINE]:
             details[name] = getattr(run.description.profile, name)
-    proposed = list(run.tuned.proposed) if run.tuned else []
     for axis, named in run.names.items():
         if axis != "shots":  # those are the user's data, which an instruction that the model proposed may quote
-            details |= {f"{axis} {name}": value for name, value in named.items() if value not in proposed}
+            public = [name for name, value in named.items() if axis != "template" or not run.examples_quoted_by(value)]
+            details |= {f"{axis} {name}": named[name] for name in public}
     details["examples"] = f"{len(run.examples):,}, fingerprint {run.data_fingerprint}"
     details |= {f"{metric.name}'s signature": metric.signature for metric in run.metrics if metric.signature}
     details |= vars(run.options) | run.versions

@@ -10,6 +10,7 @@ from ..common import markup
 from ..common.messages import count, with_remarks
 from ..evidence.rows import BASELINE, SHARES
 from ..evidence.run import Run
+from ..evidence.tuned_run import TunedRun
 from ..evidence.verdict import Verdict
 from ..examples.splits import TUNING
 
@@ -43,7 +44,7 @@ def ranking(run: Run, most: int | None) -> pd.DataFrame:
         columns["cut off"] = "unknown"
     if "weights_gb" in table:
         columns["weights"] = [f"{row.weights_gb:.3g} GB in {row.precision}" for row in table.itertuples()]
-    if run.bounds:
+    if run.requirements:
         columns["meets the requirements"] = table["meets"].map({True: "yes", False: "no"})
     if run.table["examples"].nunique() > 1:  # a race dropped some
         columns["examples"] = table["examples"]
@@ -60,11 +61,9 @@ def notes(run: Run) -> list[str]:
     work = run.work
     if not work:  # several runs as one
         return []
-    if run.description.server:
-        made = f"{work['generate']:,} from {run.identity.device} (retries: {work['retries']:,})"
-    else:
-        made = f"{work['tree']:,} on the decode tree, {work['generate']:,} through plain generate"
-    made = with_remarks(made, [f"{reason}: {number:,}" for reason, number in work["reasons"].items()])
+    made = with_remarks(
+        run.description.on_work(work), [f"{reason}: {number:,}" for reason, number in work["reasons"].items()]
+    )
     generations = f"Generations: {made}, {work['reused']:,} reused from the store."
     return [
         *run.notes.general,
@@ -78,7 +77,7 @@ def notes(run: Run) -> list[str]:
 
 def _on_stages(run: Run) -> list[str]:
     parts = []
-    for stage in run.tuned.stages if run.tuned else ():
+    for stage in run.stages if isinstance(run, TunedRun) else ():
         if stage["gain"]:
             parts.append(f"{stage['name']} {stage['gain']:+.3f} ({run.label(stage['leader'])})")
         elif stage["gain"] is not None:
@@ -93,10 +92,9 @@ def origins(run: Run) -> str:
     for name, origin in run.origins.items():
         by_origin.setdefault(origin, []).append(f"{name}={run.labels.short(name, run.settings[BASELINE][name])}")
     sources = {
-        "profile": "the handler" if run.description.original else "the profile",
-        "generation config": "the server's usual values" if run.description.server else "generation config",
+        **run.description.sources_of_defaults,
         "locked": "the profile's locks",
-        "baseline": "baseline= or tune" if run.tuned else "baseline=",
+        "baseline": "baseline= or tune" if isinstance(run, TunedRun) else "baseline=",
         "default": "grugkit",
     }
     parts = [f"{', '.join(values)} from {sources.get(origin, origin)}" for origin, values in by_origin.items()]

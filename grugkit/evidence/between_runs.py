@@ -7,7 +7,7 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 from ..common.messages import count, warn, with_remarks
-from ..examples.sameness import Example, joined_units, matching, not_shown
+from ..examples.sameness import Example, joined_groups, matching, not_shown
 from ..examples.splits import HOLDOUT, SPLIT_NAMES, TUNING
 from ..space import RUN, own_value, prompt_of
 from . import run_verdict
@@ -52,7 +52,7 @@ def against(run: Run, other: Run, rescore: Rescore | None, margin: float) -> Ver
     wording = Wording(
         f"the best setting of {name} ({run_verdict.label_without_run(pair, 0)})",
         f"the best of {other_name} ({run_verdict.label_without_run(pair, 1)})",
-        pair.unit_name,
+        pair.group_noun,
         ("this", "against"),
         if_keep="" if margin else f"Stay with {other_name}.",
     )
@@ -80,7 +80,7 @@ def gate(old: Run, new: Run, margin: float) -> Verdict:
         unbiased = _ids(pair, 1, HOLDOUT)
         design = Design("held-out" if unbiased else None, margin=margin)
     wording = Wording(
-        new.label(after), old.label(before), pair.unit_name, ("new run", "old run"), if_keep="Stay with the old run."
+        new.label(after), old.label(before), pair.group_noun, ("new run", "old run"), if_keep="Stay with the old run."
     )
     verdict = _judge_pair(pair, 1, 0, unbiased or shared, wording, design)
     sentences = [_on_what_is_left_out(entries, same_split=False), *_on_servers(entries)]
@@ -133,10 +133,10 @@ def merge(entries: Sequence[Entry], rescore: Rescore | None, same_split: bool) -
         metrics = _common_metrics(entries)
     partners = [_partners(entry, entries, same_split, check_references=not rescore) for entry in entries]
     examples = [example for example in first.examples if all(example.id in each for each in partners)]
-    groupings = [[each[example.id].unit for example in examples] for each in partners]
-    examples = [replace(example, unit=unit) for example, unit in zip(examples, joined_units(*groupings), strict=True)]
+    groups = joined_groups(*([each[example.id].group for example in examples] for each in partners))
+    examples = [replace(example, group=group) for example, group in zip(examples, groups, strict=True)]
     dropped = {metric.name for metric in first.metrics if metric not in metrics}
-    require = {column: bound for column, bound in (first.options.require or {}).items() if column not in dropped}
+    require = {column: tests for column, tests in (first.options.require or {}).items() if column not in dropped}
     group = next((entry.run.options.group for entry in entries if entry.run.options.group), None)
     merged = MergedRun(
         description=replace(first.description, stand_in=any(entry.run.description.stand_in for entry in entries)),
@@ -228,7 +228,7 @@ def _on_what_is_left_out(entries: Sequence[Entry], same_split: bool) -> str:
 
 
 def _on_servers(entries: Sequence[Entry], compared: Collection[str] | None = None) -> list[str]:
-    """Say whose outputs come from a server, and which verdict from a server is set aside."""
+    """Notes on whose outputs come from a server, and on any verdict from a server that is set aside."""
     sentences = []
     for name, title, run, _ in entries:
         if run.best not in run.server_results:
@@ -259,16 +259,16 @@ def _ids(run: Run, number: int, split: str) -> set[Any]:
     return {row["id"] for row in run.rows if row["setting"] == number and row["split"] == split}
 
 
-def _judge_pair(pair: Run, candidate: int, baseline: int, ids: set[Any], wording: Wording, design: Design) -> Verdict:
+def _judge_pair(pair: Run, tested: int, baseline: int, ids: set[Any], wording: Wording, design: Design) -> Verdict:
     """Judge one setting of a merged run against the other, on the examples with these ids."""
     if not ids:
         raise ValueError("the two runs " + NOTHING_SHARED.format("held-out"))
     margin = design.margin
     if isinstance(margin, bool) or not (isinstance(margin, Real) and 0 <= margin < math.inf):
         raise ValueError(f"margin is the loss that you would accept, so 0 or more, got {margin!r}")
-    paired = paired_scores(pair, candidate, baseline, split=None)
+    paired = paired_scores(pair, tested, baseline, split=None)
     outputs = paired.rows.groupby(["setting", "id"])["output"].agg(frozenset)
-    design = design._replace(identical=outputs[candidate].to_dict() == outputs[baseline].to_dict())
-    wording = wording._replace(differences=run_verdict.differences(pair, candidate, baseline))
-    scores, baseline_scores = paired.only(ids).by_unit()
+    design = design._replace(identical=outputs[tested].to_dict() == outputs[baseline].to_dict())
+    wording = wording._replace(differences=run_verdict.differences(pair, tested, baseline))
+    scores, baseline_scores = paired.only(ids).by_group()
     return judge(scores, baseline_scores, pair.metrics, wording, design)

@@ -97,7 +97,7 @@ class ParameterSpace:
         return groups
 
     def effect(self, axis: str) -> Effect:
-        """Measured from the level that pairs with the most others, which is the baseline's if that does as well."""
+        """One parameter's gains, from the level that pairs with the most others. A tie goes to the baseline's."""
         levels = self.levels(axis)
 
         def pairs_with(reference: str) -> dict[str, list[tuple[int, int]]]:

@@ -10,17 +10,17 @@ import pandas as pd
 from ..common.messages import count
 from .rows import slowest_cost
 from .scores import MetricSpec
-from .verdict import FEWEST_UNITS, Design, Line, Verdict, measure
+from .verdict import FEWEST_GROUPS, Design, Line, Verdict, measure
 
 HELD_OUT = Design()
 
 
 class Wording(NamedTuple):
-    """What a verdict calls the two settings and a unit, and what it advises after each outcome."""
+    """What a verdict calls the two settings and one observation, and what it advises after each outcome."""
 
-    candidate: str
+    tested: str
     baseline: str = "as served"
-    unit: str = "example"
+    noun: str = "example"
     roles: tuple[str, str] = ("winner", "baseline")  # the labels of their lines
     if_better: str = "the gain is beyond luck."
     if_unclear: str = ""
@@ -29,32 +29,32 @@ class Wording(NamedTuple):
 
 
 def judge(
-    candidate: pd.DataFrame,
+    tested: pd.DataFrame,
     baseline: pd.DataFrame,
     metrics: Sequence[MetricSpec],
     wording: Wording,
     design: Design = HELD_OUT,
 ) -> Verdict:
-    """Compare two tables with a row per unit, and a column for each metric and count of tokens. The first decides."""
-    return explained(measure(candidate, baseline, metrics, design), metrics[0], wording, design)
+    """Compare two tables with a row per group, and a column for each metric and count of tokens. The first decides."""
+    return explained(measure(tested, baseline, metrics, design), metrics[0], wording, design)
 
 
 def explained(verdict: Verdict, metric: MetricSpec, wording: Wording, design: Design) -> Verdict:
     if not verdict.units:
-        text = f"no {wording.unit} fell on the held-out split, and a verdict takes {FEWEST_UNITS}. Add examples."
+        text = f"no {wording.noun} fell on the held-out split, and a verdict takes {FEWEST_GROUPS}. Add examples."
         return replace(verdict, advice=f"{text} {wording.if_unclear}".strip())
-    unit = f"{design.examples} {wording.unit}".strip()
+    noun = f"{design.examples} {wording.noun}".strip()
     if design.examples is None:
-        unit = f"tuning {wording.unit}"
+        noun = f"tuning {wording.noun}"
     gain = f"{verdict.gain:+.3f} {metric.label}"
     if math.isfinite(verdict.interval[0]) and not design.identical:
         gain += f" ({interval_in_words(verdict, simultaneous=bool(design.critical_value))})"
     others = [f"{name} {change:+.3f}" for name, change in verdict.changes.items() if name != "new_tokens"]
-    return replace(verdict, advice=_advice(verdict, wording, design, unit).strip()).with_lines(
-        Line(wording.roles[0], wording.candidate, verdict.score),
+    return replace(verdict, advice=_advice(verdict, wording, design, noun).strip()).with_lines(
+        Line(wording.roles[0], wording.tested, verdict.score),
         Line(wording.roles[1], wording.baseline, verdict.baseline_score),
         no_model_line(verdict),
-        Line("gain", f"{gain} on {count(verdict.units, unit)}"),
+        Line("gain", f"{gain} on {count(verdict.units, noun)}"),
         Line("also", ", ".join(others)),
         Line("cost", _on_cost(verdict)),
         Line("sets", wording.differences),
@@ -91,33 +91,33 @@ def interval_in_words(verdict: Verdict, simultaneous: bool) -> str:
     return f"95% {kind} {low:+.3f} to {high:+.3f}"
 
 
-def _advice(verdict: Verdict, wording: Wording, design: Design, unit: str) -> str:
+def _advice(verdict: Verdict, wording: Wording, design: Design, noun: str) -> str:
     if not design.margin or (design.examples is None and not verdict.no_worse):
-        return _advice_on_outcome(verdict, wording, design, unit)
+        return _advice_on_outcome(verdict, wording, design, noun)
     if verdict.no_worse:
         advice = f"it is no worse, within a margin of {design.margin:g}."
     elif verdict.needed:
         advice = (
-            f"it is not shown to be within a margin of {design.margin:g}: about {count(verdict.needed, unit)} would do."
+            f"it is not shown to be within a margin of {design.margin:g}: about {count(verdict.needed, noun)} would do."
         )
     else:
         advice = f"it is not shown to be within a margin of {design.margin:g}: the loss that was seen is larger."
     if design.identical or verdict.outcome == "better" or (verdict.worse and not verdict.no_worse):
-        return followed_by(_advice_on_outcome(verdict, wording, design, unit), advice)
+        return followed_by(_advice_on_outcome(verdict, wording, design, noun), advice)
     return advice
 
 
-def _advice_on_outcome(verdict: Verdict, wording: Wording, design: Design, unit: str) -> str:
+def _advice_on_outcome(verdict: Verdict, wording: Wording, design: Design, noun: str) -> str:
     if design.identical:
         return "the outputs are the same on every shared example."
     if verdict.outcome == "unconfirmed":
         return "nothing was held out, so part of any gain is luck."
-    if verdict.units < FEWEST_UNITS and verdict.outcome == "unclear":
-        return f"a verdict takes at least {count(FEWEST_UNITS, unit)}; add examples. {wording.if_unclear}"
+    if verdict.units < FEWEST_GROUPS and verdict.outcome == "unclear":
+        return f"a verdict takes at least {count(FEWEST_GROUPS, noun)}; add examples. {wording.if_unclear}"
     if verdict.outcome == "better":
         return wording.if_better
     if verdict.outcome == "unclear":
-        needed = count(verdict.needed or 0, unit)
+        needed = count(verdict.needed or 0, noun)
         return f"the gain could be luck; about {needed} would settle it. {wording.if_unclear}"
     if verdict.worse:
         return f"it is worse, beyond luck. {wording.if_keep}"

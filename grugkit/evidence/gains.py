@@ -10,12 +10,12 @@ from .scores import MetricSpec, score_of
 class TuningGains:
     def __init__(self, run: Run, metric: MetricSpec) -> None:
         self.metric = metric
-        means = run.generations.unit_means(run.generations.of(TUNING))
+        means = run.generations.group_means(run.generations.of(TUNING))
         columns = list(means) if metric.corpus else [metric.name]
-        self.columns = {name: means[name].unstack("setting") for name in columns}  # each [units, settings]
+        self.columns = {name: means[name].unstack("setting") for name in columns}  # each [groups, settings]
 
     def __call__(self, number: int, over: int) -> float:
-        """On the units that both ran on, which in a race are not all."""
+        """The gain of one setting over another, on the groups that both ran on. In a race those are not all."""
         ours, theirs = (self._of(each) for each in (number, over))
         shared = ~np.isnan(ours[self.metric.name] + theirs[self.metric.name])
         ours, theirs = ({name: values[shared] for name, values in each.items()} for each in (ours, theirs))

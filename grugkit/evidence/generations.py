@@ -1,4 +1,4 @@
-"""A run's scored generations as a table, and their means for each example and each independent unit."""
+"""A run's scored generations as a table, and their means for each example and each independent group."""
 
 import functools
 from collections.abc import Sequence
@@ -13,11 +13,11 @@ from .scores import MetricSpec, combined, spread_statistics
 
 
 class Generations:
-    """It never changes. A unit is an example with its copies, or a group of examples, and counts as one observation."""
+    """An immutable table of rows. A group, such as an example with its copies, counts as one observation."""
 
     def __init__(self, rows: Sequence[Row], examples: Sequence[Example], metrics: Sequence[MetricSpec]) -> None:
         self.metrics = metrics
-        self.unit_of = {example.id: example.unit for example in examples}
+        self.group_of = {example.id: example.group for example in examples}
         self.frame = pd.DataFrame(rows)
         self.frame["seed"] = self.frame["seed"].astype("Int64")
         if self.frame["prompt_tokens"].hasnans:
@@ -39,20 +39,19 @@ class Generations:
         table = pd.concat([rows[columns], *statistics], axis=1).astype(float)
         return combined(table, [rows["setting"], rows["id"]], sort=False)
 
-    def unit_means(self, rows: pd.DataFrame) -> pd.DataFrame:
-        """The means over each unit's examples, indexed by setting and unit."""
+    def group_means(self, rows: pd.DataFrame) -> pd.DataFrame:
+        """The means over each group's examples, indexed by setting and group."""
         by_example = self.example_means(rows)
-        units = by_example.index.get_level_values("id").map(self.unit_of)
-        return combined(by_example, [by_example.index.get_level_values("setting"), units.rename("unit")])
+        groups = by_example.index.get_level_values("id").map(self.group_of)
+        return combined(by_example, [by_example.index.get_level_values("setting"), groups.rename("group")])
 
     def score_matrix(self, metric: MetricSpec, rows: pd.DataFrame) -> pd.DataFrame:
-        """[units, settings], signed so that higher is better."""
-        return metric.sign * self.unit_means(rows)[metric.name].unstack("setting")
+        """The scores as [groups, settings], signed so that higher is better."""
+        return metric.sign * self.group_means(rows)[metric.name].unstack("setting")
 
     @functools.cached_property
     def critical_value(self) -> float:
-        """For simultaneous confidence intervals of all settings' gains, in standard errors."""
-        scores = self.unit_means(self.of(TUNING))[self.metrics[0].name].unstack("setting")
-        return stats.max_t_critical_value(
-            scores.sub(scores[BASELINE], axis=0).fillna(0)
-        )  # a setting has no score for its shots
+        """The multiple of the standard error for simultaneous confidence intervals of all settings' gains."""
+        scores = self.group_means(self.of(TUNING))[self.metrics[0].name].unstack("setting")
+        gains = scores.sub(scores[BASELINE], axis=0).fillna(0)  # a setting has no score for its shots
+        return stats.max_t_critical_value(gains)

@@ -12,7 +12,7 @@ from .run import Run
 
 @dataclass
 class MergedRun(Run):
-    """Each setting names the run that it comes from under the key `RUN`, which is a column of the table."""
+    """A comparison. Each setting names the run that it comes from under the key `RUN`, a column of the table."""
 
     variable_name = "comparison"
 

@@ -14,43 +14,43 @@ from .scores import MetricSpec, combined
 
 class Paired(NamedTuple):
     examples: list[Example]
-    candidate: pd.DataFrame  # a row for each example, by its id: each metric, new_tokens and cut_off, over its samples
+    tested: pd.DataFrame  # a row for each example, by its id: each metric, new_tokens and cut_off, over its samples
     baseline: pd.DataFrame
     rows: pd.DataFrame  # the generations that these are the means of
     server: str | None  # where they ran, if that was not where the sweep ran
 
     def gains(self, metric: MetricSpec) -> pd.Series:
-        """For each example, by its own score also under a corpus metric. A positive gain is good."""
-        return metric.sign * (self.candidate[metric.name] - self.baseline[metric.name])
+        """Each example's gain, by its own score even under a corpus metric. A positive gain is good."""
+        return metric.sign * (self.tested[metric.name] - self.baseline[metric.name])
 
     def only(self, ids: Collection[Any]) -> "Paired":
         examples = [example for example in self.examples if example.id in ids]
         kept = [example.id for example in examples]
         rows = self.rows[self.rows["id"].isin(kept)]
-        return Paired(examples, self.candidate.loc[kept], self.baseline.loc[kept], rows, self.server)
+        return Paired(examples, self.tested.loc[kept], self.baseline.loc[kept], rows, self.server)
 
-    def by_unit(self, positions: Sequence[int] | None = None) -> tuple[pd.DataFrame, pd.DataFrame]:
-        """The candidate's and the baseline's means for each unit, over all examples or those at these positions."""
+    def by_group(self, positions: Sequence[int] | None = None) -> tuple[pd.DataFrame, pd.DataFrame]:
+        """Both settings' means for each group, over all examples or those at these positions."""
         positions = list(range(len(self.examples)) if positions is None else positions)
-        units = np.array([self.examples[position].unit for position in positions], dtype=object)
-        return combined(self.candidate.iloc[positions], units), combined(self.baseline.iloc[positions], units)
+        groups = np.array([self.examples[position].group for position in positions], dtype=object)
+        return combined(self.tested.iloc[positions], groups), combined(self.baseline.iloc[positions], groups)
 
 
-def paired_scores(run: Run, candidate: int, baseline: int, split: str | None) -> Paired:
-    """On the examples of `split`, or of both splits, that both settings ran on and that neither shows in its prompt.
+def paired_scores(run: Run, tested: int, baseline: int, split: str | None) -> Paired:
+    """Pair two settings on the examples of `split` (or of both) that both ran on and that neither has as a shot.
 
     If a setting was confirmed against the run's baseline on a server, the server's rows count for that pair.
     """
     server = None
-    confirmed = candidate if baseline == BASELINE else baseline
-    if BASELINE in (candidate, baseline) and confirmed in run.server_results and split == run.verdict_split:
+    confirmed = tested if baseline == BASELINE else baseline
+    if BASELINE in (tested, baseline) and confirmed in run.server_results and split == run.verdict_split:
         server = run.server_results[confirmed].on
         run = run.for_verdict(confirmed)
     rows = run.generations.frame if split is None else run.generations.of(split)
-    rows = rows[rows["setting"].isin([candidate, baseline])]
+    rows = rows[rows["setting"].isin([tested, baseline])]
     means = run.generations.example_means(rows)
     numbers = means.index.get_level_values("setting")
-    ours = means[numbers == candidate].droplevel("setting")
+    ours = means[numbers == tested].droplevel("setting")
     theirs = means[numbers == baseline].droplevel("setting")
-    examples = run.scorable([run.settings[candidate], run.settings[baseline]])
+    examples = run.scorable([run.settings[tested], run.settings[baseline]])
     return Paired(examples, ours, theirs, rows, server).only(set(ours.index) & set(theirs.index))

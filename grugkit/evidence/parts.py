@@ -14,7 +14,7 @@ from ..metrics.structured import field_matches, json_match
 from .paired_scores import Paired
 from .rows import BASELINE
 from .scores import MetricSpec, score_of
-from .tune_record import TuneRecord
+from .tuned_run import TunedRun
 
 OTHERS = "(all others)"  # the labels or fields that an export may not name
 LENGTH_RANGES = 3
@@ -37,14 +37,14 @@ class Breakdown(NamedTuple):
 Judge = Callable[[str, list[str]], Iterator[tuple[str, bool]]]  # of an output and its references: each part's result
 
 
-def breakdown(tuned: TuneRecord, paired: Paired, number: int, metric: MetricSpec, private: bool) -> Breakdown:
-    """Without `private`, it names no label or field that only one example has."""
-    shown = None if private else set(tuned.public_names)
-    if tuned.task in ("classification", "multi_label"):
-        return _by_label(paired, number, shown, is_multi_label=tuned.task == "multi_label")
-    if tuned.task == "json":
+def breakdown(run: TunedRun, paired: Paired, number: int, private: bool) -> Breakdown:
+    """Break a setting's score down. Without `private`, it names no label or field that only one example has."""
+    shown = None if private else set(run.public_names)
+    if run.task in ("classification", "multi_label"):
+        return _by_label(paired, number, shown, is_multi_label=run.task == "multi_label")
+    if run.task == "json":
         return _by_field(paired, number, shown)
-    return Breakdown("input length", _by_length(paired, metric))
+    return Breakdown("input length", _by_length(paired, run.metrics[0]))
 
 
 def _by_label(paired: Paired, number: int, shown: Collection[str] | None, is_multi_label: bool) -> Breakdown:
@@ -79,7 +79,7 @@ def _by_field(paired: Paired, number: int, shown: Collection[str] | None) -> Bre
 
 
 def _parts(paired: Paired, number: int, judge: Judge, shown: Collection[str] | None) -> list[Part]:
-    """The lowest score first."""
+    """Each part's score, the lowest first."""
     references = {example.id: example.columns["references"] for example in paired.examples}
 
     def results_of(setting: int) -> dict[str, list[tuple[object, bool]]]:
@@ -110,6 +110,6 @@ def _by_length(paired: Paired, metric: MetricSpec) -> list[Part]:
     ranges = np.ceil(lengths.rank(method="max", pct=True) * LENGTH_RANGES)
     parts = []
     for _, own in lengths.groupby(ranges):
-        scores = [score_of(metric, table.loc[own.index]) for table in (paired.candidate, paired.baseline)]
+        scores = [score_of(metric, table.loc[own.index]) for table in (paired.tested, paired.baseline)]
         parts.append(Part(f"{own.min():,} to {own.max():,} characters", len(own), *scores))
     return parts

@@ -5,24 +5,25 @@ from typing import Any
 import pandas as pd
 
 from ..examples.splits import TUNING
-from . import bounds
+from . import requirements
 from .rows import slowest_cost
 from .run import Run
+from .tuned_run import TunedRun
 from .verdict import ROUNDING
 
 
 def summary_of(run: Run, number: int, split: str = TUNING) -> dict[str, Any]:
     table = run.table if split == TUNING else run.table_of(split)
     summary = table[table["setting"] == number].iloc[0].to_dict()
-    return summary | bounds.parameter_values(run.bounds, run.settings[number])
+    return summary | requirements.parameter_values(run.requirements, run.settings[number])
 
 
 def shortfall(run: Run) -> pd.Series:
     """How far each setting of the table is from meeting the requirements, by its number."""
     table = run.table.set_index("setting")
-    required = run.bounds
-    values = {number: bounds.parameter_values(required, run.settings[number]) for number in table.index}
-    return bounds.shortfall(required, table.assign(**pd.DataFrame(values).T))
+    required = run.requirements
+    values = {number: requirements.parameter_values(required, run.settings[number]) for number in table.index}
+    return requirements.shortfall(required, table.assign(**pd.DataFrame(values).T))
 
 
 def cheapest(run: Run, margin: float) -> int:
@@ -34,7 +35,7 @@ def cheapest(run: Run, margin: float) -> int:
     is_close = scores >= scores.iloc[0] - margin - ROUNDING
     finished = run.table["examples"] == run.table["examples"].max()
     close = run.table[is_close & finished]
-    if run.bounds:
+    if run.requirements:
         close = close[close["meets"] == close["meets"].iloc[0]]
     slowest = slowest_cost(close["cost"], close["decoded_tokens"])
     close = close[slowest <= slowest.iloc[0]]
@@ -48,7 +49,7 @@ def why_all_tie(run: Run) -> str | None:
     rows = run.generations.of(TUNING)
     metric = run.metrics[0].name
     all_zero = (rows[metric] == 0).all()
-    if all_zero and run.tuned and run.tuned.unfinished:
+    if all_zero and isinstance(run, TunedRun) and run.unfinished:
         return f"the settings that there was time for all scored 0 on {metric}, so there is no winner."
     if (rows.groupby("id")["output"].nunique() == 1).all():
         reason = "every setting gave the same outputs"

@@ -20,14 +20,13 @@ from ..metrics.corpus import statistics_column
 from ..profiles.parameters import PARAMETERS
 from ..profiles.resolver import Resolver
 from ..serving.handler import Setting
-from ..space import PROMPT_AXES, ChangeLabels, Labels, Names, in_order, own_value, prompt_of, resolve
-from . import bounds
+from ..space import PROMPT_AXES, Labels, Names, in_order, own_value, prompt_of, resolve
 from .generations import Generations
+from .requirements import Requirement, parse, violations
 from .rows import BASELINE, Row
 from .run_parts import Notes, PromptData, RunOptions, ServerResult, Tries
 from .scores import MetricSpec
-from .table import Entrant, ranked
-from .tune_record import TuneRecord
+from .table import RankedSetting, ranked
 
 SettingLike: TypeAlias = Mapping[str, Any] | pd.Series | int  # parameters, a row of the table, or a setting's number
 
@@ -38,7 +37,7 @@ def calibration_key(setting: Setting) -> str:
 
 @dataclass
 class Run:
-    """A setting's number is its index in `settings`. Change its settings, examples and rows only by its methods."""
+    """A sweep's settings, examples and rows; change those only by its methods. A setting's number is its index."""
 
     variable_name: ClassVar[str] = "results"  # what the user's variable is likely to be called, for advice
 
@@ -53,7 +52,6 @@ class Run:
     notes: Notes = field(default_factory=Notes)
     tries: Tries = field(default_factory=Tries)
     prompts: PromptData = field(default_factory=PromptData)
-    tuned: TuneRecord | None = None
     work: dict[str, Any] = field(default_factory=dict)
     replays: dict[int, list[bool]] = field(default_factory=dict)  # for those judged in 16-bit batches: which agreed
     names: Names = field(default_factory=dict)  # of prompts and schemas
@@ -84,7 +82,7 @@ class Run:
         self._clear_cache()
 
     def drop_settings_without_rows(self) -> None:
-        """Those that were included last, and whose first round was stopped."""
+        """Remove the last settings, if time ran out before their first round."""
         del self.settings[max(row["setting"] for row in self.rows) + 1 :]
         self._clear_cache()
 
@@ -107,8 +105,12 @@ class Run:
         return HOLDOUT if self.options.holdout else TUNING
 
     @property
-    def bounds(self) -> list[bounds.Bound]:
-        return bounds.parse(self.options.require)
+    def requirements(self) -> list[Requirement]:
+        return parse(self.options.require)
+
+    def violations(self, summary: Mapping[str, Any]) -> str:
+        """The requirements that a row of the table breaks, in words."""
+        return violations(self.requirements, summary)
 
     @property
     def model_label(self) -> str:
@@ -130,8 +132,7 @@ class Run:
         """How many of the user's examples this setting needs, that grugkit picked and the user did not write."""
         shots = setting.get("shots")
         picked = shots if isinstance(shots, int) else 0
-        if self.tuned:
-            picked += self.tuned.proposed.get(setting.get("template", ""), 0)
+        picked += self.examples_quoted_by(setting.get("template"))
         if not setting.get("nearest_shots", self.resolver.profile.nearest_shots):
             return picked
         pool_rows = setting.get("pool_rows", len(self.resolver.profile.pool))
@@ -139,12 +140,16 @@ class Run:
             return picked + pool_rows
         return picked + max(pool_rows - self.settings[BASELINE].get("pool_rows", pool_rows), 0)
 
+    def examples_quoted_by(self, template: Any) -> int:
+        """How many of the user's examples a template may quote. Only one that the model wrote in `tune` does."""
+        return 0
+
     @property
     def prompt_columns(self) -> list[str]:
         return prompt_columns(self.resolver.profile) + template_fields(self.settings)
 
     def scorable(self, settings: Sequence[Setting]) -> list[Example]:
-        """The examples that none of these settings shows in its prompt. Those that a sweep drew are gone already."""
+        """The examples that none of these settings has as a shot. Those that a sweep drew are gone already."""
         listed = [setting for setting in settings if not isinstance(setting.get("shots"), int)]
         shots = [shot for setting in listed for shot in self.shots_of(setting)]
         if not shots or not self.examples:
@@ -152,9 +157,9 @@ class Run:
         return not_shown(self.examples, shots, self.prompt_columns + template_fields(settings))
 
     @property
-    def unit_name(self) -> str:
+    def group_noun(self) -> str:
         inputs = len({example.key for example in self.examples})
-        if self.options.group or len({example.unit for example in self.examples}) < inputs:
+        if self.options.group or len({example.group for example in self.examples}) < inputs:
             return "group"
         if inputs < len(self.examples):  # some are copies
             return "input"
@@ -207,9 +212,6 @@ class Run:
 
     @functools.cached_property
     def labels(self) -> Labels:
-        if self.tuned:
-            noun = "allowed label" if self.tuned.task in (None, "classification") else "allowed answer"
-            return ChangeLabels(self.settings, self.names, noun)
         return Labels(self.settings, self.names)
 
     @property
@@ -253,7 +255,7 @@ class Run:
     # Its scores
 
     def metric(self, name: str | None) -> MetricSpec:
-        """The one with this name, or the first."""
+        """The metric with this name, or the first."""
         for metric in self.metrics:
             if name in (None, metric.name):
                 return metric
@@ -266,8 +268,8 @@ class Run:
 
     def table_of(self, split: str) -> pd.DataFrame:
         """A row for each setting that ran on this split, best first."""
-        entrants = [Entrant(each, bool(self.rows_picked(each)), self._own_columns(each)) for each in self.settings]
-        table = ranked(self.generations, split, entrants, self.bounds, self.ties_by)
+        settings = [RankedSetting(s, bool(self.rows_picked(s)), self._own_columns(s)) for s in self.settings]
+        table = ranked(self.generations, split, settings, self.requirements, self.ties_by)
         return TextFrame(pd.concat([table[["setting"]], self.parameters(table["setting"]), table.iloc[:, 1:]], axis=1))
 
     def _own_columns(self, setting: Setting) -> Mapping[str, Any]:

@@ -10,7 +10,7 @@ from .rows import Row
 
 @dataclass(frozen=True)
 class RunOptions:
-    """Those of `sweep`."""
+    """The options of `sweep` that a run keeps."""
 
     holdout: float | str  # a share, or the name of the examples' own split
     group: str | None

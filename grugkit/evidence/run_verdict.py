@@ -7,12 +7,13 @@ from dataclasses import replace
 from ..common.messages import count
 from ..examples.splits import SPLIT_NAMES
 from ..space import RUN
-from . import bounds, ranking
+from . import ranking
 from .explaining import Wording, explained, followed_by, no_model_line
 from .paired_scores import paired_scores
 from .rows import BASELINE
 from .run import Run
 from .tune_verdict import TuneFindings
+from .tuned_run import TunedRun
 from .verdict import Design, Line, Verdict, measure
 
 STAND_IN = "This holds for the stand-in only; sweep the real model before you change its handler."
@@ -30,23 +31,23 @@ def verdict_on(run: Run, number: int, private: bool = True) -> Verdict:
         return _before_confirming(run, number)
     paired = paired_scores(run, number, BASELINE, run.verdict_split)
     design = _design(run, is_rerun=paired.server is not None)
-    verdict = measure(*paired.by_unit(), run.metrics, design)
+    verdict = measure(*paired.by_group(), run.metrics, design)
     findings = None
-    if run.tuned and verdict.units:
-        findings = TuneFindings.of(run, run.tuned, paired, number, design, private)
+    if isinstance(run, TunedRun) and verdict.units:
+        findings = TuneFindings.of(run, paired, number, design, private)
         verdict = findings.with_figures(verdict)
     judged = run.for_verdict(number)
     required = _is_required(run, number)
-    broken_bounds = ""
+    broken = ""
     meets = None
-    if run.bounds and verdict.units:
-        broken_bounds = bounds.breaches(run.bounds, ranking.summary_of(judged, number, run.verdict_split))
-        meets = not broken_bounds
+    if run.requirements and verdict.units:
+        broken = run.violations(ranking.summary_of(judged, number, run.verdict_split))
+        meets = not broken
 
     no_winner = None
     notes = []
     if number == run.best and not required:
-        no_winner = _why_none_meets_the_bounds(run) or ranking.why_all_tie(run)
+        no_winner = _why_none_qualifies(run) or ranking.why_all_tie(run)
     if no_winner:
         verdict = replace(verdict, outcome="keep", needed=None, advice=no_winner)
         if findings:
@@ -57,7 +58,7 @@ def verdict_on(run: Run, number: int, private: bool = True) -> Verdict:
         verdict = _on_the_baseline(run, verdict, design)
     else:
         verdict = replace(verdict, tried_before=run.tries.earlier.get(number, 0), required=required, meets=meets)
-        verdict = _on_a_candidate(run, number, verdict, design, findings.reservations() if findings else [])
+        verdict = _on_a_tested_setting(run, number, verdict, design, findings.reservations() if findings else [])
         notes += _on_the_method(run, verdict)
         if private:
             verdict = verdict.with_lines(_on_the_prompt(run, number), _on_picked_rows(run, number))
@@ -73,7 +74,7 @@ def verdict_on(run: Run, number: int, private: bool = True) -> Verdict:
         notes.append(run.notes.on_settings.get(str(number), ""))
     if run.description.stand_in:
         notes.append(STAND_IN if private else "This holds for the stand-in only.")
-    return verdict.with_lines(Line("require", _on_bounds(run, verdict, broken_bounds))).with_notes(*notes)
+    return verdict.with_lines(Line("require", _on_requirements(run, verdict, broken))).with_notes(*notes)
 
 
 def supported(run: Run) -> int:
@@ -86,7 +87,7 @@ def supported(run: Run) -> int:
 
 def _before_confirming(run: Run, number: int) -> Verdict:
     metric = run.metrics[0]
-    no_winner = _why_none_meets_the_bounds(run) or ranking.why_all_tie(run)
+    no_winner = _why_none_qualifies(run) or ranking.why_all_tie(run)
     if no_winner:
         return Verdict("keep", metric.name, gain=math.nan, advice=no_winner)
     summary, baseline = ranking.summary_of(run, number), ranking.summary_of(run, BASELINE)
@@ -97,7 +98,7 @@ def _before_confirming(run: Run, number: int) -> Verdict:
         Line("scores", f"{metric.label} on the tuning examples, which chose the winner"),
     )
     if _is_required(run, number):
-        return verdict.with_lines(Line("require", f"The baseline breaks {bounds.breaches(run.bounds, baseline)}."))
+        return verdict.with_lines(Line("require", f"The baseline breaks {run.violations(baseline)}."))
     return verdict
 
 
@@ -110,19 +111,19 @@ def _design(run: Run, is_rerun: bool) -> Design:
 
 
 def _is_required(run: Run, number: int) -> bool:
-    """The winner is exported without a proven gain if it meets the requirements and the baseline does not."""
-    if not run.bounds or number != run.best:
+    """Whether this is the winner, and meets requirements that the baseline breaks. It is then exported in any case."""
+    if not run.requirements or number != run.best:
         return False
     return bool(ranking.summary_of(run, number)["meets"] and not ranking.summary_of(run, BASELINE)["meets"])
 
 
-def _why_none_meets_the_bounds(run: Run) -> str | None:
-    if not run.bounds or ranking.summary_of(run, run.best)["meets"]:
+def _why_none_qualifies(run: Run) -> str | None:
+    if not run.requirements or ranking.summary_of(run, run.best)["meets"]:
         return None
     nearest = ranking.summary_of(run, int(ranking.shortfall(run).idxmin()))
     return (
         "no setting meets the requirements, so export keeps the baseline. The nearest "
-        f"({run.label(nearest['setting'])}) breaks {bounds.breaches(run.bounds, nearest)}. Widen the space, or "
+        f"({run.label(nearest['setting'])}) breaks {run.violations(nearest)}. Widen the space, or "
         "loosen the requirements."
     )
 
@@ -131,35 +132,35 @@ def _on_the_baseline(run: Run, verdict: Verdict, design: Design) -> Verdict:
     advice = "this is the baseline"
     if run.best == BASELINE and len(run.table) > 1:
         advice = "the baseline won on the tuning examples"
-        if run.bounds:
+        if run.requirements:
             advice += " among the settings that meet the requirements"
     verdict = replace(verdict, advice=f"{advice}.")
     if not verdict.units:
         return verdict.with_lines(Line("baseline", run.label(BASELINE)))
-    unit = f"{design.examples or ''} {run.unit_name}".strip()
+    noun = f"{design.examples or ''} {run.group_noun}".strip()
     return verdict.with_lines(
         Line("baseline", run.label(BASELINE), verdict.score),
         no_model_line(verdict),
-        Line("scores", f"{run.metrics[0].label} on {count(verdict.units, unit)}"),
+        Line("scores", f"{run.metrics[0].label} on {count(verdict.units, noun)}"),
     )
 
 
-def _on_a_candidate(run: Run, number: int, verdict: Verdict, design: Design, reservations: list[str]) -> Verdict:
+def _on_a_tested_setting(run: Run, number: int, verdict: Verdict, design: Design, reservations: list[str]) -> Verdict:
     verdict = explained(verdict, run.metrics[0], _wording(run, number, verdict, reservations), design)
     if not verdict.required:
         return verdict
     price = "at no measured cost"
     if verdict.gain < 0:
         price = f"at a cost of {-verdict.gain:.3f} {verdict.metric}"
-    broken = bounds.breaches(run.bounds, ranking.summary_of(run, BASELINE))
+    broken = run.violations(ranking.summary_of(run, BASELINE))
     first = f"the baseline breaks {broken}, so export writes the winner, {price}."
     return replace(verdict, advice=followed_by(first, verdict.advice))
 
 
 def _on_the_prompt(run: Run, number: int) -> Line:
-    """One that `tune` wrote."""
+    """The line that shows the template, if `tune` wrote it."""
     template = run.settings[number].get("template")
-    is_new = run.tuned and template != run.settings[BASELINE].get("template")
+    is_new = isinstance(run, TunedRun) and template != run.settings[BASELINE].get("template")
     return Line("prompt", repr(template) if is_new else "")
 
 
@@ -181,8 +182,8 @@ def _wording(run: Run, number: int, verdict: Verdict, reservations: list[str]) -
     elif verdict.above_floor is False:
         if_better = "it only beats the baseline."
     baseline = run.label(BASELINE)
-    wording = Wording(run.label(number), baseline, run.unit_name, (role, "baseline"))
-    if not run.tuned:  # whose labels say all
+    wording = Wording(run.label(number), baseline, run.group_noun, (role, "baseline"))
+    if not isinstance(run, TunedRun):  # whose labels name every change
         wording = wording._replace(differences=differences(run, number, BASELINE))
     if verdict.required or run.description.stand_in:
         return wording._replace(if_keep="")
@@ -194,9 +195,9 @@ def label_without_run(run: Run, number: int) -> str:
     return run.labels({name: value for name, value in run.settings[number].items() if name != RUN})
 
 
-def differences(run: Run, candidate: int, baseline: int) -> str:
-    """Every changed value, where the way of decoding changes. A label such as "2 beams" leaves some of them implied."""
-    new = run.settings[candidate]
+def differences(run: Run, tested: int, baseline: int) -> str:
+    """Every changed value, if the decoding mode changes. A label such as "2 beams" leaves some of them implied."""
+    new = run.settings[tested]
     old = {**run.resolver.defaults, **run.settings[baseline]}
     if new["do_sample"] == old["do_sample"] and (new["num_beams"] > 1 or old["num_beams"] == 1):
         return ""
@@ -204,13 +205,13 @@ def differences(run: Run, candidate: int, baseline: int) -> str:
     return ", ".join(f"{name}={run.labels.short(name, new[name])}" for name in changed)
 
 
-def _on_bounds(run: Run, verdict: Verdict, broken: str) -> str:
+def _on_requirements(run: Run, verdict: Verdict, broken: str) -> str:
     if verdict.meets is None:
         return ""
     subject = "On the held-out split it" if run.options.holdout else "It"
     if broken:
         return f"{subject} breaks {broken}."
-    return f"{subject} meets {' and '.join(map(str, run.bounds))}."
+    return f"{subject} meets {' and '.join(map(str, run.requirements))}."
 
 
 def _on_the_method(run: Run, verdict: Verdict) -> list[str]:
@@ -230,12 +231,12 @@ def _on_the_method(run: Run, verdict: Verdict) -> list[str]:
 
 
 def _on_few_examples(run: Run, verdict: Verdict) -> str:
-    is_worth_trying = verdict.outcome == "unclear" and not (run.simultaneous or run.tries.method_switched or run.tuned)
-    return FEW_EXAMPLES if is_worth_trying else ""
+    has_no_use_for_it = run.simultaneous or run.tries.method_switched or isinstance(run, TunedRun)
+    return FEW_EXAMPLES if verdict.outcome == "unclear" and not has_no_use_for_it else ""
 
 
 def on_batches(run: Run, numbers: Iterable[int], with_advice: bool = True) -> str:
-    """Empty unless one of these settings was judged on outputs from 16-bit batches."""
+    """A note on rounding, if one of these settings was judged on outputs from 16-bit batches."""
     batched = [number for number in numbers if number in run.replays]
     if not batched:
         return ""
@@ -254,14 +255,14 @@ def _on_cut_off_outputs(run: Run, number: int) -> str:
     if number == run.best:
         owners[number] = "the top setting's"
     owners[BASELINE] = "the baseline's"
-    units = {example.id: example.unit for example in run.examples}
+    groups = {example.id: example.group for example in run.examples}
     sides = []
     for split, side in SPLIT_NAMES.items():
         parts = []
         for setting, owner in owners.items():
             rows = run.generations.of(split, setting)
             by_example = (rows["finish_reason"] == "length").groupby(rows["id"], sort=False).mean()
-            share = by_example.groupby(units).mean().mean()  # as the table has it
+            share = by_example.groupby(groups).mean().mean()  # as the table has it
             if share > 0.5:
                 parts.append(f"{share:.0%} of {owner}")
         if parts:

@@ -1,6 +1,6 @@
-"""A metric's score over many units, and its gain. That is a mean, or for a corpus metric the score of summed counts.
+"""A metric's score over many groups, and its gain. That is a mean, or for a corpus metric the score of summed counts.
 
-A table of scores has a row for each unit and a column for each metric. A corpus metric also has one for each statistic.
+A table of scores has a row for each group and a column for each metric. A corpus metric has one per statistic too.
 """
 
 import math
@@ -48,7 +48,7 @@ class MetricSpec(NamedTuple):
 
     @property
     def sign(self) -> int:
-        """Times this, a higher score is always better."""
+        """1 or -1. Times this, a higher score is always better."""
         return -1 if self.lower_is_better else 1
 
     def largest_win(self, scores: Any) -> float:
@@ -65,7 +65,7 @@ class MetricSpec(NamedTuple):
 
     @property
     def for_one_example(self) -> "MetricSpec":
-        """As a view of single outputs must name it. Those have no corpus score."""
+        """The metric that scores a single output, which for a corpus metric has another name."""
         if not self.corpus:
             return self
         return self._replace(name=FOR_ONE_EXAMPLE[self.corpus["name"]])
@@ -81,12 +81,12 @@ class MetricSpec(NamedTuple):
 
 
 class Gain(NamedTuple):
-    """Of a candidate over a baseline. A positive one is good."""
+    """A setting's gain over a baseline. A positive one is good."""
 
     score: float
     baseline_score: float
     gain: float
-    by_unit: np.ndarray  # whose mean is the gain
+    by_group: np.ndarray  # whose mean is the gain
 
 
 def spread_statistics(rows: pd.DataFrame, metric: MetricSpec) -> pd.DataFrame:
@@ -117,27 +117,27 @@ def interval_of(metric: MetricSpec, table: Any) -> stats.Interval:
     return bootstrap.interval(corpus_score(**metric.corpus).score, _statistics(metric, table))
 
 
-def gain_of(metric: MetricSpec, candidate: pd.DataFrame, baseline: pd.DataFrame) -> Gain:
-    score = score_of(metric, candidate)
+def gain_of(metric: MetricSpec, tested: pd.DataFrame, baseline: pd.DataFrame) -> Gain:
+    score = score_of(metric, tested)
     baseline_score = score_of(metric, baseline)
     if not metric.corpus:
-        gains = metric.sign * (candidate[metric.name].to_numpy() - baseline[metric.name].to_numpy())
+        gains = metric.sign * (tested[metric.name].to_numpy() - baseline[metric.name].to_numpy())
         return Gain(score, baseline_score, float(gains.mean()), gains)
     scorer = corpus_score(**metric.corpus).score
-    shares = bootstrap.shares(scorer, _statistics(metric, candidate), _statistics(metric, baseline))
+    shares = bootstrap.shares(scorer, _statistics(metric, tested), _statistics(metric, baseline))
     return Gain(score, baseline_score, metric.sign * (score - baseline_score), metric.sign * shares)
 
 
 def gain_interval(
-    metric: MetricSpec, candidate: pd.DataFrame, baseline: pd.DataFrame, critical: float | None = None
+    metric: MetricSpec, tested: pd.DataFrame, baseline: pd.DataFrame, critical: float | None = None
 ) -> stats.Interval:
-    """`critical` is for a simultaneous interval, which a corpus metric cannot have."""
-    gains = gain_of(metric, candidate, baseline).by_unit
+    """The gain's 95% confidence interval. `critical` makes it simultaneous, which a corpus metric's cannot be."""
+    gains = gain_of(metric, tested, baseline).by_group
     student = stats.paired_interval(gains, metric.largest_win(baseline[metric.name]), critical)
     if not metric.corpus:
         return _within_reach(metric, student)
     scorer = corpus_score(**metric.corpus).score
-    ends = bootstrap.paired_interval(scorer, _statistics(metric, candidate), _statistics(metric, baseline))
+    ends = bootstrap.paired_interval(scorer, _statistics(metric, tested), _statistics(metric, baseline))
     low, high = sorted(metric.sign * end for end in ends)
     if np.count_nonzero(gains) < bootstrap.FEWEST_DIFFERENCES:
         return _within_reach(metric, (min(low, student[0]), max(high, student[1])))
@@ -150,6 +150,6 @@ def _within_reach(metric: MetricSpec, interval: stats.Interval) -> stats.Interva
 
 
 def _statistics(metric: MetricSpec, table: Any) -> np.ndarray:
-    """[units, statistics]"""
+    """A corpus metric's counts, as [groups, statistics]."""
     matches = [STATISTIC.fullmatch(name) for name in table]
     return np.column_stack([table[match[0]] for match in matches if match and match[1] == metric.name])

@@ -21,7 +21,7 @@ INPUT_LENGTH = "input_length"
 
 
 def checked_pair(run: Run, number: int, split: str) -> Paired:
-    """This setting and the baseline, if they ran on the split."""
+    """Pair this setting with the baseline, or raise an error if they did not run on the split."""
     if split not in SPLIT_NAMES:
         raise ValueError(f"side must be 'holdout' or 'tuning', got {split!r}")
     if not run.examples_in(split):
@@ -58,7 +58,7 @@ def _as_table(paired: Paired, first: int, second: int, metric: MetricSpec, metri
     others = {each.name: each.for_one_example.name for each in metrics if each != metric}
     answers = [answer_column(each.name) for each in (metric, *metrics) if answer_column(each.name) in paired.rows]
     frame = pd.DataFrame({"example": paired.examples, "gain": paired.gains(metric)})
-    for index, (number, means) in enumerate([(first, paired.baseline), (second, paired.candidate)]):
+    for index, (number, means) in enumerate([(first, paired.baseline), (second, paired.tested)]):
         rows = paired.rows[paired.rows["setting"] == number]
         frame[f"score_{index}"] = means[metric.name]
         frame[f"others_{index}"] = pd.Series(means[list(others)].rename(columns=others).to_dict("index"), dtype=object)
@@ -90,7 +90,7 @@ def side_by_side(
     most: int | None = None,
     columns: Sequence[str] = (),
 ) -> pd.DataFrame:
-    """Largest difference first. Of `most` rows, gains and losses each get half, so that both are seen."""
+    """The baseline's and a setting's outputs, largest difference first. Half of `most` rows are losses."""
     paired = checked_pair(run, number, TUNING)
     _check_columns(columns, own_columns(run))
     pairs = _as_table(paired, BASELINE, number, metric, run.metrics)
@@ -132,12 +132,12 @@ def slices(run: Run, by: str, number: int, split: str | None, metric: MetricSpec
 
     rows = []
     for value, members in positions.groupby(_slice_of_each(paired.examples, by), observed=True, dropna=False):
-        candidate, baseline = paired.by_unit(members.tolist())
-        found = gain_of(metric, candidate, baseline)
+        tested, baseline = paired.by_group(members.tolist())
+        found = gain_of(metric, tested, baseline)
         interval: stats.Interval = (0, 0)
         if number != BASELINE:
-            interval = gain_interval(metric, candidate, baseline)
-        row = {"value": value, "side": split, "examples": len(members), "units": len(candidate)}
+            interval = gain_interval(metric, tested, baseline)
+        row = {"value": value, "side": split, "examples": len(members), "units": len(tested)}
         row |= {"baseline_score": found.baseline_score, "score": found.score}
         low = max(interval[0], -metric.widest_gain)
         high = min(interval[1], metric.widest_gain)

@@ -74,7 +74,7 @@ def _adjusted(
 def max_t_critical_value(differences: ArrayLike) -> float:
     """The multiple of the standard error that the largest error of several settings stays within, 95 times in 100.
 
-    `differences` is [units, settings], each against the baseline. Drawing for whole units keeps the likeness between
+    `differences` is [groups, settings], each against the baseline. Drawing for whole groups keeps the likeness between
     settings, so near copies cost almost nothing. Flipping signs is exact where wins and losses are alike. Many small
     wins with a rare large loss would fool it, so the multiple is at least what resampling shows of such false gains.
     """
@@ -102,19 +102,19 @@ def max_t_critical_value(differences: ArrayLike) -> float:
     return float(max(_student(size), by_flipping, by_resampling))
 
 
-def units_to_settle(differences: ArrayLike, critical: float | None = None) -> int:
-    """About how many units would show a true gain of the size seen, four times out of five."""
+def groups_to_settle(differences: ArrayLike, critical: float | None = None) -> int:
+    """About how many groups would show a true gain of the size seen, four times out of five."""
     values = np.asarray(differences, dtype=float)
     multiple = (critical or stats.norm.ppf(0.975)) + stats.norm.ppf(0.8)
     needed = (multiple * values.std(ddof=1) / values.mean()) ** 2
     return _rounded_up(max(needed, 1.5 * len(values)))
 
 
-def units_for_margin(differences: ArrayLike, margin: float, scale: float = 1.0) -> int | None:
-    """Likewise for showing that a loss is smaller than `margin`. None if the loss that was seen is not."""
+def groups_for_margin(differences: ArrayLike, margin: float, scale: float = 1.0) -> int | None:
+    """About how many groups would show that a loss is under `margin`. None if the loss that was seen is not."""
     values = np.asarray(differences, dtype=float)
     multiple = stats.norm.ppf(0.975) + stats.norm.ppf(0.8)
-    times = np.geomspace(1.5, 1e7, 1000)  # as many units as now
+    times = np.geomspace(1.5, 1e7, 1000)  # as many groups as now
     means, errors = _adjusted(values, times * values.sum(), times * (values**2).sum(), times * len(values), scale)
     enough = times[means - multiple * errors > -margin]
     if not len(enough) or values.mean() <= -margin:
@@ -123,6 +123,6 @@ def units_for_margin(differences: ArrayLike, margin: float, scale: float = 1.0) 
 
 
 def _rounded_up(number: float) -> int:
-    """To two significant digits."""
+    """Round up to two significant digits."""
     step = 10 ** max(int(math.log10(number)) - 1, 0)
     return int(math.ceil(number / step) * step)

@@ -7,13 +7,13 @@ import numpy as np
 import pandas as pd
 
 from ..serving.handler import Setting
-from . import bounds
+from . import requirements
 from .generations import Generations
 from .rows import BASELINE, SHARES
 from .scores import MetricSpec, interval_of, score_of
 
 
-class Entrant(NamedTuple):
+class RankedSetting(NamedTuple):
     """What the ranking needs of a setting, beside its generations."""
 
     setting: Setting
@@ -24,30 +24,30 @@ class Entrant(NamedTuple):
 def ranked(
     generations: Generations,
     split: str,
-    entrants: Sequence[Entrant],
-    required: list[bounds.Bound],
+    settings: Sequence[RankedSetting],
+    required: list[requirements.Requirement],
     ties_by: Sequence[str],
 ) -> pd.DataFrame:
     """A row for each setting that ran on this split, best first."""
     rows = generations.of(split)
     examples = rows.groupby("setting")["id"].nunique().to_dict()
-    means = generations.unit_means(rows)
+    means = generations.group_means(rows)
     columns = {name: means[name].to_numpy() for name in means}
     summaries = []
     for number, indices in means.groupby("setting").indices.items():
         own = {name: values[indices] for name, values in columns.items()}
-        summary = {"setting": number, **_scores(generations.metrics, own), **entrants[number].columns}
+        summary = {"setting": number, **_scores(generations.metrics, own), **settings[number].columns}
         summary |= {"examples": examples[number], "baseline": number == BASELINE}
         if required:
-            values = summary | bounds.parameter_values(required, entrants[number].setting)
-            summary["meets"] = not bounds.breaches(required, values)
+            values = summary | requirements.parameter_values(required, settings[number].setting)
+            summary["meets"] = not requirements.violations(required, values)
         summaries.append(summary)
 
     def rank(summary: Mapping[str, Any]) -> tuple:
         """Settings that a race dropped saw other examples, so they rank below all that finished."""
         metric = generations.metrics[0]
         score = round(metric.sign * summary[metric.name], 12)
-        values = {**summary, "needs_examples": entrants[summary["setting"]].needs_examples}
+        values = {**summary, "needs_examples": settings[summary["setting"]].needs_examples}
         ties = [values[name] for name in ties_by]
         return -summary["examples"], not summary.get("meets"), -score, ties, summary["setting"]
 

@@ -10,17 +10,15 @@ from ..metrics.labels import labels_in
 from .explaining import followed_by, interval_in_words
 from .paired_scores import Paired
 from .parts import OTHERS, Breakdown, breakdown
-from .run import Run
 from .scores import gain_of
-from .tune_record import TuneRecord
+from .tuned_run import TunedRun
 from .verdict import Design, Line, Verdict, measure
 
 FEWEST_TO_MISS = 3  # examples of a label that is never written. With fewer, that may be chance.
 
 
 class TuneFindings(NamedTuple):
-    run: Run
-    tuned: TuneRecord
+    run: TunedRun
     parts: Breakdown
     private: bool  # whether it may name what only one example has, and say what to do next
     floor_name: str | None = None
@@ -28,22 +26,20 @@ class TuneFindings(NamedTuple):
     wins_and_losses: tuple[int, int] = (0, 0)  # against that baseline
 
     @classmethod
-    def of(
-        cls, run: Run, tuned: TuneRecord, paired: Paired, number: int, design: Design, private: bool
-    ) -> "TuneFindings":
+    def of(cls, run: TunedRun, paired: Paired, number: int, design: Design, private: bool) -> "TuneFindings":
         metric = run.metrics[0]
-        findings = cls(run, tuned, breakdown(tuned, paired, number, metric, private), private)
-        if not tuned.no_model:
+        findings = cls(run, breakdown(run, paired, number, private), private)
+        if not run.no_model:
             return findings
-        candidate, _ = paired.by_unit()
+        tested, _ = paired.by_group()
         tables = {}
-        for name, rows in tuned.no_model.items():
-            tables[name] = run.generations.unit_means(pd.DataFrame(rows)).droplevel("setting").loc[candidate.index]
-        best = min(tables, key=lambda name: gain_of(metric, candidate, tables[name]).gain)
-        gains = metric.sign * (candidate[metric.name] - tables[best][metric.name])
+        for name, rows in run.no_model.items():
+            tables[name] = run.generations.group_means(pd.DataFrame(rows)).droplevel("setting").loc[tested.index]
+        best = min(tables, key=lambda name: gain_of(metric, tested, tables[name]).gain)
+        gains = metric.sign * (tested[metric.name] - tables[best][metric.name])
         return findings._replace(
             floor_name=best,
-            over_no_model=measure(candidate, tables[best], run.metrics, design),
+            over_no_model=measure(tested, tables[best], run.metrics, design),
             wins_and_losses=(int((gains > 0).sum()), int((gains < 0).sum())),
         )
 
@@ -78,9 +74,9 @@ class TuneFindings(NamedTuple):
             verdict = replace(verdict, advice=followed_by(first, verdict.advice))
         kinds = {"label": self._on_labels, "field": self._on_fields, "input length": self._on_lengths}
         verdict = verdict.with_lines(Line("lead", self._on_the_lead()), *kinds[self.parts.kind]())
-        if not self.tuned.unfinished:
+        if not self.run.unfinished:
             return verdict
-        stages = ", ".join(self.tuned.unfinished)
+        stages = ", ".join(self.run.unfinished)
         advice = " Raise minutes=." if self.private else ""
         return verdict.with_lines(Line("time", f"It ran out before these stages were done: {stages}.{advice}"))
 
@@ -91,7 +87,7 @@ class TuneFindings(NamedTuple):
         if self.over_no_model.outcome != "unconfirmed":
             text += f" ({interval_in_words(self.over_no_model, simultaneous=False)})"
         wins, losses = self.wins_and_losses
-        return f"{text}: higher on {count(wins, self.run.unit_name)}, and lower on {losses:,}"
+        return f"{text}: higher on {count(wins, self.run.group_noun)}, and lower on {losses:,}"
 
     def _on_labels(self) -> list[Line]:
         examples = {part.name: part.examples for part in self.parts.parts}
@@ -106,15 +102,15 @@ class TuneFindings(NamedTuple):
         return [*lines, Line("left out", self._on_other_labels())]
 
     def _on_other_labels(self) -> str:
-        """Those of the references that the output constraint does not allow."""
+        """A note on the references' labels that the output constraint does not allow."""
         found: set[str] = set()
         for example in self.run.examples:
             references = example.columns["references"]
             for text in references:
-                found.update(labels_in(text) if self.tuned.task == "multi_label" else [text])
-        others = sorted(found - set(self.tuned.labels))
-        held_out = [f"{label!r:.60}" for label in others if label in self.tuned.public_names]
-        one_offs = [f"{label!r:.60}" for label in others if label not in self.tuned.public_names]
+                found.update(labels_in(text) if self.run.task == "multi_label" else [text])
+        others = sorted(found - set(self.run.allowed_labels))
+        held_out = [f"{label!r:.60}" for label in others if label in self.run.public_names]
+        one_offs = [f"{label!r:.60}" for label in others if label not in self.run.public_names]
         sentences = []
         if held_out:
             sentences.append(f"Only held-out examples have {listed(held_out)}, so the allowed labels lack that.")

@@ -13,7 +13,7 @@ from ..common import markup
 from . import stats
 from .scores import MetricSpec, gain_interval, gain_of, score_of
 
-FEWEST_UNITS = 10  # for any verdict but "unclear"
+FEWEST_GROUPS = 10  # for any verdict but "unclear"
 ROUNDING = 1e-12  # a mean this close to 0 is 0
 WIDTH = 120  # characters
 LABEL_WIDTH = 11
@@ -33,7 +33,7 @@ class Line(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Verdict:
-    """Whether a setting, the candidate, beats the baseline. Print it to read the answer.
+    """Whether a setting beats the baseline. Print it to read the answer.
 
     `outcome` is one of:
 
@@ -49,17 +49,17 @@ class Verdict:
     metric: str
     gain: float = 0.0
     interval: tuple[float, float] = (math.nan, math.nan)
-    units: int = 0  # the examples, or groups, that were compared
+    units: int = 0  # the independent examples, or groups, that were compared
     score: float = math.nan
     baseline_score: float = math.nan
-    changes: dict[str, float] = field(default_factory=dict)  # candidate less baseline: other metrics, new_tokens
-    needed: int | None = None  # about how many held-out units would settle an unclear outcome
-    tried_before: int = 0  # other candidates that these held-out rows have judged
+    changes: dict[str, float] = field(default_factory=dict)  # from the baseline, in other metrics and new_tokens
+    needed: int | None = None  # about how many held-out groups would settle an unclear outcome
+    tried_before: int = 0  # other settings that these held-out rows have judged
     worse: bool = False  # the interval lies below 0
     no_worse: bool = False  # it lies above minus the margin, or the outputs are the same
     margin: float = 0.0
-    meets: bool | None = None  # whether the candidate meets the sweep's bounds on the examples that judged it
-    required: bool = False  # the candidate is exported whatever the outcome, since the baseline breaks a requirement
+    meets: bool | None = None  # whether the setting meets the requirements on the examples that judged it
+    required: bool = False  # the setting is exported whatever the outcome, since the baseline breaks a requirement
     cost: float = math.nan  # a request's decoded tokens and prompt tokens, less a cached prefix
     baseline_cost: float = math.nan
     prompt_tokens: float = math.nan
@@ -89,7 +89,7 @@ class Verdict:
 
     @property
     def on_loss(self) -> str:
-        """The headline for the question whether the candidate is no worse."""
+        """The headline for the question whether the tested setting is no worse."""
         if self.no_worse:
             return "No worse"
         if self.worse:
@@ -149,20 +149,20 @@ class Verdict:
 class Design(NamedTuple):
     """How two settings are compared."""
 
-    examples: str | None = "held-out"  # what they are called. None if they also chose the candidate, uncorrected.
+    examples: str | None = "held-out"  # what they are called. None if they also chose the tested setting, uncorrected.
     critical_value: float | None = None  # for a simultaneous interval
     margin: float = 0.0  # the loss that still counts as "no worse": a test of non-inferiority
     identical: bool = False  # whether the two gave the same outputs throughout
-    is_rerun: bool = False  # the examples chose the candidate, but these outputs did not, so they can show a loss
+    is_rerun: bool = False  # the examples chose the tested setting, but these outputs did not, so they can show a loss
 
 
-def measure(candidate: pd.DataFrame, baseline: pd.DataFrame, metrics: Sequence[MetricSpec], design: Design) -> Verdict:
-    """A verdict that is not yet put into words."""
+def measure(tested: pd.DataFrame, baseline: pd.DataFrame, metrics: Sequence[MetricSpec], design: Design) -> Verdict:
+    """Compute a verdict's figures, without its words."""
     metric = metrics[0]
-    if candidate.empty:
-        return Verdict("unclear", metric.name, gain=math.nan, needed=FEWEST_UNITS)
-    baseline = baseline.loc[candidate.index]
-    score, baseline_score, gain, gains = gain_of(metric, candidate, baseline)
+    if tested.empty:
+        return Verdict("unclear", metric.name, gain=math.nan, needed=FEWEST_GROUPS)
+    baseline = baseline.loc[tested.index]
+    score, baseline_score, gain, gains = gain_of(metric, tested, baseline)
     if abs(gain) <= ROUNDING:
         gain = 0.0
     largest_win = metric.largest_win(baseline[metric.name])
@@ -170,10 +170,10 @@ def measure(candidate: pd.DataFrame, baseline: pd.DataFrame, metrics: Sequence[M
     if design.identical:
         low = high = 0.0
     elif is_tested:
-        low, high = gain_interval(metric, candidate, baseline, design.critical_value)
+        low, high = gain_interval(metric, tested, baseline, design.critical_value)
     else:
         low = high = math.nan
-    enough = len(gains) >= FEWEST_UNITS
+    enough = len(gains) >= FEWEST_GROUPS
     no_worse = design.identical or (enough and low > -design.margin)
 
     needed = None
@@ -183,18 +183,18 @@ def measure(candidate: pd.DataFrame, baseline: pd.DataFrame, metrics: Sequence[M
         outcome = "keep" if is_tested else "unconfirmed"
     elif not enough:
         outcome = "unclear"
-        needed = FEWEST_UNITS
+        needed = FEWEST_GROUPS
     elif low > 0:
         outcome = "better"
     elif gain > 0:
         outcome = "unclear"
-        needed = stats.units_to_settle(gains, design.critical_value)
+        needed = stats.groups_to_settle(gains, design.critical_value)
     else:
         outcome = "keep"
     if design.margin and not no_worse and design.examples is not None:
-        needed = stats.units_for_margin(gains, design.margin, largest_win)
+        needed = stats.groups_for_margin(gains, design.margin, largest_win)
         if needed:
-            needed = max(needed, FEWEST_UNITS)
+            needed = max(needed, FEWEST_GROUPS)
 
     others = [*metrics[1:], MetricSpec("new_tokens")]
     return Verdict(
@@ -205,24 +205,24 @@ def measure(candidate: pd.DataFrame, baseline: pd.DataFrame, metrics: Sequence[M
         units=len(gains),
         score=score,
         baseline_score=baseline_score,
-        changes={other.name: _change(other, candidate, baseline) for other in others},
+        changes={other.name: _change(other, tested, baseline) for other in others},
         needed=needed,
         worse=bool(enough and high < 0),
         no_worse=bool(no_worse),
         margin=design.margin,
-        cost=float(candidate["cost"].mean()),
+        cost=float(tested["cost"].mean()),
         baseline_cost=float(baseline["cost"].mean()),
-        prompt_tokens=float(candidate["prompt_tokens"].mean()),
+        prompt_tokens=float(tested["prompt_tokens"].mean()),
         baseline_prompt_tokens=float(baseline["prompt_tokens"].mean()),
-        decoded_tokens=float(candidate["decoded_tokens"].mean()),
+        decoded_tokens=float(tested["decoded_tokens"].mean()),
         baseline_decoded_tokens=float(baseline["decoded_tokens"].mean()),
     )
 
 
-def _change(metric: MetricSpec, candidate: pd.DataFrame, baseline: pd.DataFrame) -> float:
+def _change(metric: MetricSpec, tested: pd.DataFrame, baseline: pd.DataFrame) -> float:
     if metric.corpus:
-        return score_of(metric, candidate) - score_of(metric, baseline)
-    return float((candidate[metric.name] - baseline[metric.name]).mean())
+        return score_of(metric, tested) - score_of(metric, baseline)
+    return float((tested[metric.name] - baseline[metric.name]).mean())
 
 
 def _finite(value: Any) -> Any:

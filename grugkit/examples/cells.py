@@ -1,4 +1,4 @@
-"""What one cell holds: a text or references, also where a file could only keep it written out."""
+"""Reading a cell as a text or as references, also where a file holds a list or a dict as text."""
 
 import ast
 import json
@@ -17,7 +17,7 @@ WRITTEN_OUT = re.compile(r"[\[{]{1,2}['\"]")  # how a list or dict of texts begi
 
 
 def as_several(value: Any, column: str) -> Any:
-    """A cell that holds a written-out list of references, or SQuAD's answers, as that list."""
+    """Parse a cell that holds a list of references as text, or SQuAD's answers. Any other stays as it is."""
     if isinstance(value, dict):
         parsed = plain(value)
     elif isinstance(value, str) and WRITTEN_OUT.match(value):
@@ -51,7 +51,7 @@ def _is_span(value: Any) -> bool:
 
 
 def is_list_of_records(value: Any) -> bool:
-    """Such a list is one JSON answer, where a list of texts holds alternatives."""
+    """Whether a cell is a list of objects, which is one JSON answer. A list of texts holds alternatives."""
     if not isinstance(value, list | tuple):
         return False
     objects = [item for item in value if isinstance(item, dict) and not _is_span(item)]
@@ -60,7 +60,7 @@ def is_list_of_records(value: Any) -> bool:
 
 
 def _is_turn(item: dict[str, Any]) -> bool:
-    """A record may have a "role" too, such as a person's."""
+    """Whether a dict is a chat message. A "role" alone is not enough, since a person's record has one too."""
     return "role" in item and bool(item.keys() & {"content", "tool_calls"})
 
 
@@ -85,7 +85,7 @@ def literal(text: str) -> Any:
 
 
 def _as_python(text: str) -> str:
-    """numpy prints no comma between items, so Python would read ['a' 'b'] as ['ab'], and it names inner arrays."""
+    """Rewrite a printed numpy array as a Python literal. Without commas, Python would read ['a' 'b'] as ['ab']."""
     tokens: list[str] = []
     for token in TOKEN.findall(text):
         if token.startswith(",") and token != ",":  # ", dtype=object"

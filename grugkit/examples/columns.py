@@ -31,7 +31,7 @@ class Roles(NamedTuple):
 
 
 class NoSuchColumn(ValueError):
-    """Whoever catches it adds the columns that there are."""
+    """A column was not found. The code that catches this adds the list of columns to its message."""
 
 
 def is_our_table(columns: Sequence[str]) -> bool:

@@ -109,7 +109,7 @@ def added_turns(row: Mapping[str, Any], own: str | list[Turn]) -> dict[str, list
 
 
 def _history(value: Any) -> list[Turn]:
-    """Alpaca's pairs of a question and its answer, or a list of turns. Empty for anything else."""
+    """The turns in a history column, which holds turns or Alpaca's pairs. Empty for anything else."""
     entries = literal(value) if isinstance(value, str) else value
     if not isinstance(entries, list):
         return []

@@ -24,7 +24,7 @@ def without(
 def draw(
     examples: Sequence[Example], number: int, seed: int, has_labels: bool = False
 ) -> tuple[list[dict[str, Any]], list[Example]]:
-    """`number` shots, from as few units of the tuning split as can be, and the examples of all other units.
+    """`number` shots, from as few groups of the tuning split as can be, and the examples of all other groups.
 
     With `has_labels`, the shots cover the labels as far as their number allows.
     """
@@ -32,17 +32,17 @@ def draw(
         return [], list(examples)
     by_content = sorted(examples, key=lambda example: example.content)  # of several copies, always the same one
     tuning = {example.key: example for example in by_content if example.split == TUNING}
-    by_unit: dict[str, list[Example]] = {}
+    by_group: dict[str, list[Example]] = {}
     longest = longest_shot([_size(example) for example in tuning.values()])
     shuffled = sorted(tuning.values(), key=lambda example: unit_interval("shots", seed, example.key))
     for example in sorted(shuffled, key=lambda example: _size(example) > longest):
-        by_unit.setdefault(example.unit, []).append(example)
-    drawn = [example for members in by_unit.values() for example in members]
+        by_group.setdefault(example.group, []).append(example)
+    drawn = [example for members in by_group.values() for example in members]
     if has_labels:
         drawn = _covering_the_labels(drawn)
     drawn = drawn[:number]
-    units = {example.unit for example in drawn}
-    if units == by_unit.keys():
+    groups = {example.group for example in drawn}
+    if groups == by_group.keys():
         raise ValueError(
             f"shots={number} takes few-shot examples from the tuning split, which has only {len(tuning):,} distinct "
             "ones and must keep some to score; ask for fewer, add examples, or give the shots as a list"
@@ -52,7 +52,7 @@ def draw(
             raise ValueError(
                 f"a few-shot example needs a reference, and example {example.id!r} has none; give shots as a list"
             )
-    return [example.columns for example in drawn], [example for example in examples if example.unit not in units]
+    return [example.columns for example in drawn], [example for example in examples if example.group not in groups]
 
 
 def _covering_the_labels(examples: list[Example]) -> list[Example]:
@@ -60,9 +60,9 @@ def _covering_the_labels(examples: list[Example]) -> list[Example]:
     by_label: dict[Any, list[Example]] = {}
     for example in examples:
         by_label.setdefault(tuple(example.columns["references"][:1]), []).append(example)
-    groups = sorted(by_label.values(), key=len, reverse=True)
-    rounds = itertools.zip_longest(*(own for own in groups if len(own) > 1))
-    return [*filter(None, itertools.chain(*rounds)), *(own[0] for own in groups if len(own) == 1)]
+    classes = sorted(by_label.values(), key=len, reverse=True)
+    rounds = itertools.zip_longest(*(own for own in classes if len(own) > 1))
+    return [*filter(None, itertools.chain(*rounds)), *(own[0] for own in classes if len(own) == 1)]
 
 
 def _size(example: Example) -> int:

@@ -16,7 +16,7 @@ MOST_PATHS = 24  # in a message
 
 
 def paths_in(rows: Sequence[SourceRow]) -> str:
-    """For a message: the columns, and the ways into those that hold JSON."""
+    """List the columns, and the paths into those that hold JSON, for an error message."""
     found: dict[str, None] = {}
     for row in rows[:20]:
         for name, value in row.values.items():
@@ -36,7 +36,7 @@ def _paths(path: str, value: Any) -> list[str]:
 
 
 def _parsed(value: Any) -> Any:
-    """A CSV file can only hold JSON as text."""
+    """Parse a cell that holds JSON as text, as in a CSV file."""
     if isinstance(value, str) and value.startswith(("{", "[")):
         return literal(value)
     return value
@@ -94,7 +94,7 @@ def _reply_text(reply: Any) -> Any:
 
 
 def note_on_parameters(rows: Sequence[SourceRow], source: str, columns: Collection[str]) -> list[str]:
-    """A sweep runs every row under the same settings, whatever each request had."""
+    """Warn that the parameters which logged requests carried are not used."""
     request = [] if source in columns else steps_of(source)[:-1]  # the path to the request that holds the input
     if not request and "parameters" not in map(plain_name, columns):
         return []

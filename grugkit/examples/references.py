@@ -1,4 +1,4 @@
-"""What a column of references says as a whole, which one cell of it cannot."""
+"""Reading references where that depends on the whole column."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -21,7 +21,7 @@ def reference_cell(row: SourceRow, column: str) -> Any:
 
 
 def with_empty_lists_as_answers(rows: list[SourceRow], column: str) -> list[SourceRow]:
-    """Among lists of records or of labels, [] is an answer. Among lists of alternatives, it is a missing one."""
+    """Keep [] as an answer among lists of records or labels. Among alternatives, it is a missing one."""
     cells = [reference_cell(row, column) for row in rows]
     lists = [cell for cell in cells if isinstance(cell, list)]
     if [] not in lists:

@@ -1,4 +1,4 @@
-"""Which examples are the same, which count as one unit, and which a prompt shows. Nothing else decides these."""
+"""Which examples are copies, which form one group, and which a prompt shows. Nothing else decides these."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -19,7 +19,7 @@ class Example:
 
     columns: dict[str, Any]  # `id`, `input`, `references` and the user's own
     key: str  # of what it asks: equal for copies, and the same in every run, whatever its id or the template's wording
-    unit: str  # examples with one unit count as one observation
+    group: str  # it and its copies, or the user's group. The examples of a group count as one observation
     split: str
 
     @property
@@ -45,32 +45,32 @@ def keys_of(rows: list[dict[str, Any]], prompt_columns: Sequence[str]) -> list[s
     return [key if variants[key] == 1 else full_key for key, full_key in pairs]
 
 
-def joined_units(
-    units: Sequence[str], *other_groupings: Sequence[str], links: Iterable[tuple[int, int]] = ()
+def joined_groups(
+    groups: Sequence[str], *other_groupings: Sequence[str], links: Iterable[tuple[int, int]] = ()
 ) -> list[str]:
-    """Each example's unit, after joining the units that any other grouping of the same examples ties together.
+    """Each example's group, after joining the groups that any other grouping of the same examples ties together.
 
-    `links` are further pairs of examples, by their positions. A joined unit is named after its first member in the
+    `links` are further pairs of examples, by their positions. A joined group is named after its first member in the
     alphabet.
     """
-    sets = DisjointSet(units)
+    sets = DisjointSet(groups)
     for grouping in other_groupings:
-        a_unit_of = dict(zip(grouping, units, strict=True))
-        for unit, group in zip(units, grouping, strict=True):
-            if unit != a_unit_of[group]:
-                sets.merge(unit, a_unit_of[group])
+        a_group_of = dict(zip(grouping, groups, strict=True))
+        for group, other in zip(groups, grouping, strict=True):
+            if group != a_group_of[other]:
+                sets.merge(group, a_group_of[other])
     for first, second in links:
-        sets.merge(units[first], units[second])
+        sets.merge(groups[first], groups[second])
     names = {}
     for members in sets.subsets():
         names.update(dict.fromkeys(members, min(members)))
-    return [names[unit] for unit in units]
+    return [names[group] for group in groups]
 
 
 def not_shown(
     examples: Sequence[Example], shots: Iterable[Mapping[str, Any]], prompt_columns: Sequence[str]
 ) -> list[Example]:
-    """The examples that may be scored under these shots: all but the shots and the rest of their units."""
+    """The examples that may be scored under these shots: all but the shots and the rest of their groups."""
     shown = defaultdict(set)  # by the columns that a shot has
     for shot in shots:
         row = read_shot(shot)
@@ -81,10 +81,10 @@ def not_shown(
             names = tuple(name for name in ("input", *prompt_columns) if name in form and name in examples[0].columns)
             if names:
                 shown[names].add(_values(form, names))
-    units = set()
+    groups = set()
     for names, values in shown.items():
-        units |= {example.unit for example in examples if _values(example.columns, names) in values}
-    return [example for example in examples if example.unit not in units]
+        groups |= {example.group for example in examples if _values(example.columns, names) in values}
+    return [example for example in examples if example.group not in groups]
 
 
 def _values(columns: Mapping[str, Any], names: Sequence[str]) -> tuple:

@@ -11,7 +11,7 @@ from ..common.messages import count
 from .cells import is_blank
 from .dialogues import linked_rows
 from .files.rows import plain_name
-from .sameness import Example, joined_units, keys_of
+from .sameness import Example, joined_groups, keys_of
 
 TUNING = "tuning"
 HOLDOUT = "holdout"
@@ -42,7 +42,7 @@ def _names_in(column: pd.Series) -> set[str]:
 
 
 def chosen_holdout(table: pd.DataFrame, holdout: Any) -> float | str:
-    """A share, or the name of the examples' own split to hold out. None takes their own, if they have one."""
+    """Check `holdout`, and give a share or the name of a split. None takes the examples' own split, if any."""
     if isinstance(holdout, str):
         if split_column(table, holdout) is None:
             own = [sorted(_names_in(table[name])) for name in table if plain_name(name) == "split"]
@@ -64,7 +64,7 @@ def chosen_holdout(table: pd.DataFrame, holdout: Any) -> float | str:
 def split(
     table: pd.DataFrame, holdout: float | str, group: str | None, prompt_columns: Sequence[str] = ()
 ) -> list[Example]:
-    """Unless `holdout` names the examples' own split, a hash of each input or group decides.
+    """Give each example its group and its split, by the split that `holdout` names or else by the group's hash.
 
     So no seed and no order of rows moves an example. `prompt_columns` are those that reach the prompt beside the input.
     """
@@ -72,23 +72,23 @@ def split(
         raise ValueError(f"group={group!r} is not a column; there are: {', '.join(map(str, table.columns))}")
     rows = table.to_dict("records")
     keys = keys_of(rows, prompt_columns)
-    groups = keys  # copies of an input are one unit
+    given = keys  # copies of an input are one group
     if group is not None:
-        groups = [_group_of(row, group) for row in rows]
-    units = joined_units(groups, keys, links=linked_rows(rows, keys))
+        given = [_group_of(row, group) for row in rows]
+    groups = joined_groups(given, keys, links=linked_rows(rows, keys))
     if isinstance(holdout, str):
         is_named = _is_in_split(table, holdout)
-        held_out = {unit for unit, named in zip(units, is_named, strict=True) if named}
+        held_out = {name for name, named in zip(groups, is_named, strict=True) if named}
     else:
-        held_out = {unit for unit in set(units) if unit_interval("split", unit) < holdout}
-    splits = [HOLDOUT if unit in held_out else TUNING for unit in units]
+        held_out = {name for name in set(groups) if unit_interval("split", name) < holdout}
+    splits = [HOLDOUT if name in held_out else TUNING for name in groups]
     if TUNING not in splits:
-        if units == groups or isinstance(holdout, str):
+        if groups == given or isinstance(holdout, str):
             raise ValueError(
                 f"all {len(rows)} examples fell on the held-out split; add examples or groups, or lower holdout"
             )
-        splits = [TUNING] * len(rows)  # shared inputs left too few units for a verdict, but they can still be ranked
-    return [Example(*parts) for parts in zip(rows, keys, units, splits, strict=True)]
+        splits = [TUNING] * len(rows)  # shared inputs left too few groups for a verdict, but they can still be ranked
+    return [Example(*parts) for parts in zip(rows, keys, groups, splits, strict=True)]
 
 
 def _is_in_split(table: pd.DataFrame, name: str) -> list[bool]:
@@ -96,7 +96,7 @@ def _is_in_split(table: pd.DataFrame, name: str) -> list[bool]:
 
 
 def on_own_split(table: pd.DataFrame, holdout: float | str, examples: Sequence[Example]) -> str | None:
-    """What became of the examples' own split, if they have one."""
+    """A note on how the examples' own split column was used, if they have one."""
     if isinstance(holdout, str):
         named = sum(_is_in_split(table, holdout))
         text = f"The {count(named, 'row')} whose {split_column(table, holdout)!r} is {holdout!r} are held out"
@@ -123,26 +123,26 @@ def _group_of(row: Mapping[str, Any], group: str) -> str:
 
 
 def dependence(examples: Sequence[Example], group: str | None, prompt_columns: Sequence[str]) -> list[str]:
-    """What the user should know of examples that are not independent."""
-    cautions = []
-    units = len({example.unit for example in examples})
+    """Warnings about examples that are not independent."""
+    warnings = []
+    groups = len({example.group for example in examples})
     inputs = len({example.key for example in examples})
     if group is None and inputs < len(examples):
-        cautions.append(
+        warnings.append(
             f"The {len(examples):,} examples hold only {count(inputs, 'distinct input')}. Copies of an input are not "
             "independent evidence, so they stay in one split and count as one."
         )
-    if group is None and units < inputs:
-        cautions.append(
+    if group is None and groups < inputs:
+        warnings.append(
             "Some inputs hold another row's answer, as the turns of a dialogue do. Such rows stay in one split and "
-            f"count as one, which leaves {count(units, 'group')}."
+            f"count as one, which leaves {count(groups, 'group')}."
         )
     if group:
-        groups = len({str(example.columns[group]) for example in examples})
-        if units < groups:
-            cautions.append(
+        given = len({str(example.columns[group]) for example in examples})
+        if groups < given:
+            warnings.append(
                 f"Equal inputs, or turns of one dialogue, occur under several values of {group!r}. They are not "
-                f"independent evidence, so the {groups:,} groups count as {units:,}. Drop the repeated inputs to keep "
+                f"independent evidence, so the {given:,} groups count as {groups:,}. Drop the repeated inputs to keep "
                 "the groups apart."
             )
     near_copies = defaultdict(list)
@@ -154,12 +154,12 @@ def dependence(examples: Sequence[Example], group: str | None, prompt_columns: S
         if len({example.split for example in copies}) > 1:
             in_both_splits += copies
     if in_both_splits:
-        cautions.append(
+        warnings.append(
             f"{len(in_both_splits):,} inputs differ only in case or spaces from one in the other split, such as "
             f"example {in_both_splits[0].id!r}. That makes the verdict too sure; spell them alike, or give them one "
             "value in a column and pass it as group=."
         )
-    return cautions
+    return warnings
 
 
 def _without_case_and_spaces(value: Any) -> str:

@@ -24,7 +24,7 @@ NOTES = "notes"  # in a table's attrs: what reading it warned of
 def as_table(
     rows: list[SourceRow], inputs: Sequence[str], reference: list[str], template_fields: Sequence[str] = ()
 ) -> pd.DataFrame:
-    """`template_fields` serve as the inputs if the user named none, and no column has a usual name."""
+    """Make the table. Without a named or usual input column, `template_fields` serve as the inputs."""
     rows = [row for row in rows if not all(map(is_blank, row.values.values()))]
     if not rows:
         raise ValueError("there are no examples in it")
@@ -192,12 +192,12 @@ def _check_characters(values: Iterable[Any]) -> None:
 
 
 def _column(values: list[Any]) -> pd.Series:
-    """A gap stays None, and does not turn a column's whole numbers into floats."""
+    """A column in which a gap stays None, and does not turn whole numbers into floats."""
     return pd.Series(values, dtype=object if any(value is None for value in values) else None)
 
 
 def _one_spelling(rows: list[SourceRow]) -> list[SourceRow]:
-    """Rows that spell a key differently (Input, input) share its first spelling, unless one row has both."""
+    """Give keys such as "Input" and "input" their first spelling in all rows, unless one row has both."""
     first: dict[str, Any] = {}
     spelling = {}
     for name in _columns_of(rows):

@@ -24,7 +24,7 @@ LFS_POINTER = b"version https://git-lfs"
 
 
 def model_files(names: Iterable[str], patterns: Iterable[str] = MODEL_FILES) -> set[str]:
-    """Those that transformers reads when it loads a folder."""
+    """The names among these that transformers reads when it loads a folder."""
     return {name for name in names if any(fnmatch.fnmatch(name, pattern) for pattern in patterns)}
 
 
@@ -54,7 +54,7 @@ def why_another_model(run: Run, folder: Path) -> str | None:
 
 
 def has_lfs_pointers(folder: Path) -> bool:
-    """A clone without Git LFS holds short texts in place of the weights."""
+    """Whether the folder is a clone without Git LFS, which holds short texts in place of the weights."""
     return any(file.stat().st_size < 1024 and file.read_bytes().startswith(LFS_POINTER) for file in _weights_in(folder))
 
 
@@ -63,7 +63,7 @@ def _weights_in(folder: Path) -> list[Path]:
 
 
 def _is_saved_copy(run: Run, found: Checkpoint) -> bool:
-    """`save_pretrained` writes the same tensors as other bytes."""
+    """Whether the files hold the tuned model's tensors, which `save_pretrained` may write as other bytes."""
     try:
         tuned = run.identity.checkpoint(run.resolver.profile)
     except (OSError, ValueError):

@@ -34,7 +34,7 @@ MOST_PREFIXES_TRIED = 50
 
 
 def needed(run: Run, profile: Profile, config: Config, tokenizer: Any) -> list[str]:
-    """`tokenizer` is None if it is out of reach. A module that may be needed is then taken."""
+    """The modules that an export needs. Without a `tokenizer` to ask, one that may be needed is taken."""
     fields = profile.to_dict()
     if profile.reply == REASONING_REPLY:
         del fields["reply"]
@@ -90,7 +90,7 @@ def _with_their_imports(names: Iterable[str]) -> set[str]:
 
 
 def _has_a_long_prefix(run: Run, config: Config, tokenizer: Any) -> bool:
-    """Whether there is one in the first example, or in one that may bring tools or a system turn."""
+    """Whether the first example, or one with tools or a system turn, has a prompt prefix worth caching."""
     if not tokenizer:
         return not config.model.get("is_encoder_decoder")
     first, *others = (example.columns for example in run.examples)

@@ -23,7 +23,7 @@ class Served(NamedTuple):
 
     @classmethod
     def of(cls, run: Run, profile: Profile, folder: Path | None) -> "Served":
-        """`folder` holds the model that the handler will load, if it does not go by the model's name."""
+        """Read the model's configs from `folder`, or without one by the model's name."""
         identity = run.identity
         fields = profile.to_dict()
         try:

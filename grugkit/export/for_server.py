@@ -143,7 +143,7 @@ def _llama_cpp(defaults: Setting, profile: Profile, run: Run) -> dict[str, str]:
 
 
 def _ollama(defaults: Setting, profile: Profile, run: Run) -> dict[str, str]:
-    """A Modelfile has no escapes, so a text that could close its quotes is left to the request."""
+    """The Modelfile. It has no escapes, so a text that could close its quotes is left to the request."""
     texts = [("PARAMETER stop", text) for text in defaults.pop("stop", ())]
     if profile.system:
         texts.append(("SYSTEM", profile.system))

@@ -14,7 +14,7 @@ from ..serving.handler_features.lengths import overlay
 
 
 def defaults_for(run: Run, setting: Setting) -> Setting:
-    """`setting` over the old defaults. The inactive ones stay, for a client that asks for another way of decoding."""
+    """`setting` over the old defaults. The inactive ones stay, for a client that asks for another decoding mode."""
     return run.with_shots(overlay(run.resolver.defaults, setting))
 
 

@@ -26,12 +26,8 @@ from .features import FEATURES_FOLDER
 from .for_server import FILES
 
 Digests = dict[str, str]  # by the file's name
-ABOUT_THE_DEFAULTS = {
-    CHECKS_NAME,
-    POOL_NAME,
-    pull_request.NAME,
-    *FILES,
-}  # left over, these would be at odds with new ones
+# Left over from an earlier export, these would be at odds with new defaults.
+ABOUT_THE_DEFAULTS = {CHECKS_NAME, POOL_NAME, pull_request.NAME, *FILES}
 OVERWRITE = "Export to another folder, or pass overwrite=True (--overwrite)."
 
 
@@ -116,7 +112,7 @@ class Destination:
         return owned
 
     def _files_of_killed_exports(self) -> list[tuple[str, str]]:
-        """An export moves its record in last, so that of a killed one still lists the files that it had moved."""
+        """The files that killed exports had moved in. An export moves its record last, so that still lists them."""
         listed = []
         for staged in self.leftovers:
             with contextlib.suppress(OSError, ValueError):  # it was killed before it moved any
@@ -125,7 +121,7 @@ class Destination:
         return listed
 
     def remove_leftovers(self) -> None:
-        """Those of killed exports, which may hold the user's examples, and what Python compiled of removed features."""
+        """Delete what killed exports left, which may hold the user's examples, and the bytecode of removed features."""
         for staged in self.leftovers:
             shutil.rmtree(staged.parent, ignore_errors=True)
         shutil.rmtree(self.folder / FEATURES_FOLDER / "__pycache__", ignore_errors=True)
@@ -159,9 +155,8 @@ class Destination:
         self.drops_model = True
 
     def plan_changes(self, staged: Path) -> Changes:
-        """What moving the staged files in takes. Of the user's files, only a handler that is being wrapped may go."""
-        original = self.run.description.original
-        replaceable = {"handler.py": original.digest} if original else {}
+        """Plan which files to replace and remove. Of the user's files, only a handler that is being wrapped may go."""
+        replaceable = {"handler.py": self.run.description.handler_digest}
         new = {name: file_digest(staged / name) for name in files_in(staged)}
         users = {name: self._digest(name) for name in new if name not in self.owned and (self.folder / name).is_file()}
         in_the_way = sorted(name for name, digest in users.items() if digest not in (new[name], replaceable.get(name)))

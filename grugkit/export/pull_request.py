@@ -14,6 +14,7 @@ from ..evidence.paired_scores import paired_scores
 from ..evidence.parts import breakdown
 from ..evidence.rows import BASELINE
 from ..evidence.run import Run
+from ..evidence.tuned_run import TunedRun
 from ..evidence.verdict import Verdict
 from ..examples.cells import transcript
 from ..profiles.parameters import LIBRARY, OFF
@@ -52,7 +53,7 @@ def tuning_text(
         why += " They are the baseline."
     elif evidence["verdict"]["on"] != evidence["setting"]:
         why += " They have no verdict of their own: this one is on the sweep's winner."
-    if run.tuned and run.tuned.set_the_length:
+    if isinstance(run, TunedRun) and run.set_the_length:
         length = evidence["baseline"]["max_new_tokens"]
         why += f" The baseline was measured with max_new_tokens={length}, so as not to cut it off."
     lines += ["", "## Evidence", "", *_verdict(verdict), "", why, *_parts(run, judged, verdict)]
@@ -77,7 +78,7 @@ def _changes(run: Run, model: Identity, profile: Profile, evidence: dict[str, An
     rows = []
     for name in before | after:
         old, new = _cell(name, before), _cell(name, after)
-        if name == "max_new_tokens" and run.tuned and run.tuned.set_the_length:
+        if name == "max_new_tokens" and isinstance(run, TunedRun) and run.set_the_length:
             old = f"not set, so {LIBRARY[name]}"
         is_idle = name in OFF and before.get(name, OFF[name]) == after.get(name, OFF[name]) == OFF[name]
         if old != new and (not is_idle or name == "max_new_tokens"):
@@ -88,7 +89,7 @@ def _changes(run: Run, model: Identity, profile: Profile, evidence: dict[str, An
 
 
 def _prompt(profile: Profile, served: Served | None) -> list[str]:
-    """With names in braces for the input and for the few-shot examples, which are the user's data."""
+    """The finished prompt, with placeholders for the input and the few-shot examples, which are the user's data."""
     if not served:
         return ["The original handler builds it, as before."]
     names = [f"example {number + 1}" for number in range(len(profile.shots))]
@@ -113,7 +114,7 @@ def _code(text: str, language: str = "text") -> list[str]:
 
 
 def _verdict(verdict: Verdict) -> list[str]:
-    """Its findings. Its advice is for whoever ran the sweep."""
+    """The verdict as Markdown, without its advice, which is for whoever ran the sweep."""
     finding = FINDINGS[verdict.outcome]
     if verdict.required:
         finding = followed_by("the baseline breaks a requirement that these defaults meet.", finding)
@@ -127,10 +128,10 @@ def _verdict(verdict: Verdict) -> list[str]:
 
 
 def _parts(run: Run, judged: int, verdict: Verdict) -> list[str]:
-    if not run.tuned or not verdict.units:
+    if not isinstance(run, TunedRun) or not verdict.units:
         return []
     paired = paired_scores(run, judged, BASELINE, run.verdict_split)
-    found = breakdown(run.tuned, paired, judged, run.metrics[0], private=False)
+    found = breakdown(run, paired, judged, private=False)
     if not found.parts:
         return []
     measure = {"label": "recall", "field": "right"}.get(found.kind, _as_text(verdict.metric))

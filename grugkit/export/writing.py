@@ -4,12 +4,11 @@ import json
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from ..backends.backend import Backend
 from ..backends.checkpoint import holds_model
 from ..backends.description import HANDLER, Original
-from ..backends.local.backend import LocalBackend
 from ..backends.prompts import prompted
 from ..backends.remote.servers import SERVERS, check_target
 from ..common import files
@@ -61,7 +60,7 @@ class Decision(NamedTuple):
 
 
 class ExportOptions(NamedTuple):
-    """Those of `Results.export`."""
+    """The options of `Results.export`."""
 
     handler: str
     generation_config: bool
@@ -106,7 +105,7 @@ def export(
     with files.staging(folder) as staged:
         model_folder = folder if destination.keeps_model else None
         if in_memory:
-            cast(LocalBackend, backend).save(staged)
+            backend.save(staged)
             model_folder = staged
         served = None
         if server:
@@ -215,7 +214,7 @@ def _on_picked_rows(run: Run, setting: Setting, decision: Decision) -> str:
 
 
 def _served_profile(run: Run, defaults: Setting) -> Profile:
-    """A parameter at transformers' default is left out, unless the model's own would come back in a later sweep."""
+    """The exported profile. It leaves out transformers' defaults, unless the model's own config would replace them."""
     kept = {}
     for name, value in decoding_of(defaults).items():
         if name in ALWAYS_STATED or name in run.resolver.configured or value != LIBRARY.get(name, OFF.get(name)):
@@ -228,14 +227,14 @@ def _served_profile(run: Run, defaults: Setting) -> Profile:
 
 
 def _write_json(path: Path, data: Any) -> None:
-    """A list of plain values stands on one line. No text holds a line break here, since JSON escapes those."""
+    """Write indented JSON, with each list of plain values on one line. JSON escapes any line break in a text."""
     text = json.dumps(data, indent=2, ensure_ascii=False, allow_nan=False)
     text = re.sub(r"\[\n(?: *[^\s\[{].*\n)+? *\]", lambda items: re.sub(r"\n *", " ", items[0]), text)
     path.write_text(text + "\n", encoding="utf-8")
 
 
 def _write_pool(path: Path, profile: Profile) -> None:
-    """A row on each line, with only what the template shows."""
+    """Write the pool with a row on each line, and only the fields that the template shows."""
     kept = (*profile.fields, "reference", "group")
     rows = [json.dumps({name: row[name] for name in kept if name in row}, ensure_ascii=False) for row in profile.pool]
     path.write_text("[\n" + ",\n".join(rows) + "\n]\n", encoding="utf-8")
@@ -275,19 +274,19 @@ def _signatures(run: Run) -> dict[str, Any]:
 
 
 def _without_examples(run: Run, setting: Setting) -> Setting:
-    """What holds the user's data or was made from it stands only in the profile, and only when it is served."""
+    """The setting for the evidence, without the user's data or what was made from it."""
     setting = dict(setting)
     if isinstance(setting.get("shots"), list):
         setting["shots"] = len(setting["shots"])
     if setting.get("calibrate"):
         setting["calibrate"] = True
-    if run.tuned and setting.get("template") in run.tuned.proposed:
+    if run.examples_quoted_by(setting.get("template")):
         setting["template"] = run.labels.short("template", setting["template"])
     return setting
 
 
 def _generation_config(run: Run, setting: Setting) -> dict[str, Any]:
-    """Active parameters only, but for the temperature of 0 by which vLLM knows greedy decoding."""
+    """The active parameters, and for greedy decoding the temperature of 0 by which vLLM knows it."""
     values = {**run.description.token_ids, **setting}
     if not setting["do_sample"]:
         values["temperature"] = 0.0

@@ -14,33 +14,31 @@ from ..examples.table import REFERENCE_COLUMNS
 from ..serving.handler_features.words import UNSPACED
 from .metric import Metric, answer_column, as_metrics
 
-__all__ = ["BATCH", "Metric", "answer_column", "as_metrics", "misfits", "score"]
-
 BATCH = 64  # texts in one call of a batched metric
 UNSPACED_RUN = regex.compile(rf"[{UNSPACED}]{{4}}")
 
 
-def misfits(table: pd.DataFrame, metrics: Sequence[Metric]) -> list[str]:
-    """Cautions about references that a metric would score, but not as the user means."""
+def mismatches(table: pd.DataFrame, metrics: Sequence[Metric]) -> list[str]:
+    """Warnings about references that a metric would score, but not as the user means."""
     return _on_records(table, metrics) + _on_unspaced_text(table, metrics)
 
 
 def _on_unspaced_text(table: pd.DataFrame, metrics: Sequence[Metric]) -> list[str]:
-    cautions = []
+    warnings = []
     for metric in metrics:
         corpus = metric.corpus
         if not corpus or corpus.name != "corpus_bleu" or corpus.options.keys() & {"tokenize", "trg_lang"}:
             continue
         if sum(bool(UNSPACED_RUN.search(" ".join(texts))) for texts in table["references"]) > len(table) / 2:
-            cautions.append(
+            warnings.append(
                 f"The references are written without spaces, so {metric.name} scores whole phrases as words. Use "
                 "gk.Metric('corpus_bleu', options={'tokenize': 'zh'}), or 'ja-mecab' or 'char', or use corpus_chrf."
             )
-    return cautions
+    return warnings
 
 
 def _on_records(table: pd.DataFrame, metrics: Sequence[Metric]) -> list[str]:
-    """A caution if references are dicts, which a metric for text would score with their keys and braces."""
+    """A warning if references are dicts, which a metric for text would score with their keys and braces."""
     names = [metric.name for metric in metrics if metric.compares_text and metric.needs_references]
     if not names:
         return []
@@ -82,8 +80,8 @@ def score(predictions: Iterable[str], references: Any, metrics: Any) -> pd.DataF
     for prediction, example in zip(predictions, examples, strict=True):
         if not isinstance(prediction, str):
             raise TypeError(f"the prediction for example {example['id']!r} must be text, got {prediction!r:.80}")
-    for caution in misfits(table, metrics):
-        warn(caution)
+    for warning in mismatches(table, metrics):
+        warn(warning)
     for metric in metrics:
         metric.check_samples(1)
     return pd.DataFrame({metric.name: _scores(metric, predictions, examples) for metric in metrics}, dtype=float)

@@ -1,4 +1,4 @@
-"""The metrics that have a name."""
+"""The built-in metrics, by name."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence

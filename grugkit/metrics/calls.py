@@ -1,6 +1,6 @@
-"""Tool calls, in the forms that models write them.
+"""Reading tool calls, in the formats that models write them.
 
-A form's markers are often special tokens, which a reply drops. So each form is also read without them.
+A syntax's markers are often special tokens, which a reply drops. So each syntax is also read without them.
 """
 
 import ast
@@ -73,44 +73,44 @@ def tool_calls(text: str) -> list[ToolCall]:
         position = max(end, start.start() + 1)
     has_marker_without_call = len(MARKER.findall(text)) > len(calls)
     is_broken_json = not calls and NAMED.search(text) and parse(text) is UNREAD
-    is_unknown_form = not calls and ANY_MARKER.search(text)
-    if has_marker_without_call or is_broken_json or is_unknown_form:
+    is_unknown_syntax = not calls and ANY_MARKER.search(text)
+    if has_marker_without_call or is_broken_json or is_unknown_syntax:
         calls.append(BROKEN)
     return calls
 
 
 def _read(text: str, start: re.Match[str]) -> tuple[list[ToolCall], int]:
     """The calls that begin at `start`, and where they end."""
-    form = str(start.lastgroup)
+    syntax = str(start.lastgroup)
     at = start.end()
-    name = start[form].strip()
-    if form == "python":
+    name = start[syntax].strip()
+    if syntax == "python":
         return _python(text, at, listed=name.startswith("["))
-    if form == "gemma":
+    if syntax == "gemma":
         arguments, end = _gemma(text, at, "}")
         return [[name, arguments]], end
-    if form == "tagged":
+    if syntax == "tagged":
         end = text.index("</function>", at)
         body = text[at:end]
         if XML_ARGUMENT.sub("", body).strip():  # it holds JSON, not tags
             return [[name, parse(body)]], end
         return [[name, {key.strip(): Untyped(value) for key, value in XML_ARGUMENT.findall(body)}]], end
-    if form == "invoke":
+    if syntax == "invoke":
         closing = INVOKE_END.search(text, at)
         if not closing:
             raise ValueError("an open tag")
         pairs = INVOKE_ARGUMENT.findall(text, at, closing.start())
         return [[name, {key: Untyped(value) for key, value in pairs}]], closing.end()
-    if form == "glm":
+    if syntax == "glm":
         return _glm(name, text, at)
     try:
-        value, end = json.JSONDecoder().raw_decode(text, start.start() if form == "json" else at)
+        value, end = json.JSONDecoder().raw_decode(text, start.start() if syntax == "json" else at)
     except json.JSONDecodeError as error:
-        if form != "json" or NAMED.search(text, start.start(), error.pos + 1):
+        if syntax != "json" or NAMED.search(text, start.start(), error.pos + 1):
             raise
         return [], error.pos
-    is_whole_call = form == "bare" and "name" in value and value.keys() & {"arguments", "parameters"}
-    if form == "json" or is_whole_call:
+    is_whole_call = syntax == "bare" and "name" in value and value.keys() & {"arguments", "parameters"}
+    if syntax == "json" or is_whole_call:
         return list(_calls_in(value)), end
     return [[name, value]], end
 

@@ -43,7 +43,7 @@ class OptionReader:
         self.positions |= {label.upper(): position for position, label in enumerate(own_labels)}
 
     def accept_indices(self, first: int) -> None:
-        """A number that is no option's text then counts from `first`."""
+        """Also read a number as an option's index from `first`, unless it is an option's text."""
         for position in range(len(self.texts)):
             if str(first + position) not in self.texts:
                 self.positions.setdefault(str(first + position), position)
@@ -52,7 +52,7 @@ class OptionReader:
         return self.labels[position] if position < len(self.labels) else LETTERS[position]
 
     def boxed(self, text: str) -> list[int]:
-        """A box may also hold a result on the way, such as x."""
+        """The options in a box, which may instead hold an intermediate result such as x."""
         return [position for position in self.at_start(text) if position < (len(self.texts) or USUAL_LETTERS)]
 
     def at_start(self, text: str) -> list[int]:
@@ -108,7 +108,7 @@ class OptionReader:
         return sorted((option for option in options if option[1]), key=lambda option: -len(option[1]))
 
     def _goes_through_the_options(self, text: str) -> bool:
-        """As "A. Too small. B. Too old." does, which does not pick A."""
+        """Whether the text discusses the options in turn, as "A. Too small. B. Too old." does."""
         listed = [self.positions[label] for label in LISTED.findall(text) if label in self.positions]
         return listed[:2] == [0, 1]
 

@@ -101,7 +101,7 @@ Corpus = Sacrebleu | MacroF1
 
 
 def corpus_score(name: str, options: Mapping[str, Any]) -> Corpus:
-    """It scores statistics that were gathered before."""
+    """The corpus metric with this name, for scoring statistics that were gathered before."""
     return MacroF1() if name == MacroF1.name else Sacrebleu(name, options)
 
 

@@ -88,7 +88,7 @@ def _is_a_formula(text: str) -> bool:
 
 
 def _as_formulas(numbers: list[Any]) -> list[str | None]:
-    """A decimal stays one, since it may be rounded."""
+    """The numbers as text. A decimal stays one, since it may be rounded."""
     return [None if number is None else as_text(number) for number in numbers]
 
 
@@ -140,7 +140,7 @@ def math_match(prediction: str, reference: str) -> float:
 
 
 def _are_close(first: Any, second: Any) -> bool:
-    """Relative to their size, for two that math-verify takes to be equal."""
+    """Whether two expressions that math-verify takes as equal also agree relative to their size."""
     import sympy
 
     if first == second or first.has(sympy.UnevaluatedExpr) or second.has(sympy.UnevaluatedExpr):  # a percentage

@@ -171,7 +171,7 @@ class Metric:
         return float(score)
 
     def check(self, examples: Sequence[Columns]) -> None:
-        """Fail now on references that could not be scored later. A function is never called with made-up text."""
+        """Fail now on references that could not be scored later. A user's function never gets made-up text."""
         if self.judge:
             self.judge.check(examples)
             return
@@ -229,7 +229,7 @@ def _define(source: Any, key: str | None, options: Mapping[str, Any], batched: b
 
 
 def _load(name: str) -> Any:
-    """A slip of the pen must not fetch and run code from the Hub."""
+    """Load an `evaluate` metric. A near miss of a built-in's name is refused, so that a typo runs no Hub code."""
     by_lower = {known.lower(): known for known in BUILT_IN}
     close = difflib.get_close_matches(name.lower(), by_lower, n=1, cutoff=0.8)
     if close and name != "rouge" and not os.path.exists(name):

@@ -151,7 +151,7 @@ def _by_path(record: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def valid_json(prediction: str) -> float:
-    """As a client's parser would see it, so a code fence or NaN makes it invalid."""
+    """1 if a client's parser would take the whole text, so a code fence or NaN scores 0."""
     try:
         json.loads(prediction, parse_constant=int)  # which raises for each such constant
     except (ValueError, RecursionError):

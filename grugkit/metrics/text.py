@@ -47,7 +47,7 @@ def rouge(prediction: str, reference: str, *, kind: str, stem: bool, stock: bool
 
 
 def _one_sentence_a_line(text: str) -> str:
-    """Text that has line breaks already is taken as its writer split it."""
+    """Put each sentence on a line, unless the text has line breaks already."""
     return text if "\n" in text.strip() else SENTENCE_END.sub("\n", composed(text))
 
 
@@ -83,7 +83,7 @@ def repetition(prediction: str) -> float:
 
 
 def distinct(samples: list[str]) -> float:
-    """A text of one word or none counts as one pair."""
+    """The share of word pairs that are distinct. A text of one word or none counts as one pair."""
     pairs = [pair for text in samples for pair in _grams(text, 2) or _grams(text, 1) or [()]]
     return len(set(pairs)) / len(pairs)
 

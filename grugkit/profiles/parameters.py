@@ -1,4 +1,4 @@
-"""What the library knows of generation parameters, beyond the ranges that the handler checks."""
+"""The generation parameters: their defaults, their neutral values, and when each one is active."""
 
 from collections.abc import Mapping
 from typing import Any

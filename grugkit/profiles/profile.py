@@ -163,7 +163,7 @@ class Profile:
         return json.loads(json.dumps(changed))
 
     def with_usual_reply(self) -> "Profile":
-        """Unless the profile has a `reply`, that of a model which reasons holds the answer that is scored."""
+        """This profile, with the answer and the reasoning as separate reply fields if it reasons and has no `reply`."""
         if self.think_tags and not self.reply:
             return self.replace(reply=REASONING_REPLY)
         return self

@@ -13,6 +13,8 @@ from .values import coerce, with_implied_values
 
 
 class Resolver:
+    """Lays the sources of defaults over each other, and completes a setting from them."""
+
     def __init__(self, profile: Profile, configured: Setting, seq2seq: bool, baseline: Setting | None = None) -> None:
         self.profile = profile
         self.configured = configured  # by the model's generation config
@@ -34,7 +36,7 @@ class Resolver:
             self.origins.update(dict.fromkeys(layer, origin))
 
     def _in_new_tokens(self, values: Mapping[str, Any]) -> Setting:
-        """An encoder-decoder's total lengths are new tokens plus the start token."""
+        """Convert an encoder-decoder's `max_length` and `min_length`, which count the start token, to new tokens."""
         values = dict(values)
         for new, total in SAME_LENGTH.items():
             if self.seq2seq and total in values:

@@ -32,7 +32,7 @@ def as_schema(value: Any) -> Schema:
 
 
 def check_binds(schema: Mapping[str, Any] | None) -> None:
-    """Keywords that a schema does not know are ignored, and `properties` binds only what is an object already."""
+    """Refuse a schema that would constrain nothing. `properties` alone applies only to what is an object already."""
     if schema and not schema.keys() & BINDING:
         raise ValueError(
             f'this json_schema has no "type", so any text in quotes would pass it: {dict(schema)!r:.80}. Write it as '
@@ -41,7 +41,7 @@ def check_binds(schema: Mapping[str, Any] | None) -> None:
 
 
 def _unwrapped(schema: Mapping[str, Any]) -> Schema:
-    """OpenAI's response formats and tools, Anthropic's tools and TGI's grammars hold the schema inside them."""
+    """Take the schema out of an OpenAI response format or tool, an Anthropic tool or a TGI grammar."""
     if schema.get("type") in WRAPPER_TYPES and not schema.keys() & (BINDING - {"type"} | {"properties"}):
         for key in WRAPPERS:
             if isinstance(schema.get(key), Mapping):
@@ -66,7 +66,7 @@ def _everywhere(schema: Any, change: Callable[[Schema], Schema]) -> Any:
 
 
 def _with_its_tag_required(schema: Schema) -> Schema:
-    """A tag that has a default is optional in each member of a union, but no member can be told without it."""
+    """Make a union's discriminator required, since its members cannot be told apart without it."""
     tag = schema.get("discriminator")
     if "oneOf" in schema and isinstance(tag, Mapping) and "propertyName" in tag:
         del schema["discriminator"]
@@ -76,7 +76,7 @@ def _with_its_tag_required(schema: Schema) -> Schema:
 
 
 def _as_a_class_means_it(schema: Schema) -> Schema:
-    """A class has only its own fields, unless it says otherwise, and takes the first member of a union that fits."""
+    """Read a schema as pydantic does: no extra fields by default, and a union takes any member that fits."""
     schema = _with_its_tag_required(schema)
     if "oneOf" in schema:
         schema["anyOf"] = schema.pop("oneOf")

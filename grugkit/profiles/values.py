@@ -1,4 +1,4 @@
-"""A parameter's value as a profile or a space gives it."""
+"""Converting and checking the value of a parameter, as a profile or a space gives it."""
 
 import math
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ from .schemas import as_schema
 
 
 def coerce(name: str, value: Any) -> Any:
-    """The value as a request's is read. None switches the parameter off."""
+    """Convert a value to its parameter's type, as the handler does for a request. None switches it off."""
     if hasattr(value, "tolist"):  # numpy
         value = value.tolist()
     if value is None and name not in ("max_new_tokens", "max_length"):
@@ -52,7 +52,7 @@ def _checked_choices(value: Any) -> list[str] | None:
 
 
 def as_number(value: Any) -> float | None:
-    """None unless the value is a finite number, or a text that spells one. An int keeps all its digits."""
+    """The finite number that a value is or spells, or else None. An int keeps all its digits."""
     if isinstance(value, bool):
         return None
     try:
@@ -68,7 +68,7 @@ def as_number(value: Any) -> float | None:
 
 
 def with_implied_values(changes: Mapping[str, Any], temperature_samples: bool = True) -> Setting:
-    """As for a request. A temperature or a number of beams that is None is switched off, and implies nothing."""
+    """Add the decoding mode that the values imply. A temperature or `num_beams` of None implies nothing."""
     switched_off = {name: OFF[name] for name in ("temperature", "num_beams") if changes.get(name, 0) is None}
     stated = {name: value for name, value in changes.items() if name not in switched_off}
     return infer_decoding_mode(stated, temperature_samples) | switched_off

@@ -27,7 +27,7 @@ def varying(settings: Sequence[Setting]) -> list[str]:
 
 
 def describe(setting: Setting, shown: Collection[str]) -> str:
-    """A short label: the way of decoding, and the values of the parameters in `shown`."""
+    """A short label: the decoding mode, and the values of the parameters in `shown`."""
     parts = []
     if setting["num_beams"] > 1:
         parts.append(f"{setting['num_beams']} beams")
@@ -78,7 +78,7 @@ class Labels:
         return f"#{[*self._values[axis], repr(value)].index(repr(value)) + 1}"
 
     def cell(self, axis: str, value: Any) -> Any:
-        """For a table: the user's name for the value, or else the value as one number or text."""
+        """A value for a table: the user's name for it, or else the value as one number or text."""
         if axis == "calibrate":
             return bool(value)
         if axis not in NAMED_AXES:
@@ -94,16 +94,15 @@ class Labels:
 
     def table(self, settings: Sequence[Setting]) -> pd.DataFrame:
         """A column per parameter, empty where it is inactive."""
-        named_constraints = [
-            axis for axis in OUTPUT_CONSTRAINTS if axis in self.names
-        ]  # having none may have a name too
+        # Having no constraint may have a name too.
+        named_constraints = [axis for axis in OUTPUT_CONSTRAINTS if axis in self.names]
         settings = [each | {axis: each.get(axis) for axis in named_constraints} for each in settings]
         frame = pd.DataFrame([{name: self.cell(name, value) for name, value in each.items()} for each in settings])
         whole = [name for name in frame if name in WHOLE_NUMBERS and frame[name].hasnans]
         return frame.astype(dict.fromkeys(whole, "Int64"))
 
     def short(self, axis: str, value: Any) -> str:
-        """For a label. Long texts often open alike, so a shortened one gets a number."""
+        """A value for a label. Long texts often begin alike, so a truncated one gets a number."""
         text = str(self.cell(axis, value))
         if axis not in NAMED_AXES or self._name(axis, value) is not None:
             return text

@@ -25,7 +25,7 @@ class Named(list):
 
 
 def as_axis(name: str, values: Any) -> Any:
-    """Tell one value that is itself a dict or a list from several."""
+    """The values of an axis as a list, also where a single value is itself a dict or a list."""
     if name == "json_schema":
         return _schema_axis(values)
     if name == "shots" and (hasattr(values, "columns") or (isinstance(values, list) and are_dicts(values))):
@@ -56,7 +56,7 @@ def _schema_axis(values: Any) -> Any:
 
 
 def comparable(axis: str, value: Any) -> Any:
-    """A schema as text. Its properties are written in their order, which neither `==` nor a fingerprint sees."""
+    """The value in a form to compare. A schema becomes text, since the order of its properties matters."""
     if axis == "json_schema" and value is not None:
         return json.dumps(value)
     return value
@@ -70,7 +70,7 @@ def name_of(axis: str, value: Any, names: Names) -> str | None:
 
 
 def names_in(space: Iterable[Mapping[str, Any]], baseline: Setting) -> Names:
-    """Where an axis has names and the baseline's value has none, that is called "today's"."""
+    """The user's names for the values of each axis. An unnamed baseline value is called "today's"."""
     names: Names = {}
     named_axes = [(axis, values) for grid in space for axis, values in grid.items() if isinstance(values, Named)]
     for axis, values in named_axes:
@@ -81,7 +81,7 @@ def names_in(space: Iterable[Mapping[str, Any]], baseline: Setting) -> Names:
                 raise ValueError(f"the space calls two values of {axis} {name!r}; rename one")
             named[name] = value
     for axis, named in names.items():
-        has_no_form = axis in OUTPUT_CONSTRAINTS and baseline.get(axis) is None
-        if name_of(axis, baseline.get(axis), names) is None and not has_no_form:
+        is_unconstrained = axis in OUTPUT_CONSTRAINTS and baseline.get(axis) is None
+        if name_of(axis, baseline.get(axis), names) is None and not is_unconstrained:
             named.setdefault("today's", baseline[axis])
     return names

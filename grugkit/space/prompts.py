@@ -20,12 +20,12 @@ def decoding_of(setting: Setting) -> Setting:
 
 
 def are_dicts(values: Iterable[Any]) -> bool:
-    """False if there are none."""
+    """Whether there are any values, and all of them are dicts."""
     return {isinstance(value, Mapping) for value in values} == {True}
 
 
 def checked_value(name: str, value: Any) -> Any:
-    """As plain data, and in one spelling: no shots are 0, and no chat options are {}."""
+    """Check a value of a prompt axis, and give it as plain data. No shots are 0, and no chat options are {}."""
     if name == "shots":
         return _checked_shots(value)
     if name == "nearest_shots" and (value is None or str(value).isdecimal()):

@@ -1,4 +1,4 @@
-"""Checking a space, and spelling it out as distinct complete settings."""
+"""Checking a space, and expanding it into distinct complete settings."""
 
 import itertools
 import json
@@ -40,7 +40,7 @@ class Range:
 
 
 def checked(values: Mapping[str, Any], resolver: Resolver) -> Setting:
-    """`values` in their right types, if every name is a parameter that may take that value."""
+    """Check that every name is a parameter which may take its value, and convert the values to their types."""
     if not isinstance(values, Mapping):
         raise TypeError(f"a setting must be a dict such as {{'num_beams': 2}}, got {values!r:.80}")
     profile = resolver.profile
@@ -75,12 +75,12 @@ def checked(values: Mapping[str, Any], resolver: Resolver) -> Setting:
 
 
 def _own_name(name: str, profile: Profile) -> str:
-    """A parameter can be given by any name that a request may use for it."""
+    """The parameter that a name stands for, which may be any alias that a request can use."""
     return profile.aliases.get(name) or STOP_NAMES.get(name, name)
 
 
 def with_implied(point: Setting) -> Setting:
-    """As for a request, and besides: one beam is greedy, unless the point asks for sampling."""
+    """Add the decoding mode that a point implies. Unlike in a request, `num_beams=1` alone means greedy."""
     changes = with_implied_values(point)
     if point.get("num_beams") is not None:
         return {"do_sample": False, **changes}
@@ -88,7 +88,7 @@ def with_implied(point: Setting) -> Setting:
 
 
 def check_values(space: Sequence[Grid], profile: Profile) -> None:
-    """The checks on a space that need no model."""
+    """Run the checks on a space that need no model."""
     may_reason = profile.replace(think_tags=profile.think_tags or USUAL_THINK_TAGS)  # only the model can tell
     resolver = Resolver(may_reason, {}, seq2seq=False)
     for grid in space:
@@ -104,7 +104,7 @@ def resolve(values: Mapping[str, Any], resolver: Resolver) -> Setting:
 
 
 def _complete(point: Setting, resolver: Resolver) -> Setting:
-    """Its prompt axes are those of the baseline, and any other in which the point departs from the profile."""
+    """Fill in a point's defaults. It keeps the baseline's prompt axes, and any that differ from the profile."""
     prompt = prompt_of(resolver.baseline)
     for axis, value in prompt_of(point).items():
         if axis in prompt or value != own_value(axis, resolver.profile):

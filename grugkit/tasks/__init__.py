@@ -6,8 +6,6 @@ from .labels import Classification, MultiLabel, MultipleChoice
 from .structured import Json, ToolCall
 from .text import Number, ShortAnswer, Text
 
-__all__ = ["TASKS", "References", "TaskType", "check_name", "task_for"]
-
 TASKS: dict[str, type[TaskType]] = {
     task.name: task for task in (Classification, MultiLabel, MultipleChoice, Number, Json, ToolCall, ShortAnswer, Text)
 }

@@ -21,24 +21,13 @@ LABEL_WORDS = 12
 FEWEST_TOKENS = 32  # so that a model which answers in a sentence is not cut off
 USUAL_TOKENS = 128  # of an answer, where there are no references
 VAGUE_WORDS = {"reference", "references", "ref", "label", "labels", "output", "outputs", "answer", "answers", "target"}
-VAGUE_WORDS |= {
-    "expected",
-    "gold",
-    "ground",
-    "truth",
-    "true",
-    "correct",
-    "text",
-    "completion",
-    "response",
-    "id",
-    "name",
-}
+VAGUE_WORDS |= {"expected", "gold", "ground", "truth", "true", "correct"}
+VAGUE_WORDS |= {"text", "completion", "response", "id", "name"}
 UNSPACED_LETTER = regex.compile(rf"[{UNSPACED}]")
 
 
 class References:
-    """The examples' references. A task learns from the tuning ones, and asks the rest only what occurs once."""
+    """The examples' references. A task learns from the tuning ones, and uses the rest only to see what recurs."""
 
     def __init__(self, examples: Sequence[Example], declared_labels: Sequence[str] = (), column: str = "") -> None:
         self.subject = _subject(column)
@@ -50,15 +39,15 @@ class References:
 
     def recurring(self, items_in: Callable[[list[str]], Iterable[Hashable]]) -> set[Any]:
         """The items, such as labels or keys, that two independent examples have. Any other may be private."""
-        units = defaultdict(set)
+        groups = defaultdict(set)
         for example in self.examples:
             for item in items_in(example.columns["references"]):
-                units[item].add(example.unit)
-        return {item for item, own in units.items() if len(own) > 1}
+                groups[item].add(example.group)
+        return {item for item, own in groups.items() if len(own) > 1}
 
     @functools.cached_property
     def recurring_labels(self) -> set[Any]:
-        """By their `label_key`."""
+        """The `label_key` of each label that two independent examples have."""
         return self.recurring(lambda texts: map(label_key, texts))
 
     @functools.cached_property
@@ -71,7 +60,7 @@ class References:
 
     @property
     def sample(self) -> Any:
-        """For a message. An example with several references shows more than one with a single reference."""
+        """A reference to quote in a message, from an example with several if there is one."""
         longest = max((example.columns["references"] for example in self.tuning), key=len)
         if len(longest) > 1:
             return longest
@@ -116,11 +105,11 @@ class TaskType:
         return []
 
     def decodings(self) -> tuple[list[Setting], list[Setting]]:
-        """The ways of decoding to try, and further ones for when there is time."""
+        """The decoding settings to try, and further ones for when there is time."""
         return [beams(3)], [beams(5), best_of(5, "vote")]
 
-    def ample_length(self, count_tokens: Callable[[str], int]) -> int:
-        """New tokens that leave room for the answers, so that no setting gains because another is cut off."""
+    def sufficient_length(self, count_tokens: Callable[[str], int]) -> int:
+        """A `max_new_tokens` that holds the answers, so that no setting gains because another is cut off."""
         return max(16 * math.ceil(1.5 * self.answer_length(count_tokens) / 16), self.fewest_tokens)
 
     def answer_length(self, count_tokens: Callable[[str], int]) -> int:
@@ -143,7 +132,7 @@ def _subject(column: str) -> str:
 
 
 def the_input(fields: Sequence[str]) -> str:
-    """Such as "the text", or "the premise and the hypothesis"."""
+    """What an instruction calls the input, such as "the text" or "the premise and the hypothesis"."""
     return " and ".join(dict.fromkeys("the text" if name == "input" else f"the {name}" for name in fields))
 
 
@@ -163,7 +152,7 @@ def best_of(samples: int, select: str) -> Setting:
 
 
 def word_count(text: str) -> float:
-    """In a script without spaces, a word has about two letters, and in Thai and its neighbours about four."""
+    """About how many words a text has. Without spaces, a word counts as two letters, or four in Thai and the like."""
     letters = UNSPACED_LETTER.findall(text)
     spaced = len(UNSPACED_LETTER.sub(" ", text).split())
     return spaced + sum(0.25 if letter < "\u2e80" else 0.5 for letter in letters)

@@ -1,4 +1,4 @@
-"""Ways to answer without a model. Each is fitted on tuning rows."""
+"""The no-model baselines. Each is fitted on tuning rows."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -32,7 +32,7 @@ def _nearest_answer(rows: FewShotIndex, inputs: Sequence[Fields]) -> list[str]:
 
 
 def _input_unchanged(rows: FewShotIndex, inputs: Sequence[Fields]) -> list[str]:
-    """Of several fields, the one whose words the tuning references share most. Of a conversation, its last turn."""
+    """Answer with the input: its last turn, or the field whose words the tuning references share most."""
 
     def overlap(name: str) -> float:
         pairs = [(set(_last_text(row[name]).split()), set(row["reference"].split())) for row in rows[:MOST_TO_FIT]]
@@ -49,7 +49,7 @@ def _last_text(value: Any) -> str:
 
 
 def _linear_classifier(rows: FewShotIndex, inputs: Sequence[Fields]) -> list[str]:
-    """It reads character n-grams, which suit any script."""
+    """Classify by TF-IDF of character n-grams, which suit any script."""
     from sklearn.feature_extraction.text import TfidfVectorizer
     from sklearn.linear_model import LogisticRegression
     from sklearn.pipeline import make_pipeline

@@ -62,7 +62,7 @@ class LabelSet:
 
 
 def _commonest_spellings(labels: list[str]) -> dict[Any, str]:
-    """By `label_key`. A tie goes to the plainest spelling."""
+    """The commonest spelling for each `label_key`. A tie goes to the plainest."""
     times = Counter(labels)
 
     def preference(label: str) -> tuple:
@@ -104,7 +104,7 @@ class Classification(TaskType):
         return self.label_set.spelt(references)
 
     def instructions(self, fields: Sequence[str]) -> list[str]:
-        """The name of the references' column may help or mislead, so one question goes without it."""
+        """Questions that list the labels. One leaves out the column's name, which may help or mislead."""
         subject = self.references.subject
         questions = [f"Which category fits {the_input(fields)} best?"]
         if len(fields) > 1:
@@ -142,7 +142,7 @@ class MultiLabel(TaskType):
 
     @classmethod
     def fits(cls, references: References) -> bool:
-        """A few short labels recur, and do so in different combinations."""
+        """Whether a few short labels recur in different combinations."""
         sets = [_labels_of(example.columns["references"]) for example in references.tuning]
         labels = [label for own in sets for label in own]
         if not any(len(own) > 1 for own in sets) or any(word_count(label) > LABEL_WORDS for label in set(labels)):
@@ -165,7 +165,7 @@ class MultiLabel(TaskType):
         return f"List all that apply{'' if self.separator else ' as JSON'}{among}."
 
     def _written(self, labels: Iterable[str]) -> str:
-        """The commonest label comes first, and the format is that of the references."""
+        """A set of labels as text, in the format of the references and with the commonest label first."""
         ordered = sorted(labels, key=lambda label: (-self.frequency[label], label))
         if self.separator and ordered:
             return self.separator.join(ordered)
@@ -184,7 +184,7 @@ class MultiLabel(TaskType):
 
 
 def _labels_of(references: list[str]) -> list[str]:
-    """A real list was read as several references."""
+    """One example's labels. A real list was read as several references."""
     if len(references) > 1:
         return references
     return labels_in(references[0])

@@ -40,11 +40,11 @@ class Json(TaskType):
 
     @classmethod
     def fits(cls, references: References) -> bool:
-        """Records that cannot be read count too, so that they are reported, and not scored as text."""
+        """Whether most references are JSON. Broken records count too, to be reported and not scored as text."""
         return references.share(lambda text: container_in(text) is not None or RECORD.match(text)) > 0.5
 
     def _values(self, references: list[str]) -> list[Any]:
-        """Those that can be read. A real list of texts or numbers was read as several references."""
+        """The references that parse. A real list of texts or numbers was read as several references."""
         if self.are_real_lists and references != ["[]"]:
             numbers = [parse(text) for text in references]
             return [numbers if all(type(number) in (int, float) for number in numbers) else references]
@@ -76,7 +76,7 @@ class Json(TaskType):
         return f"Answer in JSON with the keys {', '.join(keys)}.{' Use null for what is not stated.' * has_nulls}"
 
     def answer_length(self, count_tokens: Callable[[str], int]) -> int:
-        """The longest, since JSON that is cut off is worth nothing."""
+        """The tokens of the longest reference, since JSON that is cut off is worth nothing."""
         texts = sorted((json.dumps(value, ensure_ascii=False) for value in self.values), key=len)
         return max(map(count_tokens, texts[-20:]), default=0)
 

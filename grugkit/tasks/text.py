@@ -38,7 +38,7 @@ class Number(TaskType):
 
     @classmethod
     def fits(cls, references: References) -> bool:
-        """Codes with leading zeros are no numbers, and nor is a closed set of them."""
+        """Whether nearly all references are numbers, and neither codes with leading zeros nor a closed set."""
         if references.share(lambda text: NUMBER.fullmatch(plainly(text)) or FINAL_NUMBER.search(text)) < NEARLY_ALL:
             return False
         if references.share(CODE.fullmatch) or references.declared_labels:
@@ -96,7 +96,7 @@ class Text(ShortAnswer):
         return _are_open(references) and not _are_short(references)
 
     def instructions(self, fields: Sequence[str]) -> list[str]:
-        """Which of them suits the task is left to the race. Only their lengths tell a summary from a rewrite."""
+        """Ask for a summary if the references are much shorter than the inputs, or else to rewrite or respond."""
         text = the_input(fields)
         orders = [f"Rewrite {text} correctly and fluently.", f"Describe everything in {text}.", f"Respond to {text}."]
         inputs = [word_count(transcript(example.columns["input"])) for example in self.references.tuning]

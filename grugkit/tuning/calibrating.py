@@ -39,11 +39,11 @@ class Calibration(NamedTuple):
 
 
 def fold_of(example: Example) -> int:
-    return int(FOLDS * unit_interval("calibrate", example.unit))
+    return int(FOLDS * unit_interval("calibrate", example.group))
 
 
 def calibrate(choices: list[str], examples: Sequence[Example], scores: Sequence[Sequence[float]]) -> Calibration:
-    """`scores` are each example's log-likelihoods of the choices. An example whose answer is none of them is unused."""
+    """Fit the maps to each example's log-likelihoods of the choices. One whose answer is no choice is unused."""
     keys = [label_key(choice) for choice in choices]
     accepted = [{label_key(text) for text in example.columns["references"]} for example in examples]
     is_right = np.array([[key in own for key in keys] for own in accepted], float).reshape(-1, len(choices))

@@ -37,7 +37,7 @@ class Clock:
             self.tell("Done", 1)
 
     def tell(self, step: str, share: float = 0) -> None:
-        """`share` is about how much of the work is done, which counts only without a budget."""
+        """Show the step in the bar. `share` is about how much work is done, and counts only without a budget."""
         if self.bar.disable:
             return
         spent = self.spent

@@ -45,8 +45,8 @@ def confirm(run: Run, evaluator: Evaluator, setting: Setting, server: Backend | 
     else:
         measured_by = _evaluator_on(server, run, evaluator, pair)
         with measured_by.backend.opened():
-            for caution in measured_by.recognise(examples, [run.with_shots(each) for each in pair.values()]):
-                warn(caution)
+            for warning in measured_by.recognise(examples, [run.with_shots(each) for each in pair.values()]):
+                warn(warning)
             rows = measured_by.evaluate(run, examples, pair, "Confirming")
         if run.simultaneous and is_new:  # the interval must allow for one more setting
             confirm(run, evaluator, setting)
@@ -72,7 +72,7 @@ def save(run: Run, store: Store) -> None:
 
 
 def _keep_a_prompt(run: Run, backend: Backend, number: int, examples: list[Example]) -> None:
-    """The setting's finished prompt for the shortest example, so that it can be shown without the model."""
+    """Keep the setting's finished prompt for the shortest example, so that it can be shown without the model."""
     if backend.builds_prompts:
         shortest = min(examples, key=lambda example: len(str(example.columns["input"])))
         prompt = backend.prompt_of(Task(shortest.columns, run.with_shots(run.settings[number])))
@@ -111,8 +111,8 @@ def _evaluator_on(server: Backend, run: Run, evaluator: Evaluator, pair: Setting
         server = server.with_profile(run.description.profile_for_a_server.replace(**loading))
     check_measurable(server, run.options.require)
     stated = [name for setting in pair.values() for name in setting]
-    for caution in server.check_settings(list(pair.values()), [], stated):
-        warn(caution)
+    for warning in server.check_settings(list(pair.values()), [], stated):
+        warn(warning)
     backend = server.for_sweep(Options(named=stated))
     return Evaluator(
         backend, evaluator.store, evaluator.scorer.metrics, evaluator.seed, evaluator.samples, evaluator.progress
@@ -120,7 +120,7 @@ def _evaluator_on(server: Backend, run: Run, evaluator: Evaluator, pair: Setting
 
 
 def _recall_server(run: Run, evaluator: Evaluator, number: int, examples: list[Example]) -> None:
-    """If a run in the store confirmed this pair on a server, that verdict stands, or is said to be set aside."""
+    """Reuse an earlier run's verdict from a server on this pair, or note that it is set aside."""
     if number == BASELINE or not examples:
         return
     for stored in evaluator.store.runs_with_servers():
@@ -172,7 +172,7 @@ def count_try(run: Run, store: Store, model_fingerprint: str, number: int, setti
 
 
 def _count_earlier_tries(run: Run, store: Store, model_fingerprint: str, number: int, setting: Setting) -> int:
-    """Note this try in the store, and count the other candidates that the same examples have judged."""
+    """Note this try in the store, and count the other settings that the same examples have judged."""
     if run.simultaneous and run.tries.earlier:  # all its settings are one try
         return max(run.tries.earlier.values())
     if run.simultaneous:
@@ -188,14 +188,14 @@ def _count_earlier_tries(run: Run, store: Store, model_fingerprint: str, number:
     draw = [run.options.seed, run.options.samples]
     if draw != [0, 1] and any(each["do_sample"] for each in tried):
         identifier += draw
-    candidate = fingerprint(model_fingerprint, as_in_keys(run.description.profile), *identifier)
+    tested = fingerprint(model_fingerprint, as_in_keys(run.description.profile), *identifier)
 
     others = 0
     if run.simultaneous or number != BASELINE:
         metric = run.metrics[0]
-        earlier = store.note_judged(keys, candidate, f"{metric.sign:+} {metric.name} {metric.signature}".strip())
-        run.tries.metric_switched = candidate in earlier
-        others = len(set(earlier) - {candidate})
+        earlier = store.note_judged(keys, tested, f"{metric.sign:+} {metric.name} {metric.signature}".strip())
+        run.tries.metric_switched = tested in earlier
+        others = len(set(earlier) - {tested})
     if len(run.table) > 1:  # a verdict for the baseline also uses up the choice of a method
         method = run.options.verdict
         run.tries.method_switched = bool(store.note_judged([f"method {key}" for key in keys], method))

@@ -31,6 +31,8 @@ MOST_TASKS = 16_384  # in hand at a time, so that memory does not grow with the 
 
 
 class Evaluator:
+    """Runs settings on examples through a back end and a store, and scores them."""
+
     def __init__(
         self,
         backend: Backend,
@@ -76,7 +78,7 @@ class Evaluator:
         return [self.backend.fallback(self._task(longest, setting)) for setting in settings]
 
     def recognise(self, examples: Sequence[Example], settings: Sequence[Setting]) -> list[str]:
-        """Have the back end settle which stored generations are its own. Returns what the user should know of that."""
+        """Have the back end decide which stored generations are its own. Returns any warnings about that."""
         tasks = (self._task(example, setting) for setting in settings for example in examples)
         return self.backend.recognise(self.store, list(itertools.islice(tasks, MOST_TASKS)))
 
@@ -149,10 +151,7 @@ class Evaluator:
 
     def _records(self, tasks: Sequence[Task], label: str) -> list[Any]:
         """What the back end gives for each task, from the store or now, before it is read."""
-        keys = {}
-        for task in tasks:
-            with _naming(task.example):
-                keys[task] = self.backend.key(task)
+        keys = self._keys(tasks)
         records = self._stored(keys.values())
         self.reused |= records.keys() - self.generated
         missing = list({key: task for task, key in keys.items() if key not in records}.values())
@@ -161,6 +160,13 @@ class Evaluator:
                 records[key] = self._in_hand[key] = record
         self._check_all_fitted([task.example.get("id") for task, key in keys.items() if key not in records])
         return [records[keys[task]] for task in tasks]
+
+    def _keys(self, tasks: Iterable[Task]) -> dict[Task, str]:
+        keys = {}
+        for task in tasks:
+            with _naming(task.example):
+                keys[task] = self.backend.key(task)
+        return keys
 
     def _stored(self, keys: Collection[str]) -> dict[str, Any]:
         return self.store.generations(set(keys)) | {key: self._in_hand[key] for key in keys if key in self._in_hand}
@@ -213,7 +219,7 @@ class Evaluator:
         return not (fallback and fallback.alone)
 
     def _task(self, example: Example, setting: Setting, sample: int = 0) -> Task:
-        """The seed depends on the example and not on the setting, so that all settings meet the same luck."""
+        """Make a task. Its seed depends on the example and not on the setting, so that sampled settings are paired."""
         seed = None
         if setting["do_sample"]:
             seed = int(fingerprint(self.seed, example.key, sample)[:8], 16) >> 1
@@ -223,10 +229,7 @@ class Evaluator:
         """Each task as soon as all of its candidates are there: the stored ones, and then new ones as they finish."""
         candidates = {task: candidate_tasks(task) for task in tasks}
         owners = {candidate: task for task, own in candidates.items() for candidate in own}
-        keys = {}
-        for candidate in owners:
-            with _naming(candidate.example):
-                keys[candidate] = self.backend.key(candidate)
+        keys = self._keys(owners)
         records = self._stored(keys.values())
         records |= under_earlier_keys(
             self.backend, self.store, {t: key for t, key in keys.items() if key not in records}
@@ -295,7 +298,7 @@ class Evaluator:
 
     @contextlib.contextmanager
     def _interruptible(self) -> Iterator[None]:
-        """An interrupt ends in advice on how to resume, and not in the traceback of a forward call."""
+        """Turn an interrupt into advice on how to resume, in place of the traceback of a forward call."""
         try:
             yield
         except KeyboardInterrupt:

@@ -26,8 +26,8 @@ def explore(backend: Backend, given: Any, space: Space | None, seed: int) -> tup
         raise ValueError("explore has no scores to search a gk.Range by; list its values")
     plan = plan_sweep(backend, space)
     seed = coerce("seed", seed)
-    for caution in plan.cautions:
-        warn(caution)
+    for warning in plan.warnings:
+        warn(warning)
     settings = plan.listed.settings
     _check_has_input(given, backend, settings)
     example = as_example(given)
@@ -55,7 +55,7 @@ def _other_texts(outcome: Outcome) -> list[str]:
 
 
 def _check_has_input(given: Any, backend: Backend, settings: Sequence[Setting]) -> None:
-    """A dict must hold the input, unless no prompt reads it."""
+    """Refuse a dict without the input, unless no prompt reads it."""
     if not isinstance(given, Mapping) or given.keys() & {"input", "text", "messages"}:
         return
     if backend.builds_prompts:

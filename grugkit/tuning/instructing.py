@@ -37,7 +37,7 @@ class Layout(NamedTuple):
         return cls(body, ANSWER_PREFIX if is_base_model else "")
 
     def templates(self, name: str, instruction: str) -> dict[str, str]:
-        """By their names."""
+        """Two templates by name, with the instruction before the input and after it."""
         text = instruction.replace("{", "{{").replace("}", "}}")
         return {
             f"{name} before the input": f"{text}\n\n{self.body}{self.answer_prefix}",
@@ -46,7 +46,7 @@ class Layout(NamedTuple):
 
 
 def instruction_templates(layout: Layout, own: Sequence[str], written: Sequence[str], ending: str) -> dict[str, str]:
-    """By their names. The user's `own` stand as they are, and also with the task's `ending`, which says the format."""
+    """All templates by name. The user's `own` instructions also get the task's `ending`, which says the format."""
     templates: dict[str, str] = {}
     for number, text in enumerate(own, 1):
         name = "your instruction" if len(own) == 1 else f"your instruction {number}"

@@ -14,9 +14,8 @@ from ..space import resolve
 from .evaluator import MOST_TASKS, Evaluator
 from .store import Store
 
-BOTH = re.compile(
-    r"\b(?:yes\W+(?:(?:or|and)\W+)?no|no\W+(?:or|and)\W+yes)\b(?!,? \w+ )", re.I
-)  # it repeats the question
+# A reply that repeats the question.
+BOTH = re.compile(r"\b(?:yes\W+(?:(?:or|and)\W+)?no|no\W+(?:or|and)\W+yes)\b(?!,? \w+ )", re.I)
 # The word must stand by itself, which it does not in "no errors" or in "yes at first sight".
 WORD = r"\b(yes|no)(?=[*_\"'`]*(?: ?[^\w\s-]|\s*(?:\n|\Z)| -| (?:it|this|that|the|they|there|i|because|since|as)\b))"
 ANY_WORD = re.compile(WORD, re.I)
@@ -30,6 +29,8 @@ FROM_THE_SWEEP = ("output", "reference", "finish_reason", "new_tokens")
 
 
 class ModelJudge:
+    """Scores an output by a model's yes or no to a question about it."""
+
     def __init__(self, backend: Backend, question: str) -> None:
         if not isinstance(question, str) or "output" not in FIELD.findall(question):
             raise ValueError(
@@ -57,7 +58,7 @@ class ModelJudge:
         self.evaluator = Evaluator(self.backend, store, progress=progress)
         self.replies: dict[str, str] = {}  # by question
         self.shortened = 0
-        self.cautions: list[str] = []
+        self.warnings: list[str] = []
 
     def for_run(self, store: Store | None, progress: bool) -> "ModelJudge":
         judge = copy.copy(self)
@@ -75,7 +76,7 @@ class ModelJudge:
         self.backend.shortens(self._task(self.question, example_id=None))  # which fails if the model is closed
 
     def scores(self, predictions: Sequence[str], examples: Sequence[Columns]) -> list[float]:
-        """An output with several references is right if it is so by any of them."""
+        """1 for each output that the judge accepts, by any of its references."""
         questions = [self._questions(text, example) for text, example in zip(predictions, examples, strict=True)]
         ids = {text: example["id"] for texts, example in zip(questions, examples, strict=True) for text in texts}
         new = [text for text in ids if text not in self.replies]
@@ -89,7 +90,7 @@ class ModelJudge:
         return [float(any(_read(self.replies[text]) == "yes" for text in texts)) for texts in questions]
 
     def notes(self) -> list[str]:
-        notes = list(self.cautions)
+        notes = list(self.warnings)
         if self._unread():
             notes.append(f"{self._on_unread()}. Those score 0.")
         if self.shortened:
@@ -99,7 +100,7 @@ class ModelJudge:
     def _ask(self, tasks: list[Task]) -> None:
         self.shortened += sum(map(self.backend.shortens, tasks))
         if not self.replies:
-            self.cautions = self.backend.recognise(self.evaluator.store, tasks)
+            self.warnings = self.backend.recognise(self.evaluator.store, tasks)
         for task, outcome in self.evaluator.outcomes(tasks, "Judging").items():
             self.replies[task.example["input"]] = outcome.served.text
 
@@ -111,7 +112,7 @@ class ModelJudge:
         return [self._filled({**example, "output": prediction, "reference": text}) for text in references]
 
     def _filled(self, values: Columns) -> str:
-        """In one pass, so that braces in a value stay text. A space breaks up any marker of turns in it."""
+        """Fill in the question, in one pass so that braces in a value stay text. Turn markers are broken up."""
 
         def text_of(field: re.Match) -> str:
             if not field[1]:
@@ -132,7 +133,7 @@ class ModelJudge:
 
 
 def _read(reply: str) -> str | None:
-    """The last verdict that it states, or else the only one that it gives."""
+    """The last verdict that a reply states, or else the only one that it gives."""
     reply = BOTH.sub("", reply)
     stated = STATED.findall(reply)
     if stated:

@@ -1,4 +1,4 @@
-"""What a task's baselines without a model answer to the examples of a verdict."""
+"""Running a task's no-model baselines on the examples of a verdict."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ Answers = dict[str, dict[Any, str]]  # by a baseline's name, and then by an exam
 
 
 def answers_without_a_model(task: TaskType, run: Run, given: Sequence[Example], asked: Sequence[Example]) -> Answers:
-    """Each baseline is fitted on the tuning examples among `given`."""
+    """Each baseline's answers to `asked`, after fitting it on the tuning examples among `given`."""
     fields = run.resolver.profile.fields
     folds = defaultdict(list)
     for example in asked:
@@ -52,7 +52,7 @@ def scored(answers: Answers, run: Run, scorer: Scorer) -> dict[str, list[Row]]:
 def _fold(example: Example) -> int | None:
     if example.split == HOLDOUT:
         return None
-    return int(FOLDS * unit_interval("fold", example.unit))
+    return int(FOLDS * unit_interval("fold", example.group))
 
 
 def _fields_of(example: Example, fields: Sequence[str]) -> dict[str, Any]:

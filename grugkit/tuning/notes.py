@@ -3,12 +3,12 @@
 from collections import Counter, defaultdict
 from typing import Any
 
-from ..backends.backend import FAILED
+from ..backends.backend import FAILED, Backend
 from ..common.messages import count, say, warn
 from ..common.work import ASKED_FOR, Fallback
 from ..evidence.rows import BASELINE, Row
 from ..evidence.run import Run
-from ..evidence.verdict import FEWEST_UNITS
+from ..evidence.verdict import FEWEST_GROUPS
 from ..examples.cells import is_record, transcript
 from ..examples.conversations import HISTORY_COLUMN, SYSTEM_COLUMNS, taken_apart
 from ..examples.files.rows import plain_name
@@ -30,7 +30,7 @@ def tell(run: Run, text: str | None) -> None:
         say(text)
 
 
-def _caution(run: Run, text: str) -> None:
+def _warn(run: Run, text: str) -> None:
     run.notes.general.append(text)
     warn(text)
 
@@ -44,24 +44,24 @@ def about_the_size(run: Run, plan: SweepPlan) -> None:
         say(f"{settings} on {count(tuning, 'example')}.")
     else:
         say(f"{settings} on {count(tuning, 'tuning example')}; {len(run.examples) - tuning:,} held out.")
-    units = len({example.unit for example in run.examples_in(run.verdict_split)})
-    if units < FEWEST_UNITS and (run.options.holdout or run.simultaneous):
+    groups = len({example.group for example in run.examples_in(run.verdict_split)})
+    if groups < FEWEST_GROUPS and (run.options.holdout or run.simultaneous):
         remedy = (
             "Add examples." if run.simultaneous else 'Add examples, or pass verdict="simultaneous" to use them all.'
         )
-        unit = run.unit_name if run.simultaneous else f"held-out {run.unit_name}"
-        say(f"With {count(units, unit)}, there are too few for a verdict, which takes {FEWEST_UNITS}. {remedy}")
+        noun = run.group_noun if run.simultaneous else f"held-out {run.group_noun}"
+        say(f"With {count(groups, noun)}, there are too few for a verdict, which takes {FEWEST_GROUPS}. {remedy}")
 
 
-def about_the_plan(run: Run, plan: SweepPlan, shortened: list[Any], checked: int) -> None:
+def about_the_plan(run: Run, backend: Backend, plan: SweepPlan, shortened: list[Any], checked: int) -> None:
     if plan.listed.merged:
         merged = count(plan.listed.merged, "setting")
         tell(run, f"{merged} merged with an equal one once inactive parameters were dropped.")
 
-    for caution in plan.cautions:
-        _caution(run, caution)
-    if run.origins.get("max_new_tokens") == "transformers" and not run.description.server:
-        _caution(
+    for warning in plan.warnings:
+        _warn(run, warning)
+    if run.origins.get("max_new_tokens") == "transformers" and not backend.hides_length("transformers"):
+        _warn(
             run,
             "The baseline's max_new_tokens=20 is only transformers' fallback. If your handler serves another length, "
             "put it in the profile's defaults or in baseline=.",
@@ -71,11 +71,11 @@ def about_the_plan(run: Run, plan: SweepPlan, shortened: list[Any], checked: int
         if len(shortened) > 5:
             ids += ", ..."
         inputs = count(checked, "input")
-        _caution(run, f"{len(shortened):,} of {inputs} had to be shortened to fit the prompt ({ids}).")
+        _warn(run, f"{len(shortened):,} of {inputs} had to be shortened to fit the prompt ({ids}).")
 
 
 def about_slow_settings(run: Run, fallbacks: list[Fallback | None]) -> None:
-    """`fallbacks` has an entry for each setting."""
+    """Say which settings leave the decode tree, and why. `fallbacks` has an entry for each setting."""
     for fallback, number in Counter(filter(None, fallbacks)).items():
         if fallback.reason == ASKED_FOR:
             continue
@@ -91,15 +91,15 @@ def about_the_examples(run: Run, prompt_columns: list[str], given: int) -> None:
             f"{count(given - len(run.examples), 'example')} of {given:,} will not be scored: the few-shot examples, "
             "with any copies or others of their groups.",
         )
-    for caution in dependence(run.examples, run.options.group, prompt_columns):
-        _caution(run, caution)
+    for warning in dependence(run.examples, run.options.group, prompt_columns):
+        _warn(run, warning)
     rows = [example.columns for example in run.examples]
     with_system = [row for row in rows if isinstance(row["input"], list) and row["input"][0]["role"] == "system"]
     if with_system and "system" in run.varied:
         conversations = count(len(with_system), "conversation")
-        _caution(run, f"The system axis has no effect on {conversations} with a system turn of their own.")
+        _warn(run, f"The system axis has no effect on {conversations} with a system turn of their own.")
     if any(metric.name == "distinct" for metric in run.metrics) and run.options.samples == 1:
-        _caution(run, "distinct compares an example's samples, and each has only one; pass samples=4 or so.")
+        _warn(run, "distinct compares an example's samples, and each has only one; pass samples=4 or so.")
     for name in rows[0]:
         if plain_name(name) not in BACKGROUND or name in (*prompt_columns, run.options.group):
             continue
@@ -114,10 +114,10 @@ def _is_unseen(row: dict[str, Any], name: str) -> bool:
     return name not in added
 
 
-def about_the_references(run: Run, misfits: list[str]) -> None:
-    run.notes.on_metrics += misfits
-    for caution in misfits:
-        warn(caution)
+def about_the_references(run: Run, mismatches: list[str]) -> None:
+    run.notes.on_metrics += mismatches
+    for warning in mismatches:
+        warn(warning)
 
 
 def about_the_outputs(run: Run) -> None:
@@ -125,19 +125,19 @@ def about_the_outputs(run: Run) -> None:
     total = len(run.rows)
     empty = [row for row in run.rows if not row["output"].strip()]
     if len(empty) >= MANY * total:
-        report = _caution if len(empty) > total / 2 else tell
+        report = _warn if len(empty) > total / 2 else tell
         cause, _ = Counter(_why_empty(run, row) for row in empty).most_common(1)[0]
         report(run, f"{len(empty):,} of {count(total, 'output')} are empty. {cause}")
 
 
 def about_unread_reasoning(run: Run) -> None:
     """Say so if the model reasons between the usual tags, and the profile does not name them."""
-    if run.resolver.profile.think_tags or run.description.original:
+    if run.resolver.profile.think_tags or not run.description.takes_a_profile:
         return
     opening, closing = USUAL_THINK_TAGS
     tagged = sum(row["output"].lstrip().startswith(opening) or closing in row["output"] for row in run.rows)
     if tagged >= MANY * len(run.rows):
-        _caution(
+        _warn(
             run,
             f"{tagged:,} of {count(len(run.rows), 'output')} hold reasoning, which was scored with the answer. "
             f"To score only the answer, give the profile think_tags={list(USUAL_THINK_TAGS)}.",
@@ -166,7 +166,7 @@ def about_the_answers(run: Run) -> None:
 def _why_empty(run: Run, row: Row) -> str:
     stops = [*run.resolver.profile.stop, *(run.settings[row["setting"]].get("stop_strings") or ())]
     reason = row["finish_reason"]
-    may_be_a_stop = reason == "stop" or (reason != "length" and run.description.server)  # not every server tells
+    may_be_a_stop = reason == "stop" or (reason != "length" and not run.description.tells_stop_from_eos)
     if reason == FAILED:
         return "The server failed on those requests; its log has the cause."
     if row.get("think_cut_off") and reason != "stop":
@@ -200,14 +200,14 @@ def about_memorising(run: Run) -> None:
     with_long = [row for row in run.rows if row["setting"] == BASELINE and long_references[row["id"]]]
     equal = {row["id"] for row in with_long if row["output"].strip() in long_references[row["id"]]}
     if len(equal) > len({row["id"] for row in with_long}) / 2:
-        _caution(
+        _warn(
             run,
             f"The references of {count(len(equal), 'example')} are the baseline's outputs, word for word. If they are "
             "logged replies, no setting can beat the baseline on them, so write or correct the references. Otherwise "
             "the model has memorised them.",
         )
     else:
-        _caution(
+        _warn(
             run,
             f"The long reference of {count(len(recited), 'example')} came back word for word. The model may have been "
             "trained on these examples; tune on ones that it has not seen.",

@@ -1,4 +1,4 @@
-"""All that a sweep settles, and refuses, before any slow work."""
+"""Checking a sweep's arguments and listing its settings, before any slow work."""
 
 from collections.abc import Mapping, Sequence
 from importlib.metadata import version
@@ -9,7 +9,7 @@ from .. import __version__, space
 from ..backends.backend import ENGINES, Backend, Options
 from ..backends.remote import servers
 from ..common.messages import check_choice, count
-from ..evidence import bounds
+from ..evidence import requirements
 from ..evidence.rows import BASELINE, SHARES
 from ..evidence.run import Run
 from ..evidence.run_parts import PromptData, RunOptions
@@ -34,7 +34,7 @@ class SweepPlan(NamedTuple):
     listed: space.Plan  # the grids without a range
     widest: space.Plan  # all grids, with each range as its two ends
     search: Trials | None
-    cautions: list[str]
+    warnings: list[str]
     names: space.Names
     named: set[str]  # the parameters that the space or the baseline sets
 
@@ -60,7 +60,7 @@ def plan_sweep(
     max_settings: int = space.MAX_SETTINGS,
     target: str = servers.HANDLER,
 ) -> SweepPlan:
-    """Spell out the space, and refuse settings that the model or the target cannot run."""
+    """Expand the space, and refuse settings that the model or the target cannot run."""
     resolver = space.with_baseline(backend.resolver, baseline or {})
     if target != servers.HANDLER:
         servers.check_target(backend.describe(), target)
@@ -81,21 +81,21 @@ def plan_sweep(
         widest = space.plan([corners(grid, resolver) for grid in grids], resolver)
         search = Trials(ranged, resolver, trials, seed)
 
-    cautions = servers.check(target, widest.settings, resolver.profile)
+    warnings = servers.check(target, widest.settings, resolver.profile)
     if target != servers.HANDLER:
         servers.refuse_what_needs_a_handler(target, widest.settings, resolver.profile)
     if resolver.seq2seq and target != servers.HANDLER:
-        cautions.append(f"This is an encoder-decoder, which {target} is unlikely to load.")
+        warnings.append(f"This is an encoder-decoder, which {target} is unlikely to load.")
     axes = [name for grid in grids for name in grid]
-    cautions += backend.check_settings(widest.settings, axes, resolver.baseline)
-    cautions += _on_values_without_effect(widest)
+    warnings += backend.check_settings(widest.settings, axes, resolver.baseline)
+    warnings += _on_values_without_effect(widest)
     names = space.names_in(grids, listed.settings[BASELINE])
     named = {*axes, *resolver.baseline, *space.varying(widest.settings)}
-    return SweepPlan(resolver, listed, widest, search, list(dict.fromkeys(cautions)), names, named)
+    return SweepPlan(resolver, listed, widest, search, list(dict.fromkeys(warnings)), names, named)
 
 
 def _on_values_without_effect(plan: space.Plan) -> list[str]:
-    cautions = []
+    warnings = []
     for name in plan.inactive:
         needs = "sampling (do_sample=True, or a temperature)"
         if NEEDS.get(name) == "beams":
@@ -106,20 +106,20 @@ def _on_values_without_effect(plan: space.Plan) -> list[str]:
             needs = "greedy decoding"
         elif name == "select":
             needs += " and candidates above 1"
-        cautions.append(f"{name} is inactive in every setting, so it has no effect: it needs {needs}.")
+        warnings.append(f"{name} is inactive in every setting, so it has no effect: it needs {needs}.")
     limited = [setting for setting in plan.settings if "max_new_tokens" in setting]
     endless = sum(setting.get("min_new_tokens", 0) > setting["max_new_tokens"] for setting in limited)
     if endless:
-        cautions.append(
+        warnings.append(
             f"min_new_tokens is above max_new_tokens in {count(endless, 'setting')}, which never end early."
         )
     idle = sum((setting.get("thinking_budget") or 0) >= setting["max_new_tokens"] for setting in limited)
     if idle:
-        cautions.append(
+        warnings.append(
             f"thinking_budget is at least max_new_tokens in {count(idle, 'setting')}, which leaves no room to answer; "
             "all tokens count towards max_new_tokens."
         )
-    return cautions
+    return warnings
 
 
 def check_method(verdict: str, race: bool, trials: int | None) -> None:
@@ -158,7 +158,7 @@ def default_space(backend: Backend, resolver: Resolver, target: str) -> list[spa
 def checked_metrics(
     metric: Any, settings: Sequence[Setting], profile: Profile, options: RunOptions, race: bool = False
 ) -> list[Metric]:
-    """The metrics, if they suit the run's options, no column has one's name, and each bound names a numeric column."""
+    """The metrics, after checking them against the options, the table's columns and the requirements."""
     metrics = as_metrics(metric)
     require = options.require
     if metrics[0].corpus and (race or options.verdict == "simultaneous"):
@@ -190,7 +190,7 @@ def checked_metrics(
     numeric += dict.fromkeys(
         name for setting in settings for name in setting if name in (*NUMBERS, "shots", "nearest_shots")
     )
-    bounds.check(bounds.parse(require), numeric)
+    requirements.check(requirements.parse(require), numeric)
     return metrics
 
 

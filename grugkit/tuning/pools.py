@@ -23,7 +23,7 @@ def tuning_pool(examples: Sequence[Example], fields: Sequence[str], first_index:
     for example, shot in zip(distinct.values(), shots, strict=True):
         shot = for_template(shot, [*fields, *system_columns(shot)])
         row = {name: shot[name] if name == "input" else str(shot[name]) for name in fields if name in shot}
-        rows.append(row | {"reference": shot["references"][0], "group": groups.setdefault(example.unit, len(groups))})
+        rows.append(row | {"reference": shot["references"][0], "group": groups.setdefault(example.group, len(groups))})
     return FewShotIndex(rows)
 
 

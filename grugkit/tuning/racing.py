@@ -16,8 +16,8 @@ from ..serving.handler import Setting
 from ..space import prompt_of
 from .evaluator import Evaluator
 
-FIRST_ROUND = 16  # units
-GROWTH = 1.5  # of the units seen, in each further round
+FIRST_ROUND = 16  # groups
+GROWTH = 1.5  # of the groups seen, in each further round
 BOOTSTRAP_SAMPLES = 1000
 NOISE_FACTOR = 2.0  # times the noise that was seen, since early leads are mostly luck
 OWN_NOISE = 0.5  # standard deviations, drawn for each setting alone, so that two which tied so far may yet differ
@@ -25,21 +25,21 @@ PROMPT_COST = 4  # the beams that cost as much as one more prompt
 TOLERANCE = 0.1  # the expected loss that a round accepts, in standard errors of a full sweep's score
 
 
-def shuffled_units(examples: Sequence[Example], seed: int) -> dict[str, list[Example]]:
-    """The examples of each unit, in the order in which a race takes them."""
-    by_unit = defaultdict(list)
+def shuffled_groups(examples: Sequence[Example], seed: int) -> dict[str, list[Example]]:
+    """The examples of each group, in the order in which a race takes them."""
+    by_group = defaultdict(list)
     for example in sorted(examples, key=lambda example: unit_interval("race", seed, example.key)):
-        by_unit[example.unit].append(example)
-    return by_unit
+        by_group[example.group].append(example)
+    return by_group
 
 
 def race_settings(run: Run, evaluator: Evaluator, numbers: Sequence[int], label: str) -> None:
     """Add these settings' rows to the run. The baseline, or the best setting so far, runs to the end beside them."""
-    by_unit = shuffled_units(run.examples_in(TUNING), run.options.seed)
+    by_group = shuffled_groups(run.examples_in(TUNING), run.options.seed)
     keep = run.best if run.rows else BASELINE
 
-    def measure(units: Sequence[str], alive: list[int]) -> pd.DataFrame:
-        examples = [example for unit in units for example in by_unit[unit]]
+    def measure(groups: Sequence[str], alive: list[int]) -> pd.DataFrame:
+        examples = [example for group in groups for example in by_group[group]]
         done = {(row["id"], row["setting"]) for row in run.rows}
         lacking = defaultdict(list)  # the examples, by the settings that have not run on them
         for example in examples:
@@ -56,25 +56,25 @@ def race_settings(run: Run, evaluator: Evaluator, numbers: Sequence[int], label:
         )
 
     def barred() -> list[int]:
-        if not run.bounds:
+        if not run.requirements:
             return []
         return run.table.loc[~run.table["meets"], "setting"].tolist()
 
     settings = {number: run.settings[number] for number in (keep, *numbers)}
     if run.metrics[0].corpus:  # it has no score for one example, by which to drop a setting
-        units = list(by_unit)
-        for start in range(0, len(units), FIRST_ROUND):
-            measure(units[start : start + FIRST_ROUND], list(settings))
+        groups = list(by_group)
+        for start in range(0, len(groups), FIRST_ROUND):
+            measure(groups[start : start + FIRST_ROUND], list(settings))
         return
-    while True:  # a leader may break a bound late, and then those that were dropped for it get their turn
+    while True:  # a leader may break a requirement late, and then those that were dropped for it get their turn
         rows_before = len(run.rows)
-        race(list(by_unit), settings, keep, measure, barred)
-        if not run.bounds or len(run.rows) == rows_before:
+        race(list(by_group), settings, keep, measure, barred)
+        if not run.requirements or len(run.rows) == rows_before:
             return
 
 
 def race(
-    units: Sequence[str],
+    groups: Sequence[str],
     settings: Mapping[int, Setting],
     keep: int,
     measure: Callable[[Sequence[str], list[int]], pd.DataFrame],
@@ -82,22 +82,22 @@ def race(
 ) -> list[int]:
     """The settings that last, `keep` always among them.
 
-    `measure(units, settings)` returns their scores, higher being better, with a row per unit and a column per setting.
+    `measure(groups, settings)` returns their scores as [groups, settings], with higher being better.
     A `barred` setting cannot win as things stand, so nothing is dropped in its favour.
     """
     alive = list(settings)
     scores = pd.DataFrame()
     seen = 0
-    while seen < len(units):
+    while seen < len(groups):
         end = max(FIRST_ROUND, int(seen * GROWTH))
-        if seen and len(units) - end < (end - seen) / 2:  # the rest are too few for a round of their own
-            end = len(units)
-        scores = pd.concat([scores, measure(units[seen:end], alive)])[alive]
+        if seen and len(groups) - end < (end - seen) / 2:  # the rest are too few for a round of their own
+            end = len(groups)
+        scores = pd.concat([scores, measure(groups[seen:end], alive)])[alive]
         seen = end
-        if seen < len(units):
+        if seen < len(groups):
             running = [settings[number] for number in alive]
             may_win = ~np.isin(alive, list(barred()))
-            kept = _survivors(scores.to_numpy(), len(units), running, may_win, alive.index(keep))
+            kept = _survivors(scores.to_numpy(), len(groups), running, may_win, alive.index(keep))
             alive = [number for number, is_kept in zip(alive, kept, strict=True) if is_kept]
     return alive
 
@@ -107,7 +107,7 @@ def _survivors(scores: np.ndarray, total: int, settings: list[Setting], may_win:
 
     It draws bootstrap samples of the final scores. Near copies rise and fall together in them, so one stands for all.
     """
-    seen = len(scores)  # [units, settings]
+    seen = len(scores)  # [groups, settings]
     deviation = scores.std()
     means = scores.mean(axis=0)
     if not deviation or not may_win.any():

@@ -15,7 +15,8 @@ from ..common.messages import count, warn
 from ..evidence.rows import BASELINE, Row
 from ..evidence.run import Run
 from ..evidence.scores import MetricSpec
-from ..metrics import Metric, answer_column, as_metrics, misfits
+from ..evidence.tuned_run import TunedRun
+from ..metrics import Metric, answer_column, as_metrics, mismatches
 from ..metrics.builtins import BUILT_IN
 from ..metrics.corpus import statistics_column
 from . import confirming, notes, planning
@@ -42,7 +43,7 @@ def rescore(
     else:
         run.number = None
         run.options = replace(old.options, name=_own_name(old, run.metrics[0], store))
-    notes.about_the_references(run, misfits(pd.DataFrame([example.columns for example in run.examples]), metrics))
+    notes.about_the_references(run, mismatches(pd.DataFrame([example.columns for example in run.examples]), metrics))
     notes.about_the_answers(run)
     if backend is None:
         run.notes.on_judges = [note for each in metrics for note in each.notes()]
@@ -53,8 +54,8 @@ def rescore(
 
     evaluator = Evaluator(backend, store, metrics, run.options.seed, run.options.samples, progress)
     with backend.opened():
-        for caution in evaluator.recognise(run.examples, [run.with_shots(run.settings[BASELINE])]):
-            warn(caution)
+        for warning in evaluator.recognise(run.examples, [run.with_shots(run.settings[BASELINE])]):
+            warn(warning)
         confirming.confirm(run, evaluator, run.settings[run.best])
     return run, evaluator
 
@@ -87,14 +88,14 @@ def _identity(description: Description) -> dict[str, Any]:
         "quantize": model.quantize or "none",
         "name": None if model.digest else model.name,
         "tokenizer": description.tokenizer,
-        "handler": description.original and description.original.digest,
+        "handler": description.handler_digest,
     }
 
 
 def _checked_metrics(old: Run, metric: Any) -> list[Metric]:
     metrics = as_metrics(metric)
     for name in {each.name for each in old.metrics} - {each.name for each in metrics}:
-        if any(bound.column in (name, f"{name}_low", f"{name}_high") for bound in old.bounds):
+        if any(requirement.column in (name, f"{name}_low", f"{name}_high") for requirement in old.requirements):
             raise ValueError(
                 f"this run has a requirement on {name}, which still holds; list {name} after the new metric"
             )
@@ -123,10 +124,9 @@ def _scored_again(old: Run, scorer: Scorer) -> Run:
         settings=list(old.settings),
         replays=dict(old.replays),
     )
-    if old.tuned:
-        stages = [stage | {"gain": None} for stage in old.tuned.stages]
-        no_model = {name: again(rows) for name, rows in old.tuned.no_model.items()}
-        run.tuned = replace(old.tuned, stages=stages, no_model=no_model)
+    if isinstance(run, TunedRun):
+        run.stages = [stage | {"gain": None} for stage in run.stages]
+        run.no_model = {name: again(rows) for name, rows in run.no_model.items()}
     if not run.metrics[0].scores_as(old.metrics[0]):
         for number, before in old.tries.earlier.items():
             is_another = number not in (BASELINE, run.best) and not old.simultaneous
@@ -169,6 +169,6 @@ def _on_its_origin(old: Run) -> str:
     dropped = int((old.table["examples"] < old.table["examples"].max()).sum())
     if dropped:
         text += f" Its race dropped {count(dropped, 'setting')} by that metric, and those cannot win here."
-    if old.searched or old.tuned:
+    if old.searched or isinstance(old, TunedRun):
         text += " Its search chose the values to try by that metric."
     return text

@@ -19,6 +19,8 @@ Examples = Mapping[Any, Mapping[str, Any]]  # the columns of each, by its id
 
 
 class Scorer:
+    """Scores rows by a run's metrics."""
+
     def __init__(self, metrics: Sequence[Metric], store: Store, samples: int) -> None:
         self.metrics = metrics
         self.store = store
@@ -56,7 +58,7 @@ class Scorer:
         return scored
 
     def _score_samples(self, metric: Metric, rows: list[Row], example: Mapping[str, Any]) -> float:
-        """A setting that does not sample runs once, and would have written that text each time."""
+        """Score an example's samples together. A setting that does not sample ran once, so its text is repeated."""
         texts = [row["output"] for row in rows] * max(self.samples // len(rows), 1)
         return metric(texts[0], {**example, SAMPLES: texts})
 
@@ -80,7 +82,7 @@ class Scorer:
 
 
 def _batch_size(metric: Metric) -> int:
-    """A judge gets all texts at once, when generating has ended and has given its memory back."""
+    """How many texts to score at once. A judge gets all, when generating has ended and freed its memory."""
     if metric.judge:
         return sys.maxsize
     return BATCH if metric.batched else 1
@@ -96,7 +98,7 @@ def _columns_of(metric: Metric, score: float, output: str, example: Mapping[str,
 
 
 def _score_pass_at(metric: Metric, samples: list[Row]) -> None:
-    """Each sample gets its example's score. A setting that does not sample would have written its text each time."""
+    """Give each sample its example's pass@k. A setting that does not sample ran once, so its score is repeated."""
     scores = [row[metric.name] for row in samples]
     if samples[0]["seed"] is None:
         scores *= metric.pass_at or 1
@@ -124,7 +126,7 @@ class ScoreBuffer:
         self._scored_examples = 0
 
     def add(self, task: Task, row: Row) -> bool:
-        """Whether that made it score a batch."""
+        """Take a row, and return whether a batch was scored."""
         rows = self._incomplete[row["id"]]
         rows[task] = row
         if len(rows) == self._rows_per_example:
@@ -162,7 +164,7 @@ class ScoreBuffer:
         self._distinct_texts = 0
 
     def leader(self) -> str:
-        """For the progress bar."""
+        """The leading setting and its score, for the progress bar."""
         if not self._scored_examples or len(self._totals) < 2:
             return ""
         metric = self._scorer.metrics[0]

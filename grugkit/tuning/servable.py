@@ -43,7 +43,7 @@ class Servable:
         planning.plan_sweep(backend, [], baseline, target=target)  # the baseline itself must be servable
 
     def why_not(self, setting: Setting) -> str | None:
-        """`setting` is laid over the baseline."""
+        """Why this change of the baseline cannot be served, or None if it can."""
         key = space.key(setting)
         if key not in self._reasons:
             self._reasons[key] = self._reason(setting)
@@ -61,7 +61,7 @@ class Servable:
 
 
 def why_too_long(backend: Backend, run: Run, setting: Setting, longest: Sequence[Example]) -> str | None:
-    """Its shots and its new tokens must leave room for the longest inputs."""
+    """Why the longest inputs do not fit beside the setting's shots and new tokens, or None if they do."""
     try:
         for example in longest:
             task = Task(example.columns, run.with_shots(setting))

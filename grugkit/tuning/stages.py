@@ -52,7 +52,7 @@ def stages_for(
     pool_rows: int,
     templates: Collection[str],
 ) -> list[Stage]:
-    """`pool_rows` is the size of the profile's pool with the tuning examples added, or 0 if none were.
+    """The stages for a task. `pool_rows` is the pool's size with the tuning examples added, or 0 if none were.
 
     `templates` hold the instructions.
     """
@@ -60,8 +60,8 @@ def stages_for(
     baseline = dict(servable.baseline)
     greedy = {} if servable.why_not(GREEDY) else GREEDY  # some servers' models only sample
     longer: Setting = {}
-    if lengths.own is not None and lengths.own <= min(lengths.answer, lengths.ample - 1):
-        longer = {"max_new_tokens": lengths.ample}
+    if lengths.own is not None and lengths.own <= min(lengths.answer, lengths.sufficient - 1):
+        longer = {"max_new_tokens": lengths.sufficient}
     constraints = _constraints(task, backend)
     first = [greedy, greedy | longer, *(greedy | longer | constraint for constraint in constraints)]
 
@@ -78,8 +78,8 @@ def stages_for(
     decodings, more_decodings = task.decodings()
     served = backend.resolver.defaults | baseline
     decodings = [*decodings, *({name: OFF[name]} for name in REMOVABLE if served.get(name, OFF[name]) != OFF[name])]
-    if lengths.own is not None and lengths.own > lengths.ample:
-        decodings.append({"max_new_tokens": lengths.ample})
+    if lengths.own is not None and lengths.own > lengths.sufficient:
+        decodings.append({"max_new_tokens": lengths.sufficient})
 
     stages = _reasoning_stages(task, backend, baseline, lengths, greedy | longer) if backend.profile.think_tags else []
     return [
@@ -105,8 +105,8 @@ def _reasoning_stages(
         return [*(change | task.constraint for change in changes), *changes]
 
     def budgets(sizes: Sequence[int]) -> list[Setting]:
-        """They keep the baseline's way of decoding, so that they share the start of its reasoning."""
-        fitting = [size for size in sizes if lengths.own is None or size + lengths.ample < lengths.own]
+        """They keep the baseline's decoding mode, so that they share the start of its reasoning."""
+        fitting = [size for size in sizes if lengths.own is None or size + lengths.sufficient < lengths.own]
         return with_and_without_constraint([{"thinking_budget": size} for size in fitting])
 
     switch = backend.thinking_switch()
@@ -144,13 +144,11 @@ def _prompts(
         columns = example.columns | {"input": transcript(example.columns["input"])}
         texts = [str(columns.get(name, ""))[:MOST_CHARACTERS] for name in profile.fields]
         lengths.append(count_tokens(" ".join([profile.template, *texts, *example.columns["references"][:1]])))
-    units = len({example.unit for example in tuning})
-    most = int(np.clip(SHOT_TOKENS // np.quantile(lengths, LONG_SHARE), 1, min(MOST_SHOTS, units // 4)))
+    groups = len({example.group for example in tuning})
+    most = int(np.clip(SHOT_TOKENS // np.quantile(lengths, LONG_SHARE), 1, min(MOST_SHOTS, groups // 4)))
 
     start: dict[str, Any] = {**greedy, "shots": 0, "nearest_shots": 0}
-    if has_no_turns(backend) and profile.template.endswith(
-        "}"
-    ):  # nothing would tell the model that the input has ended
+    if has_no_turns(backend) and profile.template.endswith("}"):  # nothing would mark the end of the input
         start["template"] = profile.template + ANSWER_PREFIX
 
     def nearest(size: int) -> Setting:

@@ -30,7 +30,7 @@ class StoreError(OSError, ValueError):
 
 
 class Store:
-    """Every write is one transaction, so a killed process loses only that write. Several processes may share a file."""
+    """An open store. Every write is one transaction, so a kill loses only that, and processes can share a file."""
 
     def __init__(self, path: str | os.PathLike | None, create: bool = True) -> None:
         self.path = None
@@ -142,7 +142,7 @@ class Store:
             return dict(self._select("SELECT * FROM scores WHERE key IN ({})", keys))
 
     def add_scores(self, values: Mapping[str, float]) -> None:
-        """The table comes with the first score. A release that does not know it ignores it."""
+        """Store scores. Their table is made on first use, and a release that does not know it ignores it."""
         with self._writing():
             self._db.execute("CREATE TABLE IF NOT EXISTS scores (key TEXT PRIMARY KEY, value REAL) WITHOUT ROWID")
             self._db.executemany("INSERT OR IGNORE INTO scores VALUES (?, ?)", values.items())
@@ -160,17 +160,17 @@ class Store:
             self._db.execute("CREATE TABLE IF NOT EXISTS probes (server TEXT, answer TEXT, UNIQUE (server, answer))")
             self._db.execute("INSERT OR REPLACE INTO probes VALUES (?, ?)", (server, json.dumps(answer)))
 
-    def note_judged(self, examples: list[str], candidate: str, metric: str | None = None) -> list[str]:
-        """Record that these examples judged a candidate by a metric, and return the candidate of each other try.
+    def note_judged(self, examples: list[str], tested: str, metric: str | None = None) -> list[str]:
+        """Record that these examples judged a setting by a metric, and return the setting of each other try.
 
         A try that was stored without its metric matches any.
         """
-        this_try = candidate if metric is None else f"{candidate} {metric}"
+        this_try = tested if metric is None else f"{tested} {metric}"
         with self._writing():
             rows = self._select("SELECT DISTINCT candidate FROM judged WHERE example IN ({})", examples)
             earlier = {row[0] for row in rows}
-            if candidate in earlier:
-                this_try = candidate
+            if tested in earlier:
+                this_try = tested
             self._db.executemany("INSERT OR IGNORE INTO judged VALUES (?, ?)", [(key, this_try) for key in examples])
         return [other.partition(" ")[0] for other in earlier - {this_try}]
 

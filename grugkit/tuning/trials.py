@@ -15,7 +15,7 @@ from ..serving.handler_features.client_formats import clamp
 from ..space import Grid, Range, resolve
 from .search import Batch, Proposer
 
-OUT_OF_BOUNDS = 1e9  # a search goes by rank, so this puts a setting that breaks a requirement below all that do not
+BROKEN_REQUIREMENT = 1e9  # a penalty that ranks such a setting below all that meet the requirements
 BATCH = 12  # trials
 DIGITS = 3  # a default of 0.7134 would claim more than a sweep can know
 
@@ -41,6 +41,8 @@ def corners(grid: Grid, resolver: Resolver) -> Grid:
 
 
 class Trials:
+    """The proposer for ranges, which asks Optuna's TPE sampler."""
+
     def __init__(self, grids: Sequence[Grid], resolver: Resolver, trials: int, seed: int) -> None:
         self.optuna = import_extra("optuna", "searching a Range")
         self.grids = grids
@@ -50,7 +52,7 @@ class Trials:
         self.names = [name for grid in grids for name, axis in grid.items() if isinstance(axis, Range)]
 
     def propose(self, run: Run) -> Proposer:
-        """The seed and the scores so far decide which settings come next."""
+        """Yield batches of new settings, chosen from the seed and the scores so far."""
         verbosity = self.optuna.logging.get_verbosity()
         self.optuna.logging.set_verbosity(self.optuna.logging.WARNING)
         try:
@@ -89,8 +91,8 @@ def _gains(run: Run, numbers: Sequence[int]) -> list[float]:
     """Each setting's paired gain over the baseline, which is fair also to those that a race dropped."""
     gain = TuningGains(run, run.metrics[0])
     gains = [gain(number, over=BASELINE) for number in numbers]
-    if not run.bounds:
+    if not run.requirements:
         return gains
     table = run.table.set_index("setting")
-    penalties = OUT_OF_BOUNDS * (~table["meets"] + ranking.shortfall(run))
+    penalties = BROKEN_REQUIREMENT * (~table["meets"] + ranking.shortfall(run))
     return [gain - penalties[number] for number, gain in zip(numbers, gains, strict=True)]

@@ -12,7 +12,7 @@ from mock_server import serving
 
 import grugkit as gk
 from grugkit.backends.backend import Options, Task
-from grugkit.backends.description import Description
+from grugkit.evidence.records import description_from_record, description_to_record
 from grugkit.space import resolve
 
 KINDS = {
@@ -94,6 +94,6 @@ def test_keys_tell_apart_all_that_changes_the_text_and_nothing_else(backend):
 
 
 def test_its_description_survives_the_store(backend):
-    record = json.loads(json.dumps(backend.describe().to_record()))
-    assert json.loads(json.dumps(Description.from_record(record).to_record())) == record
-    assert Description.from_record(record).model == backend.identity
+    record = json.loads(json.dumps(description_to_record(backend.describe())))
+    assert json.loads(json.dumps(description_to_record(description_from_record(record)))) == record
+    assert description_from_record(record).model == backend.identity

@@ -198,7 +198,7 @@ def test_fit_goes_by_the_size_as_loaded(saved, capability, gigabytes, monkeypatc
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(hardware, "free_bytes", lambda _: 5e9)
     with pytest.raises(MemoryError, match=f"needs {gigabytes} GB") as refusal:
-        sizes.check_room(Checkpoint(outline(saved), {}), "cuda", torch.float16)
+        sizes.check_weights_fit(Checkpoint(outline(saved), {}), "cuda", torch.float16)
     assert ("quantize='4bit' (6.0 GB)" in str(refusal.value)) == (saved is None)
 
 

@@ -76,11 +76,11 @@ def test_every_run_of_a_release_is_ranked_by_a_new_metric(release):
     store = shutil.copy(ROOT / "tests" / "compatibility" / release / "store.sqlite", "s.db")
     for number in gk.runs(store)["number"].tolist():
         old = gk.Results.open(store, number)
-        bounded = [gk.Metric(short, name=each.name) for each in old._run.metrics if old._run.bounds]
+        bounded = [gk.Metric(short, name=each.name) for each in old._run.metrics if old._run.requirements]
         again = old.rescore([short, *bounded])
         tuning = old.outputs.query("split == 'tuning'")
         scores = tuning["output"].map(lambda text: short(text, None))
-        units = tuning["id"].map({example.id: example.unit for example in old._run.examples})
+        units = tuning["id"].map({example.id: example.group for example in old._run.examples})
         expected = scores.groupby([tuning["setting"], units]).mean().groupby("setting").mean()
         assert again.table.set_index("setting")["short"].to_dict() == pytest.approx(expected.to_dict())
         assert str(gk.Results.open(store)) == str(again)

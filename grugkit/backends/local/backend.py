@@ -101,7 +101,7 @@ class LocalBackend(Backend):
 
     def _fingerprint(self) -> str:
         return fingerprint(
-            self._loaded.stamp or uuid.uuid4().hex,
+            self._loaded.weights_fingerprint or uuid.uuid4().hex,
             self.model.generation_config.decoder_start_token_id,
             self.identity.dtype,
             self.identity.device,
@@ -114,7 +114,7 @@ class LocalBackend(Backend):
     # From a task to a job
 
     def _config(self, setting: Setting, chat_template: str | None = None) -> Config:
-        """That of a handler with the setting's prompt."""
+        """The config of a handler with the setting's prompt."""
         key = repr((space.prompt_of(setting), chat_template))
         if key not in self._configs:
             profile = prompted(self.profile, setting).replace(chat_template=chat_template or self.profile.chat_template)
@@ -134,7 +134,7 @@ class LocalBackend(Backend):
         return self._jobs[task]
 
     def _new_job(self, task: Task, chat_template: str | None = None) -> Job:
-        """The handler's speed-ups change only the rounding, so a job has them only where that must be a request's."""
+        """Make the task's job. It has the handler's inference optimisations only if it must round as a request does."""
         config = self._config(task.setting, chat_template)
         setting = without_candidates(space.decoding_of(task.setting))
         job = handler.make_job(config, self._prompt(config, self._given(task), setting), setting, task.seed)
@@ -146,7 +146,7 @@ class LocalBackend(Backend):
         return job
 
     def _prompt(self, config: Config, given: Any, setting: Setting) -> Prompt:
-        """An input comes once for each setting, in a row, so the prompts of the last one are kept."""
+        """Build a prompt. An input comes once for each setting, in a row, so the last one's prompts are cached."""
         if self._last_input != given:
             self._last_input = copy.deepcopy(given)
             self._last_prompts = {}
@@ -164,19 +164,19 @@ class LocalBackend(Backend):
     # For a sweep
 
     def check_settings(self, settings: Sequence[Setting], axes: Sequence[str], stated: Collection[str]) -> list[str]:
-        """The handler honours whatever the profile has not locked. A tokenizer or a chat template may not."""
+        """Check the settings against the tokenizer and the chat template."""
         options: set[str] = set()
         for setting in settings:
             config = self._config(setting | {"shots": 0})
             check_token_ids(setting, config.model["vocab_size"])
             first_constraint(self.tokenizer, handler.make_job(config, Prompt("", ()), space.decoding_of(setting)))
             options.update(config.profile.get("chat_options", ()))
-        cautions = [
+        warnings = [
             f"No chat template reads {name!r} here, so that entry of chat_options has no effect."
             for name in sorted(options)
             if name not in self._chat_template
         ]
-        return cautions + self._on_the_end_of_turn(settings[0]) + self._on_prompt_lookup(settings, axes)
+        return warnings + self._on_the_end_of_turn(settings[0]) + self._on_prompt_lookup(settings, axes)
 
     def _on_prompt_lookup(self, settings: Sequence[Setting], axes: Sequence[str]) -> list[str]:
         metadata = self._config({}).model
@@ -217,10 +217,10 @@ class LocalBackend(Backend):
         if not isinstance(self._runner, Cluster):
             yield
             return
-        with self._runner.opened() as (identity, stamp):
+        with self._runner.opened() as (identity, weights_fingerprint):
             if self.identity.device == "meta":  # only the workers know the weights
                 self.identity = identity
-                self._loaded = replace(self._loaded, identity=identity, stamp=stamp)
+                self._loaded = replace(self._loaded, identity=identity, weights_fingerprint=weights_fingerprint)
                 self.fingerprint = self._fingerprint()
             yield
 
@@ -243,7 +243,7 @@ class LocalBackend(Backend):
         return self._runner.fallback(job)
 
     def run(self, tasks: Sequence[Task], on_progress: ProgressCallback = no_progress) -> Iterator[tuple[Task, Any]]:
-        """A record is the new tokens, so that a profile which reads them another way needs no new generation."""
+        """Generate. A record is the new tokens, so that a profile which reads them differently can reuse it."""
         jobs = [self._job(task) for task in tasks]
         alone = [reason_to_run_alone(task, self.identity) for task in tasks]
         for index, tokens in self._runner.run(jobs, alone, on_progress):
@@ -260,7 +260,7 @@ class LocalBackend(Backend):
         return Generation(output.answer, reason, len(record), *reasoning, len(job.prompt.ids), cached)
 
     def _read_scores(self, task: Task, job: Job, scores: Sequence[float]) -> Generation:
-        """All the choices' tokens are read in one step, as a prompt's are."""
+        """The generation for a calibrated choice. The choices' tokens count as prompt, since they are read at once."""
         choice, confidence = calibration.choose(task.setting, scores)
         read = sum(len(calibration.choice_tokens(self.tokenizer, job, each)) for each in job.setting["choices"])
         think_cut_off = False if job.reasoning else None
@@ -384,7 +384,6 @@ class LocalBackend(Backend):
         return self._loaded.model is None
 
     def save(self, folder: Path) -> None:
-        """Write out a model that has no name to be loaded by."""
         with without_loading_noise():
             self.model.save_pretrained(folder)
         self.tokenizer.save_pretrained(folder)

@@ -20,7 +20,7 @@ def resolver_for(model: Any, profile: Profile) -> Resolver:
 
 
 def config_for(model: Any, tokenizer: Any, profile: Profile, is_measured: bool = False) -> Config:
-    """An export replaces its model's generation config. This model is shared, so each call cancels that config."""
+    """The handler's config for a loaded model. The model is shared, so each call cancels its generation config."""
     resolver = resolver_for(model, profile)
     fields = profile.with_usual_reply().to_dict() | {"defaults": resolver.defaults}
     cancelling = {name: NEUTRAL.get(name) for name in resolver.configured}
@@ -35,7 +35,7 @@ def config_for(model: Any, tokenizer: Any, profile: Profile, is_measured: bool =
 
 
 def build_prompt(tokenizer: Any, config: Config, given: Any, setting: Setting) -> Prompt:
-    """The handler's messages are for an API's caller. These also say what the profile's owner can do."""
+    """Build a prompt as the handler does. Its errors also say what the profile's owner can do."""
     try:
         return handler.build_prompt(tokenizer, config, given, setting)
     except ValueError as error:
@@ -48,7 +48,7 @@ def build_prompt(tokenizer: Any, config: Config, given: Any, setting: Setting) -
 
 
 class LoadedHandler(EndpointHandler):
-    """It has every feature."""
+    """The handler with every feature, around a model in memory."""
 
     def __init__(self, model: Any, tokenizer: Any, profile: Profile, speedups: bool = True) -> None:
         self.model = model

@@ -32,7 +32,7 @@ class Loaded:
     model: Any
     tokenizer: Any
     identity: Identity
-    stamp: str | None  # changes whenever the files do; None if nothing vouches for the weights
+    weights_fingerprint: str | None  # changes whenever the files do; None if nothing vouches for the weights
     loading: dict[str, Any] | None = None  # how a handler loads its files, if it has files
     stands_in: bool = False  # for a profile's real model, which does not fit here
 
@@ -88,7 +88,7 @@ def _adopt(model: Any, tokenizer: Any) -> Loaded:
         )
     if model.training:
         say("The model was in training mode, where dropout makes outputs random; it is now in eval mode.")
-    return Loaded(model.eval(), tokenizer, identity_of(model), stamp=None)
+    return Loaded(model.eval(), tokenizer, identity_of(model), weights_fingerprint=None)
 
 
 def _source(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -106,7 +106,7 @@ def _without_weights(checkpoint: Checkpoint, dtype: str) -> Loaded:
 
 
 def read_weights(checkpoint: Checkpoint, device: str, dtype: torch.dtype) -> Any:
-    """As an exported handler does, but onto this device."""
+    """Load the weights as an exported handler does, but onto this device."""
     options = {"token": hub_token(), **checkpoint.trust}
     if device != "cpu" or checkpoint.is_quantised:  # which would go to a GPU by itself
         options["device_map"] = sizes.device_map(checkpoint, device, dtype)
@@ -115,20 +115,20 @@ def read_weights(checkpoint: Checkpoint, device: str, dtype: torch.dtype) -> Any
 
 
 def read_checkpoint(checkpoint: Checkpoint, device: str, dtype: torch.dtype) -> Loaded:
-    sizes.check_room(checkpoint, device, dtype)
+    sizes.check_weights_fit(checkpoint, device, dtype)
     with without_loading_noise():
         model = read_weights(checkpoint, device, dtype)
         loading = checkpoint.loading()
     if device == "cuda" and {"cpu", "disk"} & set(getattr(model, "hf_device_map", {}).values()):
         warn(f"part of {checkpoint.own.name} did not fit on the GPUs and was offloaded, which is many times slower")
     identity = identity_of(model, digest=checkpoint.digest(), **_source(checkpoint))
-    stamps = [place.revision or folder_stamp(place.folder) for place in (checkpoint.own, checkpoint.base)]
-    stamp = fingerprint(identity.digest, type(model).__name__, stamps)
-    return Loaded(model, checkpoint.tokenizer, identity, stamp, loading)
+    versions = [place.revision or folder_fingerprint(place.folder) for place in (checkpoint.own, checkpoint.base)]
+    weights_fingerprint = fingerprint(identity.digest, type(model).__name__, versions)
+    return Loaded(model, checkpoint.tokenizer, identity, weights_fingerprint, loading)
 
 
-def folder_stamp(folder: Path) -> list[Any]:
-    """Changes when a model's file is written to, even if its size and modification time are kept."""
+def folder_fingerprint(folder: Path) -> list[Any]:
+    """The sizes and times of a model's files, which change on any write, even one that keeps the modification time."""
     patterns = ("*.safetensors", "*.bin", "config.json", "adapter_config.json", "modeling*.py", *TOKENIZER_FILES)
     stats = {file.name: file.stat() for pattern in patterns for file in folder.glob(pattern)}
     return sorted((name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats.items())

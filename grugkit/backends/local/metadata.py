@@ -17,7 +17,7 @@ SAMPLE_ROLES = (("user", "assistant", "user"), ("system", "user"), ("user", "ass
 
 
 def model_metadata(model: Any, tokenizer: Any, profile: dict[str, Any]) -> dict[str, Any]:
-    """The model needs no weights for this."""
+    """The model's limits and token ids. This needs no weights."""
     own_limit = profile.get("context") or math.inf
     context, encoder_context = (min(limit, own_limit) for limit in position_limits(model))
     most = profile.get("limits", {}).get("tokens", LIMITS["tokens"])  # nothing else bounds some models
@@ -93,7 +93,7 @@ def _first_limit(configs: Sequence[Any], names: Sequence[str]) -> float:
 
 
 def speedup_limits(model: Any) -> dict[str, int]:
-    """Any lengths past which a trial on a few tokens would say nothing of a model."""
+    """The lengths, if any, past which the inference optimisations may not be exact for this model."""
     config = model.config.get_text_config(decoder=True)
     speedups = min(rotary_limit(model.config), *(_first_limit([config], [name]) for name in BY_PLACE_IN_CACHE))
     if getattr(config, "expert_capacity", None):  # it drops tokens when an expert is full
@@ -111,7 +111,7 @@ def own_token_ids(model: Any) -> Setting:
 
 
 def token_ids(model: Any, tokenizer: Any, profile: dict[str, Any]) -> Setting:
-    """Those that the profile or the tokenizer settles."""
+    """The special token ids that the profile or the tokenizer sets."""
     eos = as_ids(profile.get("eos_token_id"))
     if profile.get("eos_token_id") is None and profile.get("use_generation_config", True):
         eos = as_ids(model.generation_config.eos_token_id)

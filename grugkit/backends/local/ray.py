@@ -28,7 +28,7 @@ LOCAL_ONLY = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER
 
 
 class Worker:
-    """Runs in an actor."""
+    """A Ray actor that holds a copy of the model."""
 
     def __init__(self, identity: Identity, profile: Profile, options: Options) -> None:
         self.wanted = identity
@@ -42,7 +42,7 @@ class Worker:
         loaded = read_checkpoint(checkpoint, device, hardware.dtype_for(wanted.dtype, device))
         self.model = loaded.model  # the engine holds it only weakly
         self.engine = Engine(self.model, loaded.tokenizer, self.options.engine, self.options.max_rows)
-        return loaded.identity, loaded.stamp
+        return loaded.identity, loaded.weights_fingerprint
 
     def run(self, jobs: Sequence[Job], alone: Sequence[str | None]) -> tuple[dict[int, tuple[int, ...]], Work]:
         if not hasattr(self, "engine"):  # Ray restarted this actor
@@ -52,7 +52,7 @@ class Worker:
 
 
 class Cluster:
-    """Stands in for an `Engine`. It holds actors only while open, and opens again for a later `confirm`."""
+    """Runs jobs on workers, as an `Engine` does here. It holds actors only while open, and can open again."""
 
     def __init__(self, loaded: Loaded, profile: Profile, options: Options) -> None:
         if loaded.identity.name is None:
@@ -67,7 +67,7 @@ class Cluster:
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[tuple[Identity, str | None]]:
-        """Start the actors. Gives the identity and the stamp that they report."""
+        """Start the actors. Gives the identity and the fingerprint of the weights that they report."""
         ray = self.ray
         was_running = ray.is_initialized()
         if not was_running:
@@ -111,7 +111,7 @@ class Cluster:
 
     def _load_everywhere(self) -> tuple[Identity, str | None]:
         reports = self._get([actor.load.remote() for actor in self.actors])
-        identity, stamp = reports[0]
+        identity, weights_fingerprint = reports[0]
         if any(other != identity for other, _ in reports) or self.identity.digest not in (None, identity.digest):
             raise ValueError(
                 "the workers did not all load the same weights on the same kind of device; check "
@@ -120,7 +120,7 @@ class Cluster:
         say(
             f"{count(len(self.actors), 'worker')} loaded {identity.label} in {identity.precision} on {identity.device}."
         )
-        return identity, stamp
+        return identity, weights_fingerprint
 
     def _get(self, pending: Any) -> Any:
         try:

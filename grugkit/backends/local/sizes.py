@@ -10,14 +10,14 @@ from ...decoding import hardware
 from ..checkpoint import Checkpoint
 
 QUANTIZE_BITS = {"4bit": 4.5, "8bit": 8}  # for a weight, with its share of the scales
-ROOM_TO_WORK = 1.25  # times the weights
+HEADROOM = 1.25  # times the weights
 SHARE_OF_ONE_GPU = 0.97  # that weights may take; loading them needs the rest
 SHARE_WHEN_SPREAD = 0.9  # accelerate places whole layers, and transformers keeps as much again back when it quantises
 
 
-def check_room(checkpoint: Checkpoint, device: str, dtype: torch.dtype) -> None:
+def check_weights_fit(checkpoint: Checkpoint, device: str, dtype: torch.dtype) -> None:
     needed = size_of(checkpoint, dtype, device)
-    room = room_for_weights(checkpoint, device)
+    room = bytes_for_weights(checkpoint, device)
     if needed is None or needed <= room:
         return
     remedies = []
@@ -37,14 +37,14 @@ def check_room(checkpoint: Checkpoint, device: str, dtype: torch.dtype) -> None:
     )
 
 
-def room_for_weights(checkpoint: Checkpoint, device: str) -> int:
+def bytes_for_weights(checkpoint: Checkpoint, device: str) -> int:
     if not device.startswith("cuda"):
         return hardware.free_bytes(device)
     free = hardware.free_on_each_gpu() if device == "cuda" else [hardware.free_bytes(device)]
-    return int(max(SHARE_OF_ONE_GPU * max(free), _room_when_spread(checkpoint, free)))
+    return int(max(SHARE_OF_ONE_GPU * max(free), _bytes_when_spread(checkpoint, free)))
 
 
-def _room_when_spread(checkpoint: Checkpoint, free: list[int]) -> float:
+def _bytes_when_spread(checkpoint: Checkpoint, free: list[int]) -> float:
     return sum(free) * SHARE_WHEN_SPREAD ** (2 if checkpoint.is_quantised else 1)
 
 
@@ -61,9 +61,9 @@ def device_map(checkpoint: Checkpoint, device: str, dtype: torch.dtype) -> Any:
         return "auto"
     free = hardware.free_on_each_gpu()
     for gpu, own in enumerate(free):
-        if own >= ROOM_TO_WORK * size:
+        if own >= HEADROOM * size:
             return {"": gpu}
-    if sum(map(bool, free)) > 1 and size <= _room_when_spread(checkpoint, free):
+    if sum(map(bool, free)) > 1 and size <= _bytes_when_spread(checkpoint, free):
         return "auto"
     return {"": free.index(max(free))}  # "auto" would keep a part of it back, and offload
 
@@ -95,7 +95,7 @@ def size_of(checkpoint: Checkpoint, dtype: torch.dtype, device: str = "cpu", qua
 
 
 def _bits_as_loaded(saved: Mapping[str, Any], device: str, dtype: torch.dtype) -> float | None:
-    """For a weight of a checkpoint with this `quantization_config`. Some expand as they load. None if it is unknown."""
+    """The bits that a weight takes once loaded under this `quantization_config`, or None if that is unknown."""
     method = saved.get("quant_method", "bitsandbytes")  # its early files name no method
     capability = (0, 0)
     if device.startswith("cuda"):

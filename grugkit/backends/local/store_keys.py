@@ -1,4 +1,4 @@
-"""A job as the store knows it. The keys of stored generations hold these names, so they must not change."""
+"""A job as store keys hold it. The names here must not change, or stored generations would not be found."""
 
 import json
 from typing import Any

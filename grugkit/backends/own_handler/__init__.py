@@ -3,7 +3,7 @@
 endpoint     loading it as Inference Endpoints does
 interceptor  watching, and answering, the handler's calls of `generate`
 state        putting back whatever a request changed
-probing      learning the handler's forms, defaults and parameters
+probing      learning the handler's request formats, defaults and parameters
 auditing     reporting its faults, which `findings` looks for
 settings     making it use a setting
 runner       running its requests on the decode tree

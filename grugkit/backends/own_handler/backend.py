@@ -75,7 +75,7 @@ class HandlerBackend(Backend):
         self._requests: dict[str, Setting] = {}  # for each setting, the parameters that its requests carry
         self._overridden: set[str] = set()  # the settings that no request can ask for
         self._original = self._describe_original(folder)
-        self.fingerprint = self._take_stamp(folder)
+        self.fingerprint = self._fingerprint(folder)
 
     @property
     def probed(self) -> ProbedHandler:
@@ -156,39 +156,39 @@ class HandlerBackend(Backend):
                 "applies a setting. Baseline values that it does not show are assumed to be transformers'; state them "
                 "with baseline=."
             ]
-        cautions = self._on_varying_defaults()
+        warnings = self._on_varying_defaults()
         if "do_sample" in stated:
             stated = [*stated, "temperature"]
         unstated = [name for name in probed.unstated() if name not in stated]
         if unstated:
-            cautions.append(
+            warnings.append(
                 f"Which baseline is served? The handler leaves {', '.join(unstated)} to its pipeline, which is greedy "
                 "with 20 new tokens under transformers 4.51.3, as on Inference Endpoints, and samples at 0.7 with 256 "
                 "under 5. This sweep takes the latter. If the former is served, pass "
                 "baseline={'temperature': 0, 'max_new_tokens': 20}."
             )
         if ASKED in request_formats.follow(probed.first.reply, probed.field):
-            cautions.append("The handler's reply repeats the prompt, and the scores count that text; see gk.audit.")
-        return cautions
+            warnings.append("The handler's reply repeats the prompt, and the scores count that text; see gk.audit.")
+        return warnings
 
     def _on_varying_defaults(self) -> list[str]:
         if not self._call_metadata["by_input"]:
             return []
         by_length = defaults_for_long_inputs(self.probed)
         for_chat = defaults_for_chat(self.probed)
-        cautions = []
+        warnings = []
         for name, value in self._call_metadata["by_input"].items():
             if name in by_length:
-                cautions.append(
+                warnings.append(
                     f"The handler works out {name} from each input. Settings with {name}={value}, which is what a "
                     "short text gets, leave that to it; any other value is fixed."
                 )
             else:
-                cautions.append(
+                warnings.append(
                     f"The handler has {name}={value} for a text, and {name}={for_chat[name]} for a conversation. "
                     f"Settings that show {value} keep both; any other value holds for both."
                 )
-        return cautions
+        return warnings
 
     def _parameters(self, setting: Setting) -> Setting:
         key = space.key(setting)
@@ -200,8 +200,8 @@ class HandlerBackend(Backend):
             self._requests[key] = parameters or {}
         return self._requests[key]
 
-    def _take_stamp(self, folder: Path) -> str:
-        """A handler may load anything, so this goes by its files, its weights and what it sends to `generate`."""
+    def _fingerprint(self, folder: Path) -> str:
+        """Hash the handler's files, its weights and what it sends to `generate`, since it may load anything."""
         probed = self.probed
         if probed.is_opaque:  # nothing shows what it depends on
             return uuid.uuid4().hex
@@ -282,7 +282,7 @@ class HandlerBackend(Backend):
         return exchange
 
     def _describe_original(self, folder: Path) -> Original:
-        """If the handler is itself an export, the next export wraps the same original, not the wrapper."""
+        """Describe the handler for an export. If it is itself an export, the next one wraps the same original."""
         probed = self.probed
         earlier = earlier_export(folder)
         source = folder / earlier.get("file", "handler.py")
@@ -305,7 +305,7 @@ class HandlerBackend(Backend):
             earlier_parameters=earlier.get("parameters", {}),
             requests=self._requests,
             fields=probed.fields,
-            facts=metadata,
+            call_metadata=metadata,
         )
 
     def describe(self) -> Description:

@@ -36,7 +36,7 @@ NO_GPU = (
 
 
 def is_installed(path: str | os.PathLike) -> bool:
-    """Whether it lies among the installed packages. Debian and Colab keep them in dist-packages."""
+    """Whether a path lies among the installed packages. Debian and Colab keep them in dist-packages."""
     return bool({"site-packages", "dist-packages"} & set(Path(path).parts))
 
 
@@ -91,7 +91,7 @@ def seeded(seed: int | None, device: torch.device) -> Iterator[None]:
 
 
 class Endpoint:
-    """The `EndpointHandler` of a file. Making one runs the file's code."""
+    """Loads and calls the `EndpointHandler` of a file. Making one runs the file's code."""
 
     def __init__(self, file: Path) -> None:
         module = types.ModuleType("handler")
@@ -111,7 +111,7 @@ class Endpoint:
 
     @contextlib.contextmanager
     def _own_imports(self) -> Iterator[None]:
-        """A handler may import the modules beside it. Only it sees them, as another's may have those names."""
+        """Let the handler import the modules beside it, and hide them afterwards: another's may have those names."""
         path = sys.path.copy()
         bytecode = sys.dont_write_bytecode
         before = sys.modules.copy()

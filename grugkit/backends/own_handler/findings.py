@@ -26,7 +26,7 @@ class Finding(NamedTuple):
 
 
 def find(probed: ProbedHandler) -> list[Finding]:
-    """Each kind once, with its first evidence."""
+    """Run every check. Gives each kind of fault once, with its first evidence."""
     checks: list[Callable[[ProbedHandler], Iterator[Finding]]] = [_no_parameters, _echo, _crashes]
     if not probed.is_opaque:
         usable = _working_forms(probed)
@@ -243,7 +243,7 @@ def _inactive_temperature(probed: ProbedHandler) -> Iterator[Finding]:
 
 
 def _independent_parameter(probed: ProbedHandler) -> str | None:
-    """One that the handler honours, and that implies no other."""
+    """A parameter that the handler honours, and that implies no other."""
     names = ("repetition_penalty", "no_repeat_ngram_size", "max_new_tokens", "top_p")
     return next((name for name in names if name in probed.request_names), None)
 

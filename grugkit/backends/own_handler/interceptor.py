@@ -1,4 +1,4 @@
-"""Watching, and answering, the calls that a handler makes to `generate`."""
+"""Intercepting the calls that a handler makes to `generate`."""
 
 import contextlib
 import inspect
@@ -113,7 +113,7 @@ class GenerateCall:
         return pad in self.ids and pad not in as_ids(self.values.get("eos_token_id"))
 
     def run(self, max_steps: int | None = None) -> Any:
-        """Really generate."""
+        """Make the call for real, for at most `max_steps` tokens."""
         keywords = dict(self.keywords)
         start = 1 if self.model.config.is_encoder_decoder else len(self.ids)
         if max_steps:
@@ -162,7 +162,7 @@ class _StopAt(transformers.StoppingCriteria):
 
 @contextlib.contextmanager
 def _refusing_overflow(model: Any, keywords: Setting) -> Iterator[None]:
-    """`generate` would take the argmax of NaN and give an empty reply, unless it is asked to fix such scores."""
+    """Raise an error on logits that are not finite, for which `generate` would give an empty reply."""
 
     def refuse(module: Any, inputs: Any, output: Any) -> None:
         logits = getattr(output, "logits", None)
@@ -201,7 +201,7 @@ _listeners: list[Callable[..., Any]] = []
 
 
 def _generate(model: Any, *args: Any, **keywords: Any) -> Any:
-    """It stays the same function, so that a reference which a handler took while it loaded is intercepted too."""
+    """Stands in for `generate`. It is always this function, so a reference that a handler keeps is intercepted too."""
     if _listeners:
         return _listeners[-1](model, args, keywords)
     return wrapper.run(GENERATE, model, args, keywords)

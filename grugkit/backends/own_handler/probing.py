@@ -53,7 +53,7 @@ class Exchange(NamedTuple):
 
     @property
     def first_error(self) -> Exception | None:
-        """Also one that the handler caught, or that ended a thread of its own."""
+        """The first error, even if the handler caught it or it ended a thread of the handler's."""
         return self.error or next((call.error for call in self.calls if call.error), None)
 
     @property
@@ -89,7 +89,7 @@ class RecordingDict(dict):
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    """Probes are odd on purpose, so what the libraries say of them is noise."""
+    """Silence the libraries' warnings, since probes are odd on purpose."""
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
@@ -202,7 +202,7 @@ class ProbedHandler:
     def probe(
         self, request: Any, real_step: bool = True, restore: bool = True, overrides: Overrides | None = None
     ) -> Exchange:
-        """`real_step` lets the model take one step first, so that `generate` can refuse what it was given."""
+        """Send a request, and fake the answer. With `real_step`, `generate` first takes a step, and so can refuse."""
 
         def respond(call: GenerateCall) -> Any:
             output = call.run(max_steps=1) if real_step else None
@@ -333,7 +333,7 @@ class ProbedHandler:
         return spy.asked
 
     def _learn_from_replies(self) -> None:
-        """With no `generate` to watch, go by the names that the handler looks up, and by whether its reply changes."""
+        """Without a `generate` to watch, find the parameters from what is looked up and how the replies change."""
         asked = self.looked_up_names()
         known = PARAMETERS - set(AROUND_GENERATE)
         self.defaults = {name: value for name, value in asked.items() if name in known and value is not None}

@@ -97,7 +97,7 @@ class RequestRunner:
             on_progress(tree_share + (1 - tree_share) * (index + 1) / len(plans))
 
     def _uncount(self, job: Job) -> None:
-        """The engine's generation for this job was of no use."""
+        """Take a job out of the counters, since its generation was not used."""
         found = self.engine and self.engine.fallback(job)
         if found:
             self.work.generate -= 1

@@ -43,12 +43,12 @@ def call_metadata_of(probed: ProbedHandler) -> dict[str, Any]:
 
 
 def defaults_for_long_inputs(probed: ProbedHandler) -> Setting:
-    """Those that the handler works out from each input, as a longer one gets them."""
+    """The defaults that a longer input gets, where the handler computes them from each input."""
     return _other_defaults(probed, probed.probe_body(f"{ASKED}, and why " * 9))
 
 
 def defaults_for_chat(probed: ProbedHandler) -> Setting:
-    """Those that a conversation gets in place of a text's."""
+    """The defaults that a conversation gets in place of a text's."""
     if not probed.chat_form:
         return {}
     return _other_defaults(probed, probed.body(form=probed.chat_form))
@@ -79,7 +79,7 @@ def overrides_for(setting: Setting, metadata: dict[str, Any]) -> dict[str, Any]:
 
 
 def request_parameters(probed: ProbedHandler, setting: Setting, own: Setting) -> Setting | None:
-    """Those under which exactly `setting` reaches `generate`, or None if none do. `own` is the handler's default."""
+    """The request parameters that give `generate` exactly `setting`, or None. `own` is the handler's default."""
 
     def renamed(values: Setting) -> Setting:
         return {probed.request_names.get(name, name): value for name, value in values.items()}
@@ -116,5 +116,5 @@ def wrapper_section(original: Original, setting: Setting) -> dict[str, Any]:
         "parameters": original.requests[space.key(setting)] or original.earlier_parameters,
         "samples": setting["do_sample"],
         **{name: getattr(original, name) for name in kept},
-        **overrides_for(setting, original.facts),
+        **overrides_for(setting, original.call_metadata),
     }

@@ -23,7 +23,7 @@ from ..candidates import candidate_tasks, outcome_of
 from ..description import Description, Identity
 from ..prompts import as_example, prompt_columns
 from . import probing, replies, servers
-from .bodies import WAY_OF_DECODING, Post
+from .bodies import DECODING_MODE, Post
 from .client import Client, ServerError
 from .replies import Record
 
@@ -73,7 +73,7 @@ class RemoteBackend(Backend):
         self.resolver = Resolver(profile, self.assumed, seq2seq=False)
 
     def _identify(self) -> None:
-        """Other weights can hide behind one name, so the fingerprint holds a short greedy answer, if that is steady."""
+        """Set the fingerprint. It holds a short greedy answer, since other weights can hide behind one name."""
         self._answer = probing.steady_answer(self._ask)
         self.fingerprint = self._fingerprint_under(self._answer)
 
@@ -85,7 +85,7 @@ class RemoteBackend(Backend):
         return Task(dict.fromkeys(["input", *columns], probing.PROMPT), setting, seed)
 
     def _ask(self, values: Setting) -> str:
-        """All that the server writes for the probe's prompt, whatever the profile locks or adds."""
+        """Send the probe's prompt under these values, without the profile's locks or prompt, and give all the text."""
         plain = self.with_profile(Profile(chat=self.profile.chat)) if self.builds_prompts else self
         resolver = Resolver(Profile(think_tags=self.profile.think_tags), {"top_k": 0}, seq2seq=False)
         setting = space.resolve(values, resolver)
@@ -105,7 +105,7 @@ class RemoteBackend(Backend):
             for name in self.ignored(settings)
         ]
         told = {*self.profile.defaults, *self.profile.locked, *stated}
-        if not (told & WAY_OF_DECODING and "max_new_tokens" in told):
+        if not (told & DECODING_MODE and "max_new_tokens" in told):
             notes.append(f"{self.on_its_defaults()}; state today's with baseline=.")
         return notes
 
@@ -136,7 +136,7 @@ class RemoteBackend(Backend):
         return fingerprint(self.fingerprint, *self.key_parts(task))
 
     def recognise(self, store: "Store", tasks: Sequence[Task]) -> list[str]:
-        """If the store holds more of these tasks under another answer to the probe, say so, or take that one."""
+        """Warn of stored generations from when the probe had another answer, or under `same_model` use them."""
         server = self._fingerprint_under(None)
         now = self._answer
         answers = [now, *store.probe_answers(server), *earlier_probe_answers(now)]
@@ -158,7 +158,7 @@ class RemoteBackend(Backend):
         return [probing.on_a_change(now, before[:1], self.client.same_model)]
 
     def _tell_apart(self, store: "Store", tasks: Sequence[Task], alike: list[tuple[str, ...]]) -> list[str]:
-        """A fine-tuned model often answers the probe as its base does, so a few stored requests are sent again.
+        """Send a few stored requests again, since a fine-tuned model often answers the probe as its base does.
 
         Weights that write other text get a number after their answer.
         """
@@ -181,7 +181,7 @@ class RemoteBackend(Backend):
         ]
 
     def run(self, tasks: Sequence[Task], on_progress: ProgressCallback = no_progress) -> Iterator[tuple[Task, Any]]:
-        """After a failure nothing new is sent, and what is under way is still handed over."""
+        """Send the requests in parallel. After a failure none is started, and those under way are still yielded."""
         pool = ThreadPoolExecutor(self.client.concurrency)
         cancelled = threading.Event()
         waiting = deque(tasks)
@@ -229,18 +229,15 @@ class RemoteBackend(Backend):
         return record["finish_reason"] != FAILED
 
     def _generate_or_fail(self, post: Post, cancelled: threading.Event) -> Record:
-        """A lasting 500 is this request's own, if the server answers another and then fails on this one again."""
-        try:
-            return self._generate(post, cancelled)
-        except ServerError as error:
-            if error.status != 500:
-                raise
-        self._ask(probing.GREEDY | {"temperature": 1.0})
-        try:
-            return self._generate(post, cancelled)
-        except ServerError as error:
-            if error.status != 500:
-                raise
+        """Generate, or give a failed record if the server keeps answering only this request with a 500."""
+        for is_first_try in (True, False):
+            try:
+                return self._generate(post, cancelled)
+            except ServerError as error:
+                if error.status != 500:
+                    raise
+            if is_first_try:  # this raises if the server fails on every request
+                self._ask(probing.GREEDY | {"temperature": 1.0})
         return replies.without_text(FAILED)
 
     def _generate(self, post: Post, cancelled: threading.Event | None = None) -> Record:

@@ -18,7 +18,7 @@ from ..backend import Task
 from ..prompts import given_for, pool_for, prompted
 from .servers import SERVERS, token_fields, translated
 
-WAY_OF_DECODING = {"do_sample", "num_beams", "temperature"}  # each of them implies something for the others
+DECODING_MODE = {"do_sample", "num_beams", "temperature"}  # each of them implies something for the others
 NO_EFFECT = {"temperature": 1, "top_p": 1, "presence_penalty": 0, "frequency_penalty": 0}
 
 
@@ -28,12 +28,12 @@ class Post(NamedTuple):
 
 
 def for_handler(profile: Profile, form: Any, task: Task, named: Collection[str]) -> Post:
-    """It keeps its own values for the parameters that nobody has named or changed, so those are not sent."""
+    """The request for a handler. It holds only parameters that were named or changed, so the handler keeps its own."""
     setting = decoding_of(task.setting)
     changed = {name for name, value in setting.items() if value != LIBRARY.get(name, OFF.get(name))}
     names = {*named, *profile.defaults, *(changed - profile.locked.keys())}
-    if names & WAY_OF_DECODING:
-        names |= WAY_OF_DECODING
+    if names & DECODING_MODE:
+        names |= DECODING_MODE
     parameters = without_candidates({name: value for name, value in setting.items() if name in names})
     if "candidates" in names:  # the handler may have several by default
         parameters["candidates"] = 1
@@ -96,7 +96,7 @@ def for_server(kind: str, model: str, profile: Profile, task: Task) -> Post:
 
 
 def _with_openai_calls(turns: list[dict]) -> list[dict]:
-    """The protocol wants a call's arguments as JSON text, and an id that ties each result to its call."""
+    """Write tool calls as OpenAI's API wants: arguments as JSON text, and an id that ties each result to its call."""
     turns = copy.deepcopy(turns)
     unanswered: list[str] = []
     calls = 0
@@ -118,7 +118,7 @@ def _with_openai_calls(turns: list[dict]) -> list[dict]:
 
 
 def asking_how_it_ended(post: Post) -> Post:
-    """llama.cpp reports "stop" for a stop string and for the end token alike. These fields make it show which."""
+    """Add the fields with which llama.cpp tells a stop string from the end token. It reports "stop" for both."""
     fields: dict[str, Any] = {"verbose": True, "logprobs": 1}
     if "messages" in post.body:
         fields |= {"logprobs": True, "top_logprobs": 1}
@@ -141,7 +141,7 @@ def as_sent(post: Post, refused: Collection[str]) -> Post:
 
 
 def _may_be_strict(schema: Any) -> bool:
-    """OpenAI's strict mode refuses an object with an optional key, or one that allows further keys."""
+    """Whether OpenAI's strict mode takes a schema. It refuses optional keys, and objects that allow further ones."""
     if isinstance(schema, list):
         return all(map(_may_be_strict, schema))
     if not isinstance(schema, dict):

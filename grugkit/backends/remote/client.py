@@ -56,6 +56,8 @@ class Failure(NamedTuple):
 
 
 class Client:
+    """An HTTP client for one server, with its token, time-out and retries."""
+
     def __init__(
         self,
         url: str,
@@ -117,7 +119,7 @@ class Client:
         self._http.close()
 
     def send(self, path: str, body: Any, read: Callable[[Any], Any], cancelled: threading.Event | None = None) -> Any:
-        """`read` of the reply to a POST, or with no body to a GET. No redirect is followed, for the token's sake."""
+        """POST `body`, or GET without one, and `read` the reply. No redirect is followed, for the token's sake."""
         if self.is_closed:
             raise RuntimeError(f"the connection to {self.url} is closed; connect again")
         url = self._url_of(path)
@@ -190,7 +192,7 @@ class Client:
             self._not_before = max(self._not_before, time.monotonic() + wait)
 
     def _without_token(self, text: str) -> str:
-        """Some servers quote the request's headers back. A very short token could be any word."""
+        """Remove the token from a reply that quotes the request's headers. A very short token could be any word."""
         if len(self._token) < 8:
             return text
         return text.replace(self._token, "[token]")
@@ -225,7 +227,7 @@ def _find_token(given: str | None, variables: Sequence[str]) -> tuple[str, str |
 
 
 def _backoff(state: tenacity.RetryCallState) -> float:
-    """tenacity's own jitter would draw from the user's random numbers."""
+    """Seconds to wait, with jitter. tenacity's own jitter would draw from the user's random numbers."""
     wait = tenacity.wait_exponential(multiplier=FIRST_WAIT, max=LONGEST_WAIT)
     return wait(state) * random.SystemRandom().uniform(0.75, 1)
 
@@ -238,7 +240,7 @@ def _is_loopback(host: str) -> bool:
 
 
 def _retry_after(response: Any) -> float:
-    """The header holds a date or a number of seconds."""
+    """The seconds that a Retry-After header asks for, as a date or a number."""
     value = response.headers.get("Retry-After", "").strip()
     date = email.utils.parsedate_tz(value)
     if date:

@@ -12,7 +12,7 @@ LASTING = ("id", "root", "parent", "meta", "max_model_len")  # of a model's entr
 
 
 def served_model(client: Client, wanted: str | None) -> dict[str, Any]:
-    """Its entry in the server's list."""
+    """The model's entry in the server's list."""
     listed = _listed_models(client)
     if listed is None:
         if wanted is None:
@@ -27,7 +27,7 @@ def served_model(client: Client, wanted: str | None) -> dict[str, Any]:
 
 
 def _listed_models(client: Client) -> dict[Any, Any] | None:
-    """This also settles where the client finds the server's routes."""
+    """The server's models, or None if it has no such route. This also sets the client's base URL."""
     for url in client.api_urls():
         client.api_url = url
         try:
@@ -48,7 +48,7 @@ def _entries(reply: Any) -> dict[str, Any]:
 
 
 def llama_cpp_defaults(client: Client, model: str) -> Setting:
-    """From its flags and its GGUF file. Empty if it does not tell them, as behind a proxy that hides the route."""
+    """The defaults that llama.cpp serves. Empty if it does not tell them, as behind a proxy that hides the route."""
     try:
         props = client.send(f"/props?{urlencode({'model': model})}", None, dict)
     except ServerError:

@@ -35,7 +35,7 @@ COLLAPSES = {"top_k": 1, "top_p": 0.001, "min_p": 1.0}
 
 
 def ignored(settings: Sequence[Setting], ask: Callable[[Setting], str]) -> list[str]:
-    """Most servers ignore a field that they do not know without a word.
+    """The parameters that the server ignores. Most servers drop an unknown field silently.
 
     A budget and an output constraint are probed even where they do not vary, since only some servers know them.
     """
@@ -56,7 +56,7 @@ def ignored(settings: Sequence[Setting], ask: Callable[[Setting], str]) -> list[
 
 
 def ignores(name: str, ask: Callable[[Setting], str]) -> bool:
-    """False also where no probe can tell, or the server refuses the probe's extreme value."""
+    """Whether probes show that the server ignores a parameter. False if none can tell, or one is refused."""
     try:
         if not ask(GREEDY).strip():
             return False

@@ -19,7 +19,7 @@ class Unusable(Exception):
 
 
 def from_server(reply: Any, asked_how_it_ended: bool = False) -> Record:
-    """A reply that finished without content is an empty answer: a refusal, or reasoning that used up the tokens."""
+    """Read a reply of OpenAI's format. One without content is an empty answer: a refusal, or all reasoning."""
     try:
         choice = reply["choices"][0]
         message = choice.get("message") or {"content": choice["text"]}
@@ -57,7 +57,7 @@ def _content(message: dict[str, Any]) -> tuple[Any, str]:
 
 
 def _wrote_end_token(reply: Any, text: str, new_tokens: Any) -> bool:
-    """Newer builds of llama.cpp say so. All list the tokens, with the end token as "" and a stop string's left out."""
+    """Whether llama.cpp ended on the end token. Newer builds say so, and all list that token as ""."""
     if "__verbose" in reply:
         return reply["__verbose"].get("stop_type") == "eos"
     tokens = [entry["token"] for entry in (reply["choices"][0].get("logprobs") or {}).get("content") or ()]
@@ -65,7 +65,7 @@ def _wrote_end_token(reply: Any, text: str, new_tokens: Any) -> bool:
 
 
 def _record(text: str, finish_reason: str, new_tokens: Any) -> Record:
-    """Where the server gives no count of tokens, the words are counted."""
+    """A record of a generation. Where the server gives no count of tokens, the words are counted."""
     if not isinstance(new_tokens, int):
         new_tokens = len(text.split())
     return {"output": text, "finish_reason": finish_reason, "new_tokens": new_tokens}
@@ -83,7 +83,7 @@ def _call(function: dict[str, Any]) -> dict[str, Any]:
 
 
 def from_handler(reply: Any, profile: Profile, field: str | None) -> Record:
-    """The text is in `field`, or where the profile says, or under a usual name, or it is the whole reply."""
+    """Read a handler's reply. The text is in `field`, where the profile says, under a usual name, or all of it."""
     item = reply[0] if isinstance(reply, list) and reply else reply
     if not isinstance(item, dict):
         item = {}

@@ -68,7 +68,7 @@ class ServerBackend(RemoteBackend):
         return bodies.for_server(self.kind, self.served["id"], self.profile, task)
 
     def send(self, post: Post, cancelled: threading.Event | None = None) -> Record:
-        """It learns from a refusal which fields to leave out."""
+        """Send a request. If the server refuses a field that has no effect, leave that out from then on."""
         asks_how_it_ended = self.kind == "llama.cpp" and "stop" in post.body
         if asks_how_it_ended:
             post = bodies.asking_how_it_ended(post)
@@ -117,7 +117,7 @@ class ServerBackend(RemoteBackend):
         return notes
 
     def ignored(self, settings: Sequence[Setting]) -> list[str]:
-        """The probes need greedy decoding."""
+        """As for any server, and whether thinking can be switched off. A model that cannot be greedy is not probed."""
         if self._is_openai_reasoning_model:
             return []
         names = super().ignored(settings)
@@ -133,11 +133,11 @@ class ServerBackend(RemoteBackend):
 
     @staticmethod
     def _for_a_probe(setting: Setting) -> Setting:
-        """Without the parts of a prompt that need examples."""
+        """The setting without the parts of its prompt that need examples."""
         return space.decoding_of(setting) | {name: setting[name] for name in setting.keys() & {"chat_options"}}
 
     def check_settings(self, settings: Sequence[Setting], axes: Sequence[str], stated: Collection[str]) -> list[str]:
-        """Only the server can say whether it has OpenAI's limits, or takes a schema, so it is asked."""
+        """Check the settings, and ask the server whether it takes any schema or any value beyond OpenAI's limits."""
         self.check(settings)
         doubts = {}
         for setting in settings:
@@ -189,7 +189,7 @@ class ServerBackend(RemoteBackend):
         return self._tags_seen
 
     def thinking_switch(self) -> Mapping[str, Any]:
-        """Its chat template cannot be seen, so this is the usual one."""
+        """The usual switch, since a server's chat template cannot be seen."""
         return LOW_EFFORT if self._is_openai_reasoning_model else SWITCHES[0]
 
     def describe(self) -> Description:
@@ -199,6 +199,6 @@ class ServerBackend(RemoteBackend):
         return self.prompt_of(Task(as_example(input), self.resolver.setting({}), is_measured=False))
 
     def prompt_of(self, task: Task) -> str:
-        """The server renders a chat template itself, so these are the turns."""
+        """The turns that are sent, since the server renders its chat template itself."""
         body = self.post(task).body
         return transcript(body.get("messages") or body["prompt"])

@@ -50,7 +50,7 @@ def _as_reasoning_effort(options: Mapping[str, Any]) -> Setting:
 
 
 def _as_think(options: Mapping[str, Any]) -> Setting:
-    """Ollama's one field takes a switch or an effort."""
+    """Chat options as Ollama's `think`, which takes a switch or an effort."""
     if len(options) == 1 and options.keys() <= {"enable_thinking", "thinking", "reasoning_effort"}:
         (value,) = options.values()
         return {"think": value != "none" and value}
@@ -58,7 +58,7 @@ def _as_think(options: Mapping[str, Any]) -> Setting:
 
 
 def beyond_openai(values: Setting) -> str | None:
-    """The limits of OpenAI's API. Other servers of its protocol may not have them."""
+    """Which value breaks a limit of OpenAI's API, if any. Other servers of its protocol may not have them."""
     if values["temperature"] > 2:
         return f"temperature={values['temperature']}, which is above 2"
     if len(values.get("stop_strings", ())) > 4:
@@ -228,7 +228,7 @@ def check(kind: str, settings: Sequence[Setting], profile: Profile) -> list[str]
 
 
 def refuse_what_needs_a_handler(kind: str, settings: Sequence[Setting], profile: Profile) -> None:
-    """For a server that is to serve these settings. A sweep on it could do these things on its behalf."""
+    """Refuse nearest shots and candidates, which a sweep can do on a server's behalf and an export cannot."""
     title = SERVERS[kind].title if kind in SERVERS else "a handler behind a URL"
     for setting in settings:
         if setting.get("nearest_shots", profile.nearest_shots) and kind in SERVERS:
@@ -263,7 +263,7 @@ def _own_token_fields(profile: Profile) -> list[str]:
 
 
 def token_fields(kind: str, profile: Profile, is_chat: bool) -> Setting:
-    """Those of a request, for the profile's own special tokens. Only vLLM has any."""
+    """The request fields for the profile's own special tokens. Only vLLM has any."""
     fields: Setting = {}
     if kind == "vllm" and not profile.add_special_tokens and not is_chat:
         fields["add_special_tokens"] = False

@@ -67,7 +67,7 @@ def confusion(run: Run, metric: MetricSpec, setting: int | None, split: str | No
 
 
 def short_labels(labels: list[str]) -> list[str]:
-    """A long label keeps its start, and the place where it differs from the one that is most like it."""
+    """Truncate long labels, keeping the start and the place where each differs from the one most like it."""
     shortened = []
     for label in labels:
         shared = max((len(os.path.commonprefix([label, other])) for other in labels if other != label), default=0)

@@ -15,7 +15,7 @@ from ...examples.splits import SPLIT_NAMES
 from .canvas import BASE, FAINT, OTHER, WINNER, Plot, new_figure, text, tidy
 
 MOST_SLICES = 30
-FEWEST_IN_A_SLICE = 5  # units, for an interval to be drawn
+FEWEST_IN_A_SLICE = 5  # groups, for an interval to be drawn
 
 
 def verdict(run: Run, metric: MetricSpec, setting: int | None) -> Plot:
@@ -25,8 +25,8 @@ def verdict(run: Run, metric: MetricSpec, setting: int | None) -> Plot:
         raise ValueError(f"the verdict goes by {run.metrics[0].name}, so plot('verdict') takes no other metric")
     if not run.examples_in(split):
         return new_figure(run, "Unclear: there is nothing to draw. Add examples.", 8, 0.8, "no held-out example")
-    scores, baseline_scores = side_by_side.checked_pair(run, number, split).by_unit()
-    gains = gain_of(metric, scores, baseline_scores).by_unit
+    scores, baseline_scores = side_by_side.checked_pair(run, number, split).by_group()
+    gains = gain_of(metric, scores, baseline_scores).by_group
     found = run_verdict.verdict_on(run, number)
     subject = f"{run.label(number)} against the baseline"
     if number == BASELINE:
@@ -36,7 +36,7 @@ def verdict(run: Run, metric: MetricSpec, setting: int | None) -> Plot:
         subject += f". With no model, {found.floor_name} scores as much or more"
     headline = dataclasses.replace(found, above_floor=None).headline  # of the comparison that is drawn
     title = textwrap.fill(f"{headline}: {subject}", 90)
-    figure = new_figure(run, title, 8, 4.4, count(len(gains), f"{SPLIT_NAMES[split]} {run.unit_name}"))
+    figure = new_figure(run, title, 8, 4.4, count(len(gains), f"{SPLIT_NAMES[split]} {run.group_noun}"))
     top, bottom = figure.subplots(2, sharex=True, height_ratios=[4, 1])
     limit = 1.04 * (float(np.abs(gains).max()) or 1.0)
     kinds = {"lost": gains[gains < 0], "tied": gains[gains == 0], "gained": gains[gains > 0]}
@@ -44,7 +44,7 @@ def verdict(run: Run, metric: MetricSpec, setting: int | None) -> Plot:
     edges = np.linspace(-limit, limit, 26)
     top.hist(list(kinds.values()), edges, stacked=True, color=[BASE, FAINT, WINNER], label=labels, rwidth=0.9)
     top.yaxis.get_major_locator().set_params(integer=True)
-    top.set_ylabel(f"{run.unit_name}s")
+    top.set_ylabel(f"{run.group_noun}s")
     top.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=3, frameon=False, fontsize=9, borderaxespad=0)
     low, high = found.interval
     said = f"mean gain {found.gain:+.3f}"
@@ -56,7 +56,7 @@ def verdict(run: Run, metric: MetricSpec, setting: int | None) -> Plot:
     bottom.set_title(said, fontsize=9)
     label = f"gain in {metric.name}"
     if metric.corpus:
-        label = f"each {run.unit_name}'s part in the {label}, scaled so that their mean is the gain"
+        label = f"each {run.group_noun}'s part in the {label}, scaled so that their mean is the gain"
     bottom.set(xlabel=text(label), yticks=[])
     bottom.spines[["top", "left", "right"]].set_visible(False)
     tidy(top, "y")

@@ -133,7 +133,7 @@ def _completeness(cells: pd.DataFrame) -> tuple[bool, float, int]:
 
 
 def _best_in_bins(space: ParameterSpace, x: str, y: str) -> pd.DataFrame:
-    """For searched ranges, where no two settings are otherwise alike."""
+    """The best setting in each bin of two ranges, where no two settings are otherwise alike."""
     numbers = [n for n in space.numbers if space.points[n][x] is not None and space.points[n][y] is not None]
     if space.run.searched and len(numbers) > 1:  # the baseline may lie far from the ranges
         numbers = [number for number in numbers if number != BASELINE]

@@ -31,7 +31,7 @@ def _label(run: Run, row: Any) -> str:
         remarks.append("baseline")
     if not remarks and row.examples < run.table["examples"].max():
         remarks.append(f"dropped after {row.examples}")
-    if not remarks and run.bounds and not row.meets:
+    if not remarks and run.requirements and not row.meets:
         remarks.append("breaks a requirement")
     return textwrap.fill(with_remarks(run.label(row.setting), remarks), 76)
 

@@ -13,8 +13,6 @@ from ...common.messages import warn
 from . import arrow, json_rows, sheets
 from .rows import SourceRow
 
-__all__ = ["SourceRow", "read_aligned", "read_rows", "read_text"]
-
 JSON = (".json", ".jsonl", ".ndjson")
 DELIMITED = (".csv", ".tsv", ".txt")
 WORKBOOKS = (".xlsx", ".xlsm")
@@ -23,7 +21,7 @@ NOT_TEXT = re.compile(r"^\ufeff|\A```\w*$|^```\s*\Z", re.M)
 
 
 def read_text(path: Path, encoding: str | None = None) -> str:
-    """With "\\n" for every kind of line end."""
+    """Decode a text file, with "\\n" for every kind of line end."""
     data = _read_bytes(path)
     found = encoding
     if not encoding:  # plain text can hold the escapes of UTF-7 and HZ by chance

@@ -48,7 +48,7 @@ def read_delimited(text: str, names: Collection[str]) -> list[SourceRow]:
 
 
 def _unless_quotes_join_rows(lines: list[Line], stream: io.StringIO, width: int) -> list[Line]:
-    """A quoted cell that runs over whole rows of a TSV file is two sentences that happen to hold a quotation mark."""
+    """Read a TSV file again without quoting, if a pair of stray quotation marks has joined whole rows."""
     joined = [(number, "".join(cells)) for number, cells in lines]
     spans = [(number, row.count("\n")) for number, row in joined if "\n" in row]
     if not spans or width < 2:
@@ -87,7 +87,7 @@ def _likeness(cells: list[str], names: Collection[str]) -> tuple[int, int]:
 
 
 def _header_at(lines: list[Line], names: Collection[str]) -> int:
-    """The first of the rows with the most known names, but not a lone title such as "Summary" above a fuller one."""
+    """The index of the header: the first row with the most known names, unless that is a lone title."""
     top = [(hits, width > 1) for hits, width in (_likeness(cells, names) for _, cells in lines[:HEADER_WITHIN])]
     return top.index(max(top))
 

@@ -7,7 +7,7 @@ from .quantization import import_bitsandbytes
 
 
 def with_adapter(model: Any, name: str, entry: dict[str, Any]) -> Any:
-    """`name` is the adapter's folder or Hub id, and `entry` the config's `model`."""
+    """Load an adapter onto the model. `name` is its folder or Hub id, and `entry` the config's `model`."""
     import_bitsandbytes()
     import peft
 

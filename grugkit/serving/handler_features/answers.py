@@ -90,7 +90,7 @@ class Reader(Protocol):
 
 
 def final_answer(text: str, reader: Reader) -> Any:
-    """None if the text gives no answer, or gives several at once."""
+    """The answer that a text gives, or None if it gives none or several at once."""
     answers = set(_candidates(text, reader))
     if len(answers) != 1:
         return None
@@ -102,7 +102,7 @@ def without_lead_in(text: str) -> str:
 
 
 def is_denied(value: regex.Match) -> bool:
-    """As the B is in "It cannot be B" and in "B is wrong"."""
+    """Whether the text rejects this answer, as it does the B in "It cannot be B" and in "B is wrong"."""
     before = value.string[max(value.start() - REACH, 0) : value.start()]
     return bool(DENIED_BEFORE.search(before) or DENIED_AFTER.match(value.string, value.end()))
 

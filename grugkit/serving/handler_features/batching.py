@@ -69,7 +69,7 @@ class Batcher:
         return self.can_pad
 
     def generate_together(self, jobs: list[Job]) -> list[list[int]]:
-        """Jobs with one setting."""
+        """Generate for jobs with one setting, in one padded batch."""
         width = max(len(job.prompt.ids) for job in jobs)
         rows, masks = zip(*(self.padded(job.prompt.ids, width, job.prefix_length) for job in jobs), strict=True)
         is_decoder = not self.model.config.is_encoder_decoder
@@ -108,13 +108,13 @@ class Batcher:
 
 
 def stop_reaches_padding(job: Job) -> bool:
-    """A stop string may begin in the prompt. A token has at least one byte."""
+    """Whether a stop string could begin in the padding before the prompt. A token has at least one byte."""
     own_tokens = len(job.prompt.ids) - job.prefix_length
     return any(len(stop.encode()) > own_tokens for stop in job.setting.get("stop_strings") or ())
 
 
 def ngram_ban(size: int, jobs: list[Job], width: int) -> Any:
-    """transformers' own would read the padding."""
+    """A ban on repeated n-grams that skips the padding, which transformers' own would read."""
     ban = transformers.NoRepeatNGramLogitsProcessor(size)
 
     def process(all_ids: torch.Tensor, all_scores: torch.Tensor) -> torch.Tensor:

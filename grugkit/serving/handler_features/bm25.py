@@ -17,7 +17,7 @@ STEM = 4  # letters, by which "cards" finds "card" in any language
 
 
 class FewShotIndex(tuple):
-    """Its rows hold the template's fields and a "reference", and may name a "group" of rows that belong together."""
+    """A searchable pool. Its rows hold the template's fields, a "reference", and perhaps the name of a "group"."""
 
     def nearest(self, texts: Iterable[Any], fields: Sequence[str], most: int, leave_out: bool = False) -> list[dict]:
         """The nearest row first. `texts` are a request's values for these fields.
@@ -48,7 +48,7 @@ class FewShotIndex(tuple):
 
 
 def longest_shot(sizes: Any) -> float:
-    """In characters. A long row shares words with every input, and would swell every prompt."""
+    """The most characters of a usual shot. A longer row shares words with every input, and would swell every prompt."""
     return max(OUTLIER * float(np.median(sizes)), ALWAYS_SHORT)
 
 
@@ -82,7 +82,7 @@ class Index:
 
 
 def words_of(texts: Iterable[Any]) -> tuple[str, ...]:
-    """Of a conversation, the user's turns count."""
+    """The words of some fields. Of a conversation, only the user's turns count."""
     words: list[str] = []
     for text in texts:
         if isinstance(text, list) and all(isinstance(turn, dict) and "role" in turn for turn in text):
@@ -93,7 +93,7 @@ def words_of(texts: Iterable[Any]) -> tuple[str, ...]:
 
 
 def terms_of(words: Sequence[str]) -> list[str]:
-    """In a script without spaces each letter is a word, so pairs of those count too."""
+    """The search terms of some words. In a script without spaces, pairs of letters count too."""
     stems = [word[:STEM] + "-" for word in words if len(word) >= STEM]
     pairs = [first + second for first, second in zip(words, words[1:], strict=False) if len(first + second) <= STEM]
     return [*words, *stems, *pairs]

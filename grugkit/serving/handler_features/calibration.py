@@ -44,13 +44,13 @@ def choose(setting: Setting, scores: Sequence[float]) -> tuple[str, float]:
 
 
 def choice_tokens(tokenizer: Any, job: Job, choice: str) -> Tokens:
-    """After a word or a colon, a choice follows a space."""
+    """The tokens of a choice. After a word or a colon, it follows a space."""
     own = spellings(tokenizer, choice)
     return own[-1] if job.prompt.text[-1:].isalnum() or job.prompt.text.endswith((":", "?", ".")) else own[0]
 
 
 def log_likelihoods(model: Any, tokenizer: Any, job: Job, prefix_cache: Any = None) -> list[float]:
-    """Of each choice and the end of the reply. The prompt is read once, if a trial shows that the model allows it."""
+    """The log-likelihood of each choice with the end of the reply. The prompt is read once, if the model allows."""
     require(not (job.reasoning and job.reasoning.opened), "calibrate needs a prompt that opens no reasoning")
     first = [job.setting["forced_bos_token_id"]] if job.setting.get("forced_bos_token_id") is not None else []
     choices = [choice_tokens(tokenizer, job, choice) for choice in job.setting["choices"]]
@@ -71,7 +71,7 @@ def log_likelihoods(model: Any, tokenizer: Any, job: Job, prefix_cache: Any = No
 
 
 def passes_the_trial(model: Any) -> bool:
-    """Not every model can go on from a copy of its cache by several tokens at once."""
+    """Whether the model can go on from a copy of its cache by several tokens at once."""
     reader = Reader(model, TRIAL_PROMPT, [])
     expected = reader.score(TRIAL_CHOICES, [0])
     try:
@@ -108,7 +108,7 @@ class Reader:
         self.cached = len(self.context)
 
     def score(self, choices: Sequence[Tokens], ends: list[int]) -> torch.Tensor:
-        """[choices]. Padding follows a choice, where it changes nothing before it."""
+        """Each choice's log-likelihood. Padding follows a choice, where it changes nothing before it."""
         width = max(map(len, choices))
         padded = [[*tokens, *[tokens[-1]] * (width - len(tokens))] for tokens in choices]
         cache = copy.deepcopy(self.cache)

@@ -63,7 +63,7 @@ def choice_tree(tokenizer: Any, choices: tuple[str, ...], eos: tuple[int, ...]) 
 
 @functools.lru_cache(maxsize=4096)
 def spellings(tokenizer: Any, choice: str) -> list[tuple[int, ...]]:
-    """A choice may follow a space, as it would after "Answer:"."""
+    """The ways to tokenise a choice, which may follow a space, as it would after "Answer:"."""
     tried = [tokenizer.encode(text, add_special_tokens=False) for text in (choice, f" {choice}")]
     texts = tokenizer.batch_decode(tried, skip_special_tokens=True)
     exact = [tuple(tokens) for tokens, text in zip(tried, texts, strict=True) if text.strip() == choice]

@@ -64,7 +64,7 @@ def example_request(profile: Any) -> str:
 
 
 def beside_inputs(data: dict[str, Any]) -> dict[str, Any]:
-    """What may stand beside `inputs` may also stand inside it."""
+    """The request's top-level values. What may stand beside `inputs` may also stand inside it."""
     items = list(data.items())
     if isinstance(data.get("inputs"), dict):
         items += data["inputs"].items()
@@ -105,7 +105,7 @@ def clamp(value: float, low: float | None, high: float | None) -> float:
 
 
 def without_unused_bad_values(parameters: Setting, profile: dict[str, Any]) -> Setting:
-    """Ignore invalid sampling or beam parameters when that mode is locked out, or has to be asked for and was not."""
+    """Ignore invalid sampling or beam parameters when that mode is off."""
     locked = profile.get("locked", {})
     do_sample = locked.get("do_sample", parameters.get("do_sample", profile["defaults"]["do_sample"]))
     unused = FOR_BEAMS if locked.get("num_beams") == 1 else set()
@@ -127,7 +127,7 @@ def wants_full_text(parameters: Setting) -> bool:
 
 
 def reply(tokenizer: Any, config: Config, data: Any, answered: Iterable[tuple[Job, Output]], keys: Setting) -> Any:
-    """`keys` says which value each key of a reply holds."""
+    """Build a reply. `keys` says which value each of its keys holds."""
     profile = config.profile
     parameters = find_parameters(data, profile)
     replies = []
@@ -143,7 +143,7 @@ def reply(tokenizer: Any, config: Config, data: Any, answered: Iterable[tuple[Jo
 
 
 def requested_new_tokens(parameters: Setting, profile: dict[str, Any]) -> int | None:
-    """As it was before any clamp."""
+    """The length that the request asked for, before any clamp."""
     if "max_new_tokens" not in profile.get("locked", {}):
         with contextlib.suppress(ValueError, OverflowError):  # it was not sent
             return int(float(str(parameters.get("max_new_tokens"))))

@@ -18,7 +18,7 @@ def read_pool(folder: Path, profile: dict[str, Any]) -> FewShotIndex:
 
 
 def nearest_shots(config: Config, input: Input) -> list[dict[str, Any]]:
-    """The nearest comes last."""
+    """The pool's examples for this input, the nearest last."""
     require(config.pool, "nearest_shots needs examples; give the profile a pool, or run a sweep")
     asked = input.fields | ({"input": input.messages} if input.messages else {})
     return config.pool.nearest(asked.values(), template_fields(config.profile), config.profile["nearest_shots"])[::-1]

@@ -48,7 +48,7 @@ class JsonAnswer:
 
 
 def compute_masks(constraints: Sequence[Any]) -> None:
-    """For those that are schemas and have none yet, on all cores."""
+    """Compute the missing masks of the JSON constraints among these, on all cores."""
     answers = list({each for each in constraints if isinstance(each, JsonAnswer) and each.computed is None})
     if not answers:
         return

@@ -97,7 +97,7 @@ class NumberReader:
 
 
 def value_of(number: regex.Match) -> Fraction | None:
-    """None if the digits are no plain number."""
+    """The value of a matched number, or None if its digits are no plain number."""
     text = number.string
     before = text[max(number.start() - 16, 0) : number.start()]
     if len(number[0]) > MOST_DIGITS or PART_BEFORE.search(before) or PART_AFTER.match(text, number.end()):

@@ -59,7 +59,7 @@ class PrefixCache:
             self.cache_after(prefix)
 
     def kwargs_for(self, job: Job, masks: Any, beams: int) -> Setting:
-        """Those with which `generate` skips the job's prefix, for rows with these attention masks."""
+        """The keywords with which `generate` skips the job's prefix, for rows with these attention masks."""
         if not job.prefix_length or not self.can_copy_cache:
             return {}
         return self.resuming(self.cache_after(job.prompt.ids[: job.prefix_length]), masks, beams)
@@ -86,7 +86,7 @@ class PrefixCache:
         return passes("a prefix cache", self.resumes_exactly)
 
     def resumes_exactly(self) -> bool:
-        """The caches are compared too, since in 16 bits the logits could hide a state that was forgotten."""
+        """Whether going on from the cache is exact. In 16 bits, the logits alone could hide a lost state."""
         model = self.model
         keyword = cache_keyword(model)
         cache = bare_call(model, [TRIAL[:-4]], steps=1)[keyword]

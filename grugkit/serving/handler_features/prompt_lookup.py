@@ -9,14 +9,14 @@ from .speedups import LOOKUP, allows_speedups, is_within, new_tokens
 
 
 def is_exact(config: Config, job: Job) -> bool:
-    """A wrong guess is taken back, which a sliding window or a recurrent state cannot do in every version."""
+    """Whether a wrong guess can be taken back, which a sliding window or a recurrent state may not allow."""
     if job.setting["do_sample"] or job.setting["num_beams"] > 1 or config.model.get("is_encoder_decoder"):
         return False
     return allows_speedups(config, job) and is_within(config, "full_attention_up_to", job)
 
 
 def generate(model: Any, tokenizer: Any, job: Job) -> list[int]:
-    """transformers tests only the last of the tokens that a step adds, so a reply could run past its end."""
+    """Generate, and cut the reply at its end. transformers tests only the last of the tokens that a step adds."""
     guesses = job.setting[LOOKUP]
     kwargs = generation_kwargs(tokenizer, job)
     criteria = kwargs["stopping_criteria"]

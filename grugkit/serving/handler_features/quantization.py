@@ -9,7 +9,7 @@ import transformers
 
 
 def loading_options(quantize: str | None, dtype: str) -> dict[str, Any]:
-    """For `from_pretrained`. `quantize` is None for weights that were saved so, and `dtype` the type to compute in."""
+    """Options for `from_pretrained`. `quantize` is None for weights that were saved so. It computes in `dtype`."""
     is_installed = import_bitsandbytes()
     if not quantize:
         return {}

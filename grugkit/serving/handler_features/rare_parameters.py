@@ -54,7 +54,7 @@ def as_data(name: str, value: Any) -> Any:
 
 
 def check_token_ids(setting: Setting, size: int) -> None:
-    """On a GPU, an index out of range would break the device for every later request."""
+    """Refuse token ids outside the vocabulary. On a GPU, one would break the device for every later request."""
     for name in sorted(setting.keys() & (TOKEN_IDS | FORCED_IDS)):
         ids = setting[name] if isinstance(setting[name], list) else [setting[name]]
         are_ids = setting[name] is None or all(type(token) is int and 0 <= token < size for token in ids)
@@ -78,7 +78,7 @@ def add_to_kwargs(kwargs: Setting, tokenizer: Any, job: Job) -> None:
 
 @contextlib.contextmanager
 def guarding(config: Config, setting: Setting, overrides: Setting) -> Iterator[None]:
-    """Generating within this, a failure under rare parameters that the request sent is the request's fault."""
+    """Report a failure under rare parameters that the request sent as the request's fault."""
     if setting.get("penalty_alpha") and not setting["do_sample"]:  # contrastive search, as wide as its top_k
         check_limit(config, "num_beams", setting.get("top_k", 50))
     sent = ", ".join(f"{name}={value!r:.80}" for name, value in overrides.items() if name in RARE)

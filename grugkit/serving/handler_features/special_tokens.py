@@ -9,7 +9,7 @@ from ..handler import Job, decode
 
 @functools.lru_cache(maxsize=8)
 def special_tokens_for(tokenizer: Any, *texts: str) -> list[str]:
-    """All of them, longest first, if one of these texts holds one."""
+    """All special tokens, longest first, if one of these texts holds one."""
     special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
     if not any(token in text for token in special for text in texts):
         return []

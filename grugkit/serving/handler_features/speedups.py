@@ -74,7 +74,7 @@ def is_within(config: Config, limit: str, job: Job) -> bool:
 
 
 def new_tokens(job: Job, output: torch.Tensor, criteria: list[Any]) -> list[list[int]]:
-    """Those of each row of `generate`'s output, up to where a call for that row alone would have stopped."""
+    """The new tokens of each row of `generate`'s output, up to where it would have stopped alone."""
     eos = job.setting["eos_token_id"]
     tokens = output[:, job.start :]
     ends = torch.isin(tokens, torch.tensor([] if eos is None else eos, dtype=torch.long, device=tokens.device))
@@ -86,7 +86,7 @@ def new_tokens(job: Job, output: torch.Tensor, criteria: list[Any]) -> list[list
 
 
 def passes(speedup: str, trial: Callable[[], bool]) -> bool:
-    """Models and versions of transformers differ too much for a list of names, so a few tokens decide."""
+    """Whether a trial on a few tokens succeeds. Models and versions differ too much for a list of names."""
     try:
         if trial():
             return True

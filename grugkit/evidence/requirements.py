@@ -1,4 +1,4 @@
-"""The requirements of `require=`: bounds on columns that a winner must meet, such as {"cut_off": "<= 0.05"}."""
+"""The requirements of `require=`, which a winner must meet, such as {"cut_off": "<= 0.05"}."""
 
 import math
 import operator
@@ -17,7 +17,7 @@ SPELLINGS = {"≤": "<=", "≥": ">=", "=": "=="}
 FORM = re.compile(r"\s*([<>=]=?|[≤≥])\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*(%?)\s*")
 
 
-class Bound(NamedTuple):
+class Requirement(NamedTuple):
     column: str
     test: str
     limit: float
@@ -26,14 +26,14 @@ class Bound(NamedTuple):
         return f"{self.column} {self.test} {self.limit:g}"
 
     def holds(self, value: Any) -> bool:
-        """A parameter that is inactive has no value, and meets any requirement."""
+        """Whether a value meets it. An inactive parameter has no value, and meets any requirement."""
         return bool(pd.isna(value) or TESTS[self.test](round(value, 12), self.limit))
 
 
-def parse(require: Mapping[str, Any] | None) -> list[Bound]:
+def parse(require: Mapping[str, Any] | None) -> list[Requirement]:
     if not isinstance(require, Mapping | None):
         raise TypeError(f"require must be a dict such as {{'cut_off': '<= 0.05'}}, got {require!r:.80}")
-    bounds = []
+    requirements = []
     for column, texts in (require or {}).items():
         if not isinstance(texts, list | tuple):
             texts = [texts]
@@ -47,21 +47,21 @@ def parse(require: Mapping[str, Any] | None) -> list[Bound]:
             limit = float(number)
             if percent:
                 limit /= 100
-            bounds.append(Bound(column, SPELLINGS.get(test, test), limit))
-    return bounds
+            requirements.append(Requirement(column, SPELLINGS.get(test, test), limit))
+    return requirements
 
 
-def check(bounds: Sequence[Bound], columns: Collection[str]) -> None:
-    for column, _, _ in bounds:
+def check(requirements: Sequence[Requirement], columns: Collection[str]) -> None:
+    for column, _, _ in requirements:
         if column not in columns:
             hint = suggestion(column, columns) or f"; there are: {', '.join(columns)}"
             raise ValueError(f"require names {column!r}, which is no numeric column of this sweep's table{hint}")
 
 
-def parameter_values(bounds: Sequence[Bound], setting: Setting) -> dict[str, Any]:
-    """The number that each bounded parameter has in this setting, or None where it is inactive."""
+def parameter_values(requirements: Sequence[Requirement], setting: Setting) -> dict[str, Any]:
+    """The number that each required parameter has in this setting, or None where it is inactive."""
     values: dict[str, Any] = {}
-    for column, _, _ in bounds:
+    for column, _, _ in requirements:
         if column == "shots":
             shots = setting.get("shots", 0)
             values[column] = shots if isinstance(shots, int) else len(shots)
@@ -76,19 +76,19 @@ def parameter_values(bounds: Sequence[Bound], setting: Setting) -> dict[str, Any
     return values
 
 
-def breaches(bounds: Sequence[Bound], row: Mapping[str, Any]) -> str:
-    """The bounds that a row of the table breaks, in words."""
-    broken = [bound for bound in bounds if not bound.holds(row.get(bound.column))]
-    return " and ".join(f"{bound} (it has {row[bound.column]:.3g})" for bound in broken)
+def violations(requirements: Sequence[Requirement], row: Mapping[str, Any]) -> str:
+    """The requirements that a row of the table breaks, in words."""
+    broken = [requirement for requirement in requirements if not requirement.holds(row.get(requirement.column))]
+    return " and ".join(f"{requirement} (it has {row[requirement.column]:.3g})" for requirement in broken)
 
 
-def shortfall(bounds: Sequence[Bound], table: pd.DataFrame) -> pd.Series:
+def shortfall(requirements: Sequence[Requirement], table: pd.DataFrame) -> pd.Series:
     """How far each row is from meeting the requirements, with each column measured by its own spread."""
     total = pd.Series(0.0, index=table.index)
-    for bound in bounds:
-        values = table[bound.column].astype(float)
+    for requirement in requirements:
+        values = table[requirement.column].astype(float)
         finite = values[values < math.inf]  # a thinking_budget may have no limit
-        values = values.replace(math.inf, 2 * max(bound.limit, *finite, 1))
-        distance = (values - bound.limit).abs() / (values.max() - values.min() or 1.0)
-        total += distance.mask(values.map(bound.holds), 0.0)
+        values = values.replace(math.inf, 2 * max(requirement.limit, *finite, 1))
+        distance = (values - requirement.limit).abs() / (values.max() - values.min() or 1.0)
+        total += distance.mask(values.map(requirement.holds), 0.0)
     return total
