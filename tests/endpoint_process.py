@@ -1,6 +1,7 @@
 """Acts as the inference toolkit does. Each line on stdin is {folder: requests}, and gets a line with the replies.
 
 With {"requests": ..., "seeds": ...} in their place, each is seeded in turn; without seeds, two run at once.
+With {"script": ..., "arguments": ...}, that script runs on the folder, and the reply is its `RESULT`.
 Each line is served by a fork, which starts clean without the seconds that importing takes.
 """
 
@@ -8,6 +9,7 @@ import importlib.util
 import itertools
 import json
 import multiprocessing
+import runpy
 import sys
 import traceback
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
@@ -19,6 +21,9 @@ import transformers.pipelines
 
 
 def serve(folder, requests):
+    if "script" in requests:
+        sys.argv[1:] = [folder, *requests["arguments"]]
+        return runpy.run_path(requests["script"])["RESULT"]
     spec = importlib.util.spec_from_file_location("handler", f"{folder}/handler.py")
     module = sys.modules["handler"] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)

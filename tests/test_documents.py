@@ -14,7 +14,6 @@ from pathlib import Path
 
 import nbformat
 import pytest
-import tiny
 from conftest import ROOT
 from jupyter import CHROMIUM, lab
 from jupyter_client import KernelManager
@@ -24,23 +23,32 @@ from saved_notebooks import NOTEBOOKS, code_digest
 import grugkit as gk
 from grugkit.cli import main
 
-SMALL = """
-SIZE = 6
-OTHER = "distilbert/distilgpt2"
+SIZES = {"01_grug": 2, "11_json": 10}  # half of the latter's are held out, and its shots take two more
+SHORT_STAND_INS = """
 from grugkit.standins import STAND_INS
 STAND_INS.update({name: stand_in._replace(max_new_tokens=8) for name, stand_in in STAND_INS.items()})
 """
 
 
-def at_a_small_size(file):
+def with_parameters(file, code):
     notebook = nbformat.read(file, 4)
     (top,) = [cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", ())]
-    top.source += SMALL
-    if file.stem == "00_quickstart":
-        top.source += "SIZE = 50"  # `tune` takes no fewer
-    if file.stem == "11_json":
-        top.source += "SIZE = 10"  # half are held out, and its shots take two more
+    top.source += f"\n{code}"
     return notebook
+
+
+def at_a_small_size(file):
+    """On its real models, with a few examples and short outputs."""
+    code = f"SIZE = {SIZES.get(file.stem, 4)}\nOTHER = 'distilbert/distilgpt2'{SHORT_STAND_INS}"
+    notebook = with_parameters(file, code)
+    for cell in notebook.cells:
+        cell.source = re.sub(r'("max_new_tokens"[:,]) \d+', r"\1 8", cell.source)
+    return notebook
+
+
+def quickstart_on(model, code=""):
+    """On as few examples as `tune` takes, with room for the longest label at a token for each byte."""
+    return with_parameters(NOTEBOOKS[0], f"MODEL = {str(model)!r}\nSIZE = 50\nTODAY['max_new_tokens'] = 10\n{code}")
 
 
 def run_to_a_verdict(notebook, **options):
@@ -60,7 +68,7 @@ def kernel():
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("file", NOTEBOOKS[1:], ids=lambda file: file.stem)  # the quickstart runs from a wheel, below
+@pytest.mark.parametrize("file", NOTEBOOKS[1:], ids=lambda file: file.stem)  # the quickstart is below
 def test_a_notebook_runs_at_a_small_size(file, kernel, tmp_path):
     notebook = at_a_small_size(file)
     notebook.cells.insert(0, nbformat.v4.new_code_cell(f"%reset -f\n%cd {tmp_path}"))
@@ -87,15 +95,13 @@ def test_a_saved_notebooks_output_is_that_of_its_code(file):
 
 
 @pytest.mark.skipif(not CHROMIUM, reason="needs chromium on the PATH, or in GRUGKIT_CHROMIUM")
-def test_in_jupyterlab_the_quickstart_takes_other_headers_and_any_cell_runs_again(tmp_path):
+def test_in_jupyterlab_the_quickstart_takes_other_headers_and_any_cell_runs_again(llama, tmp_path):
     from playwright.sync_api import expect
 
     samples = gk.read_examples("tickets")[:50]
     samples.assign(body=samples["input"], headline=samples["references"].str[0])[["body", "headline"]].to_csv("my.csv")
-    notebook = nbformat.read(ROOT / "notebooks" / "00_quickstart.ipynb", 4)
+    notebook = quickstart_on(llama, 'DATA, INPUT, REFERENCE = "my.csv", "body", "headline"')
     cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
-    cells[0].source += f"\nMODEL = {str(tiny.save(tmp_path / 'model'))!r}"
-    cells[0].source += '\nDATA, INPUT, REFERENCE = "my.csv", "body", "headline"\nTODAY["max_new_tokens"] = 8'
     for cell in cells:
         cell.update(outputs=[], execution_count=None)
     nbformat.write(notebook, "mine.ipynb")
@@ -106,7 +112,9 @@ def test_in_jupyterlab_the_quickstart_takes_other_headers_and_any_cell_runs_agai
         page.get_by_role("menuitem", name="Run", exact=True).click()
         page.get_by_text("Run All Cells", exact=True).click()
         prompts = page.locator(".jp-CodeCell .jp-InputPrompt")
-        expect(prompts.last).to_have_text(f"[{len(cells)}]:")
+        errors = page.locator('[data-mime-type="application/vnd.jupyter.stderr"]', has_text="Traceback")
+        expect(prompts.last.filter(has_text=f"[{len(cells)}]:").or_(errors).first).to_be_attached()
+        assert not errors.all_inner_texts()
         for count, index in enumerate(reversed(range(len(cells))), len(cells) + 1):
             page.locator(".jp-CodeCell .cm-content").nth(index).click()
             page.keyboard.press("Control+Enter")
@@ -116,7 +124,8 @@ def test_in_jupyterlab_the_quickstart_takes_other_headers_and_any_cell_runs_agai
 
 
 @pytest.mark.hub
-def test_the_tutorial_and_the_readme_print_what_they_show(capsys):
+def test_the_tutorial_the_readme_the_quickstart_and_the_demo_give_what_they_show(capsys):
+    """All four make the same call of `tune`, so one store saves the later ones from generating."""
     blocks = re.findall(r"```(python|text)\n(.*?)```", (ROOT / "docs" / "tutorial.md").read_text(), re.S)
     names = {}
     for kind, text in blocks:
@@ -126,7 +135,7 @@ def test_the_tutorial_and_the_readme_print_what_they_show(capsys):
             assert capsys.readouterr().out.split() == text.split()
     assert main(["check", "endpoint"]) == 0
 
-    names = {}  # the README makes the same call of tune, so it finds its generations in the store
+    names = {}
     for kind, text in re.findall(r"```(python|text|json)\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[:5]:
         if kind == "python":
             capsys.readouterr()
@@ -137,6 +146,19 @@ def test_the_tutorial_and_the_readme_print_what_they_show(capsys):
             config = json.loads(Path("summarizer/handler_config.json").read_text())
             assert json.loads(f"{{{text}}}") == {"profile": config["profile"]}
     assert Path("classifier/handler.py").is_file()
+    in_the_readme = names["results"].verdict
+
+    names = {"display": print}
+    for cell in nbformat.read(NOTEBOOKS[0], 4).cells:
+        if cell.cell_type == "code":
+            exec(cell.source, names)
+    assert names["results"].verdict.gain == in_the_readme.gain
+
+    shutil.copytree(".grugkit", "grugkit-demo")
+    assert main(["demo"]) == 0
+    assert str(in_the_readme).splitlines()[1] in capsys.readouterr().out
+    for name in ("table.csv", "ranking.png", "endpoint/handler.py"):
+        assert Path("grugkit-demo", name).stat().st_size
 
 
 def test_the_quickstart_says_how_to_export_a_winner_that_needs_examples(model, examples, echo, capsys):
@@ -174,7 +196,7 @@ def test_links_in_the_docs_lead_somewhere():
 
 
 @pytest.mark.hub
-def test_a_bare_notebook_installs_the_wheel_beside_its_torch_and_runs_the_quickstart_and_the_demo(tmp_path):
+def test_a_bare_notebook_installs_the_wheel_beside_its_torch_and_runs_the_quickstart(llama, tmp_path):
     subprocess.run([sys.executable, "-m", "build", "--outdir", ".", ROOT], check=True, capture_output=True)
     venv.create("fresh", with_pip=False)
     # The dependencies come from this environment. Its editable grugkit does not, as that takes a .pth file of its own.
@@ -190,7 +212,7 @@ def test_a_bare_notebook_installs_the_wheel_beside_its_torch_and_runs_the_quicks
         finally:
             manager.shutdown_kernel(now=True)
 
-    notebook = at_a_small_size(NOTEBOOKS[0])
+    notebook = quickstart_on(llama)
     (install,) = re.findall(r"`(%pip install .*?)`", notebook.cells[0].source)
     notebook.cells[:0] = map(nbformat.v4.new_code_cell, [install, "import grugkit\nprint(grugkit.__file__)"])
     with fresh_kernel() as manager:
@@ -203,8 +225,4 @@ def test_a_bare_notebook_installs_the_wheel_beside_its_torch_and_runs_the_quicks
     assert all("image/png" in cell.outputs[0]["data"] for cell in coming_back.cells)
     assert Path(notebook.cells[1].outputs[0].text.strip()).is_relative_to(tmp_path)
     assert [folder.name.split("-")[0] for folder in site.glob("*.dist-info")] == ["grugkit"]
-    shutil.copytree(".grugkit", "grugkit-demo")  # the demo makes the same call, so it needs no new generations
-    done = subprocess.run(["fresh/bin/grugkit", "demo", "--limit", "50"], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    for name in ("table.csv", "ranking.png", "endpoint/handler.py"):
-        assert Path("grugkit-demo", name).stat().st_size
+    assert subprocess.check_output(["fresh/bin/grugkit", "--version"], text=True).split() == ["grugkit", gk.__version__]

@@ -139,7 +139,7 @@ def export(
         files.move_in(staged, folder, last=(CONFIG_NAME, RECORD_NAME), remove=changes.to_remove)
     destination.remove_leftovers()
 
-    _tell_why(decision, record["evidence"]["exported"], folder)
+    _tell_why(decision, verdict, record["evidence"]["exported"], folder)
     if changes.to_remove:
         say(f"It removed {', '.join(sorted(changes.to_remove))}, which went with the earlier export.")
     if options.checks:
@@ -307,9 +307,8 @@ def _generation_config(run: Run, setting: Setting) -> dict[str, Any]:
     }
 
 
-def _tell_why(decision: Decision, exported: str, folder: Path) -> None:
+def _tell_why(decision: Decision, verdict: Verdict, exported: str, folder: Path) -> None:
     run = decision.run
-    verdict = run_verdict.verdict_on(run, run.best)
     if decision.by_user:
         why = "as you chose"
     elif verdict.required:

@@ -429,7 +429,7 @@ def call_model(model: Any, rows: Any, kwargs: Setting, seed: int | None = None) 
     """`model.generate`. A seed holds for this call alone."""
     ids = torch.tensor(rows, device=main_device(model))
     kwargs = {"attention_mask": torch.ones_like(ids), **kwargs}
-    kwargs["logits_processor"] = [refuse_overflow, *kwargs.get("logits_processor", ())]
+    kwargs["logits_processor"] = [RefuseOverflow(), *kwargs.get("logits_processor", ())]
     kind = ids.device.type
     gpus = [] if kind == "cpu" else range(getattr(torch, kind).device_count())
     lock = SAMPLING_LOCK if kwargs["do_sample"] else contextlib.nullcontext()
@@ -439,10 +439,11 @@ def call_model(model: Any, rows: Any, kwargs: Setting, seed: int | None = None) 
         return model.generate(input_ids=ids, **kwargs)
 
 
-def refuse_overflow(ids: Any, scores: torch.Tensor) -> torch.Tensor:
-    if not scores.max() < torch.inf:  # `generate` would take the argmax of NaN, and give an empty reply
-        raise FloatingPointError("a score is not finite. If the model overflows in float16, use dtype='bfloat16'")
-    return scores
+class RefuseOverflow:  # a class, since `generate` inspects a plain function slowly, at every token
+    def __call__(self, ids: Any, scores: torch.Tensor) -> torch.Tensor:
+        if not scores.max() < torch.inf:  # `generate` would take the argmax of NaN, and give an empty reply
+            raise FloatingPointError("a score is not finite. If the model overflows in float16, use dtype='bfloat16'")
+        return scores
 
 
 def main_device(model: Any) -> torch.device:

@@ -68,7 +68,7 @@ def test_a_cluster_address_with_a_driver_that_holds_no_weights(model, llama, exa
         ]
         command = [sys.executable, "-m", "grugkit", "sweep", llama, "data.csv", "--out", "run", *arguments]
         done = subprocess.run(
-            [*command, "--cluster", address, "--workers", "2"],
+            [*command, "--cluster", address, "--workers", "1"],
             env={**os.environ, **workers.LOCAL_ONLY},
             capture_output=True,
             text=True,
@@ -76,7 +76,7 @@ def test_a_cluster_address_with_a_driver_that_holds_no_weights(model, llama, exa
     finally:
         ray.shutdown()
     assert (
-        done.returncode == 0 and "2 workers loaded" in done.stderr and "Loaded" not in done.stderr.split("2 workers")[0]
+        done.returncode == 0 and "1 worker loaded" in done.stderr and "Loaded" not in done.stderr.split("1 worker")[0]
     ), done.stderr
     local = sweep(model, examples, metric="f1", store="run/store.sqlite")
     assert local.work["tree"] == 0

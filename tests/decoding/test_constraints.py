@@ -73,7 +73,7 @@ def closing_after(budget, server, start, opened):
     (opening,), (closing,) = (encoded(server, tag) for tag in server.config.profile["think_tags"])
     ending = [*encoded(server, MESSAGE), closing]
 
-    def process(ids, scores):
+    def process(_, ids, scores):
         new = [opening] * opened + ids[0, start:].tolist()
         if ids.shape[1] < start or opening not in new or closing in new:
             return scores
@@ -82,7 +82,7 @@ def closing_after(budget, server, start, opened):
             return scores
         return torch.full_like(scores, -torch.inf).index_fill(1, torch.tensor(ending[over]), 0)
 
-    return process
+    return type("Budget", (), {"__call__": process})()  # `generate` inspects a plain function slowly
 
 
 @pytest.mark.parametrize("opened", [True, False], ids=["opened in the prompt", "opened by the model"])

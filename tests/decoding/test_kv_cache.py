@@ -80,9 +80,9 @@ def test_a_row_sees_the_slots_of_its_ancestors_and_no_others():
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen3_5"])
-def test_when_the_pool_runs_short_the_youngest_prompt_waits(kind, monkeypatch):
+def test_when_the_kv_cache_runs_short_the_youngest_prompt_waits(kind, monkeypatch):
     server, sent_back, stores = tiny_server(kind), [], {}
-    found, preempt, with_room = try_runners(server.model).result, scheduler.Scheduler.preempt, states.with_room
+    found, preempt, with_room = try_runners(server.model).result, scheduler.Scheduler.preempt, states.with_capacity
     free = 400 * found.slot_bytes.total() + 12 * found.row_bytes.total()
     monkeypatch.setattr(hardware, "free_bytes", lambda _: 2 * free)
     monkeypatch.setattr(scheduler.Scheduler, "preempt", lambda *given: sent_back.append(preempt(*given)))
@@ -94,7 +94,7 @@ def test_when_the_pool_runs_short_the_youngest_prompt_waits(kind, monkeypatch):
         return longer
 
     for module in (kv_cache, states):
-        monkeypatch.setattr(module, "with_room", measured)
+        monkeypatch.setattr(module, "with_capacity", measured)
     changes = [{"max_new_tokens": 60, "min_new_tokens": 60, "temperature": t} for t in (0.7, 1.5, 3.0)]
     check(server, TEXTS, changes)
     assert sent_back and free / 4 < sum(store.nbytes for store in stores.values()) <= free

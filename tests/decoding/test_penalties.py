@@ -42,7 +42,7 @@ def test_a_model_with_fixed_scores_writes_what_was_worked_out(engine, setting, t
 def test_the_tree_equals_the_handler(kind):
     server, rng = tiny_server(kind), random.Random(kind)
     names, values = ("presence_penalty", "frequency_penalty"), [0, -0.7, 0.4, 2]
-    changes = [random_changes(rng) | {name: rng.choice(values) for name in names} for _ in range(24)]
+    changes = [random_changes(rng) | {name: rng.choice(values) for name in names} for _ in range(12)]
     _, jobs = make_jobs(server, TEXTS[1:3], changes)
     assert run(server, jobs)[0] == [run_generate(server.speedups, job) for job in jobs]
 

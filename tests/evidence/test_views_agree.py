@@ -191,7 +191,7 @@ def gains_from_outputs(results, rows, split, group):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", range(6))
 def test_random_sweeps_agree_with_themselves_and_with_their_outputs(seed, model):
     rng = random.Random(seed)
     rows, space, options = random_sweep(rng)

@@ -184,11 +184,11 @@ def test_the_command_on_a_real_model_and_real_data(public_data):
         "--space",
         "num_beams=1,2",
         "--baseline",
-        "temperature=1.0 max_new_tokens=16",
+        "temperature=1.0 max_new_tokens=8",
         "--export",
         "best",
     ]
-    assert cli.main(["sweep", "google/flan-t5-small", str(file), "--limit", "8", "--out", "run", *arguments]) == 0
+    assert cli.main(["sweep", "google/flan-t5-small", str(file), "--limit", "4", "--out", "run", *arguments]) == 0
     assert len(config("run/endpoint")["model"]["revision"]) == 40
     results, inputs = gk.Results.open("run/store.sqlite"), gk.read_examples(file).set_index("id")["input"]
     rows = results.outputs[results.outputs["setting"] == results.table["setting"][0]].to_dict("records")

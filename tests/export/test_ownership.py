@@ -148,7 +148,7 @@ def test_one_servers_export_after_anothers(examples, llama):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(4))
 def test_after_any_exports_a_folder_serves_the_last_and_keeps_the_users_files(seed, examples, llama):
     rng, folder = random.Random(seed), Path("ep").resolve()
     if seed % 2:

@@ -1,6 +1,5 @@
 """Sends odd requests to the export in a folder, under caps on memory and processor time: FOLDER COUNT|huge."""
 
-import json
 import logging
 import random
 import resource
@@ -74,4 +73,4 @@ for request in HUGE if huge else odd(int(sys.argv[2])):
 if huge:
     hook.remove()
 assert [endpoint(request) for request in FIXED] == before
-print(json.dumps({**counts, "transformers": transformers.__version__}))
+RESULT = {**counts, "transformers": transformers.__version__}

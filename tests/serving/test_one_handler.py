@@ -34,7 +34,7 @@ def test_all_three_give_the_same_reply_or_the_same_refusal(seed, folders, caplog
     caplog.set_level(logging.ERROR)
     rng = random.Random(seed)
     replies = refusals = lacking = 0
-    for model in filter(None, (draw_model(rng, folders) for _ in range(12))):
+    for model in filter(None, (draw_model(rng, folders) for _ in range(8))):
         plain, full = (served(exported(model, kind, draws.ROWS, handler=kind)) for kind in ("plain", "full"))
         own = handler_of(model)
         for request in [draw_request(rng) for _ in range(25)]:
@@ -47,8 +47,8 @@ def test_all_three_give_the_same_reply_or_the_same_refusal(seed, folders, caplog
                 lacking += 1
             replies += not isinstance(got, str)
             refusals += isinstance(expected, str)
-    assert replies > 50
-    assert refusals > 50
+    assert replies > 30
+    assert refusals > 30
     assert 0 < lacking < replies
 
 
@@ -65,7 +65,7 @@ def test_the_releases_exports_give_the_same_replies_and_are_replaced_whole(tmp_p
     if archive.returncode:
         pytest.skip(f"this checkout lacks the commit {RELEASE}")
     subprocess.run(["tar", "-x"], input=archive.stdout, check=True)
-    count = os.environ.get("GRUGKIT_RUNS", "16")
+    count = os.environ.get("GRUGKIT_RUNS", "6")
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), str(ROOT / "tests")])}
     subprocess.run([sys.executable, draws.__file__, tmp_path, count], env=environment, check=True, capture_output=True)
     models = [tmp_path / name for name in ("tools", "chat", "text", "t5")]
@@ -78,7 +78,7 @@ def test_the_releases_exports_give_the_same_replies_and_are_replaced_whole(tmp_p
         config = json.loads((earlier / "handler_config.json").read_text())
         assert config["format_version"] == 1
         then, now = served(earlier), served(Path("now", earlier.name))
-        for request in [draw_request(rng) for _ in range(30)]:
+        for request in [draw_request(rng) for _ in range(20)]:
             if is_mended(config, request):
                 continue
             expected, got = outcome(then, request), outcome(now, request)

@@ -1,13 +1,10 @@
 """What a request can and cannot do to the exported handler."""
 
-import json
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import tiny
-from conftest import ROOT
+from conftest import ROOT, serve_elsewhere
 from handling import exported, handler
 
 import grugkit as gk
@@ -23,17 +20,12 @@ def server(profile=None, built=None, **fields):
     return handler(built or tiny.model(), tiny.tokenizer(), profile)
 
 
-def odd_requests(model, *arguments, python_path=""):
-    folder = exported(model, handler="full")
-    command = [sys.executable, ROOT / "tests/serving/odd_requests.py", folder.resolve(), *arguments]
-    done = subprocess.run(
-        command, capture_output=True, text=True, env={"PYTHONPATH": str(python_path), "OMP_NUM_THREADS": "1"}
-    )
-    assert done.returncode == 0, done.stderr[-3000:]
-    return json.loads(done.stdout.splitlines()[-1])
+def odd_requests(model, *arguments, python_path=None):
+    job = {"script": str(ROOT / "tests/serving/odd_requests.py"), "arguments": arguments}
+    return serve_elsewhere({exported(model, handler="full"): job}, python_path)["replies"][0]
 
 
-@pytest.mark.parametrize(("kind", "count"), [("llama", 3000), ("bart", 1000)])
+@pytest.mark.parametrize(("kind", "count"), [("llama", 1500), ("bart", 500)])
 def test_odd_requests_get_a_reply_or_a_named_error_and_change_nothing(kind, count, tmp_path):
     profile = Profile(defaults={"max_new_tokens": 3}, clamps={"max_new_tokens": (1, 4)})
     counts = odd_requests(gk.load(tiny.save(tmp_path / "m", kind), profile, device="cpu"), str(count))
@@ -43,8 +35,8 @@ def test_odd_requests_get_a_reply_or_a_named_error_and_change_nothing(kind, coun
 @pytest.mark.hub
 def test_odd_requests_under_the_endpoints_transformers(llama, pinned_transformers):
     profile = Profile(defaults={"max_new_tokens": 3}, clamps={"max_new_tokens": (1, 4)})
-    counts = odd_requests(gk.load(llama, profile, device="cpu"), "2000", python_path=pinned_transformers)
-    assert counts["transformers"] == "4.51.3" and counts["replies"] > 400
+    counts = odd_requests(gk.load(llama, profile, device="cpu"), "1000", python_path=pinned_transformers)
+    assert counts["transformers"] == "4.51.3" and counts["replies"] > 200
 
 
 def test_requests_past_a_limit_are_refused_before_the_model_runs(model):

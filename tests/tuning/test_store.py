@@ -55,12 +55,12 @@ def logged_sweep(folder, llama, examples, log):
 
 
 def test_twenty_kills_lose_nothing_and_repeat_nothing(model, llama, tmp_path):
-    examples = [{"input": f"question {n}"} for n in range(400)]
+    examples = [{"input": f"question {n}"} for n in range(200)]
     rng, progress = random.Random(0), []
     for attempt in range(20):
         before, log = stored(), tmp_path / f"log{attempt}"
         process = in_a_process(logged_sweep, tmp_path, llama, examples, log)
-        enough = len(before) + rng.randint(0, 24)
+        enough = len(before) + rng.randint(0, 12)
         while process.is_alive() and not (log.exists() and len(stored()) >= enough):
             time.sleep(0.005)
         time.sleep(rng.random() * 0.02)

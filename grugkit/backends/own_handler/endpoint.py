@@ -114,10 +114,11 @@ class Endpoint:
         """Let the handler import the modules beside it, and hide them afterwards: another's may have those names."""
         path = sys.path.copy()
         bytecode = sys.dont_write_bytecode
-        before = sys.modules.copy()
+        hidden = {name: sys.modules[name] for name in self._modules if name in sys.modules}
         sys.path[:0] = self._paths
         sys.modules.update(self._modules)
         sys.dont_write_bytecode = True
+        before = list(sys.modules)
         try:
             yield
         finally:
@@ -125,12 +126,13 @@ class Endpoint:
             # Some libraries extend the path themselves.
             libraries = [entry for entry in added if entry not in self._paths and is_installed(entry)]
             self._paths = [entry for entry in added if entry not in libraries]
-            for name in sys.modules.keys() - before.keys() - self._modules.keys():
+            imported = set() if list(sys.modules) == before else sys.modules.keys() - before  # the first is quicker
+            for name in imported:
                 if self._is_own_module(name):
                     self._modules[name] = sys.modules[name]
             for name in self._modules:
                 sys.modules.pop(name, None)
-            sys.modules.update({name: before[name] for name in self._modules if name in before})
+            sys.modules.update(hidden)
             sys.path[:] = path + libraries
             sys.dont_write_bytecode = bytecode
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch.nn.attention import sdpa_kernel
 
-from ..handler import ATTENTION, Job, Output, Setting, feature, main_device, refuse_overflow, require
+from ..handler import ATTENTION, Job, Output, RefuseOverflow, Setting, feature, main_device, require
 from .choices import spellings
 
 Tokens = Sequence[int]
@@ -66,7 +66,7 @@ def log_likelihoods(model: Any, tokenizer: Any, job: Job, prefix_cache: Any = No
             reader.read_prompt(job.prefix_length if prefix else 0, prefix)
         rows = min(MOST_ROWS, max(MOST_CACHED // len(job.prompt.ids), 1))
         scores = torch.cat([reader.score(choices[at : at + rows], ends) for at in range(0, len(choices), rows)])
-    refuse_overflow(None, scores)
+    RefuseOverflow()(None, scores)
     return scores.clamp(min=-1e4).tolist()
 
 
