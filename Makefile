@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-oldest gpu lint notebooks lab wheel
+.PHONY: install demo test test-full test-oldest gpu lint notebooks lab wheel
 
 install: .venv/installed
 
@@ -15,8 +15,13 @@ install: .venv/installed
 demo: install
 	$(BIN)/grugkit demo
 
+# The workers share the cores, so threads of their own would only fight over them.
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	OMP_NUM_THREADS=1 TOKENIZERS_PARALLELISM=false $(BIN)/pytest --numprocesses 2 --dist worksteal
+
+# The same tests with more random draws, and the manual's examples on all their data, whose printed figures are compared.
+test-full:
+	GRUGKIT_FULL_SIZE=1 $(MAKE) test
 
 OLDEST_TESTS ?= tests/decoding tests/compatibility tests/backends/test_contract.py tests/backends/test_loading.py
 

@@ -25,6 +25,12 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # the workers share the cores, and torc
 if importlib.util.find_spec("bitsandbytes"):  # before peft does, which would fetch a kernel
     import_bitsandbytes()
 UNPATCHED_ENVIRONMENT = dict(os.environ)
+FULL_SIZE = bool(os.environ.get("GRUGKIT_FULL_SIZE"))  # as `make test-full` sets it
+
+
+def sized(usual, full):
+    """How many draws a test makes. The manual's figures come from the full size."""
+    return full if FULL_SIZE else usual
 
 
 def pytest_runtest_setup(item):

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import nbformat
 import pytest
-from conftest import ROOT
+from conftest import FULL_SIZE, ROOT, sized
 from jupyter import CHROMIUM, lab
 from jupyter_client import KernelManager
 from nbclient import NotebookClient
@@ -22,11 +22,16 @@ from saved_notebooks import NOTEBOOKS, code_digest
 
 import grugkit as gk
 from grugkit.cli import main
+from grugkit.examples import reading
 
 SIZES = {"01_grug": 2, "11_json": 10}  # half of the latter's are held out, and its shots take two more
 SHORT_STAND_INS = """
 from grugkit.standins import STAND_INS
 STAND_INS.update({name: stand_in._replace(max_new_tokens=8) for name, stand_in in STAND_INS.items()})
+"""
+SMALLER_STAND_INS = """
+from grugkit.standins import SMOL as GRANITE
+STAND_INS.update({name: STAND_INS[name]._replace(model=GRANITE) for name in ("grug", "drivethru")})
 """
 
 
@@ -40,7 +45,7 @@ def with_parameters(file, code):
 def at_a_small_size(file):
     """On its real models, with a few examples and short outputs."""
     code = f"SIZE = {SIZES.get(file.stem, 4)}\nOTHER = 'distilbert/distilgpt2'{SHORT_STAND_INS}"
-    notebook = with_parameters(file, code)
+    notebook = with_parameters(file, code + sized(SMALLER_STAND_INS, ""))
     for cell in notebook.cells:
         cell.source = re.sub(r'("max_new_tokens"[:,]) \d+', r"\1 8", cell.source)
     return notebook
@@ -123,16 +128,34 @@ def test_in_jupyterlab_the_quickstart_takes_other_headers_and_any_cell_runs_agai
         expect(page.locator(".jp-Notebook")).to_contain_text("The task is")
 
 
+def first_lines(name, count, folder):
+    file = folder / f"first_{name}.jsonl"
+    file.write_bytes(b"".join(reading.bundled_sets()[name].read_bytes().splitlines(keepends=True)[:count]))
+    return file
+
+
 @pytest.mark.hub
-def test_the_tutorial_the_readme_the_quickstart_and_the_demo_give_what_they_show(capsys):
-    """All four make the same call of `tune`, so one store saves the later ones from generating."""
+def test_the_tutorial_the_readme_the_quickstart_and_the_demo_give_what_they_show(capsys, tmp_path, monkeypatch):
+    """All four make the same call of `tune`, so one store saves the later ones from generating.
+
+    The figures that they show are for all of the bundled examples, and so are compared only at the full size.
+    """
+
+    def assert_printed(text):
+        printed = capsys.readouterr().out
+        assert printed.strip()
+        assert not FULL_SIZE or printed.split() == text.split()
+
+    if not FULL_SIZE:
+        fewer = {name: first_lines(name, lines, tmp_path) for name, lines in [("tickets", 50), ("summaries", 6)]}
+        monkeypatch.setattr(reading, "bundled_sets", lambda: fewer)
     blocks = re.findall(r"```(python|text)\n(.*?)```", (ROOT / "docs" / "tutorial.md").read_text(), re.S)
     names = {}
     for kind, text in blocks:
         if kind == "python":
             exec(text, names)
         else:
-            assert capsys.readouterr().out.split() == text.split()
+            assert_printed(text)
     assert main(["check", "endpoint"]) == 0
 
     names = {}
@@ -141,10 +164,12 @@ def test_the_tutorial_the_readme_the_quickstart_and_the_demo_give_what_they_show
             capsys.readouterr()
             exec(text, names)
         elif kind == "text":
-            assert capsys.readouterr().out.split() == text.split()
+            assert_printed(text)
         else:
             config = json.loads(Path("summarizer/handler_config.json").read_text())
-            assert json.loads(f"{{{text}}}") == {"profile": config["profile"]}
+            shown = json.loads(f"{{{text}}}")["profile"]
+            assert config["profile"]["template"] == shown["template"]
+            assert not FULL_SIZE or config["profile"] == shown
     assert Path("classifier/handler.py").is_file()
     in_the_readme = names["results"].verdict
 
@@ -156,7 +181,7 @@ def test_the_tutorial_the_readme_the_quickstart_and_the_demo_give_what_they_show
 
     shutil.copytree(".grugkit", "grugkit-demo")
     assert main(["demo"]) == 0
-    assert str(in_the_readme).splitlines()[1] in capsys.readouterr().out
+    assert gk.Results.open("grugkit-demo/store.sqlite").verdict.gain == in_the_readme.gain
     for name in ("table.csv", "ranking.png", "endpoint/handler.py"):
         assert Path("grugkit-demo", name).stat().st_size
 

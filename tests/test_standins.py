@@ -1,7 +1,7 @@
 """A stand-in says what it is."""
 
-import subprocess
-import sys
+import IPython
+from IPython.terminal.interactiveshell import TerminalInteractiveShell
 
 import grugkit as gk
 from grugkit import standins
@@ -18,7 +18,10 @@ def test_a_stand_ins_verdict_never_says_to_deploy(llama, examples, echo, monkeyp
     assert "It serves the stand-in, so do not deploy it." in capsys.readouterr().err
 
 
-def test_the_stand_ins_warning_is_text_in_terminal_ipython():
-    code = "from grugkit import standins; standins._announce('Small.')"
-    done = subprocess.run([sys.executable, "-m", "IPython", "--quick", "-c", code], capture_output=True, text=True)
-    assert "STAND-IN MODEL. Small." in done.stderr and "HTML" not in done.stdout
+def test_the_stand_ins_warning_is_text_in_terminal_ipython(monkeypatch, capsys):
+    shell = object.__new__(TerminalInteractiveShell)  # starting one would take over this process's input and errors
+    monkeypatch.setattr(IPython, "get_ipython", lambda: shell)
+    standins._announce("Small.")
+    printed = capsys.readouterr()
+    assert "STAND-IN MODEL. Small." in printed.err
+    assert "HTML" not in printed.out

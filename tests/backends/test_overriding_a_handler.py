@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import tiny
 import torch
-from conftest import serve_elsewhere
+from conftest import serve_elsewhere, sized
 from handlers import HANDLERS
 from test_own_handler import BODIES, FIELDS, ask, load, sweep, write
 
@@ -21,10 +21,11 @@ CHAT = "<bos><|user|>{}<|end|><|assistant|>"
 @pytest.mark.filterwarnings("ignore")
 def test_every_style_is_tuned_on_every_parameter_and_served_alike_under_both_versions(examples, pinned_transformers):
     jobs, expected, inputs = {}, [], {example["id"]: example["input"] for example in examples}
-    for name in STYLES:
+    for turn, name in enumerate(STYLES):
         results = sweep(gk.load_handler(write(name)), examples[:2], POINTS, baseline={"max_new_tokens": 6})
         assert results.outputs["output"].nunique() > 3, name
-        for number, rows in results.outputs.groupby("setting"):
+        settings = list(results.outputs.groupby("setting"))
+        for number, rows in sized([settings[1 + turn % len(POINTS)]], settings):
             bodies = [{"inputs": BODIES.get(name, str)(inputs[id_])} for id_ in rows["id"]]
             seeds = rows["seed"].dropna().tolist()
             jobs[results.export(f"{name}-{number}", setting=number)] = {"requests": bodies, "seeds": seeds}

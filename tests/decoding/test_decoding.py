@@ -6,6 +6,7 @@ import pytest
 import tiny
 import torch
 import transformers
+from conftest import sized
 from handling import handler, handler_of
 from oracle import TEXTS, check, make_jobs, random_changes, run, tiny_server
 
@@ -15,11 +16,12 @@ from grugkit.decoding.probe import try_runners
 from grugkit.profiles.profile import Profile
 
 
+@pytest.mark.parametrize("seed", sized([1], [1, 2]))
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "phi3", "gemma4_text", "qwen3_5", "t5", "bart"])
-def test_random_spaces_equal_generate(kind):
-    rng = random.Random(f"{kind}1")
+def test_random_spaces_equal_generate(kind, seed):
+    rng = random.Random(f"{kind}{seed}")
     changes = [random_changes(rng) for _ in range(16)]
-    outputs = check(tiny_server(kind, seed=1), TEXTS, changes)
+    outputs = check(tiny_server(kind, seed), TEXTS, changes)
     limits = [change["max_new_tokens"] for change in changes] * len(TEXTS)
     early = [
         out for out, limit in zip(outputs, limits, strict=True) if len(out) < limit and out[-1] in (tiny.EOS, tiny.END)
@@ -197,12 +199,16 @@ def test_the_model_is_left_as_it_was_after_an_error():
 @pytest.mark.hub
 @pytest.mark.parametrize(
     ("name", "settings"),
-    [("HuggingFaceTB/SmolLM2-135M-Instruct", 6), ("google/flan-t5-small", 10), ("ibm-granite/granite-4.0-350m", 2)],
+    [
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", sized(4, 6)),
+        ("google/flan-t5-small", sized(6, 10)),
+        ("ibm-granite/granite-4.0-350m", sized(1, 4)),
+    ],
 )
 def test_real_models_equal_generate(name, settings):
     rng = random.Random(name)
     texts = ["What is the capital of France? Answer in one word.", "Summarize: The shop is shut on Monday for repairs."]
     with gk.load(name, device="cpu") as model:
-        changes = [{**random_changes(rng), "max_new_tokens": 6} for _ in range(settings)]
+        changes = [random_changes(rng) | sized({"max_new_tokens": 6}, {}) for _ in range(settings)]
         check(handler_of(model), texts, changes)
         assert "t5" in name or try_runners(model.model).result.runner is KVCache

@@ -9,6 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 import mock_gpus
 import pytest
 import tiny
+from conftest import sized
 from handling import replies_with_speedups
 from oracle import TEXTS, make_jobs, random_changes, run, tiny_server
 
@@ -40,10 +41,13 @@ def on_gpus(kind, count, texts, changes):
     return outputs, expected, used, steps
 
 
-@pytest.mark.parametrize(("kind", "count"), [("llama", 1), ("bart", 1), *((kind, 2) for kind in tiny.SECOND_GPU)])
+@pytest.mark.parametrize(
+    ("kind", "count"),
+    [(kind, 1) for kind in sized(["llama", "bart"], tiny.SECOND_GPU)] + [(kind, 2) for kind in tiny.SECOND_GPU],
+)
 def test_the_tree_equals_generate_on_gpus(kind, count, elsewhere):
     rng = random.Random(kind)
-    changes = [{**random_changes(rng), "max_new_tokens": 5} for _ in range(6)]
+    changes = [{**random_changes(rng), "max_new_tokens": sized(5, 7)} for _ in range(6)]
     outputs, expected, found, _ = elsewhere(on_gpus, kind, count, TEXTS[:3], changes)
     assert outputs == expected and found == ("SharedEncoder" if kind == "bart" else "KVCache", count)
 

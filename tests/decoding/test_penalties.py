@@ -5,6 +5,7 @@ import random
 import pytest
 import tiny
 import torch
+from conftest import sized
 from handling import handler_of
 from oracle import TEXTS, make_jobs, random_changes, run, tiny_server
 
@@ -42,7 +43,7 @@ def test_a_model_with_fixed_scores_writes_what_was_worked_out(engine, setting, t
 def test_the_tree_equals_the_handler(kind):
     server, rng = tiny_server(kind), random.Random(kind)
     names, values = ("presence_penalty", "frequency_penalty"), [0, -0.7, 0.4, 2]
-    changes = [random_changes(rng) | {name: rng.choice(values) for name in names} for _ in range(12)]
+    changes = [random_changes(rng) | {name: rng.choice(values) for name in names} for _ in range(sized(12, 24))]
     _, jobs = make_jobs(server, TEXTS[1:3], changes)
     assert run(server, jobs)[0] == [run_generate(server.speedups, job) for job in jobs]
 

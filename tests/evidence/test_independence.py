@@ -5,6 +5,7 @@ import warnings
 
 import pytest
 import tiny
+from conftest import sized
 
 import grugkit as gk
 
@@ -30,7 +31,7 @@ def test_noise_is_rarely_called_better(shape, model, echo):
         return random.Random(f"{example[follows]} {prediction}").random()
 
     has_few_units = len({n for n, _ in rows}) < 10  # then no run can be called better, unless copies are miscounted
-    for seed in range(6 if has_few_units else 20):
+    for seed in range(sized(4, 20) if has_few_units else sized(20, 60)):
         examples = [{"input": f"{seed} {n}", "user": f"{seed} u{user}"} for n, user in rows]
         with warnings.catch_warnings(action="ignore"):
             results = gk.sweep(model, examples, {"max_new_tokens": range(1, 9)}, metric=noise, group=group, **QUIET)

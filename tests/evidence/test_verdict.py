@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from conftest import sized
 from scipy import stats as scipy_stats
 
 from grugkit.evidence import stats
@@ -30,7 +31,7 @@ def equal_settings(rng, kind, size):
 @pytest.mark.parametrize("size", [15, 50, 200])
 @pytest.mark.parametrize("kind", ["graded", "binary", "binary, mostly agreeing"])
 def test_equal_settings_are_rarely_called_better(kind, size):
-    rng, runs, better = np.random.default_rng(size), 600, 0
+    rng, runs, better = np.random.default_rng(size), sized(200, 600), 0
     for _ in range(runs):
         scores = equal_settings(rng, kind, size)
         better += outcome(scores[:, 1], scores[:, 0]).outcome == "better"

@@ -8,6 +8,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import tiny
+from conftest import sized
 from mock_server import serving
 
 import grugkit as gk
@@ -191,7 +192,7 @@ def gains_from_outputs(results, rows, split, group):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(sized(4, 10)))
 def test_random_sweeps_agree_with_themselves_and_with_their_outputs(seed, model):
     rng = random.Random(seed)
     rows, space, options = random_sweep(rng)

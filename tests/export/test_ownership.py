@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import tiny
-from conftest import serve_elsewhere
+from conftest import serve_elsewhere, sized
 from handlers import HANDLERS, HEAD
 
 import grugkit as gk
@@ -148,7 +148,7 @@ def test_one_servers_export_after_anothers(examples, llama):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(sized(4, 8)))
 def test_after_any_exports_a_folder_serves_the_last_and_keeps_the_users_files(seed, examples, llama):
     rng, folder = random.Random(seed), Path("ep").resolve()
     if seed % 2:

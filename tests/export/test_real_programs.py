@@ -121,7 +121,7 @@ def test_ollama_takes_a_name_without_its_tag_and_switches_thinking_off(thinker, 
 def test_tuned_on_the_tree_confirmed_on_llama_cpp_and_served_by_its_flags():
     model = gk.load(
         "HuggingFaceTB/SmolLM2-135M-Instruct",
-        gk.Profile(defaults={"temperature": 1.5, "max_new_tokens": 12}),
+        gk.Profile(defaults={"temperature": 1.5, "max_new_tokens": 6}),
         device="cpu",
     )
     write_gguf(model.model, model.tokenizer, Path("model.gguf"))

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import sacrebleu
+from conftest import sized
 
 import grugkit as gk
 from grugkit.backends.backend import Generation
@@ -119,7 +120,7 @@ def test_two_equally_good_systems_are_rarely_called_better(size, differing, monk
     spec, rng = MetricSpec.of(metric), random.Random(size)
     references = [row["references"] for row in rows(300)]
     pool = [[metric.corpus.statistics(garbled(texts[0], rng, 0.25), texts) for _ in range(4)] for texts in references]
-    better, runs = 0, 200
+    better, runs = 0, sized(60, 200)
     for _ in range(runs):
         pairs = [rng.sample(outputs, 2) for outputs in rng.choices(pool, k=size)]
         pairs = [pair if rng.random() < differing else pair[:1] * 2 for pair in pairs]

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import draws
 import pytest
-from conftest import ROOT, serve_elsewhere
+from conftest import ROOT, serve_elsewhere, sized
 from draws import draw_model, draw_request, outcome
 from handling import exported, features_of, handler_of, served
 
@@ -29,12 +29,12 @@ def folders(tmp_path_factory):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", range(sized(1, 2)))
 def test_all_three_give_the_same_reply_or_the_same_refusal(seed, folders, caplog):
     caplog.set_level(logging.ERROR)
     rng = random.Random(seed)
     replies = refusals = lacking = 0
-    for model in filter(None, (draw_model(rng, folders) for _ in range(8))):
+    for model in filter(None, (draw_model(rng, folders) for _ in range(sized(8, 12)))):
         plain, full = (served(exported(model, kind, draws.ROWS, handler=kind)) for kind in ("plain", "full"))
         own = handler_of(model)
         for request in [draw_request(rng) for _ in range(25)]:
@@ -65,7 +65,7 @@ def test_the_releases_exports_give_the_same_replies_and_are_replaced_whole(tmp_p
     if archive.returncode:
         pytest.skip(f"this checkout lacks the commit {RELEASE}")
     subprocess.run(["tar", "-x"], input=archive.stdout, check=True)
-    count = os.environ.get("GRUGKIT_RUNS", "6")
+    count = os.environ.get("GRUGKIT_RUNS", sized("6", "16"))
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), str(ROOT / "tests")])}
     subprocess.run([sys.executable, draws.__file__, tmp_path, count], env=environment, check=True, capture_output=True)
     models = [tmp_path / name for name in ("tools", "chat", "text", "t5")]
@@ -78,7 +78,7 @@ def test_the_releases_exports_give_the_same_replies_and_are_replaced_whole(tmp_p
         config = json.loads((earlier / "handler_config.json").read_text())
         assert config["format_version"] == 1
         then, now = served(earlier), served(Path("now", earlier.name))
-        for request in [draw_request(rng) for _ in range(20)]:
+        for request in [draw_request(rng) for _ in range(sized(20, 30))]:
             if is_mended(config, request):
                 continue
             expected, got = outcome(then, request), outcome(now, request)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 import tiny
-from conftest import ROOT, serve_elsewhere
+from conftest import ROOT, serve_elsewhere, sized
 from handling import exported, handler
 
 import grugkit as gk
@@ -25,7 +25,7 @@ def odd_requests(model, *arguments, python_path=None):
     return serve_elsewhere({exported(model, handler="full"): job}, python_path)["replies"][0]
 
 
-@pytest.mark.parametrize(("kind", "count"), [("llama", 1500), ("bart", 500)])
+@pytest.mark.parametrize(("kind", "count"), [("llama", sized(1500, 3000)), ("bart", sized(500, 1000))])
 def test_odd_requests_get_a_reply_or_a_named_error_and_change_nothing(kind, count, tmp_path):
     profile = Profile(defaults={"max_new_tokens": 3}, clamps={"max_new_tokens": (1, 4)})
     counts = odd_requests(gk.load(tiny.save(tmp_path / "m", kind), profile, device="cpu"), str(count))
@@ -35,7 +35,7 @@ def test_odd_requests_get_a_reply_or_a_named_error_and_change_nothing(kind, coun
 @pytest.mark.hub
 def test_odd_requests_under_the_endpoints_transformers(llama, pinned_transformers):
     profile = Profile(defaults={"max_new_tokens": 3}, clamps={"max_new_tokens": (1, 4)})
-    counts = odd_requests(gk.load(llama, profile, device="cpu"), "1000", python_path=pinned_transformers)
+    counts = odd_requests(gk.load(llama, profile, device="cpu"), sized("1000", "2000"), python_path=pinned_transformers)
     assert counts["transformers"] == "4.51.3" and counts["replies"] > 200
 
 

@@ -8,6 +8,7 @@ import types
 import pandas as pd
 import pytest
 import tiny
+from conftest import sized
 from mock_server import serving
 from scripted import LABELS, ROWS, answering, answers_shown, tune
 from test_own_handler import write
@@ -64,7 +65,7 @@ def test_a_length_that_the_user_set_stays(model, parrot):
     assert tune(model).baseline["max_new_tokens"] == 8
 
 
-@pytest.mark.parametrize(("copies", "runs"), [(1, int(os.environ.get("GRUGKIT_RUNS", 4))), (2, 3)])
+@pytest.mark.parametrize(("copies", "runs"), [(1, int(os.environ.get("GRUGKIT_RUNS", sized(2, 4)))), (2, sized(2, 3))])
 def test_shuffled_references_and_copied_inputs_give_no_gain(model, parrot, copies, runs):
     """A leak would make every run better, since the parrot repeats the answer of any copy that it is shown."""
     outcomes = []

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 import tiny
+from conftest import sized
 
 import grugkit as gk
 from grugkit.tuning.store import Store
@@ -54,13 +55,13 @@ def logged_sweep(folder, llama, examples, log):
     sweep(gk.load(llama, gk.Profile(defaults={"max_new_tokens": 8}), device="cpu"), examples)
 
 
-def test_twenty_kills_lose_nothing_and_repeat_nothing(model, llama, tmp_path):
-    examples = [{"input": f"question {n}"} for n in range(200)]
+def test_kills_lose_nothing_and_repeat_nothing(model, llama, tmp_path):
+    examples = [{"input": f"question {n}"} for n in range(sized(120, 400))]
     rng, progress = random.Random(0), []
-    for attempt in range(20):
+    for attempt in range(sized(6, 20)):
         before, log = stored(), tmp_path / f"log{attempt}"
         process = in_a_process(logged_sweep, tmp_path, llama, examples, log)
-        enough = len(before) + rng.randint(0, 12)
+        enough = len(before) + rng.randint(0, 24)
         while process.is_alive() and not (log.exists() and len(stored()) >= enough):
             time.sleep(0.005)
         time.sleep(rng.random() * 0.02)
