@@ -15,9 +15,9 @@ install: .venv/installed
 demo: install
 	$(BIN)/grugkit demo
 
-# A third worker uses two cores while the others wait for a server or a browser. Threads would only fight over them.
+# The workers share the cores, so threads of their own would only fight over them.
 test: install
-	OMP_NUM_THREADS=1 TOKENIZERS_PARALLELISM=false $(BIN)/pytest --numprocesses 3 --dist worksteal
+	OMP_NUM_THREADS=1 TOKENIZERS_PARALLELISM=false $(BIN)/pytest --numprocesses 2 --dist worksteal
 
 # The same tests with more random draws, and the manual's examples on all their data, whose printed figures are compared.
 test-full:

@@ -127,7 +127,7 @@ def against_no_schema(model: Any, examples: pd.DataFrame, case: Case) -> None:
     free = case._replace(space=[{"max_new_tokens": [length], "min_new_tokens": [length]}])
 
     def in_a_sweep(each: Case) -> float:
-        results, meter = timed_sweep(model, model.model, examples, each)
+        results, meter = timed_sweep(model, model.model, examples, each, metric="json_fields")
         return meter.seconds / results.outputs["new_tokens"].sum()
 
     def in_a_request(each: Case) -> float:

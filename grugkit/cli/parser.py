@@ -89,7 +89,7 @@ def _add_tuning_arguments(add: Callable[..., Any]) -> None:
     add(
         "--require",
         action="append",
-        metavar="TEST",
+        metavar="LIMIT",
         help="the winner must meet it: 'cut_off<=0.05'; repeat for more",
     )
     add("--name", help="of this run in its store")

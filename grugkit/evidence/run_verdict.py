@@ -256,8 +256,8 @@ def _on_cut_off_outputs(run: Run, number: int) -> str:
         owners[number] = "the top setting's"
     owners[BASELINE] = "the baseline's"
     groups = {example.id: example.group for example in run.examples}
-    sides = []
-    for split, side in SPLIT_NAMES.items():
+    clauses = []
+    for split, split_name in SPLIT_NAMES.items():
         parts = []
         for setting, owner in owners.items():
             rows = run.generations.of(split, setting)
@@ -266,7 +266,7 @@ def _on_cut_off_outputs(run: Run, number: int) -> str:
             if share > 0.5:
                 parts.append(f"{share:.0%} of {owner}")
         if parts:
-            sides.append(f"on the {side} examples, {' and '.join(parts)}")
-    if not sides:
+            clauses.append(f"on the {split_name} examples, {' and '.join(parts)}")
+    if not clauses:
         return ""
-    return f"Many outputs were cut off at max_new_tokens: {'; '.join(sides)}."
+    return f"Many outputs were cut off at max_new_tokens: {'; '.join(clauses)}."
